@@ -1,0 +1,1 @@
+"""An image classifier: CIFAR, MNIST, folders of images or the bundled digits."""
