@@ -1,0 +1,107 @@
+"""CIFAR-10 and CIFAR-100, in their Python and binary forms."""
+
+import posixpath
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from .files import Files
+from .imageset import DataError, ImageSet, Pixels, Split, split_of
+from .pickles import as_text, unpickle
+
+_SHAPE = (3, 32, 32)
+_IMAGE_BYTES = 3 * 32 * 32
+_BATCHES = tuple(f"data_batch_{number}" for number in range(1, 6))
+
+
+@dataclass(frozen=True)
+class _Form:
+    train: tuple[str, ...]
+    test: str
+    class_names: str
+    class_count: int
+    label_bytes: int | None
+    """How many bytes precede each image; the last is its label. None means pickles."""
+
+
+_FORMS = (
+    _Form(_BATCHES, "test_batch", "batches.meta", 10, None),
+    _Form(tuple(f"{name}.bin" for name in _BATCHES), "test_batch.bin", "batches.meta.txt", 10, 1),
+    _Form(("train",), "test", "meta", 100, None),
+    _Form(("train.bin",), "test.bin", "fine_label_names.txt", 100, 2),
+)
+
+
+def read_cifar(files: Files, name: str) -> ImageSet | None:
+    """The CIFAR set among `files`, or None if there is no sign of one."""
+    found = [(form, sign) for form in _FORMS if (sign := files.find(*form.train, form.test))]
+    if not found:
+        return None
+    if len(found) > 1:
+        raise DataError(
+            f"{files.path} holds more than one set ({', '.join(sign for _, sign in found)}). "
+            "Give --data the folder of one."
+        )
+    form, sign = found[0]
+    folder = posixpath.dirname(sign)
+
+    def read_split(*basenames: str) -> Split:
+        batches = [_read_batch(files, posixpath.join(folder, base), form) for base in basenames]
+        images, labels = zip(*batches, strict=True)
+        return split_of(np.concatenate(images).reshape(-1, *_SHAPE), np.concatenate(labels))
+
+    classes = _read_classes(files, posixpath.join(folder, form.class_names), form)
+    return ImageSet(name, classes, read_split(*form.train), read_split(form.test))
+
+
+def _read_batch(files: Files, name: str, form: _Form) -> tuple[Pixels, npt.NDArray[Any]]:
+    if name not in files.names:
+        raise DataError(f"{files.where(name)} is missing. Fetch the whole set again.")
+    data = files.read(name)
+    with _parsing(files.where(name)):
+        if form.label_bytes is None:
+            batch = unpickle(data)
+            images = batch["data"]
+            labels = np.asarray(batch["labels" if form.class_count == 10 else "fine_labels"])
+        else:
+            record_bytes = form.label_bytes + _IMAGE_BYTES
+            if len(data) % record_bytes:
+                raise ValueError(f"its size is not a multiple of {record_bytes:,} bytes")
+            records = np.frombuffer(data, np.uint8).reshape(-1, record_bytes)
+            images, labels = records[:, form.label_bytes :], records[:, form.label_bytes - 1]
+        if not len(labels):
+            raise ValueError("it is empty")
+        if images.dtype != np.uint8 or images.shape != (*labels.shape, _IMAGE_BYTES):
+            raise ValueError(f"it has {len(labels):,} labels for pixels of shape {images.shape}")
+        if labels.dtype.kind not in "iu" or labels.min() < 0 or labels.max() >= form.class_count:
+            raise ValueError(f"it has a label outside 0 to {form.class_count - 1}")
+    return images, labels
+
+
+def _read_classes(files: Files, name: str, form: _Form) -> tuple[str, ...]:
+    if name not in files.names:
+        return tuple(map(str, range(form.class_count)))
+    data = files.read(name)
+    with _parsing(files.where(name)):
+        if form.label_bytes is None:
+            names = unpickle(data)["label_names" if form.class_count == 10 else "fine_label_names"]
+        else:
+            names = data.split()
+        if len(names) != form.class_count:
+            raise ValueError(f"it names {len(names)} classes, not {form.class_count}")
+        return tuple(map(as_text, names))
+
+
+@contextmanager
+def _parsing(where: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # There is no end to what a malformed pickle can raise.
+        cause = f"it has no {error}" if isinstance(error, KeyError) else str(error)
+        raise DataError(
+            f"{where} is truncated or not a CIFAR file ({cause}). Fetch the set again."
+        ) from error

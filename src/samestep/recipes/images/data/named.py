@@ -1,0 +1,75 @@
+"""The sets that can be asked for by name."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from .cache import cache_folder
+from .download import download
+from .formats import read_path
+from .imageset import ImageSet
+
+
+@dataclass(frozen=True)
+class Remote:
+    base_url: str
+    md5s: dict[str, str]
+    """By file name. A lone file is an archive of the set; several are the set itself."""
+
+
+NAMED = {
+    "cifar10": Remote(
+        "https://www.cs.toronto.edu/~kriz",
+        {"cifar-10-python.tar.gz": "c58f30108f718f92721af3b95e74349a"},
+    ),
+    "cifar100": Remote(
+        "https://www.cs.toronto.edu/~kriz",
+        {"cifar-100-python.tar.gz": "eb9058c3a382ffc7106e4002c42a8d85"},
+    ),
+    "mnist": Remote(
+        "https://ossci-datasets.s3.amazonaws.com/mnist",
+        {
+            "train-images-idx3-ubyte.gz": "f68b3c2dcbeaaa9fbdd348bbdeb94873",
+            "train-labels-idx1-ubyte.gz": "d53e105ee54ea40749a09fcbcd1e9432",
+            "t10k-images-idx3-ubyte.gz": "9fb629c4189551a2d022fa330f9573f3",
+            "t10k-labels-idx1-ubyte.gz": "ec29112dd5afa0611ce80d1b7f02629c",
+        },
+    ),
+    "fashion-mnist": Remote(
+        "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com",
+        {
+            "train-images-idx3-ubyte.gz": "8d4fb7e6c68d591d4c3dfef9ec88bf0d",
+            "train-labels-idx1-ubyte.gz": "25c81989df183df01b3e8a0aad5dffbe",
+            "t10k-images-idx3-ubyte.gz": "bef4ecab320f06d8554ea6380940ec79",
+            "t10k-labels-idx1-ubyte.gz": "bb300cfdad3c16e7a12a480ee83cd310",
+        },
+    ),
+}
+
+
+def read_named(name: str) -> ImageSet:
+    remote = NAMED[name]
+    base_url = (os.environ.get("SAMESTEP_DATA_MIRROR") or remote.base_url).rstrip("/")
+    with _download_folder(name) as folder:
+        for file_name, md5 in remote.md5s.items():
+            download(f"{base_url}/{file_name}", md5, folder / file_name)
+        first, *others = remote.md5s
+        return read_path(folder if others else folder / first, name)
+
+
+@contextmanager
+def _download_folder(name: str) -> Iterator[Path]:
+    folder = cache_folder() / "downloads" / name
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        is_writable = os.access(folder, os.W_OK)
+    except OSError:
+        is_writable = False
+    if is_writable:
+        yield folder
+    else:
+        with tempfile.TemporaryDirectory(prefix="samestep-") as temporary:
+            yield Path(temporary)

@@ -1,0 +1,35 @@
+"""What the user sees while data is prepared. It all goes to stderr."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from tqdm import tqdm
+
+_LINE_EVERY_S = 5.0
+
+
+def notice(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+@contextmanager
+def progress(task: str, total: int | None, unit: str) -> Iterator[Callable[[int], object]]:
+    """Yield a function that takes the amount newly done: a bar on a terminal, else lines."""
+    if sys.stderr.isatty():
+        with tqdm(desc=task, total=total, unit=f" {unit}", unit_scale=True, leave=False) as bar:
+            yield bar.update
+        return
+
+    done, shown_at = 0, time.monotonic()
+
+    def advance(amount: int) -> None:
+        nonlocal done, shown_at
+        done += amount
+        if time.monotonic() - shown_at >= _LINE_EVERY_S:
+            shown_at = time.monotonic()
+            notice(f"{task}: {done:,}{f' of {total:,}' if total else ''} {unit}")
+
+    notice(f"{task}: {total:,} {unit}" if total else task)
+    yield advance
