@@ -1,0 +1,24 @@
+"""Ends this process with its launcher, even if that is killed."""
+
+import ctypes
+import os
+import signal
+import sys
+
+_PR_SET_PDEATHSIG = 1
+
+
+def die_with_launcher() -> None:
+    if sys.platform != "linux" or "TORCHELASTIC_RUN_ID" not in os.environ:
+        return
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    launcher = os.environ.get("SAMESTEP_LAUNCHER")
+    if launcher and os.getppid() != int(launcher):
+        # Either a wrapper stands between us, or the launcher died while this process started.
+        try:
+            with open(f"/proc/{int(launcher)}/stat", "rb") as file:
+                alive = file.read().rpartition(b")")[2].split()[0] != b"Z"
+        except OSError:
+            alive = False
+        if not alive:
+            os.kill(os.getpid(), signal.SIGKILL)

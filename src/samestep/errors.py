@@ -1,0 +1,29 @@
+"""The errors that samestep raises, and its one-line notices."""
+
+import sys
+from collections.abc import Iterable
+
+
+class SamestepError(RuntimeError):
+    """A mistake or failure whose message names the cause and the fix."""
+
+
+class PeerError(SamestepError):
+    """Another process failed or left; this one is a bystander."""
+
+
+def notice(text: str) -> None:
+    print(f"samestep: {text}", file=sys.stderr, flush=True)
+
+
+def numbered(noun: str, numbers: Iterable[int]) -> str:
+    """Gives 'lane 1', or 'lanes 0, 2 and 3'."""
+    *most, last = map(str, numbers)
+    if not most:
+        return f"{noun} {last}"
+    return f"{noun}{'es' if noun.endswith('s') else 's'} {', '.join(most)} and {last}"
+
+
+def require_count(name: str, value: object, minimum: int = 1) -> None:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value.__index__() < minimum:
+        raise SamestepError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")

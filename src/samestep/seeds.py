@@ -1,0 +1,72 @@
+"""Randomness as a function of position, so that no generator's state has to be saved."""
+
+import hashlib
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+_MASK = (1 << 64) - 1
+CPU = torch.device("cpu")
+
+
+def derive(key: int, *numbers: int) -> int:
+    """A 64-bit key that depends on `key` and on each number in turn (SplitMix64's mixer)."""
+    for number in numbers:
+        key = (key + (number + 1) * 0x9E3779B97F4A7C15) & _MASK
+        key = ((key ^ (key >> 30)) * 0xBF58476D1CE4E5B9) & _MASK
+        key = ((key ^ (key >> 27)) * 0x94D049BB133111EB) & _MASK
+        key ^= key >> 31
+    return key
+
+
+def named(key: int, name: str) -> int:
+    """A key for the purpose `name`, unrelated to those for other purposes."""
+    text = f"{key}:{name}".encode(errors="backslashreplace")
+    return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), "little")
+
+
+def seed_all(key: int, device: torch.device = CPU) -> None:
+    """Seeds torch, NumPy and `random`."""
+    # torch.manual_seed visits every backend, which costs more than a small model's update.
+    torch.default_generator.manual_seed(key)
+    if device is not CPU and device.type == "cuda":
+        torch.cuda.default_generators[device.index].manual_seed(key)
+    # torch's CPU generator and NumPy's are the same twister, and each takes 32 bits. They get
+    # different halves of the key, or they would draw the same numbers.
+    np.random.seed(key >> 32)
+    random.seed(key)
+
+
+class RandomState:
+    """The state of the generators that `seed_all` seeds."""
+
+    def __init__(self, device: torch.device = CPU) -> None:
+        self._device = device
+        self._torch = torch.get_rng_state()
+        self._cuda = torch.cuda.get_rng_state(device) if device.type == "cuda" else None
+        self._numpy = np.random.get_state(legacy=False)
+        words = self._numpy["state"]
+        if "key" in words:
+            # NumPy reads the words back one at a time, ten times as fast from a list.
+            words["key"] = words["key"].tolist()
+        self._python = random.getstate()
+
+    def restore(self) -> None:
+        torch.set_rng_state(self._torch)
+        if self._cuda is not None:
+            torch.cuda.set_rng_state(self._cuda, self._device)
+        np.random.set_state(self._numpy)
+        random.setstate(self._python)
+
+
+@contextmanager
+def preserved(device: torch.device = CPU) -> Iterator[None]:
+    """Hides the block's seeding and draws from the code around it."""
+    state = RandomState(device)
+    try:
+        yield
+    finally:
+        state.restore()

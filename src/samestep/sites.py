@@ -1,0 +1,34 @@
+"""Finds the user's own line in a stack, for error messages."""
+
+import os
+import sys
+from types import FrameType
+
+import torch
+
+Site = tuple[str, int]
+
+_OURS = os.path.dirname(__file__) + os.sep
+_RECIPES = _OURS + "recipes"
+_LIBRARIES = (
+    _OURS,
+    os.path.dirname(torch.__file__) + os.sep,
+    os.path.dirname(os.__file__) + os.sep + "contextlib",
+    "<",
+)
+
+
+def is_users(filename: str) -> bool:
+    return not filename.startswith(_LIBRARIES) or filename.startswith((_RECIPES, "<st", "<ipy"))
+
+
+def find(frame: FrameType | None = None) -> Site | None:
+    """The innermost line, from `frame` or the caller outwards, that isn't samestep's or torch's."""
+    frame = frame or sys._getframe(1)
+    while frame and not is_users(frame.f_code.co_filename):
+        frame = frame.f_back
+    return (frame.f_code.co_filename, frame.f_lineno) if frame else None
+
+
+def describe(site: Site | None) -> str:
+    return f"{site[0]}:{site[1]}" if site else "the end of the script"

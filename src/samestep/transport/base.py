@@ -1,0 +1,93 @@
+"""The interface of a transport. It moves bytes and never adds, so it can't change a result."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from samestep.errors import SamestepError
+
+
+class Message(NamedTuple):
+    """What one process brings to a meeting: JSON data, and tensors."""
+
+    topic: str
+    note: Any
+    tensors: Sequence[torch.Tensor]
+
+
+class Channel:
+    """Buffers for summing rows of bytes, of which each process owns one slice.
+
+    In each round a process fills its `rows`, goes to a meeting, calls `collect`, and computes
+    `results[rank]` from `inbox`. It calls `publish`, reads all `results`, and calls `release`.
+    `results` may share memory with `rows` and `inbox`. This class serves a process that is alone.
+    """
+
+    def __init__(
+        self, rows: list[torch.Tensor], inbox: list[torch.Tensor], results: list[torch.Tensor]
+    ) -> None:
+        self.rows = rows
+        self.inbox = inbox
+        self.results = results
+
+    def collect(self) -> None:
+        """Makes `inbox` hold this process's slice of every process's rows, in order."""
+
+    def publish(self) -> None:
+        """Makes each process's result visible to all."""
+
+    def release(self) -> None:
+        """Allows the rows to be filled again."""
+
+
+class Transport(ABC):
+    name: str
+
+    def __init__(self, rank: int, size: int) -> None:
+        self.rank = rank
+        self.size = size
+
+    def meet(
+        self, topic: str, note: Any = None, tensors: Sequence[torch.Tensor] = ()
+    ) -> list[Message]:
+        """Every process calls this, and gets every process's message, in order of rank.
+
+        The other processes' tensors are on the CPU, read-only, and valid until the next meeting.
+        `topic` says what the caller is doing, and must be the same everywhere.
+        """
+        messages = self._exchange(Message(topic, note, tensors))
+        for message in messages:
+            if message.topic != topic:
+                raise _out_of_step(messages)
+        return messages
+
+    @abstractmethod
+    def _exchange(self, message: Message) -> list[Message]: ...
+
+    @abstractmethod
+    def channel(self, slices: list[range], rows: list[int], device: torch.device) -> Channel:
+        """Every process calls this. Process `r` owns the bytes `slices[r]` and has `rows[r]` rows.
+
+        The buffers start as zeros.
+        """
+
+    def allow_spinning(self, threads: int) -> None:  # noqa: B027
+        """Lets waits spin, if there are cores for `threads` threads in every process."""
+
+    def close(self) -> None:  # noqa: B027
+        """Frees what the transport holds. It waits for nobody."""
+
+
+def _out_of_step(messages: list[Message]) -> SamestepError:
+    calls = "".join(f"\n  process {rank}: {each.topic}" for rank, each in enumerate(messages))
+    return SamestepError(
+        f"The processes made different calls:{calls}\nEvery process must make the same calls to "
+        "track, step, backward, evaluate, save and main_first. Move the call out of any "
+        "`if run.is_main`."
+    )
+
+
+def cut(row: torch.Tensor, part: range) -> torch.Tensor:
+    return row[part.start : part.stop]
