@@ -1,0 +1,70 @@
+"""Data-parallel PyTorch training with the same bits on any number of processes."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from samestep import nn
+    from samestep.data.batch import Batch
+    from samestep.data.loader import Loader
+    from samestep.digests import digest
+    from samestep.engine.training import Result
+    from samestep.errors import SamestepError
+    from samestep.lanes.collectives import (
+        all_gather,
+        all_reduce,
+        all_to_all,
+        broadcast,
+        reduce_scatter,
+    )
+    from samestep.lanes.lane import lane
+    from samestep.metrics import Cat, Max, Mean, Min, Sum
+    from samestep.run import Run
+
+__all__ = [
+    "Batch",
+    "Cat",
+    "Loader",
+    "Max",
+    "Mean",
+    "Min",
+    "Result",
+    "Run",
+    "SamestepError",
+    "Sum",
+    "all_gather",
+    "all_reduce",
+    "all_to_all",
+    "broadcast",
+    "digest",
+    "lane",
+    "nn",
+    "reduce_scatter",
+]
+
+# Names are imported on first use, so that the command line starts without torch.
+_HOMES = {
+    "data.batch": ["Batch"],
+    "data.loader": ["Loader"],
+    "digests": ["digest"],
+    "engine.training": ["Result"],
+    "errors": ["SamestepError"],
+    "lanes.collectives": ["all_gather", "all_reduce", "all_to_all", "broadcast", "reduce_scatter"],
+    "lanes.lane": ["lane"],
+    "metrics": ["Cat", "Max", "Mean", "Min", "Sum"],
+    "run": ["Run"],
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "nn":
+        return importlib.import_module("samestep.nn")
+    for home, names in _HOMES.items():
+        if name in names:
+            globals()[name] = getattr(importlib.import_module(f"samestep.{home}"), name)
+            return globals()[name]
+    raise AttributeError(f"module 'samestep' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,31 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint bench
+
+.venv/installed: requirements.txt pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -r requirements.txt
+	$(BIN)/pip install --quiet --no-deps --editable .
+	touch $@
+
+demo: .venv/installed
+	rm -rf runs/demo
+	$(BIN)/samestep train images -n 2 --out runs/demo/two
+	$(BIN)/samestep train images -n 1 --out runs/demo/one > runs/demo/one.txt
+	@echo
+	@$(BIN)/samestep inspect runs/demo/two | awk '/^step/ {d = $$NF} END {print "2 processes:", d}'
+	@awk '/^digest/ {print "1 process:  ", $$NF}' runs/demo/one.txt
+	@cmp runs/demo/one/model.safetensors runs/demo/two/model.safetensors && echo "The same bits."
+
+test: .venv/installed
+	$(BIN)/pytest -q
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/installed
+	$(BIN)/python benchmarks/throughput.py

@@ -1,0 +1,1 @@
+"""Checkpoints on disk: their format, their folder, and the writer. docs/checkpoints.md has more."""

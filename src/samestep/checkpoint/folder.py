@@ -1,0 +1,96 @@
+"""The checkpoints of a run's folder: which there are, which to resume, and which to keep."""
+
+import re
+import secrets
+import shutil
+from pathlib import Path
+from typing import Any
+
+from samestep.checkpoint import files
+from samestep.errors import SamestepError, notice
+
+_NAME = re.compile(r"step-(\d+)(?:\.(\d+))?")
+
+
+def order(path: Path) -> tuple[int, int]:
+    """A checkpoint's step, and its number among those of that step."""
+    match = _NAME.fullmatch(path.name)
+    assert match
+    return int(match[1]), int(match[2] or 0)
+
+
+def listed(run: Path) -> list[Path]:
+    """The run's checkpoints, oldest first."""
+    found = (path for path in run.glob("checkpoints/step-*") if _NAME.fullmatch(path.name))
+    return sorted(found, key=order)
+
+
+def find(path: Path) -> list[Path]:
+    """The checkpoints that a user means by `path`: a run's folder, or one checkpoint."""
+    if any((path / name).exists() for name in (files.MANIFEST, files.STATE, files.TENSORS)):
+        return [path]
+    if found := listed(path.parent if path.name == "checkpoints" else path):
+        return found
+    problem = "holds no checkpoint" if path.exists() else "doesn't exist"
+    raise SamestepError(f"{path} {problem}. Give a run's folder, or a checkpoint in it.")
+
+
+def newest_whole(candidates: list[Path]) -> Path:
+    damaged: list[str] = []
+    for path in reversed(candidates):
+        if (problem := files.damage(path)) is None:
+            for line in damaged:
+                notice(f"passing over the damaged checkpoint {line}.")
+            return path
+        damaged.append(f"{path}: {problem}")
+    raise SamestepError(
+        "No checkpoint is whole:\n  " + "\n  ".join(damaged[:10]) + "\nRestore one from a backup. "
+        "To start afresh, use another folder or delete this one."
+    )
+
+
+def set_aside_after(run: Path, kept: Path) -> None:
+    """Moves the checkpoints that are newer than `kept` to set-aside/, where they stay."""
+    for path in listed(run):
+        if order(path) > order(kept):
+            target = run / "set-aside" / f"{path.name}-{secrets.token_hex(3)}"
+            target.parent.mkdir(exist_ok=True)
+            path.rename(target)
+            notice(f"moved {path.name} to {target}.")
+
+
+def sweep(run: Path) -> None:
+    """Removes what a killed save or deletion left."""
+    for path in run.glob("checkpoints/.unfinished-*"):
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def next_name(run: Path, step: int) -> str:
+    same_step = [order(path)[1] for path in listed(run) if order(path)[0] == step]
+    return f"step-{step:09d}" + (f".{same_step[-1] + 1}" if same_step else "")
+
+
+def add(run: Path, name: str, state: dict[str, Any], tensors: memoryview) -> None:
+    """The checkpoint appears under its name whole, or not at all."""
+    home = run / "checkpoints"
+    unfinished = home / f".unfinished-{name}"
+    try:
+        if not home.exists():
+            home.mkdir()
+            files.sync(run)
+        files.write(unfinished, state, tensors)
+        unfinished.rename(home / name)
+        files.sync(home)
+    except OSError:
+        shutil.rmtree(unfinished, ignore_errors=True)
+        raise
+
+
+def prune(run: Path, keep: int, best: str | None) -> None:
+    """Keeps the newest checkpoint of each of the last `keep` steps, and the one named `best`."""
+    found = listed(run)
+    kept = list({order(path)[0]: path for path in found}.values())[-keep:]
+    for path in found:
+        if path not in kept and path.name != best:
+            # Renamed first, so that a kill can't leave half a checkpoint under a real name.
+            shutil.rmtree(path.rename(path.with_name(f".unfinished-{path.name}")))

@@ -1,0 +1,59 @@
+"""The flags that `run` and `train` share, and the launch that they describe."""
+
+import argparse
+import os
+from collections.abc import Sequence
+
+
+def _whole(text: str, minimum: int = 1) -> int:
+    if not text.isdecimal() or int(text) < minimum:
+        raise argparse.ArgumentTypeError(
+            f"needs a whole number of at least {minimum}, not {text!r}"
+        )
+    return int(text)
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "-n",
+        "--nproc-per-node",
+        "--nproc_per_node",
+        dest="processes",
+        type=lambda text: text if text == "auto" else _whole(text),
+        default=1,
+        metavar="N",
+        help="how many processes, or 'auto' for one a GPU or core (default: 1)",
+    )
+    parser.add_argument(
+        "--lanes", type=_whole, help="parts of each batch; the result depends on this, not on -n"
+    )
+    parser.add_argument(
+        "--max-restarts",
+        "--max_restarts",
+        type=lambda text: _whole(text, 0),
+        default=0,
+        metavar="K",
+        help="start again from the last checkpoint after up to K crashes (default: 0)",
+    )
+    parser.add_argument(
+        "--master-port",
+        "--master_port",
+        type=lambda text: _whole(text, 0),
+        default=0,
+        metavar="PORT",
+        help="where the processes meet (default: a free port)",
+    )
+
+
+def launch(options: argparse.Namespace, python_arguments: Sequence[str]) -> int:
+    from samestep.launch import agent
+
+    processes = options.processes
+    if options.lanes:
+        os.environ["SAMESTEP_LANES"] = str(options.lanes)
+    if processes == "auto":
+        processes = agent.automatic_count(options.lanes)
+        os.environ["SAMESTEP_AUTO"] = "1"
+    return agent.launch(
+        python_arguments, processes, port=options.master_port, max_restarts=options.max_restarts
+    )

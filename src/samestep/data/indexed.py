@@ -1,0 +1,128 @@
+"""The source for a dataset that is read by index."""
+
+import itertools
+from collections.abc import Callable, Generator, Iterable, Iterator, Sized
+from functools import partial
+from typing import Any
+
+import numpy as np
+from torch.utils.data import BatchSampler, DistributedSampler
+
+from samestep import seeds
+from samestep.data import order
+from samestep.data.batch import Hosting
+from samestep.data.loader import Source
+from samestep.data.reader import Job, Reader, unwrap
+from samestep.data.workers import Workers
+from samestep.errors import SamestepError, require_count
+
+_WORKER_OPTIONS = {
+    "num_workers",
+    "pin_memory",
+    "timeout",
+    "worker_init_fn",
+    "multiprocessing_context",
+    "prefetch_factor",
+    "persistent_workers",
+}
+# DataLoader's arguments that have no work here: the run's seed fixes the order.
+_IGNORED_OPTIONS = {"generator", "in_order", "pin_memory_device"}
+
+
+class Indexed(Source):
+    def __init__(
+        self,
+        dataset: Any,
+        hosting: Hosting,
+        batch_size: int | None,
+        *,
+        shuffle: bool = False,
+        drop_last: bool = False,
+        sampler: Iterable[int] | None = None,
+        batch_sampler: Iterable[Any] | None = None,
+        collate_fn: Callable[[Any], Any] | None = None,
+        **options: Any,
+    ) -> None:
+        _check_arguments(dataset, batch_size, shuffle, sampler, batch_sampler, options)
+        self._hosting = hosting
+        self._size, self._batch_size, self._shuffle = len(dataset), batch_size or 0, shuffle
+        if sampler is not None:
+            batch_sampler = BatchSampler(sampler, self._batch_size, drop_last)
+        self._batch_sampler = batch_sampler
+        inner, self._subset = unwrap(dataset)
+        self._may_repeat = batch_sampler is not None or (
+            self._subset is not None and not np.diff(np.sort(self._subset)).all()
+        )
+        self._reader = Reader(inner, collate_fn, hosting.lanes)
+        options = {name: value for name, value in options.items() if name in _WORKER_OPTIONS}
+        self._workers = Workers(self._reader, options) if options.get("num_workers") else None
+        self.settings = {
+            "dataset length": self._size,
+            "batch size": batch_size and int(batch_size),
+            "shuffle": bool(shuffle),
+            "drop_last": bool(drop_last),
+        }
+        if batch_sampler is None:
+            self.length = order.batch_count(self._size, self._batch_size, drop_last)
+        else:
+            known = isinstance(batch_sampler if sampler is None else sampler, Sized)
+            self.length = len(batch_sampler) if known else None  # type: ignore[arg-type]
+
+    def batches(self, key: int, number: int, start: int) -> Generator[Any, None, None]:
+        reader, hosting = self._reader, self._hosting
+        jobs = (
+            Job(key, draw, hosting.filled(len(draw.samples)))
+            for draw in self._draws(seeds.named(key, "order"), number, start)
+        )
+        # Without workers a part is read when it is first needed, so a preview costs nothing.
+        ahead = self._workers.read(jobs) if self._workers else ((job, None) for job in jobs)
+        for job, parts in ahead:
+            size = len(job.draw.samples)
+            everything = Job(key, job.draw, range(min(size, hosting.lanes)))
+            read = partial(reader.parts, job) if parts is None else parts.copy
+            yield size, read, partial(reader.whole, everything), job.draw.samples
+
+    def _draws(self, key: int, number: int, start: int) -> Iterator[order.Draw]:
+        if self._batch_sampler is not None:
+            draws = order.by_sampler(self._batch_sampler, key, number)
+        else:
+            assert self.length is not None
+            first = 0 if self._may_repeat else start
+            shuffle_key = key if self._shuffle else None
+            draws = order.by_index(self._size, self._batch_size, self.length, shuffle_key, first)
+        if (subset := self._subset) is not None:
+            draws = (draw._replace(samples=subset[draw.samples]) for draw in draws)
+        if self._may_repeat:
+            draws = itertools.islice(order.with_repeats(draws), start, None)
+        return draws
+
+
+def _check_arguments(
+    dataset: Any,
+    batch_size: int | None,
+    shuffle: bool,
+    sampler: object,
+    batch_sampler: object,
+    options: dict[str, Any],
+) -> None:
+    if unknown := sorted(options.keys() - _WORKER_OPTIONS - _IGNORED_OPTIONS):
+        raise SamestepError(
+            f"run.loader takes DataLoader's arguments, and {unknown[0]!r} isn't one."
+        )
+    if not (isinstance(dataset, Sized) and hasattr(dataset, "__getitem__")):
+        raise SamestepError(
+            f"run.loader needs a dataset with __len__ and __getitem__, not a "
+            f"{type(dataset).__name__}. If that is a DataLoader, pass its .dataset."
+        )
+    for each in (sampler, batch_sampler, getattr(batch_sampler, "sampler", None)):
+        if isinstance(each, DistributedSampler):
+            raise SamestepError(
+                "run.loader shares each batch among the lanes itself, so a DistributedSampler "
+                "would drop samples. Remove it, pass shuffle=True, and give the global batch size."
+            )
+    if bool(shuffle) + (sampler is not None) + (batch_sampler is not None) > 1:
+        raise SamestepError("Pass only one of shuffle=True, sampler and batch_sampler.")
+    if batch_sampler is None:
+        require_count("batch_size", batch_size)
+    elif batch_size is not None:
+        raise SamestepError("A batch_sampler sizes the batches itself. Leave batch_size out.")

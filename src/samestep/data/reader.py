@@ -1,0 +1,104 @@
+"""Reads a lane's samples from a dataset, under seeds that don't depend on who reads."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils.data import Subset, TensorDataset, default_collate
+
+from samestep import seeds
+from samestep.data.order import Draw, Indices
+from samestep.partition import share
+
+
+class Job(NamedTuple):
+    """The lanes of one batch that are to be read. `key` stands for the seed, loader and pass."""
+
+    key: int
+    draw: Draw
+    lanes: Sequence[int]
+
+
+def _inherits(dataset: object, base: type) -> bool:
+    """Whether `dataset` gets its samples exactly as `base` does."""
+    return isinstance(dataset, base) and all(
+        getattr(type(dataset), name, None) is getattr(base, name, None)
+        for name in ("__getitem__", "__getitems__")
+    )
+
+
+def unwrap(dataset: Any) -> tuple[Any, Indices | None]:
+    """The dataset under any `Subset`s, and the indices into it."""
+    indices = None
+    while _inherits(dataset, Subset):
+        inner = np.asarray(dataset.indices, dtype=np.int64)
+        dataset = dataset.dataset
+        inner = np.where(inner < 0, inner + len(dataset), inner)
+        indices = inner if indices is None else inner[indices]
+    return dataset, indices
+
+
+def _reads_many(dataset: object) -> bool:
+    """Whether `__getitems__` may be used: it would bypass a subclass's `__getitem__`."""
+    for cls in type(dataset).__mro__:
+        if vars(cls).get("__getitems__"):
+            return True
+        if "__getitem__" in vars(cls):
+            break
+    return False
+
+
+class Reader:
+    def __init__(self, dataset: Any, collate_fn: Callable[[Any], Any] | None, lanes: int) -> None:
+        self.dataset = dataset
+        self._collate = collate_fn or default_collate
+        self._lanes = lanes
+        self._many = _reads_many(dataset)
+        is_tensors = type(dataset) is torch.Tensor or _inherits(dataset, TensorDataset)
+        self._at_once = is_tensors and self._collate is default_collate
+
+    def parts(self, job: Job) -> list[Any]:
+        """Each lane's collated part. It leaves the global generators reseeded."""
+        parts = []
+        for lane in job.lanes:
+            rows = share(len(job.draw.samples), self._lanes, lane)
+            if self._at_once:
+                parts.append(self._index(job.draw.samples[rows.start : rows.stop]))
+            else:
+                parts.append(self._collated(self._samples(job, lane, rows), job, lane))
+        return parts
+
+    def whole(self, job: Job) -> Any:
+        """The samples of all of `job.lanes`, collated as one batch."""
+        if self._at_once:
+            return self._index(job.draw.samples)
+        size = len(job.draw.samples)
+        lists = [self._samples(job, lane, share(size, self._lanes, lane)) for lane in job.lanes]
+        if not all(isinstance(each, list | tuple) for each in lists):
+            # This __getitems__ returns a ready batch, so only it can make a larger one.
+            return self._collated(self._samples(job, 0, range(size)), job, 0)
+        return self._collated([sample for each in lists for sample in each], job, 0)
+
+    def _index(self, samples: Indices) -> Any:
+        rows = torch.from_numpy(samples)
+        if isinstance(self.dataset, torch.Tensor):
+            return self.dataset.index_select(0, rows.to(self.dataset.device))
+        return [t.index_select(0, rows) if t.is_cpu else t[rows] for t in self.dataset.tensors]
+
+    def _samples(self, job: Job, lane: int, rows: range) -> Any:
+        samples = job.draw.samples[rows.start : rows.stop].tolist()
+        if self._many:
+            seeds.seed_all(seeds.derive(job.key, -2, job.draw.number, lane))
+            return self.dataset.__getitems__(samples)
+        repeats = job.draw.repeats
+        read = []
+        for row, sample in zip(rows, samples, strict=True):
+            seeds.seed_all(seeds.derive(job.key, sample, repeats[row] if repeats else 0))
+            read.append(self.dataset[sample])
+        return read
+
+    def _collated(self, samples: Any, job: Job, lane: int) -> Any:
+        if self._collate is not default_collate:
+            seeds.seed_all(seeds.derive(job.key, -3, job.draw.number, lane))
+        return self._collate(samples)

@@ -1,0 +1,1 @@
+"""What `Run` does: each module joins the parts below it for one job."""

@@ -1,0 +1,92 @@
+"""One call of `fn` on every lane of a batch: what step, backward and evaluate have in common."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from samestep import seeds
+from samestep.data.batch import Batch, Hosting, describe, parts_of
+from samestep.errors import SamestepError
+from samestep.lanes.buffers import Buffers
+from samestep.lanes.lane import Lane, Running
+from samestep.lanes.rounds import Rounds
+from samestep.lanes.turns import Threads, Turns
+from samestep.partition import share
+from samestep.transport import Message, Transport
+
+
+class Caller:
+    def __init__(self, transport: Transport, hosting: Hosting) -> None:
+        self.transport = transport
+        self.hosting = hosting
+        self.threads = Threads()
+        # The signal that asked this process to stop, and the one that all processes know of.
+        self.signal_here = 0
+        self.signal_agreed = 0
+
+    def call(
+        self,
+        what: str,
+        batch: Batch,
+        key: int,
+        modules: list[nn.Module],
+        work: Callable[[Running, Any], None],
+        outcome: Callable[[], tuple[Any, Sequence[torch.Tensor]]],
+    ) -> list[Message]:
+        """Every process calls this. It runs `work` on each hosted lane's part, seeded from `key`.
+
+        It returns every process's `outcome()`, and leaves lane 0's buffers in all of them.
+        """
+        if not isinstance(batch, Batch):
+            raise SamestepError(
+                f"run.{what.split()[0]} needs a batch from run.loader or run.split, not a "
+                f"{type(batch).__name__}. For tensors that every process holds, pass "
+                "run.split(batch)."
+            )
+        count, _, device = self.hosting
+        indices = self.hosting.filled(batch.size)
+        parts = parts_of(batch)
+        buffers = Buffers(modules)
+        kept: list[Any] = [[], []]
+
+        def run_lane(running: Running) -> None:
+            index = running.lane.index
+            if index != indices.start:
+                buffers.restore()
+            seeds.seed_all(seeds.derive(key, index), device)
+            try:
+                work(running, parts[index - indices.start])
+            except ValueError as error:
+                if "Expected more than 1 value per channel" not in str(error):
+                    raise
+                raise SamestepError(
+                    f"Batch norm sees one lane at a time, and lane {index} has one sample of this "
+                    f"batch's {batch.size}. Use samestep.nn.SyncBatchNorm, through "
+                    "samestep.nn.convert_sync_batchnorm(model); or drop_last=True, with at least "
+                    "two samples a lane."
+                ) from error
+            finally:
+                # Or a cast made under the caller's autocast would outlive the weight's update.
+                torch.clear_autocast_cache()
+            if index == 0 and buffers:
+                kept[:] = buffers.changes()
+
+        rows = [share(batch.size, count, index) for index in indices]
+        lanes = [Lane(i, count, r.start, len(r)) for i, r in zip(indices, rows, strict=True)]
+        filled = min(count, batch.size)
+        rounds = Rounds(self.transport, f"{what} on {describe(batch)}", filled)
+        try:
+            Turns(rounds, self.threads, modules, device).run(lanes, filled, run_lane)
+        except BaseException:
+            buffers.restore()
+            raise
+        note, tensors = outcome()
+        messages = rounds.finish([note, kept[0], self.signal_here], [*tensors, *kept[1]])
+        if buffers:
+            changes = messages[0].note[1]
+            sent = sum(cpu is not None for _, cpu in changes)
+            buffers.apply(changes, messages[0].tensors[len(messages[0].tensors) - sent :], device)
+        self.signal_agreed = max(message.note[2] for message in messages)
+        return [Message(each.topic, each.note[0], each.tensors) for each in messages]

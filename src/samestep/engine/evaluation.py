@@ -1,0 +1,71 @@
+"""`run.evaluate`."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from samestep import metrics, seeds
+from samestep.clock import Clock
+from samestep.data.batch import Batch
+from samestep.data.loader import Loader, evaluation_pass
+from samestep.engine.calls import Caller
+from samestep.errors import SamestepError
+from samestep.lanes.lane import Running
+
+Score = Callable[[Any], Mapping[str, Any] | None]
+
+
+def evaluate(
+    fn: Score, batches: Iterable[Batch], caller: Caller, clock: Clock, modules: list[nn.Module]
+) -> dict[str, Any]:
+    modes = [module.training for module in modules]
+    children = {id(child) for module in modules for child in module._modules.values()}
+    key = seeds.derive(seeds.named(clock.seed, "evaluate"), clock.calls)
+    tally = metrics.Tally()
+    if isinstance(batches, Loader):
+        batches = evaluation_pass(batches)
+    try:
+        for module in modules:
+            if id(module) not in children:
+                module.eval()
+        # How often a script evaluates must not change what it trains.
+        with torch.no_grad(), seeds.preserved(caller.hosting.device), clock.paused():
+            for number, batch in enumerate([batches] if isinstance(batches, Batch) else batches):
+                _score(fn, batch, seeds.derive(key, number), caller, modules, tally)
+    finally:
+        # Parents come first, and a module may do more in train() than set its flag.
+        for module, mode in zip(modules, modes, strict=True):
+            if module.training != mode:
+                module.train(mode)
+    clock.just_evaluated = True
+    return tally.result()
+
+
+def _score(
+    fn: Score,
+    batch: Batch,
+    key: int,
+    caller: Caller,
+    modules: list[nn.Module],
+    tally: metrics.Tally,
+) -> None:
+    packed: dict[int, metrics.Packed] = {}
+    tensors: list[torch.Tensor] = []
+
+    def work(running: Running, part: Any) -> None:
+        values = fn(part)
+        if values is not None and not isinstance(values, Mapping):
+            raise SamestepError(
+                f"The function given to run.evaluate returned a {type(values).__name__}. Return a "
+                "dict of metrics, as in {'accuracy': predictions == labels}."
+            )
+        packed[running.lane.index] = metrics.pack(values or {}, running.lane.size, tensors)
+
+    def outcome() -> tuple[Any, list[torch.Tensor]]:
+        return [packed[lane] for lane in sorted(packed)], tensors
+
+    for message in caller.call("evaluate", batch, key, modules, work, outcome):
+        for entries in message.note:
+            tally.add(entries, message.tensors)

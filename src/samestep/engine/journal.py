@@ -1,0 +1,76 @@
+"""`run.log`: one line on the terminal, and one JSON object in metrics.jsonl."""
+
+import json
+import math
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from samestep.errors import SamestepError
+
+
+def plain(value: Any) -> Any:
+    """`value` as JSON data. JSON has no NaN or infinity, so those become null."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if value is None or isinstance(value, str | int):
+        return value
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if isinstance(value, Mapping):
+        return {str(key): plain(item) for key, item in value.items()}
+    if hasattr(value, "__float__"):
+        return float(value) if math.isfinite(value) else None
+    raise SamestepError(
+        f"run.log can't write a {type(value).__name__}. Log numbers, text, tensors or lists."
+    )
+
+
+def line(row: dict[str, Any]) -> str:
+    def short(value: Any) -> str:
+        if isinstance(value, list) and len(value) > 10:
+            return f"[{len(value)} values]"
+        if isinstance(value, list):
+            return f"[{', '.join(map(short, value))}]"
+        return (
+            "nan" if value is None else f"{value:.5g}" if isinstance(value, float) else str(value)
+        )
+
+    return "  ".join(f"{name} {short(value)}" for name, value in row.items())
+
+
+class Journal:
+    """The file of rows. A resume cuts it back to the length that it had at the checkpoint."""
+
+    def __init__(self, path: Path, size: int) -> None:
+        self._path = path
+        self.size = min(size, path.stat().st_size) if path.exists() else 0
+        self._descriptor: int | None = None
+
+    def open(self) -> int:
+        if self._descriptor is None:
+            self._descriptor = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+            os.ftruncate(self._descriptor, self.size)
+        return self._descriptor
+
+    def write(self, row: dict[str, Any]) -> None:
+        data = (json.dumps(row) + "\n").encode()
+        try:
+            while data:
+                written = os.write(self.open(), data)
+                self.size, data = self.size + written, data[written:]
+        except OSError as error:
+            raise SamestepError(
+                f"Can't write {self._path}: {error.strerror}. Free some space or fix the folder's "
+                "permissions, then run the same command again."
+            ) from None
+
+    def sync(self) -> None:
+        if self._descriptor is not None:
+            os.fsync(self._descriptor)
+
+    def close(self) -> None:
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+            self._descriptor = None

@@ -1,0 +1,75 @@
+"""Reads what `fn` returned for one lane, and differentiates it."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from samestep.errors import SamestepError
+from samestep.gradients.accumulator import Gradients
+from samestep.lanes.lane import Running
+from samestep.metrics import Mean, count_of
+
+
+class Loss(NamedTuple):
+    """A mean over `count` things. With a count of 0 there is no value."""
+
+    value: torch.Tensor | None
+    count: float  # type: ignore[assignment]
+    metrics: Mapping[str, Any]
+
+
+def read(returned: Any, samples: int) -> Loss:
+    metrics: Mapping[str, Any] = {}
+    if isinstance(returned, Mapping):
+        if "loss" not in returned:
+            raise SamestepError(
+                f"fn returned a dict with the keys {list(returned)}. Add the loss under 'loss'."
+            )
+        metrics = {name: value for name, value in returned.items() if name != "loss"}
+        returned = returned["loss"]
+    count = float(samples)
+    if isinstance(returned, Mean):
+        returned, count = returned.value, count_of("loss", returned)
+    if returned is None or not count:
+        return Loss(None, 0.0, metrics)
+    if not isinstance(returned, torch.Tensor) or returned.numel() != 1:
+        shape = f" of shape {list(returned.shape)}" if isinstance(returned, torch.Tensor) else ""
+        raise SamestepError(
+            f"fn returned a {type(returned).__name__}{shape} as its loss. Return the mean over "
+            "the part as a tensor (without .item()), samestep.Mean(mean, count), a dict with "
+            "'loss', or None."
+        )
+    return Loss(returned, count, metrics)
+
+
+def differentiate(
+    loss: Loss,
+    weight: float,
+    parameters: list[torch.Tensor],
+    running: Running,
+    is_reentrant: Callable[[list[torch.Tensor]], bool],
+) -> Gradients | None:
+    """The gradient of `weight` times the loss, plus what other lanes' losses send this way."""
+    roots = list(running.tokens.values())
+    seeds = [torch.empty_like(token) for token in roots]
+    if loss.value is not None and loss.value.requires_grad:
+        roots.append(loss.value)
+        seeds.append(torch.full_like(loss.value, weight))
+    if not roots:
+        return None
+    inputs = parameters if running.anchor is None else [*parameters, running.anchor]
+    try:
+        if is_reentrant(roots):
+            torch.autograd.backward(roots, seeds)
+            return [running.caught.pop(id(parameter), None) for parameter in parameters]
+        gradients = torch.autograd.grad(roots, inputs, seeds, allow_unused=True)
+    except RuntimeError as error:
+        if "backward through the graph a second time" in str(error):
+            raise SamestepError(
+                "The loss's graph was already used. If fn calls loss.backward(), remove that and "
+                "return the loss: run.step(fn, batch, optimizer) differentiates it. If fn uses a "
+                "tensor that was computed outside it, compute it inside or detach it."
+            ) from error
+        raise
+    return gradients[: len(parameters)]

@@ -1,0 +1,116 @@
+"""Builds the parts of a run in order, and takes them down again."""
+
+import os
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+from torch.optim import Optimizer
+
+from samestep import seeds
+from samestep.clock import Clock
+from samestep.cluster import devices, placement
+from samestep.cluster.group import Group
+from samestep.cluster.parent import die_with_launcher
+from samestep.data.batch import Hosting
+from samestep.engine import restoring, settings
+from samestep.engine.best import Best
+from samestep.engine.calls import Caller
+from samestep.engine.keeper import Folder, Keeper, Policy
+from samestep.engine.tracked import Tracked
+from samestep.engine.training import Trainer
+from samestep.errors import SamestepError, notice, require_count
+from samestep.partition import share
+from samestep.transport import connect
+
+
+@dataclass(frozen=True)
+class Options:
+    """`Run`'s arguments that the bits don't depend on."""
+
+    folder: Path | None
+    resume: Path | None
+    keep: int | str
+    best: tuple[str, str] | None
+    device: str
+    transport: str
+    skip_nonfinite: bool
+
+
+class Session:
+    def __init__(self, asked: settings.Asked, options: Options) -> None:
+        asked.check()
+        if options.keep != "all":
+            require_count("keep, if not 'all',", options.keep)
+        if not options.folder and (asked.save_every or options.resume or options.best):
+            raise SamestepError(
+                "save_every, best and resume need a folder, as in samestep.Run('runs/name', ...)."
+            )
+        self.best = Best(options.best)
+        self.keeper: Keeper | None = None
+        with ExitStack() as stack:
+            self._open(asked, options, stack)
+            self._cleanup = stack.pop_all()
+
+    def _open(self, asked: settings.Asked, options: Options, stack: ExitStack) -> None:
+        place = _without_surplus(placement.detect(), asked.lanes or asked.default_lanes)
+        die_with_launcher()
+        device = devices.choose_device(options.device, place, torch.cuda.device_count())
+        devices.activate(device)
+        group = Group(place, device) if place.size > 1 else None
+        if group:
+            stack.callback(group.close)
+        self.transport = transport = connect(options.transport, group, device)
+        stack.callback(transport.close)
+        asked.require_same(transport)
+
+        home = options.folder and Folder(options.folder)
+        if home:
+            stack.callback(home.close)
+            home.open(options.resume, transport)
+        saved = home.checkpoint.state["settings"] if home and home.checkpoint else {}
+        self.settings = chosen = settings.settle(asked, saved, transport)
+        torch.set_num_threads(chosen.threads)
+        transport.allow_spinning(chosen.threads)
+        seeds.seed_all(seeds.named(chosen.seed, "start"), device)
+
+        self.hosting = Hosting(chosen.lanes, share(chosen.lanes, place.size, place.rank), device)
+        self.clock = Clock(chosen.seed, device)
+        self.tracked = Tracked(transport, self.clock, device)
+        self.caller = Caller(transport, self.hosting)
+        stack.callback(self.caller.threads.close)
+        self.trainer = Trainer(self.caller, self.tracked, self.clock, options.skip_nonfinite)
+        if home:
+            keep = None if options.keep == "all" else int(options.keep)
+            policy = Policy(asked.save_every, keep, self.best, restoring.conditions(chosen, device))
+            self.keeper = Keeper(home, policy, self.clock, self.tracked, self.caller)
+            stack.callback(self.keeper.close)
+            self.trainer.on_new_optimizer = self._mention_if_untracked
+        if place.rank == 0 and asked.threads is None:
+            settings.mention_idle_cores(chosen, place.local_size, device)
+
+    def _mention_if_untracked(self, optimizer: Optimizer) -> None:
+        if self.transport.rank == 0 and optimizer not in self.tracked.objects.values():
+            notice(
+                "this optimizer isn't tracked, so a resume would lose its state. Pass it to "
+                "run.track."
+            )
+
+    def close(self, ended_well: bool, at_exit: bool) -> None:
+        with self._cleanup:
+            if ended_well and not (self.keeper and self.keeper.stopped):
+                self.transport.meet("the end of the script")
+                if self.keeper:
+                    self.keeper.finish()
+                if not at_exit:
+                    self.trainer.unshard_all()
+
+
+def _without_surplus(place: placement.Placement, lanes: int | None) -> placement.Placement:
+    """`-n auto` can't know the script's lanes, so processes that get none leave here."""
+    if not os.environ.get("SAMESTEP_AUTO") or not lanes or place.size <= lanes:
+        return place
+    if place.rank >= lanes:
+        raise SystemExit(0)
+    return replace(place, size=lanes, local_size=lanes)

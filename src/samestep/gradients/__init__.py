@@ -1,0 +1,1 @@
+"""Sums the lanes' gradients in one fixed order, and applies them."""

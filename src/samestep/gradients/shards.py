@@ -1,0 +1,174 @@
+"""The sharded update: each process keeps the optimizer's state for its own slice alone."""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Iterator, MutableMapping
+from typing import Any, NoReturn
+
+import torch
+from torch.optim import Optimizer
+
+from samestep.errors import SamestepError
+from samestep.gradients import flat, kernels
+from samestep.gradients.kernels import SCALAR_KEYS, State, Work
+from samestep.gradients.total import Total
+from samestep.transport.relay import Move, relay
+
+WholeState = dict[torch.Tensor, State]
+
+
+class Shards(MutableMapping[torch.Tensor, State]):
+    """Holds the state in pieces, and stands in `optimizer.state` meanwhile.
+
+    A look at it puts the whole state back if this process has it all, and raises if not.
+    """
+
+    def __init__(self, optimizer: Optimizer, total: Total) -> None:
+        self.total = total
+        self._optimizer = weakref.ref(optimizer)
+        self._rank = total.transport.rank
+        self._addresses: list[int] = []
+        self._work: list[tuple[int, Work]] = []
+        self._unused: set[int] | None = None
+        # The state of parameters that are frozen for now.
+        self._rest: WholeState = defaultdict(dict, optimizer.state)
+        whole = [self._rest.pop(parameter, {}) for parameter in total.parameters]
+        self._states: list[State] = [{} for _ in total.pieces[self._rank]]
+        for piece, state in zip(total.pieces[self._rank], self._states, strict=True):
+            parameter = total.parameters[piece.parameter]
+            for key, value in whole[piece.parameter].items():
+                if isinstance(value, torch.Tensor) and key not in SCALAR_KEYS:
+                    if value.stride() != parameter.stride():
+                        value = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+                    value = flat.memory_of(value)[piece.start : piece.stop]
+                state[key] = value.clone() if isinstance(value, torch.Tensor) else value
+        optimizer.state = self  # type: ignore[assignment]
+
+    def step(self, optimizer: Optimizer) -> None:
+        """Every process calls this once `total` holds the gradient, and ends with all weights."""
+        total = self.total
+        addresses = [parameter.data_ptr() for parameter in total.parameters]
+        if addresses != self._addresses or total.unused != self._unused:
+            self._addresses, self._unused = addresses, total.unused
+            self._plan(optimizer)
+        for group, work in self._work:
+            kernels.update(optimizer, optimizer.param_groups[group], work)
+        if total.transport.size > 1:
+            flat.copy_all(*self._outgoing)
+            total.channel.publish()
+            flat.copy_all(*self._incoming)
+            total.channel.release()
+
+    def _plan(self, optimizer: Optimizer) -> None:
+        total = self.total
+        group_of = {id(p): i for i, g in enumerate(optimizer.param_groups) for p in g["params"]}
+        memories = [flat.memory_of(parameter) for parameter in total.parameters]
+        work: dict[tuple[int, torch.dtype], Work] = defaultdict(lambda: Work([], [], []))
+        self._outgoing: tuple[list[torch.Tensor], list[torch.Tensor]] = ([], [])
+        self._incoming: tuple[list[torch.Tensor], list[torch.Tensor]] = ([], [])
+        for rank, pieces in enumerate(total.pieces):
+            for position, piece in enumerate(pieces):
+                if piece.parameter in total.unused:
+                    continue
+                weight = memories[piece.parameter][piece.start : piece.stop]
+                result = total.results[rank][position]
+                if rank != self._rank:
+                    self._incoming[0].append(weight)
+                    self._incoming[1].append(result)
+                    continue
+                self._outgoing[0].append(result)
+                self._outgoing[1].append(weight)
+                mine = work[group_of[id(total.parameters[piece.parameter])], weight.dtype]
+                mine.weights.append(weight)
+                mine.gradients.append(result)
+                mine.states.append(self._states[position])
+        self._work = [(group, each) for (group, _), each in work.items()]
+
+    def outline(self, device: str | None = None) -> WholeState:
+        """Every process calls this. It gives the whole state, with the large tensors unfilled."""
+        total = self.total
+        keys: list[list[Any]] = []
+        scalars = []
+        for piece, state in zip(total.pieces[self._rank], self._states, strict=True):
+            if piece.start == 0:
+                keys.append([piece.parameter, [key for key in state if state[key] is not None]])
+                scalars += [torch.as_tensor(state[k]) for k in keys[-1][1] if k in SCALAR_KEYS]
+        whole: WholeState = defaultdict(dict, self._rest)
+        for message in total.transport.meet("the optimizer's state", keys, scalars):
+            values = iter(message.tensors)
+            for index, names in message.note:
+                parameter = total.parameters[index]
+                for key in names:
+                    whole[parameter][key] = (
+                        next(values).to("cpu", copy=True)
+                        if key in SCALAR_KEYS
+                        else torch.empty_like(parameter, device=device)
+                    )
+        return whole
+
+    def fill(self, whole: WholeState, wanted: bool = True) -> None:
+        """Every process calls this with an outline, which is filled where it is `wanted`."""
+
+        def moves() -> Iterator[Move]:
+            for rank, pieces in enumerate(self.total.pieces):
+                for position, piece in enumerate(pieces):
+                    parameter = self.total.parameters[piece.parameter]
+                    size = (piece.stop - piece.start) * parameter.itemsize
+                    for key, tensor in whole.get(parameter, {}).items():
+                        if key not in SCALAR_KEYS:
+                            read = self._states[position][key] if rank == self._rank else None
+                            part = slice(piece.start, piece.stop)
+                            write = flat.memory_of(tensor)[part] if wanted else None
+                            yield Move(rank, size, read, write)
+
+        relay(self.total.transport, "the optimizer's state", moves())
+
+    def restore(self) -> WholeState:
+        """Every process calls this, and the optimizer holds its whole state again."""
+        whole = self.outline()
+        self.fill(whole)
+        return self._hand_back(whole)
+
+    def _hand_back(self, whole: WholeState) -> WholeState:
+        optimizer = self._optimizer()
+        if optimizer is not None and optimizer.state is self:  # type: ignore[comparison-overlap]
+            optimizer.state = whole
+        return whole
+
+    def _whole(self) -> WholeState:
+        optimizer = self._optimizer()
+        if optimizer is not None and not isinstance(optimizer.state, Shards):
+            return optimizer.state
+        return self.restore() if self.total.transport.size == 1 else _refuse()
+
+    def __getitem__(self, parameter: torch.Tensor) -> State:
+        return self._whole()[parameter]
+
+    def __setitem__(self, parameter: torch.Tensor, state: State) -> None:
+        self._whole()[parameter] = state
+
+    def __delitem__(self, parameter: torch.Tensor) -> None:
+        del self._whole()[parameter]
+
+    def __contains__(self, parameter: object) -> bool:
+        return parameter in self._whole()
+
+    def __iter__(self) -> Iterator[torch.Tensor]:
+        return iter(self._whole())
+
+    def __len__(self) -> int:
+        return len(self._whole())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return defaultdict, (dict, dict(self._whole()))
+
+    def clear(self) -> None:
+        self._hand_back(defaultdict(dict))
+
+
+def _refuse() -> NoReturn:
+    raise SamestepError(
+        "This optimizer's state is spread over the processes, so one of them can't read it alone. "
+        "Track the optimizer and call run.save() on every process. The state is whole again after "
+        "a `with samestep.Run(...)` block, and always with run.backward and optimizer.step()."
+    )

@@ -1,0 +1,80 @@
+"""A lane, as `fn` sees it and as its process keeps it."""
+
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from samestep.errors import SamestepError
+
+
+class Lane(NamedTuple):
+    """Lane `index` of `count`, whose part is `size` samples from `offset` in the batch."""
+
+    index: int  # type: ignore[assignment]
+    count: int  # type: ignore[assignment]
+    offset: int
+    size: int
+
+
+class Request(NamedTuple):
+    """One lane's call to a collective. It goes to every process."""
+
+    lane: int
+    call: str
+    members: list[int]
+    grad: int
+    detail: Any
+    tensor: torch.Tensor
+
+
+# Given the requests of all members, and the positions of those hosted here, it gives their results.
+Combine = Callable[[list[Request], list[int]], list[Any]]
+
+
+class Running:
+    """A lane during one call of `fn` and its backward pass."""
+
+    def __init__(self, lane: Lane, filled: int, wait: Callable[["Running"], None]) -> None:
+        self.lane = lane
+        self.filled = filled  # how many lanes have samples; they are the first ones
+        self.request: Request | None = None
+        self.combine: Combine | None = None
+        self.site: Any = None
+        self.result: Any = None
+        self.gate: threading.Lock | None = None
+        # One output of each differentiable collective, and a leaf that they all depend on. The
+        # backward pass starts from these too, so it joins the others even if the loss doesn't.
+        self.tokens: dict[object, torch.Tensor] = {}
+        self.anchor: torch.Tensor | None = None
+        # Gradients by the id of their parameter, where they are taken from `.grad`.
+        self.caught: dict[int, torch.Tensor] = {}
+        self._wait = wait
+
+    def exchange(self, request: Request, combine: Combine, site: Any) -> Any:
+        """Waits until all members have made their request, and returns this lane's result."""
+        self.request, self.combine, self.site = request, combine, site
+        self._wait(self)
+        result, self.result = self.result, None
+        return result
+
+
+class _Current(threading.local):
+    running: Running | None = None
+
+
+current = _Current()
+
+
+def lane() -> Lane:
+    """Inside `fn`, the lane that is running. Anywhere else, the only lane of an empty batch."""
+    return current.running.lane if current.running else Lane(0, 1, 0, 0)
+
+
+def require_outside(call: str) -> None:
+    if current.running:
+        raise SamestepError(
+            f"{call} was called inside the function given to step, backward or evaluate, which "
+            "runs once for each lane. Call it from the loop."
+        )

@@ -1,0 +1,106 @@
+"""Matches the lanes' calls to collectives, across all processes.
+
+In a *round*, every process says what each of its lanes waits for, and each collective whose members
+are all there is carried out. A process whose lanes are done keeps coming to the rounds with its
+outcome. So a model without collectives needs one round, which the step needs anyway, and lanes
+that wait for each other in vain are found at once.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import torch
+
+from samestep import sites
+from samestep.errors import SamestepError, numbered
+from samestep.lanes.lane import Request, Running
+from samestep.transport import Message, Transport
+
+
+class Rounds:
+    def __init__(self, transport: Transport, topic: str, filled: int) -> None:
+        self._transport = transport
+        self._topic = topic
+        self._filled = filled
+
+    def serve(self, waiting: list[Running]) -> list[Running]:
+        """One round. It returns the lanes that now have their result."""
+        mine = [each.request for each in waiting if each.request]
+        note = [[request[:-1] for request in mine], None]
+        messages = self._transport.meet(self._topic, note, [request.tensor for request in mine])
+        here = {each.lane.index: each for each in waiting}
+        served = []
+        for requests in self._complete(messages, waiting):
+            positions = [i for i, request in enumerate(requests) if request.lane in here]
+            lanes = [here[requests[position].lane] for position in positions]
+            if lanes:
+                assert lanes[0].combine is not None
+                results = lanes[0].combine(requests, positions)
+                for running, result in zip(lanes, results, strict=True):
+                    running.request, running.result = None, result
+                served += lanes
+        return served
+
+    def finish(self, outcome: Any, tensors: Sequence[torch.Tensor]) -> list[Message]:
+        """Every process calls this when its lanes are done, and gets every process's outcome."""
+        while True:
+            messages = self._transport.meet(self._topic, [(), outcome], tensors)
+            if not any(message.note[0] for message in messages):
+                return [Message(each.topic, each.note[1], each.tensors) for each in messages]
+            self._complete(messages, [])
+
+    def _complete(self, messages: list[Message], waiting: list[Running]) -> list[list[Request]]:
+        """The requests of each collective whose members are all there. All processes agree."""
+        groups: dict[tuple[int, ...], list[Request]] = {}
+        for message in messages:
+            for fields, tensor in zip(message.note[0], message.tensors, strict=False):
+                groups.setdefault(tuple(fields[2]), []).append(Request(*fields, tensor))  # type: ignore[call-arg]
+        complete = [each for members, each in groups.items() if len(each) == len(members)]
+        for requests in groups.values():
+            if fix := _disagreement(requests):
+                self._fail(fix, groups, waiting)
+        if not complete:
+            fix = (
+                "The lanes wait for each other in different collectives, or for one that has "
+                "returned. Every lane of a group must make the same calls in the same order."
+            )
+            self._fail(fix, groups, waiting)
+        return complete
+
+    def _fail(
+        self, fix: str, groups: dict[tuple[int, ...], list[Request]], waiting: list[Running]
+    ) -> NoReturn:
+        mine = [[each.lane.index, sites.describe(each.site)] for each in waiting]
+        lines = dict(pair for m in self._transport.meet(self._topic, mine) for pair in m.note)
+        calls = dict.fromkeys(range(self._filled), "has returned")
+        for members, requests in groups.items():
+            over = "" if len(members) == self._filled else f" over {numbered('lane', members)}"
+            for request in requests:
+                tensor = f"{list(request.tensor.shape)} {str(request.tensor.dtype)[6:]}"
+                calls[request.lane] = f"{request.call} of {tensor}{over}, at {lines[request.lane]}"
+        lanes_by_call: dict[str, list[int]] = {}
+        for lane, call in calls.items():
+            lanes_by_call.setdefault(call, []).append(lane)
+        table = "".join(f"\n  {numbered('lane', v)}: {call}" for call, v in lanes_by_call.items())
+        raise SamestepError(f"The lanes' collectives don't match:{table}\n{fix}")
+
+
+def _disagreement(requests: list[Request]) -> str | None:
+    """The fix, if these requests for one group can't be one collective."""
+    first = requests[0]
+    for other in requests[1:]:
+        if other.call != first.call:
+            return "Every lane of a group must make the same calls in the same order."
+        if other.tensor.dtype != first.tensor.dtype:
+            return "Convert the tensors to one dtype."
+        ours, theirs = first.tensor.shape, other.tensor.shape
+        if ours == theirs:
+            continue
+        if ours[1:] != theirs[1:] or len(ours) != len(theirs):
+            return "The shapes must be equal, apart from dimension 0 in all_gather and all_to_all."
+        if first.detail is None:
+            return (
+                "This collective needs equal shapes. If dimension 0 counts samples, use a "
+                "batch_size that is a multiple of lanes, and drop_last=True for the last batch."
+            )
+    return None

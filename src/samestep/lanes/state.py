@@ -1,0 +1,54 @@
+"""What belongs to a lane while another one has the turn."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+import torch
+from torch import nn
+
+from samestep.lanes.buffers import Buffers
+from samestep.seeds import RandomState
+
+
+@contextmanager
+def set_aside(modules: Sequence[nn.Module], device: torch.device) -> Iterator[None]:
+    """Gives a lane back its generators, buffers and module attributes after the block."""
+    random_state = RandomState(device)
+    buffers = Buffers(modules)
+    attributes = [(vars(module), vars(module).copy()) for module in modules]
+    with ExitStack() as stack:
+        # The other lanes' in-place edits must not invalidate the buffers that this graph saved.
+        for tensor in buffers.tensors():
+            if not tensor.is_inference():
+                stack.enter_context(torch.autograd._unsafe_preserve_version_counter(tensor))
+        yield
+    random_state.restore()
+    buffers.restore()
+    for live, saved in attributes:
+        live.update(saved)
+
+
+class ThreadModes:
+    """The caller's settings that torch keeps for each thread, to be passed on to a lane's."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._grad = torch.is_grad_enabled()
+        self._inference = torch.is_inference_mode_enabled()
+        self._autocast = {
+            kind: torch.get_autocast_dtype(kind)
+            for kind in {"cpu", device.type}
+            if torch.is_autocast_enabled(kind)
+        }
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        torch.init_num_threads()
+        with ExitStack() as stack:
+            stack.enter_context(torch.inference_mode(self._inference))
+            stack.enter_context(torch.set_grad_enabled(self._grad))
+            for kind, dtype in self._autocast.items():
+                stack.enter_context(torch.autocast(kind, dtype))
+            if self._device.type == "cuda":
+                stack.enter_context(torch.cuda.device(self._device))
+            yield

@@ -1,0 +1,155 @@
+"""Runs a process's lanes, one at a time.
+
+Lanes run one after the other on the caller's thread until one meets a collective. That lane then
+has to wait with its stack intact, so the next gets a thread, and the turn is passed between them.
+"""
+
+import queue
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+from torch import nn
+
+from samestep.lanes import state
+from samestep.lanes.lane import Lane, Running, current
+from samestep.lanes.rounds import Rounds
+
+
+class _Unwind(BaseException):
+    """Ends a waiting lane after another has failed. `except Exception` in `fn` lets it pass."""
+
+
+class Threads:
+    """Threads that are started when first needed, and kept from step to step."""
+
+    def __init__(self) -> None:
+        self._inboxes: list[queue.SimpleQueue[Callable[[], None] | None]] = []
+
+    def start(self, number: int, job: Callable[[], None]) -> None:
+        if number == len(self._inboxes):
+            self._inboxes.append(queue.SimpleQueue())
+            name = f"samestep lane thread {number}"
+            threading.Thread(
+                target=_serve, args=[self._inboxes[-1]], name=name, daemon=True
+            ).start()
+        self._inboxes[number].put(job)
+
+    def close(self) -> None:
+        while self._inboxes:
+            self._inboxes.pop().put(None)
+
+
+def _serve(inbox: "queue.SimpleQueue[Callable[[], None] | None]") -> None:
+    while job := inbox.get():
+        job()
+        del job
+
+
+def _closed_gate() -> threading.Lock:
+    gate = threading.Lock()
+    gate.acquire()
+    return gate
+
+
+class Turns:
+    """One call's lanes. Only the thread that has the turn touches this."""
+
+    def __init__(
+        self, rounds: Rounds, threads: Threads, modules: Sequence[nn.Module], device: torch.device
+    ) -> None:
+        self._rounds = rounds
+        self._threads = threads
+        self._modules = modules
+        self._device = device
+        self._new: deque[Running] = deque()
+        self._waiting: list[Running] = []
+        self._ready: deque[Running] = deque()
+        self._threads_used = 0
+        self._error: BaseException | None = None
+
+    def run(self, lanes: list[Lane], filled: int, work: Callable[[Running], None]) -> None:
+        """Calls `work` for each lane, and raises the first error once all have unwound."""
+        self._work = work
+        self._several = len(lanes) > 1
+        if self._several:
+            self._modes = state.ThreadModes(self._device)
+            self._all_done = _closed_gate()
+        self._new.extend(Running(lane, filled, self._wait) for lane in lanes)
+        try:
+            self._run_new()
+            if self._threads_used:
+                self._pass_on()
+                self._all_done.acquire()
+        except BaseException as error:  # Ctrl-C, while another thread has the turn
+            self._error = error
+        del self._work
+        if self._error:
+            raise self._error
+
+    def _run_new(self) -> None:
+        while self._new and not self._error:
+            current.running = running = self._new.popleft()
+            try:
+                with self._backward_on_this_thread():
+                    self._work(running)
+            except BaseException as error:
+                self._error = self._error or error
+            finally:
+                current.running = None
+                running.tokens.clear()
+
+    def _backward_on_this_thread(self) -> AbstractContextManager[object]:
+        # A collective blocks its thread, and all lanes would share autograd's thread for a GPU.
+        if self._device.type == "cpu":
+            return nullcontext()
+        return torch.autograd.set_multithreading_enabled(False)
+
+    def _on_thread(self) -> None:
+        try:
+            with self._modes.applied():
+                self._run_new()
+        except BaseException as error:
+            self._error = self._error or error
+        self._pass_on()
+
+    def _pass_on(self) -> None:
+        """Gives up the turn for good."""
+        following = self._next()
+        gate = following.gate if following else self._all_done
+        assert gate is not None
+        gate.release()
+
+    def _next(self) -> Running | None:
+        """The started lane that goes on next, after as many rounds as that takes."""
+        while self._waiting and not self._ready and not self._error:
+            try:
+                self._ready.extend(self._rounds.serve(self._waiting))
+            except BaseException as error:
+                self._error = error
+            self._waiting = [each for each in self._waiting if each.request is not None]
+        if self._ready:
+            return self._ready.popleft()
+        return self._waiting.pop() if self._waiting else None
+
+    def _wait(self, running: Running) -> None:
+        # Autocast reuses a weight's cast until some lane leaves its block. Whether a second use
+        # shares the first one's cast changes the gradient's rounding, so it never does here.
+        torch.clear_autocast_cache()
+        if not self._several:
+            while not self._rounds.serve([running]):
+                pass
+            return
+        running.gate = running.gate or _closed_gate()
+        self._waiting.append(running)
+        with state.set_aside(self._modules, self._device):
+            if self._new and not self._error:
+                self._threads_used += 1
+                self._threads.start(self._threads_used - 1, self._on_thread)
+            else:
+                self._pass_on()
+            running.gate.acquire()
+        if self._error:
+            raise _Unwind

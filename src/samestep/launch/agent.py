@@ -1,0 +1,129 @@
+"""Runs N copies of a Python command under torchelastic's agent."""
+
+import contextlib
+import logging
+import os
+import signal
+import socket
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.distributed.elastic.agent.server.api import RunResult, WorkerSpec
+from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
+from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
+
+from samestep import statuses
+from samestep.cluster.devices import usable_cores
+from samestep.errors import notice
+from samestep.launch.rendezvous import OneHost
+
+_FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
+# How long the others get to end by themselves after one process has.
+_GRACE_S = 2.0
+_GRACE_AFTER_STOP_S = 30.0
+
+
+class _Agent(LocalElasticAgent):
+    """Passes signals on and waits, where torchelastic would kill a run in the middle of a save."""
+
+    signals_seen = 0
+    exits: dict[int, int]
+
+    def _start_workers(self, worker_group: Any) -> dict[int, Any]:
+        pids: dict[int, Any] = super()._start_workers(worker_group)
+        self.exits, self._deadline = {}, float("inf")
+        for number in _FORWARDED:
+            signal.signal(number, self._forward)
+        return pids
+
+    def _processes(self) -> dict[int, Any]:
+        handlers = self._pcontext.subprocess_handlers  # type: ignore[union-attr]
+        return {rank: handler.proc for rank, handler in handlers.items()}
+
+    def _forward(self, number: int, _: object) -> None:
+        self.signals_seen += 1
+        self._remaining_restarts = 0
+        if number == signal.SIGINT and self.signals_seen > 1:
+            self._deadline = min(self._deadline, time.monotonic() + _GRACE_S)
+        for process in self._processes().values():
+            process.send_signal(number)
+
+    def _monitor_workers(self, worker_group: Any) -> RunResult:
+        while len(self.exits) < len(self._processes()) and time.monotonic() < self._deadline:
+            time.sleep(0.01)
+            for rank, process in self._processes().items():
+                if rank not in self.exits and (status := process.poll()) is not None:
+                    self.exits[rank] = status
+                    if status:
+                        grace = _GRACE_AFTER_STOP_S if status == statuses.STOPPED else _GRACE_S
+                        self._deadline = min(self._deadline, time.monotonic() + grace)
+        for process in self._processes().values():
+            # Each leads a process group, with its loader workers in it.
+            if any(self.exits.values()) or process.poll() is None:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+        if self.status == statuses.STOPPED:
+            self._remaining_restarts = 0
+        elif self.status and not self.signals_seen:
+            self._explain()
+        result: RunResult = super()._monitor_workers(worker_group)
+        return result
+
+    def _explain(self) -> None:
+        for rank, status in self.exits.items():
+            if status < 0:
+                name = signal.Signals(-status).name
+                hint = ", as happens when memory runs out" if name == "SIGKILL" else ""
+                notice(f"process {rank} was killed by {name}{hint}.")
+        if self._remaining_restarts > 0:
+            notice(
+                f"restarting the run; {self._remaining_restarts - 1} restart(s) left after this."
+            )
+
+    @property
+    def status(self) -> int:
+        """The first failure's, as a shell would give it."""
+        failures = sorted(filter(None, self.exits.values()), key=lambda status: status > 0)
+        if not failures:
+            return 0 if len(self.exits) == len(self._processes()) else statuses.INTERRUPTED
+        return failures[0] if failures[0] > 0 else 128 - failures[0]
+
+
+def automatic_count(lanes: int | None) -> int:
+    """One process for each GPU, or else for each core, and no more than there are lanes."""
+    count = torch.cuda.device_count() or usable_cores()
+    return min(count, lanes or count)
+
+
+def launch(
+    arguments: Sequence[str], processes: int, *, port: int = 0, max_restarts: int = 0
+) -> int:
+    """Runs `python ARGUMENTS` in `processes` processes, and returns the run's exit status."""
+    logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
+    for name in logging.root.manager.loggerDict:
+        if name.startswith("torch.distributed.elastic"):
+            logging.getLogger(name).setLevel(logging.CRITICAL)
+    os.environ["SAMESTEP_LAUNCHER"] = str(os.getpid())
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))
+    spec = WorkerSpec(
+        role="samestep",
+        local_world_size=processes,
+        rdzv_handler=OneHost(port),
+        entrypoint=sys.executable,
+        # torchelastic fills in ${local_rank}, and reads $$ as $.
+        args=("-u", *(argument.replace("$", "$$") for argument in arguments)),
+        max_restarts=max_restarts,
+        monitor_interval=0.001,
+    )
+    with tempfile.TemporaryDirectory(prefix="samestep-") as folder:
+        agent = _Agent(spec, logs_specs=DefaultLogsSpecs(log_dir=folder))
+        try:
+            agent.run()
+        except SignalException as error:  # while the processes were being started
+            return 128 + int(error.sigval)
+        return agent.status

@@ -1,0 +1,124 @@
+"""Layers that work across lanes."""
+
+from collections.abc import Iterable
+from typing import TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from samestep.errors import SamestepError
+from samestep.lanes.collectives import all_gather, all_reduce
+
+__all__ = ["AllReduceReLU", "SyncBatchNorm", "convert_sync_batchnorm"]
+
+M = TypeVar("M", bound=nn.Module)
+
+_PLAIN_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+
+
+class AllReduceReLU(nn.Module):
+    """ReLU, then the sum over the lanes of `group`. With `inplace`, ReLU overwrites the input."""
+
+    def __init__(self, group: Iterable[int] | None = None, inplace: bool = False) -> None:
+        super().__init__()
+        self.group = None if group is None else tuple(group)
+        self.inplace = inplace
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return all_reduce(F.relu(x, self.inplace), group=self.group)
+
+    def extra_repr(self) -> str:
+        return f"group={self.group}, inplace={self.inplace}"
+
+
+class SyncBatchNorm(_BatchNorm):
+    """Batch norm over the samples of all lanes of `group`, for inputs of shape (N, C, ...).
+
+    Its arguments and `state_dict` are those of torch's batch norm.
+    """
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        group: Iterable[int] | None = None,
+    ) -> None:
+        super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype)
+        self.group = None if group is None else tuple(group)
+
+    def _check_input_dim(self, input: torch.Tensor) -> None:
+        if input.dim() < 2 or input.shape[1] != self.num_features:
+            raise SamestepError(
+                f"SyncBatchNorm needs the shape (N, {self.num_features}, ...), and got "
+                f"{list(input.shape)}."
+            )
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        if not self.training and self.running_mean is not None:
+            return super().forward(input)
+        self._check_input_dim(input)
+        x = input if input.itemsize >= 4 else input.float()
+        shape = (1, -1, *[1] * (x.dim() - 2))
+        mean, variance, count = self._statistics(x, shape)
+        if self.training and self.track_running_stats:
+            self._remember(mean.detach(), variance.detach() * count / (count - 1))
+        scale = torch.rsqrt(variance + self.eps).to(x.dtype)
+        if self.weight is not None:
+            scale = scale * self.weight
+        normalised = (x - mean.to(x.dtype).view(shape)) * scale.view(shape)
+        if self.bias is not None:
+            normalised = normalised + self.bias.view(shape)
+        return normalised.to(input.dtype)
+
+    def _statistics(
+        self, x: torch.Tensor, shape: tuple[int, ...]
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """Joins the lanes' means and centred squares, so a large mean cancels no digits."""
+        dims, count = [0, *range(2, x.dim())], x.numel() // self.num_features
+        # Sums are taken around a rough mean, which as a constant has no effect on the gradient.
+        rough = x.detach().sum(dims) / max(count, 1)
+        centred = x - rough.view(shape)
+        sums, squares = centred.sum(dims).double(), centred.square().sum(dims).double()
+        offset = sums / max(count, 1)
+        mine = torch.stack([torch.full_like(sums, count), rough + offset, squares - sums * offset])
+        counts, means, spreads = all_gather(mine[None], group=self.group).unbind(1)
+        total = counts.detach().sum(0)
+        if count < 2 and total[0] < 2:
+            raise SamestepError(
+                "SyncBatchNorm got one value for each channel in the whole batch. Use "
+                "drop_last=True, or a larger batch."
+            )
+        mean = (counts * means).sum(0) / total
+        return mean, (spreads + counts * (means - mean).square()).sum(0) / total, total
+
+    def _remember(self, mean: torch.Tensor, variance: torch.Tensor) -> None:
+        assert self.running_mean is not None
+        assert self.running_var is not None
+        assert self.num_batches_tracked is not None
+        self.num_batches_tracked.add_(1)
+        rate = 1 / int(self.num_batches_tracked) if self.momentum is None else self.momentum
+        self.running_mean.lerp_(mean.to(self.running_mean.dtype), rate)
+        self.running_var.lerp_(variance.to(self.running_var.dtype), rate)
+
+
+def convert_sync_batchnorm(module: M, group: Iterable[int] | None = None) -> M:
+    """Replaces torch's batch norm layers in `module`, keeping their parameters and buffers.
+
+    Subclasses are left alone, since their `forward` may do more.
+    """
+    group = None if group is None else tuple(group)
+    if type(module) in _PLAIN_BATCH_NORMS:
+        # The same object under a new class keeps its tensors, mode, hooks and any second parent.
+        module.__class__ = SyncBatchNorm  # type: ignore[assignment]
+        vars(module)["group"] = group
+    for child in module.children():
+        convert_sync_batchnorm(child, group)
+    return module

@@ -1,0 +1,33 @@
+"""The flags that the recipes have in common. This doesn't import torch."""
+
+import argparse
+import math
+
+
+def whole(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"needs a whole number, not {text!r}")
+    return int(text)
+
+
+def positive(text: str) -> int:
+    if whole(text) == 0:
+        raise argparse.ArgumentTypeError("needs a number above 0")
+    return int(text)
+
+
+def rate(text: str) -> float:
+    if not 0 <= float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"needs a number of 0 or more, not {text!r}")
+    return float(text)
+
+
+def add_common(parser: argparse.ArgumentParser, recipe: str) -> None:
+    add = parser.add_argument
+    add("--seed", type=whole, default=0, help="(default: 0)")
+    add("--out", default=f"runs/{recipe}", metavar="DIR", help="(default: %(default)s)")
+    add("--save-every", type=positive, metavar="STEPS", help="also save this often")
+    add("--resume", metavar="PATH", help="start from this checkpoint or .pth file")
+    add("--threads", type=positive, help="for each process; it changes the bits (default: 1)")
+    add("--device", choices=["auto", "cpu", "cuda"], default="auto")
+    add("--transport", choices=["auto", "shared", "network"], default="auto")

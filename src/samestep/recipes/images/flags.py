@@ -1,0 +1,29 @@
+"""The flags of `samestep train images`."""
+
+import argparse
+
+from samestep.recipes.flags import add_common, positive, rate
+
+SUMMARY = "train an image classifier"
+
+
+def add_to(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "--data",
+        help="cifar10, cifar100, mnist, fashion-mnist, or the path of an archive or a folder "
+        "(default: scikit-learn's 8×8 digits)",
+    )
+    add(
+        "--model",
+        choices=["lenet", "small"],
+        help="(default: lenet; small, which has batch norm, for images under 16×16)",
+    )
+    add("--epochs", type=positive, help="(default: 10)")
+    add("--steps", type=positive, help="stop after this many steps")
+    add("--batch-size", type=positive, help="for all lanes together (default: 16; small: 64)")
+    add("--lr", type=rate, help="SGD's learning rate (default: 0.001; small: 0.02)")
+    add("--sync-batchnorm", action="store_true", help="batch statistics from all lanes")
+    add("--log-every", type=positive, default=100, metavar="STEPS", help="(default: 100)")
+    add("--eval-every", type=positive, metavar="STEPS", help="(default: after each epoch)")
+    add_common(parser, "images")

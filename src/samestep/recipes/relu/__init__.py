@@ -1,0 +1,1 @@
+"""A network whose ReLU sums across lanes."""

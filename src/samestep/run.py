@@ -1,0 +1,216 @@
+"""`Run`, the front of the library. The work is done in `engine`."""
+
+import atexit
+import builtins
+import os
+import sys
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from types import TracebackType
+from typing import Any
+
+from torch.optim import Optimizer
+
+from samestep import statuses
+from samestep.data.batch import Batch, split
+from samestep.data.indexed import Indexed
+from samestep.data.loader import Loader
+from samestep.engine import evaluation, journal, values
+from samestep.engine.session import Options, Session
+from samestep.engine.settings import Asked
+from samestep.engine.training import Result
+from samestep.errors import SamestepError, notice
+from samestep.lanes.lane import require_outside
+
+
+class Run:
+    """Joins the launcher's processes, or runs alone, and seeds torch, NumPy and `random`.
+
+    Every process makes the same calls to `track`, `step`, `backward`, `evaluate`, `save`,
+    `main_first`, `gather`, `broadcast` and `reduce`. It cleans up at exit, or after a `with` block.
+
+    Args:
+        dir: The folder for checkpoints and metrics.jsonl. Without it nothing is written.
+        lanes: The parts of each batch, and the most processes that the run can use.
+        threads: torch's threads in each process: 1 unless set, or "auto". It affects the bits.
+        save_every: Steps between checkpoints, besides those at each epoch's end.
+        keep: How many of the last checkpoints to keep, or "all".
+        best: Also keep the best by a metric of `evaluate`, as in ("test/accuracy", "max").
+        resume: A checkpoint to go on from, in place of the newest in `dir`.
+        default_lanes: The lanes if neither the script, the launcher nor a checkpoint gives any.
+        device: "auto", "cpu" or "cuda".
+        transport: "auto", "alone", "shared" or "network". All give the same bits.
+        skip_nonfinite: Leave out a step whose loss or gradient is NaN or infinite, and don't raise.
+    """
+
+    def __init__(
+        self,
+        dir: str | os.PathLike[str] | None = None,
+        *,
+        seed: int = 0,
+        lanes: int | None = None,
+        threads: int | str | None = None,
+        save_every: int | None = None,
+        keep: int | str = 3,
+        best: tuple[str, str] | None = None,
+        resume: str | os.PathLike[str] | None = None,
+        default_lanes: int | None = None,
+        device: str = "auto",
+        transport: str = "auto",
+        skip_nonfinite: bool = False,
+    ) -> None:
+        self.dir = None if dir is None else Path(dir).expanduser().absolute()
+        start = None if resume is None else Path(resume).expanduser().absolute()
+        if transport == "auto":
+            transport = os.environ.get("SAMESTEP_TRANSPORT") or transport
+        session = Session(
+            Asked(seed, lanes, threads, default_lanes, save_every, self.dir is not None),
+            Options(self.dir, start, keep, best, device, transport, skip_nonfinite),
+        )
+        self._session, self._closed = session, False
+        self.rank, self.world_size = session.transport.rank, session.transport.size
+        self.is_main = self.rank == 0
+        self.device = session.hosting.device
+        self.lanes, self.threads = session.settings.lanes, session.settings.threads
+        self.transport = session.transport.name
+        self._state = session.keeper.state if session.keeper else {}
+        self._pid, self._earlier_error = os.getpid(), getattr(sys, "last_value", None)
+        atexit.register(self._at_exit)
+
+    @property
+    def steps(self) -> int:
+        """The batches trained on so far, across resumes."""
+        return self._session.clock.steps
+
+    @property
+    def state(self) -> dict[str, Any]:
+        """The loop's own values, saved with the run. Give them a first value with `setdefault`."""
+        return self._state
+
+    def _open(self, call: str) -> Session:
+        require_outside(f"run.{call}")
+        if self._closed:
+            raise SamestepError(f"run.{call} was called after the run's `with` block had ended.")
+        return self._session
+
+    def loader(self, dataset: Any, batch_size: int | None = None, **options: Any) -> Loader:
+        """Global batches of `batch_size`. It takes DataLoader's arguments, such as `shuffle`."""
+        session = self._open("loader")
+        source = Indexed(dataset, session.hosting, batch_size, **options)
+        return Loader(source, dataset, session.clock, session.hosting)
+
+    def split(self, batch: Any) -> Batch:
+        """Cuts into lanes a batch that every process holds: any nest of tensors, by rows."""
+        session = self._open("split")
+        session.clock.request_split()
+        return split(batch, session.hosting)
+
+    def track(self, **objects: Any) -> None:
+        """Keeps these equal across processes, saves them, and restores them from a checkpoint."""
+        session = self._open("track")
+        session.tracked.add(objects)
+        if session.keeper:
+            session.keeper.on_track(list(objects))
+
+    def step(
+        self,
+        fn: Callable[[Any], Any],
+        batch: Batch,
+        optimizer: Optimizer,
+        *,
+        clip: float | None = None,
+    ) -> Result:
+        """Calls `fn` on each lane's part and updates the weights once, after clipping to `clip`."""
+        return self._open("step").trainer.step(fn, batch, optimizer, clip)
+
+    def backward(self, fn: Callable[[Any], Any], batch: Batch) -> Result:
+        """Adds the whole batch's gradient to `.grad` of the tracked models."""
+        return self._open("backward").trainer.backward(fn, batch)
+
+    def evaluate(self, fn: evaluation.Score, loader: Iterable[Batch]) -> dict[str, Any]:
+        """The metrics that `fn` returns, over the whole set, in eval mode and without gradients."""
+        session = self._open("evaluate")
+        modules = session.tracked.modules()
+        scores = evaluation.evaluate(fn, loader, session.caller, session.clock, modules)
+        session.best.observe(scores, session.clock.calls)
+        return scores
+
+    def epochs(self, count: int, *, name: str = "epochs") -> Iterator[int]:
+        """Like `range(count)`, but it goes on from the checkpoint, and saves after each epoch."""
+        return self._open("epochs").clock.loop(count, name, is_epochs=True)
+
+    def range(self, count: int, *, name: str = "steps") -> Iterator[int]:
+        """Like `range(count)`, but it goes on from the checkpoint. Each iteration is one step."""
+        return self._open("range").clock.loop(count, name, is_epochs=False)
+
+    def log(self, values: Mapping[str, Any], *, show: bool = True) -> None:
+        """Adds a row to metrics.jsonl and, with `show`, prints it, on the main process alone."""
+        if not self.is_main:
+            return
+        session = self._session
+        epoch = {} if session.clock.epoch is None else {"epoch": session.clock.epoch}
+        row = journal.plain({"step": self.steps, **epoch, **values})
+        if session.keeper:
+            session.keeper.log(row)
+        if show:
+            self.print(journal.line(row))
+
+    def print(self, *values: object, **options: Any) -> None:
+        """`print`, on the main process alone."""
+        if self.is_main:
+            builtins.print(*values, **{"flush": True, **options})
+
+    def save(self) -> None:
+        """Saves now. It counts the current step or epoch as done, so call it last in the body."""
+        keeper = self._open("save").keeper
+        if keeper is None:
+            raise SamestepError("run.save() needs a folder, as in samestep.Run('runs/name').")
+        keeper.save(at_save_point=False, wait=True)
+
+    @contextmanager
+    def main_first(self) -> Iterator[None]:
+        """The main process runs the block, and then the others do: for a download or a cache."""
+        transport = self._open("main_first").transport
+        transport.meet("main_first")
+        if not self.is_main:
+            transport.meet("the end of main_first")
+        yield
+        if self.is_main:
+            transport.meet("the end of main_first")
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every process's `value`, in order of rank. It takes what a checkpoint can store."""
+        return values.gather(self._open("gather").transport, self.device, value)
+
+    def broadcast(self, value: Any) -> Any:
+        """The main process's `value`."""
+        return values.broadcast(self._open("broadcast").transport, self.device, value)
+
+    def reduce(self, value: Any, op: str = "sum") -> Any:
+        """The sum, mean, max or min of every process's number or tensor."""
+        return values.reduce(self._open("reduce").transport, self.device, value, op)
+
+    def __enter__(self) -> "Run":
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self._close(error is None or (isinstance(error, SystemExit) and not error.code), False)
+
+    def _close(self, ended_well: bool, at_exit: bool) -> None:
+        if not self._closed and os.getpid() == self._pid:
+            self._closed = True
+            atexit.unregister(self._at_exit)
+            self._session.close(ended_well, at_exit)
+
+    def _at_exit(self) -> None:
+        try:
+            self._close(getattr(sys, "last_value", None) is self._earlier_error, True)
+        except Exception as error:
+            # Python would print this and still exit with 0.
+            notice(str(error) if isinstance(error, SamestepError) else traceback.format_exc())
+            sys.stdout.flush()
+            os._exit(statuses.FAILED)
