@@ -131,8 +131,8 @@ class Shards(MutableMapping[torch.Tensor, State]):
 
     def _hand_back(self, whole: WholeState) -> WholeState:
         optimizer = self._optimizer()
-        if optimizer is not None and optimizer.state is self:  # type: ignore[comparison-overlap]
-            optimizer.state = whole
+        if optimizer is not None and optimizer.state is self:
+            optimizer.state = whole  # type: ignore[assignment]
         return whole
 
     def _whole(self) -> WholeState:
