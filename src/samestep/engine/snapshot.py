@@ -17,9 +17,12 @@ def take(tracked: Tracked, state: dict[str, Any], image: Image | None) -> dict[s
     """Every process calls this. The one with an `image` gets the JSON, and the tensors in there.
 
     Sharded optimizer state goes straight into the image, so the whole is copied only once.
+    An object whose state is spread over the processes collects it in its own `gather_state()`.
     """
     sharded: dict[str, tuple[Shards, WholeState]] = {}
     for name, value in tracked.objects.items():
+        if hasattr(value, "gather_state"):
+            value.gather_state()
         if isinstance(value, Optimizer) and (shards := shards_of(value)) is not None:
             sharded[name] = shards, shards.outline("meta")
     if image is None:
