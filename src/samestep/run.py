@@ -15,9 +15,10 @@ from torch.optim import Optimizer
 
 from samestep import statuses
 from samestep.data.batch import Batch, split
-from samestep.data.indexed import Indexed
 from samestep.data.loader import Loader
+from samestep.data.stream import Stream
 from samestep.engine import evaluation, journal, values
+from samestep.engine.carry import Carry
 from samestep.engine.session import Options, Session
 from samestep.engine.settings import Asked
 from samestep.engine.training import Result
@@ -42,6 +43,7 @@ class Run:
         default_lanes: The lanes if neither the script, the launcher nor a checkpoint gives any.
         device: "auto", "cpu" or "cuda".
         transport: "auto", "alone", "shared" or "network". All give the same bits.
+        precision: "bf16" or "fp16" runs `fn` under autocast; "fp16" also scales the loss.
         skip_nonfinite: Leave out a step whose loss or gradient is NaN or infinite, and don't raise.
     """
 
@@ -59,6 +61,7 @@ class Run:
         default_lanes: int | None = None,
         device: str = "auto",
         transport: str = "auto",
+        precision: str = "fp32",
         skip_nonfinite: bool = False,
     ) -> None:
         self.dir = None if dir is None else Path(dir).expanduser().absolute()
@@ -67,7 +70,7 @@ class Run:
             transport = os.environ.get("SAMESTEP_TRANSPORT") or transport
         session = Session(
             Asked(seed, lanes, threads, default_lanes, save_every, self.dir is not None),
-            Options(self.dir, start, keep, best, device, transport, skip_nonfinite),
+            Options(self.dir, start, keep, best, device, transport, precision, skip_nonfinite),
         )
         self._session, self._closed = session, False
         self.rank, self.world_size = session.transport.rank, session.transport.size
@@ -97,9 +100,25 @@ class Run:
 
     def loader(self, dataset: Any, batch_size: int | None = None, **options: Any) -> Loader:
         """Global batches of `batch_size`. It takes DataLoader's arguments, such as `shuffle`."""
-        session = self._open("loader")
-        source = Indexed(dataset, session.hosting, batch_size, **options)
-        return Loader(source, dataset, session.clock, session.hosting)
+        return self._open("loader").loader(dataset, batch_size, options)
+
+    def stream(self, tokens: Any, rows: int, block: int) -> Loader:
+        """Cuts one sequence (a file of bytes, or integers) into `rows`, and walks along them.
+
+        A part is `(inputs, targets)`, with `block` columns. Each lane keeps its rows. Where a row
+        has ended, its targets are -100.
+        """
+        session = self._open("stream")
+        source = Stream(tokens, session.hosting, rows, block)
+        return Loader(source, source.tokens, session.clock, session.hosting)
+
+    def carry(self, name: str = "carry") -> Carry:
+        """State that each lane keeps from batch to batch, in `.value`. It is tracked as `name`."""
+        session = self._open("carry")
+        if name in session.tracked.objects:
+            raise SamestepError(f"{name!r} is tracked already. Give each carry its own name.")
+        session.track({name: (carry := Carry(session.caller))})
+        return carry
 
     def split(self, batch: Any) -> Batch:
         """Cuts into lanes a batch that every process holds: any nest of tensors, by rows."""
@@ -109,10 +128,7 @@ class Run:
 
     def track(self, **objects: Any) -> None:
         """Keeps these equal across processes, saves them, and restores them from a checkpoint."""
-        session = self._open("track")
-        session.tracked.add(objects)
-        if session.keeper:
-            session.keeper.on_track(list(objects))
+        self._open("track").track(objects)
 
     def step(
         self,
@@ -131,11 +147,7 @@ class Run:
 
     def evaluate(self, fn: evaluation.Score, loader: Iterable[Batch]) -> dict[str, Any]:
         """The metrics that `fn` returns, over the whole set, in eval mode and without gradients."""
-        session = self._open("evaluate")
-        modules = session.tracked.modules()
-        scores = evaluation.evaluate(fn, loader, session.caller, session.clock, modules)
-        session.best.observe(scores, session.clock.calls)
-        return scores
+        return self._open("evaluate").evaluate(fn, loader)
 
     def epochs(self, count: int, *, name: str = "epochs") -> Iterator[int]:
         """Like `range(count)`, but it goes on from the checkpoint, and saves after each epoch."""

@@ -9,8 +9,9 @@ from samestep.cli import processes
 from samestep.errors import SamestepError
 from samestep.recipes.images import flags as images
 from samestep.recipes.relu import flags as relu
+from samestep.recipes.text import flags as text
 
-_RECIPES = {"images": images, "relu": relu}
+_RECIPES = {"images": images, "text": text, "relu": relu}
 _EXTRA = {"PIL", "sklearn", "tqdm", "filelock"}
 
 

@@ -97,6 +97,13 @@ class Indexed(Source):
         return draws
 
 
+def check_options(options: dict[str, Any]) -> None:
+    if unknown := sorted(options.keys() - _WORKER_OPTIONS - _IGNORED_OPTIONS):
+        raise SamestepError(
+            f"run.loader takes DataLoader's arguments, and {unknown[0]!r} isn't one."
+        )
+
+
 def _check_arguments(
     dataset: Any,
     batch_size: int | None,
@@ -105,13 +112,10 @@ def _check_arguments(
     batch_sampler: object,
     options: dict[str, Any],
 ) -> None:
-    if unknown := sorted(options.keys() - _WORKER_OPTIONS - _IGNORED_OPTIONS):
-        raise SamestepError(
-            f"run.loader takes DataLoader's arguments, and {unknown[0]!r} isn't one."
-        )
+    check_options(options)
     if not (isinstance(dataset, Sized) and hasattr(dataset, "__getitem__")):
         raise SamestepError(
-            f"run.loader needs a dataset with __len__ and __getitem__, not a "
+            f"run.loader needs an IterableDataset, or __len__ and __getitem__, not a "
             f"{type(dataset).__name__}. If that is a DataLoader, pass its .dataset."
         )
     for each in (sampler, batch_sampler, getattr(batch_sampler, "sampler", None)):

@@ -25,6 +25,14 @@ class Caller:
         # The signal that asked this process to stop, and the one that all processes know of.
         self.signal_here = 0
         self.signal_agreed = 0
+        # For state that lanes carry: what kind of call is running, and who hears of its end.
+        self.training = True
+        self.starts_pass = False
+        self.after_call: list[Callable[[bool], None]] = []
+
+    def settle(self, succeeded: bool) -> None:
+        for listener in self.after_call:
+            listener(succeeded)
 
     def call(
         self,
@@ -45,6 +53,9 @@ class Caller:
                 f"{type(batch).__name__}. For tensors that every process holds, pass "
                 "run.split(batch)."
             )
+        self.settle(succeeded=False)  # what a call that raised has left
+        self.training = what != "evaluate"
+        self.starts_pass = batch.index == 0 and describe(batch).startswith("batch")
         count, _, device = self.hosting
         indices = self.hosting.filled(batch.size)
         parts = parts_of(batch)
@@ -88,5 +99,7 @@ class Caller:
             changes = messages[0].note[1]
             sent = sum(cpu is not None for _, cpu in changes)
             buffers.apply(changes, messages[0].tensors[len(messages[0].tensors) - sent :], device)
+        if not self.training:
+            self.settle(succeeded=True)
         self.signal_agreed = max(message.note[2] for message in messages)
         return [Message(each.topic, each.note[0], each.tensors) for each in messages]

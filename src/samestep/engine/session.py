@@ -1,23 +1,31 @@
 """Builds the parts of a run in order, and takes them down again."""
 
 import os
+from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch.optim import Optimizer
+from torch.utils.data import IterableDataset
 
 from samestep import seeds
 from samestep.clock import Clock
 from samestep.cluster import devices, placement
 from samestep.cluster.group import Group
 from samestep.cluster.parent import die_with_launcher
-from samestep.data.batch import Hosting
-from samestep.engine import restoring, settings
+from samestep.data.batch import Batch, Hosting
+from samestep.data.indexed import Indexed
+from samestep.data.iterable import Streamed, StreamedLoader
+from samestep.data.loader import Loader
+from samestep.engine import evaluation, restoring, settings
 from samestep.engine.best import Best
 from samestep.engine.calls import Caller
+from samestep.engine.carry import Carry
 from samestep.engine.keeper import Folder, Keeper, Policy
+from samestep.engine.precision import Precision
 from samestep.engine.tracked import Tracked
 from samestep.engine.training import Trainer
 from samestep.errors import SamestepError, notice, require_count
@@ -27,7 +35,7 @@ from samestep.transport import connect
 
 @dataclass(frozen=True)
 class Options:
-    """`Run`'s arguments that the bits don't depend on."""
+    """`Run`'s arguments that need no agreement with a checkpoint."""
 
     folder: Path | None
     resume: Path | None
@@ -35,6 +43,7 @@ class Options:
     best: tuple[str, str] | None
     device: str
     transport: str
+    precision: str
     skip_nonfinite: bool
 
 
@@ -80,15 +89,44 @@ class Session:
         self.tracked = Tracked(transport, self.clock, device)
         self.caller = Caller(transport, self.hosting)
         stack.callback(self.caller.threads.close)
-        self.trainer = Trainer(self.caller, self.tracked, self.clock, options.skip_nonfinite)
+        self.precision = Precision(options.precision, device)
+        self.trainer = Trainer(
+            self.caller, self.tracked, self.clock, self.precision, options.skip_nonfinite
+        )
         if home:
             keep = None if options.keep == "all" else int(options.keep)
-            policy = Policy(asked.save_every, keep, self.best, restoring.conditions(chosen, device))
+            conditions = {**restoring.conditions(chosen, device), "precision": options.precision}
+            policy = Policy(asked.save_every, keep, self.best, conditions)
             self.keeper = Keeper(home, policy, self.clock, self.tracked, self.caller)
             stack.callback(self.keeper.close)
             self.trainer.on_new_optimizer = self._mention_if_untracked
+        if self.precision.scales:
+            self.track({"loss scale": self.precision})
         if place.rank == 0 and asked.threads is None:
             settings.mention_idle_cores(chosen, place.local_size, device)
+
+    def track(self, objects: dict[str, Any]) -> None:
+        self.tracked.add(objects)
+        if self.keeper:
+            self.keeper.on_track(list(objects))
+
+    def loader(self, dataset: Any, batch_size: int | None, options: dict[str, Any]) -> Loader:
+        if isinstance(dataset, IterableDataset):
+            streamed = Streamed(dataset, self.hosting, batch_size, **options)
+            return StreamedLoader(streamed, dataset, self.clock, self.hosting)
+        source = Indexed(dataset, self.hosting, batch_size, **options)
+        return Loader(source, dataset, self.clock, self.hosting)
+
+    def evaluate(self, fn: evaluation.Score, batches: Iterable[Batch]) -> dict[str, Any]:
+        fn, modules = self.precision.wrap(fn), self.tracked.modules()
+        try:
+            scores = evaluation.evaluate(fn, batches, self.caller, self.clock, modules)
+        finally:
+            for each in self.tracked.objects.values():
+                if isinstance(each, Carry):
+                    each.forget_evaluation()
+        self.best.observe(scores, self.clock.calls)
+        return scores
 
     def _mention_if_untracked(self, optimizer: Optimizer) -> None:
         if self.transport.rank == 0 and optimizer not in self.tracked.objects.values():

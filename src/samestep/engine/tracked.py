@@ -1,6 +1,7 @@
 """The objects given to `run.track`."""
 
 import json
+import sys
 import zlib
 from typing import Any
 
@@ -151,6 +152,11 @@ def parameters_of(modules: list[nn.Module]) -> list[torch.Tensor]:
 
 
 def _trackable(name: str, value: Any) -> Any:
+    if dynamo := sys.modules.get("torch._dynamo"):
+        # Otherwise a lane's kernels depend on the shapes that its process has compiled before.
+        dynamo.config.automatic_dynamic_shapes = False
+        if isinstance(value, dynamo.OptimizedModule):
+            value = value._orig_mod  # so that a checkpoint has the plain model's keys
     if isinstance(value, nn.Parameter):
         return nn.ParameterDict({"value": value})
     if isinstance(value, nn.parallel.DistributedDataParallel | nn.DataParallel):

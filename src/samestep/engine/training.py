@@ -15,6 +15,7 @@ from samestep.clock import Clock
 from samestep.data.batch import Batch, mark_trained, samples_of
 from samestep.engine import losses, reentrant
 from samestep.engine.calls import Caller
+from samestep.engine.precision import Precision
 from samestep.engine.tracked import Tracked, parameters_of
 from samestep.errors import SamestepError, numbered
 from samestep.gradients.total import Total, norm_of, signature
@@ -52,11 +53,17 @@ class _Summed(NamedTuple):
 
 class Trainer:
     def __init__(
-        self, caller: Caller, tracked: Tracked, clock: Clock, skip_nonfinite: bool
+        self,
+        caller: Caller,
+        tracked: Tracked,
+        clock: Clock,
+        precision: Precision,
+        skip_nonfinite: bool,
     ) -> None:
         self._caller = caller
         self._tracked = tracked
         self._clock = clock
+        self._precision = precision
         self._skip_nonfinite = skip_nonfinite
         self._key = seeds.named(clock.seed, "train")
         self._updaters: weakref.WeakKeyDictionary[Optimizer, Updater] = weakref.WeakKeyDictionary()
@@ -140,17 +147,18 @@ class Trainer:
         """Runs the lanes, and leaves this process's slice of their summed gradient in `total`."""
         records: list[list[Any]] = []
         tensors: list[torch.Tensor] = []
+        wrapped, loss_scale = self._precision.wrap(fn), self._precision.scale
         versions = [parameter._version for parameter in total.parameters]
 
         def work(running: Running, part: Any) -> None:
             index, _, _, size = running.lane
-            loss = losses.read(fn(part), size)
+            loss = losses.read(wrapped(part), size)
             if versions != [parameter._version for parameter in total.parameters]:
                 self._refuse_write(total.parameters, versions)
             packed = metrics.pack(loss.metrics, size, tensors) if loss.metrics else None
             # The true denominator is known only once all lanes have run. The batch's size stands
             # in for it, and is right unless a lane returns a Mean or None.
-            weight = loss.count / batch.size
+            weight = loss_scale * loss.count / batch.size
             gradients = losses.differentiate(
                 loss, weight, total.parameters, running, watch.is_reentrant
             )
@@ -186,15 +194,17 @@ class Trainer:
                 "The loss doesn't depend on any parameter that requires a gradient. Check for "
                 ".detach(), torch.no_grad() and frozen layers."
             )
-        scale = batch.size / count if count and not bad_lanes else 0.0
+        scale = batch.size / count / loss_scale if count and not bad_lanes else 0.0
         if scale:
             total.sum([message.note[1] for message in messages])
         return _Summed(weighted / count if count else math.nan, tally.result(), scale, bad_lanes)
 
     def _conclude(self, batch: Batch, summed: _Summed, norm: float) -> Result:
         nonfinite = bool(summed.bad_lanes) or not math.isfinite(norm)
-        if nonfinite and not self._skip_nonfinite:
+        overflowed = bool(summed.scale) and self._precision.absorbs(nonfinite)
+        if nonfinite and not overflowed and not self._skip_nonfinite:
             self._refuse_nonfinite(batch, summed.bad_lanes)
+        self._caller.settle(succeeded=not summed.bad_lanes)
         self._clock.trained(mark_trained(batch, self._clock.iterations))
         return Result(summed.loss, summed.metrics, norm, nonfinite or not summed.scale)
 

@@ -1,0 +1,1 @@
+"""A byte-level language model with memory, over one long text."""

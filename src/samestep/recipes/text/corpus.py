@@ -1,0 +1,108 @@
+"""Finds the training, validation and test bytes. They are memory-mapped, never read whole."""
+
+import hashlib
+import os
+import shutil
+import sysconfig
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from samestep import SamestepError
+
+Bytes = NDArray[np.uint8]
+
+# 5% of this leaves an input and a target.
+_SHORTEST = 40
+_SPLITS = {"train": {"train"}, "valid": {"valid", "val", "validation", "dev"}, "test": {"test"}}
+_NOT_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idle_test", "pydoc_data"}
+
+
+@dataclass(frozen=True)
+class Corpus:
+    name: str
+    train: Bytes
+    valid: Bytes
+    test: Bytes
+
+
+def load(source: str | None, scratch: Path) -> Corpus:
+    """A folder's files are joined into one file in `scratch`."""
+    try:
+        if source is None:
+            root = Path(sysconfig.get_path("stdlib"))
+            names = [n for n in _files(root, _NOT_LIBRARY) if n.suffix == ".py"]
+            return _cut("Python's standard library", _joined(root, names, scratch))
+        path = Path(source).expanduser()
+        if not path.is_dir():
+            return _cut(source, path)
+        if splits := _named_splits(path):
+            return Corpus(source, *(_mapped(each, str(each), 2) for each in splits))
+        return _cut(source, _joined(path, _files(path, set()), scratch))
+    except OSError as error:
+        raise SamestepError(
+            f"Can't use {error.filename or source}: {error.strerror}. --data takes a text file, a "
+            "folder with train, valid and test files, or a folder of text."
+        ) from None
+
+
+def _mapped(path: Path, name: str, shortest: int) -> Bytes:
+    size = path.stat().st_size
+    if size < shortest:
+        problem = f"has only {size} byte(s)" if size else "is empty"
+        raise SamestepError(f"{name} {problem}. Give a text of at least {shortest} bytes.")
+    return np.memmap(path, np.uint8, "r")
+
+
+def _cut(name: str, path: Path) -> Corpus:
+    """90%, 5% and 5%, as is usual for enwik8."""
+    data = _mapped(path, name, _SHORTEST)
+    part = len(data) // 20
+    return Corpus(name, data[: -2 * part], data[-2 * part : -part], data[-part:])
+
+
+def _named_splits(folder: Path) -> list[Path] | None:
+    """Files such as train.txt, wiki.valid.tokens or TEST."""
+    names = [name for name in _files(folder, set()) if len(name.parts) == 1]
+    found = {
+        split: [name for name in names if words.intersection(name.name.lower().split("."))]
+        for split, words in _SPLITS.items()
+    }
+    if not found["train"] or not (found["valid"] or found["test"]):
+        return None
+    for split, matches in found.items():
+        if len(matches) != 1:
+            raise SamestepError(
+                f"{folder} has {len(matches)} {split} files ({', '.join(map(str, matches))}). It "
+                "needs one each of train, valid and test; or give one file, to be split 90/5/5."
+            )
+    return [folder / matches[0] for matches in found.values()]
+
+
+def _files(root: Path, skipped: set[str]) -> list[Path]:
+    """Relative names in sorted order, without hidden files or those that desktops leave."""
+    names = []
+    for folder, folders, files in os.walk(root):
+        folders[:] = [name for name in folders if name not in skipped and name[0] != "."]
+        if "checkpoints" in folders and ".lock" in files:
+            folders[:], files = [], []  # a run's folder
+        wanted = (n for n in files if n[0] != "." and n.lower() not in ("thumbs.db", "desktop.ini"))
+        names += [Path(folder, name).relative_to(root) for name in wanted]
+    return sorted((name for name in names if (root / name).is_file()), key=Path.as_posix)
+
+
+def _joined(root: Path, names: list[Path], scratch: Path) -> Path:
+    stamps = [(str(n), (root / n).stat().st_size, (root / n).stat().st_mtime_ns) for n in names]
+    key = hashlib.sha256(ascii((str(root.resolve()), stamps)).encode()).hexdigest()[:16]
+    path = scratch / f".text-{key}"
+    if not path.exists():
+        scratch.mkdir(parents=True, exist_ok=True)
+        unfinished = scratch / f".text-{key}-{os.getpid()}"
+        with unfinished.open("wb") as joined:
+            for name in names:
+                with (root / name).open("rb") as file:
+                    shutil.copyfileobj(file, joined)
+        unfinished.replace(path)
+    return path
