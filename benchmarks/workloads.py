@@ -1,0 +1,84 @@
+"""The models, data and optimizers that every contestant of throughput.py trains."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import TensorDataset
+
+from samestep.recipes.images.models import LeNet
+
+
+class Transformer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Embedding(256, 256)
+        self.positions = nn.Parameter(torch.zeros(64, 256))
+        self.layers = nn.ModuleList(
+            nn.TransformerEncoderLayer(256, 4, 1024, dropout=0.0, batch_first=True)
+            for _ in range(4)
+        )
+        self.head = nn.Linear(256, 256)
+
+    def forward(self, tokens):
+        x = self.embed(tokens) + self.positions
+        mask = nn.Transformer.generate_square_subsequent_mask(64)
+        for layer in self.layers:
+            x = layer(x, mask, is_causal=True)
+        return self.head(x)
+
+
+def lenet():
+    return LeNet(3, 32, 32, 10)
+
+
+def mlp():
+    hidden = [nn.Linear(3072, 2048), nn.ReLU(), nn.Linear(2048, 2048), nn.ReLU()]
+    return nn.Sequential(nn.Flatten(), *hidden, nn.Linear(2048, 10))
+
+
+def images(count):
+    return TensorDataset(torch.randn(count, 3, 32, 32), torch.randint(10, (count,)))
+
+
+def tokens(count):
+    return TensorDataset(torch.randint(256, (count, 64)), torch.randint(256, (count, 64)))
+
+
+def sgd(parameters, **options):
+    return torch.optim.SGD(parameters, lr=0.001, momentum=0.9, **options)
+
+
+def adamw(parameters, **options):
+    return torch.optim.AdamW(parameters, lr=1e-4, **options)
+
+
+def loss(model, batch):
+    return F.cross_entropy(model(batch[0]).flatten(0, -2), batch[1].flatten())
+
+
+@dataclass(frozen=True)
+class Workload:
+    title: str
+    model: Callable
+    data: Callable
+    optimizer: Callable
+    batch_size: int
+    steps: int
+
+    def build(self):
+        """The same model and data for everyone."""
+        torch.manual_seed(0)
+        return self.model(), self.data(self.batch_size * self.steps)
+
+
+WORKLOADS = {
+    "A": Workload("LeNet, SGD, batch 8", lenet, images, sgd, 8, 500),
+    "B": Workload("LeNet, SGD, batch 128", lenet, images, sgd, 128, 80),
+    "C": Workload("MLP 3072-2048-2048-10, AdamW, batch 128", mlp, images, adamw, 128, 16),
+    "D": Workload(
+        "transformer, 4 layers of 256, AdamW, batch 16", Transformer, tokens, adamw, 16, 12
+    ),
+}
