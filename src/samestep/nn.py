@@ -49,10 +49,20 @@ class SyncBatchNorm(_BatchNorm):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
         *,
+        bias: bool = True,
         group: Iterable[int] | None = None,
     ) -> None:
         super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype)
+        if not bias:
+            self.register_parameter("bias", None)
         self.group = None if group is None else tuple(group)
+
+    def reset_parameters(self) -> None:
+        # Older versions of torch take a bias for granted.
+        self.reset_running_stats()
+        for parameter, value in ((self.weight, 1.0), (self.bias, 0.0)):
+            if parameter is not None:
+                nn.init.constant_(parameter, value)
 
     def _check_input_dim(self, input: torch.Tensor) -> None:
         if input.dim() < 2 or input.shape[1] != self.num_features:
@@ -67,25 +77,26 @@ class SyncBatchNorm(_BatchNorm):
         self._check_input_dim(input)
         x = input if input.itemsize >= 4 else input.float()
         shape = (1, -1, *[1] * (x.dim() - 2))
-        mean, variance, count = self._statistics(x, shape)
-        if self.training and self.track_running_stats:
+        # Sums are taken around a rough mean, which as a constant has no effect on the gradient.
+        rough = x.detach().mean([0, *range(2, x.dim())]) if x.numel() else x.new_zeros(x.shape[1])
+        centred = x - rough.view(shape)
+        mean, variance, count = self._statistics(centred, rough)
+        if self.training and self.track_running_stats and self.running_mean is not None:
             self._remember(mean.detach(), variance.detach() * count / (count - 1))
-        scale = torch.rsqrt(variance + self.eps).to(x.dtype)
+        scale = torch.rsqrt(variance + self.eps)
         if self.weight is not None:
             scale = scale * self.weight
-        normalised = (x - mean.to(x.dtype).view(shape)) * scale.view(shape)
+        shift = (rough - mean) * scale
         if self.bias is not None:
-            normalised = normalised + self.bias.view(shape)
+            shift = shift + self.bias
+        normalised = centred * scale.to(x.dtype).view(shape) + shift.to(x.dtype).view(shape)
         return normalised.to(input.dtype)
 
     def _statistics(
-        self, x: torch.Tensor, shape: tuple[int, ...]
+        self, centred: torch.Tensor, rough: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         """Joins the lanes' means and centred squares, so a large mean cancels no digits."""
-        dims, count = [0, *range(2, x.dim())], x.numel() // self.num_features
-        # Sums are taken around a rough mean, which as a constant has no effect on the gradient.
-        rough = x.detach().sum(dims) / max(count, 1)
-        centred = x - rough.view(shape)
+        dims, count = [0, *range(2, centred.dim())], centred.numel() // self.num_features
         sums, squares = centred.sum(dims).double(), centred.square().sum(dims).double()
         offset = sums / max(count, 1)
         mine = torch.stack([torch.full_like(sums, count), rough + offset, squares - sums * offset])

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from samestep.engine import reentrant
 from samestep.errors import SamestepError
 from samestep.gradients.accumulator import Gradients
 from samestep.lanes.lane import Running
@@ -53,6 +54,7 @@ def differentiate(
     """The gradient of `weight` times the loss, plus what other lanes' losses send this way."""
     roots = list(running.tokens.values())
     seeds = [torch.empty_like(token) for token in roots]
+    tokens = len(roots)
     if loss.value is not None and loss.value.requires_grad:
         roots.append(loss.value)
         seeds.append(torch.full_like(loss.value, weight))
@@ -62,14 +64,23 @@ def differentiate(
     try:
         if is_reentrant(roots):
             torch.autograd.backward(roots, seeds)
-            return [running.caught.pop(id(parameter), None) for parameter in parameters]
-        gradients = torch.autograd.grad(roots, inputs, seeds, allow_unused=True)
+            gradients = [running.caught.pop(id(parameter), None) for parameter in parameters]
+        else:
+            found = torch.autograd.grad(roots, inputs, seeds, allow_unused=True)
+            gradients = [*found[: len(parameters)]]
+            if any(each is None for each in gradients) and reentrant.is_in(roots):
+                raise SamestepError(
+                    "fn began to use a reentrant checkpoint after its first step, so parameters "
+                    "inside it would get no gradient. Pass use_reentrant=False to checkpoint."
+                )
     except RuntimeError as error:
         if "backward through the graph a second time" in str(error):
             raise SamestepError(
                 "The loss's graph was already used. If fn calls loss.backward(), remove that and "
                 "return the loss: run.step(fn, batch, optimizer) differentiates it. If fn uses a "
-                "tensor that was computed outside it, compute it inside or detach it."
+                "tensor that was computed outside it, compute it inside or detach it. If it calls "
+                "autograd.grad, pass retain_graph=True."
             ) from error
         raise
-    return gradients[: len(parameters)]
+    is_detached = len(roots) == tokens and all(each is None for each in gradients)
+    return None if is_detached else gradients

@@ -4,16 +4,30 @@ Such a block differentiates itself into `.grad`. So hooks move each gradient fro
 lane that is running, before another lane can add to it.
 """
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch
+from torch.utils.checkpoint import CheckpointFunction
 
 from samestep.lanes.lane import current
 
 
+def _references() -> int:
+    # Each object holds a reference to its class, so this grows while a graph has such a node.
+    return sys.getrefcount(CheckpointFunction._backward_cls)  # type: ignore[attr-defined]
+
+
+_IDLE_REFERENCES = _references()
+
+
 class Watch(ExitStack):
-    """Lasts for one call. Searching a graph is slow, so that is done only where `search` is set."""
+    """Lasts for one call.
+
+    Searching a graph is slow. It is done while one of torch's reentrant checkpoints is alive, and,
+    for other libraries' copies of that class, where `search` is set.
+    """
 
     def __init__(self, parameters: Callable[[], list[torch.Tensor]], search: bool) -> None:
         super().__init__()
@@ -22,7 +36,7 @@ class Watch(ExitStack):
         self.found = False
 
     def is_reentrant(self, roots: list[torch.Tensor]) -> bool:
-        if not (self.search and _is_in(roots)):
+        if not ((self.search or _references() > _IDLE_REFERENCES) and is_in(roots)):
             return False
         if not self.found:
             self.found = True
@@ -30,7 +44,7 @@ class Watch(ExitStack):
         return True
 
 
-def _is_in(roots: list[torch.Tensor]) -> bool:
+def is_in(roots: list[torch.Tensor]) -> bool:
     todo = [root.grad_fn for root in roots]
     seen = set()
     while todo:

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 
 from samestep.checkpoint import codec
@@ -45,7 +46,13 @@ def reduce(transport: Transport, device: torch.device, value: Any, op: str) -> A
     if op not in _REDUCTIONS:
         raise SamestepError(f"op must be one of {', '.join(_REDUCTIONS)}, not {op!r}.")
     is_tensor = isinstance(value, torch.Tensor)
-    mine = torch.as_tensor(value, dtype=torch.float64 if isinstance(value, float) else None)
+    try:
+        # NumPy, unlike torch, keeps all digits of Python's floats.
+        mine = value if is_tensor else torch.from_numpy(np.array(value))
+    except (TypeError, ValueError):
+        raise SamestepError(
+            f"run.reduce needs a number or a tensor, not {value!r:.60}. Use run.gather."
+        ) from None
     parts = gather(
         transport, device, mine.long() if mine.dtype is torch.bool else mine, f"reduce({op})"
     )

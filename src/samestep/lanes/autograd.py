@@ -49,8 +49,7 @@ def _perform(
         results = operation.combine(tensors, details, positions)
         return [(result, grads, rows, details) for result in results]
 
-    # One order in memory, so that a result's strides don't depend on who hosts the lanes.
-    sent = tensor.detach().contiguous()
+    sent = _row_major(tensor.detach())
     request = Request(running.lane.index, call.name, call.members, grad, operation.detail, sent)
     result, grads, rows, details = running.exchange(request, combine, call.site)
     if _NEEDED not in grads:
@@ -61,12 +60,19 @@ def _perform(
     backward = Call(f"the backward of {call.name}", adjoint, call.members, call.site)
     if running.anchor is None:
         running.anchor = torch.empty(0, device=tensor.device, requires_grad=True)
-    source = tensor if grad == _NEEDED and operation.uses(position) else None
+    source = tensor if grad == _NEEDED else None
     with torch.enable_grad():
         result, token = _Recorded.apply(source, running.anchor, [result, backward])  # type: ignore[no-untyped-call]
     if leaves_token:
         running.tokens[id(backward)] = token
     return result if recording else result.detach()  # type: ignore[no-any-return]
+
+
+def _row_major(tensor: torch.Tensor) -> torch.Tensor:
+    """The strides of a tensor from another process, or a result's would depend on the hosting."""
+    tensor = tensor.contiguous()
+    # A dimension of size 1 may have any stride, and convolutions choose their kernel by it.
+    return tensor.view(-1).view(tensor.shape) if tensor.dim() > 3 else tensor
 
 
 class _Recorded(torch.autograd.Function):
@@ -95,6 +101,9 @@ class _Recorded(torch.autograd.Function):
         if not torch._C._autograd._get_current_graph_task_keep_graph():
             running.tokens.pop(id(call), None)  # its graph is being freed
         shape, dtype, device = ctx.like
-        sent = torch.zeros(shape, dtype=dtype, device=device) if gradient is None else gradient
+        if gradient is None:
+            sent = torch.zeros(shape, dtype=dtype, device=device)
+        else:
+            sent = gradient.to_dense() if gradient.is_sparse else gradient
         result = _perform(running, call, sent, gradient is None, True)
         return result if ctx.needs_input_grad[0] else None, None, None

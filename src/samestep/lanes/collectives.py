@@ -6,13 +6,15 @@ outside `step`, `backward` and `evaluate`, acts as a group of one. Results are n
 their gradient is that of the whole batch's loss.
 """
 
+import sys
 from collections.abc import Iterable, Sequence
+from types import FrameType
 
 import torch
 
 from samestep import sites
 from samestep.errors import SamestepError
-from samestep.lanes import operations
+from samestep.lanes import operations, turns
 from samestep.lanes.autograd import Call, perform
 from samestep.lanes.lane import current
 
@@ -28,7 +30,8 @@ def all_reduce(x: torch.Tensor, op: str = "sum", *, group: Group = None) -> torc
     """
     members, name = _members("all_reduce", x, group), f"all_reduce({op})"
     if op in ("max", "min"):
-        stacked = _call(name, operations.Gather(equal=True), members, x[None])
+        joined = _call(name, operations.Gather(equal=True), members, x if x.dim() else x[None])
+        stacked = joined.view(len(members), *x.shape)
         return stacked.amax(0) if op == "max" else stacked.amin(0)
     if op not in ("sum", "mean"):
         raise SamestepError(f"all_reduce takes op 'sum', 'mean', 'max' or 'min', not {op!r}.")
@@ -57,7 +60,7 @@ def reduce_scatter(x: torch.Tensor, *, group: Group = None) -> torch.Tensor:
 def broadcast(x: torch.Tensor, src: int = 0, *, group: Group = None) -> torch.Tensor:
     """Each lane gets the tensor of lane `src`. The others pass one of the same shape.
 
-    In the backward pass lane `src` gets the sum of the lanes' gradients, and the others none.
+    In the backward pass lane `src` gets the sum of the lanes' gradients, and the others zeros.
     """
     members = _members("broadcast", x, group)
     if src not in members and members != [-1]:
@@ -74,13 +77,15 @@ def all_to_all(
 ) -> torch.Tensor:
     """Each lane cuts its rows into a part for each lane, and gets its parts from all, in order.
 
-    The parts have `sizes` rows, or are sized as by `tensor_split`. The backward pass sends the
-    gradients back the way that the rows came.
+    The parts have `sizes` rows, or are sized as by `tensor_split`. An empty lane's size is 0 or
+    left out. The backward pass sends the gradients back the way that the rows came.
     """
     members = _members("all_to_all", x, group, needs_rows=True)
     if sizes is None or members == [-1]:
         sizes = operations.even_sizes(len(x), len(members))
     rows = [int(size) for size in sizes]
+    if not any(rows[len(members) :]):
+        del rows[len(members) :]
     if len(rows) != len(members) or sum(rows) != len(x) or min(rows) < 0:
         raise SamestepError(
             f"all_to_all needs a size for each of the {len(members)} lanes that have samples, "
@@ -89,9 +94,10 @@ def all_to_all(
     return _call("all_to_all", operations.AllToAll(rows), members, x)
 
 
-def _members(name: str, x: object, group: Group, needs_rows: bool = False) -> list[int]:
+def _members(name: str, x: torch.Tensor, group: Group, needs_rows: bool = False) -> list[int]:
     """The lanes that take part, or [-1] for a caller that is on its own."""
-    if not isinstance(x, torch.Tensor) or x.is_sparse or (needs_rows and not x.dim()):
+    is_dense = isinstance(x, torch.Tensor) and x.layout is torch.strided
+    if not is_dense or (needs_rows and not x.dim()):
         wanted = "a dense tensor" + " with at least one dimension" * needs_rows
         raise SamestepError(f"{name} needs {wanted}, not {x!r:.60}.")
     running = current.running
@@ -114,4 +120,14 @@ def _call(
 ) -> torch.Tensor:
     if len(members) == 1 or current.running is None:
         return x.clone()
-    return perform(current.running, Call(name, operation, members, sites.find()), x)
+    return perform(current.running, Call(name, operation, members, _site()), x)
+
+
+def _site() -> sites.Site | None:
+    """The user's innermost line in this lane. What lies above depends on the lane's thread."""
+    frame: FrameType | None = sys._getframe(3)
+    while frame and (filename := frame.f_code.co_filename) != turns.__file__:
+        if sites.is_users(filename):
+            return filename, frame.f_lineno
+        frame = frame.f_back
+    return None

@@ -10,18 +10,23 @@ from typing import Any
 
 import torch
 
+from samestep.lanes import memory
 from samestep.partition import share
 
 
 def _sum(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
-    total = tensors[0].clone() if len(tensors) == 1 else tensors[0] + tensors[1]
-    for tensor in tensors[2:]:
+    first, second, *others = tensors
+    if first.nbytes < memory.LARGE_BYTES:
+        total = first + second
+    else:
+        total = torch.add(first, second, out=memory.large_like(first))
+    for tensor in others:
         total += tensor
     return total
 
 
 def _for_each(result: torch.Tensor, positions: list[int]) -> list[torch.Tensor]:
-    return [result, *(result.clone() for _ in positions[1:])]
+    return [result] + [result.clone() for _ in positions[1:]]
 
 
 def even_sizes(rows: int, members: int) -> list[int]:
@@ -39,10 +44,6 @@ class Operation(ABC):
 
     @abstractmethod
     def adjoint(self, rows: list[int], details: list[Any], position: int) -> "Operation": ...
-
-    def uses(self, position: int) -> bool:
-        """Whether any result depends on this member's tensor."""
-        return True
 
 
 class Sum(Operation):
@@ -94,9 +95,6 @@ class Broadcast(Operation):
 
     def adjoint(self, rows: list[int], details: list[Any], position: int) -> Operation:
         return SumTo(self._source)
-
-    def uses(self, position: int) -> bool:
-        return position == self._source
 
 
 class SumTo(Operation):

@@ -16,6 +16,11 @@ from samestep.errors import SamestepError, numbered
 from samestep.lanes.lane import Request, Running
 from samestep.transport import Message, Transport
 
+_SAME_CALLS = (
+    "Every lane of a group must make the same calls in the same order. Under an autograd.grad in "
+    "fn, or in a checkpoint without use_reentrant=False, every lane must also use the result."
+)
+
 
 class Rounds:
     def __init__(self, transport: Transport, topic: str, filled: int) -> None:
@@ -25,7 +30,8 @@ class Rounds:
 
     def serve(self, waiting: list[Running]) -> list[Running]:
         """One round. It returns the lanes that now have their result."""
-        mine = [each.request for each in waiting if each.request]
+        # Processes host consecutive lanes, so this puts every group's requests in lane order.
+        mine = sorted(each.request for each in waiting if each.request)
         note = [[request[:-1] for request in mine], None]
         messages = self._transport.meet(self._topic, note, [request.tensor for request in mine])
         here = {each.lane.index: each for each in waiting}
@@ -62,7 +68,7 @@ class Rounds:
         if not complete:
             fix = (
                 "The lanes wait for each other in different collectives, or for one that has "
-                "returned. Every lane of a group must make the same calls in the same order."
+                f"returned. {_SAME_CALLS}"
             )
             self._fail(fix, groups, waiting)
         return complete
@@ -70,14 +76,16 @@ class Rounds:
     def _fail(
         self, fix: str, groups: dict[tuple[int, ...], list[Request]], waiting: list[Running]
     ) -> NoReturn:
-        mine = [[each.lane.index, sites.describe(each.site)] for each in waiting]
+        mine = [
+            [each.lane.index, each.site and f", at {sites.describe(each.site)}"] for each in waiting
+        ]
         lines = dict(pair for m in self._transport.meet(self._topic, mine) for pair in m.note)
         calls = dict.fromkeys(range(self._filled), "has returned")
         for members, requests in groups.items():
             over = "" if len(members) == self._filled else f" over {numbered('lane', members)}"
             for request in requests:
                 tensor = f"{list(request.tensor.shape)} {str(request.tensor.dtype)[6:]}"
-                calls[request.lane] = f"{request.call} of {tensor}{over}, at {lines[request.lane]}"
+                calls[request.lane] = f"{request.call} of {tensor}{over}{lines[request.lane] or ''}"
         lanes_by_call: dict[str, list[int]] = {}
         for lane, call in calls.items():
             lanes_by_call.setdefault(call, []).append(lane)
@@ -90,7 +98,7 @@ def _disagreement(requests: list[Request]) -> str | None:
     first = requests[0]
     for other in requests[1:]:
         if other.call != first.call:
-            return "Every lane of a group must make the same calls in the same order."
+            return _SAME_CALLS
         if other.tensor.dtype != first.tensor.dtype:
             return "Convert the tensors to one dtype."
         ours, theirs = first.tensor.shape, other.tensor.shape

@@ -10,12 +10,27 @@ from samestep.lanes.buffers import Buffers
 from samestep.seeds import RandomState
 
 
+class Attributes:
+    """What the modules' attributes refer to at one moment.
+
+    That covers a stored auxiliary loss, the train mode, and `functional_call`'s parameters.
+    """
+
+    def __init__(self, modules: Sequence[nn.Module]) -> None:
+        self._live = [*map(vars, modules), *(each._parameters for each in modules)]
+        self._saved = [each.copy() for each in self._live]
+
+    def restore(self) -> None:
+        for live, saved in zip(self._live, self._saved, strict=True):
+            live.update(saved)
+
+
 @contextmanager
 def set_aside(modules: Sequence[nn.Module], device: torch.device) -> Iterator[None]:
     """Gives a lane back its generators, buffers and module attributes after the block."""
     random_state = RandomState(device)
     buffers = Buffers(modules)
-    attributes = [(vars(module), vars(module).copy()) for module in modules]
+    attributes = Attributes(modules)
     with ExitStack() as stack:
         # The other lanes' in-place edits must not invalidate the buffers that this graph saved.
         for tensor in buffers.tensors():
@@ -24,8 +39,7 @@ def set_aside(modules: Sequence[nn.Module], device: torch.device) -> Iterator[No
         yield
     random_state.restore()
     buffers.restore()
-    for live, saved in attributes:
-        live.update(saved)
+    attributes.restore()
 
 
 class ThreadModes:
@@ -40,6 +54,9 @@ class ThreadModes:
             for kind in {"cpu", device.type}
             if torch.is_autocast_enabled(kind)
         }
+        self._autocast_cache = torch.is_autocast_cache_enabled()
+        # torch.set_default_device is one of these.
+        self._function_modes = torch.overrides._get_current_function_mode_stack()
 
     @contextmanager
     def applied(self) -> Iterator[None]:
@@ -48,7 +65,10 @@ class ThreadModes:
             stack.enter_context(torch.inference_mode(self._inference))
             stack.enter_context(torch.set_grad_enabled(self._grad))
             for kind, dtype in self._autocast.items():
-                stack.enter_context(torch.autocast(kind, dtype))
+                stack.enter_context(torch.autocast(kind, dtype, True, self._autocast_cache))
+            for mode in self._function_modes:
+                torch.overrides._push_mode(mode)
+                stack.callback(torch.overrides._pop_mode)
             if self._device.type == "cuda":
                 stack.enter_context(torch.cuda.device(self._device))
             yield

@@ -76,14 +76,15 @@ class Turns:
         self._several = len(lanes) > 1
         if self._several:
             self._modes = state.ThreadModes(self._device)
+            self._first_attributes = state.Attributes(self._modules)
             self._all_done = _closed_gate()
         self._new.extend(Running(lane, filled, self._wait) for lane in lanes)
         try:
             self._run_new()
             if self._threads_used:
                 self._pass_on()
-                self._all_done.acquire()
-        except BaseException as error:  # Ctrl-C, while another thread has the turn
+                self._sleep_at(self._all_done)
+        except BaseException as error:  # a second Ctrl-C
             self._error = error
         del self._work
         if self._error:
@@ -134,6 +135,14 @@ class Turns:
             return self._ready.popleft()
         return self._waiting.pop() if self._waiting else None
 
+    def _sleep_at(self, gate: threading.Lock) -> None:
+        try:
+            gate.acquire()
+        except BaseException as error:
+            # Ctrl-C reaches the caller's thread, which may unwind only when it has the turn.
+            self._error = self._error or error
+            gate.acquire()
+
     def _wait(self, running: Running) -> None:
         # Autocast reuses a weight's cast until some lane leaves its block. Whether a second use
         # shares the first one's cast changes the gradient's rounding, so it never does here.
@@ -142,14 +151,18 @@ class Turns:
             while not self._rounds.serve([running]):
                 pass
             return
+        assert running.request is not None
+        # The tensor may be a buffer, which the next lane overwrites before the round.
+        running.request = running.request._replace(tensor=running.request.tensor.clone())
         running.gate = running.gate or _closed_gate()
         self._waiting.append(running)
         with state.set_aside(self._modules, self._device):
             if self._new and not self._error:
+                self._first_attributes.restore()
                 self._threads_used += 1
                 self._threads.start(self._threads_used - 1, self._on_thread)
             else:
                 self._pass_on()
-            running.gate.acquire()
+            self._sleep_at(running.gate)
         if self._error:
             raise _Unwind
