@@ -1,12 +1,15 @@
-"""A message as bytes: two lengths, a JSON header, then each tensor at a multiple of 64 bytes.
+"""A message as bytes: three lengths, two pieces of JSON, then each tensor at a multiple of 64.
 
-Nothing is pickled.
+Nothing is pickled. The second piece lists the tensors, and is cached, since steps repeat it.
 """
 
+import ctypes
+import functools
 import json
 import math
 import mmap
 import struct
+from typing import NamedTuple
 
 import torch
 
@@ -14,7 +17,7 @@ from samestep.transport.base import Message
 
 Buffer = mmap.mmap | bytearray
 
-_LENGTHS = struct.Struct("<QQ")
+_LENGTHS = struct.Struct("<QQQ")
 _DTYPES = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 _decode = json.JSONDecoder().raw_decode
@@ -24,24 +27,62 @@ def aligned(size: int) -> int:
     return (size + 63) & ~63
 
 
+class _Place(NamedTuple):
+    """Where a tensor lies, counted from the first one."""
+
+    offset: int
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    elements: int
+
+
+@functools.lru_cache(maxsize=1024)
+def _places(listing: bytes) -> tuple[list[_Place], int]:
+    """Each listed tensor's place, and the bytes that they take together."""
+    places, size = [], 0
+    for name, shape in json.loads(listing):
+        places.append(_Place(size, _DTYPES[name], tuple(shape), math.prod(shape)))
+        size += aligned(places[-1].elements * _DTYPES[name].itemsize)
+    return places, size
+
+
+@functools.lru_cache(maxsize=1024)
+def _listing(*tensors: tuple[torch.dtype, torch.Size]) -> bytes:
+    return _encode([(str(dtype), shape) for dtype, shape in tensors]).encode()
+
+
 class Parcel:
     """A message that is ready to be written into `size` bytes."""
 
     def __init__(self, message: Message) -> None:
-        self._tensors = message.tensors
-        shapes = [(str(tensor.dtype), tensor.shape) for tensor in message.tensors]
-        self._header = _encode((message.topic, message.note, shapes)).encode()
-        self._start = self.size = aligned(_LENGTHS.size + len(self._header))
-        for tensor in message.tensors:
-            self.size += aligned(tensor.nbytes)
+        topic, note, self._tensors = message
+        text = _encode((topic, note)).encode()
+        listing = _listing(*[(tensor.dtype, tensor.shape) for tensor in self._tensors])
+        self._places, tensor_bytes = _places(listing)
+        self._start = aligned(_LENGTHS.size + len(text) + len(listing))
+        self.size = self._start + tensor_bytes
+        self._head = _LENGTHS.pack(self.size, len(text), len(listing)) + text + listing
 
     def write(self, buffer: Buffer) -> None:
-        head = _LENGTHS.pack(self.size, len(self._header)) + self._header
-        buffer[: len(head)] = head
-        offset = self._start
-        for tensor in self._tensors:
-            _view(buffer, offset, tensor.dtype, tensor.shape).copy_(tensor.detach())
-            offset += aligned(tensor.nbytes)
+        assert len(buffer) >= self.size
+        buffer[: len(self._head)] = self._head
+        first = ctypes.addressof(ctypes.c_char.from_buffer(buffer)) + self._start
+        for tensor, place in zip(self._tensors, self._places, strict=True):
+            if _is_its_bytes(tensor):
+                ctypes.memmove(first + place.offset, tensor.data_ptr(), tensor.nbytes)
+            else:
+                _view(buffer, self._start, place).copy_(tensor.detach())
+
+
+def _is_its_bytes(tensor: torch.Tensor) -> bool:
+    """Whether the tensor's memory holds just its values, in order. Copying that is quicker."""
+    return (
+        type(tensor) is torch.Tensor
+        and tensor.is_cpu
+        and tensor.is_contiguous()
+        and not (tensor.is_conj() or tensor.is_neg())
+        and tensor.data_ptr() != 0  # autograd's zero tensors have no memory
+    )
 
 
 def size_of(buffer: Buffer) -> int:
@@ -52,19 +93,19 @@ def size_of(buffer: Buffer) -> int:
 
 def read(buffer: Buffer) -> Message:
     """The message in `buffer`. Its tensors are views."""
-    stop = _LENGTHS.size + _LENGTHS.unpack_from(buffer)[1]
-    topic, note, shapes = _decode(buffer[_LENGTHS.size : stop].decode())[0]
-    tensors = []
-    offset = aligned(stop)
-    for dtype, shape in shapes:
-        tensors.append(_view(buffer, offset, _DTYPES[dtype], shape))
-        offset += aligned(tensors[-1].nbytes)
-    return Message(topic, note, tensors)
+    _, text_bytes, listing_bytes = _LENGTHS.unpack_from(buffer)
+    middle = _LENGTHS.size + text_bytes
+    topic, note = _decode(buffer[_LENGTHS.size : middle].decode())[0]
+    places, _ = _places(bytes(buffer[middle : middle + listing_bytes]))
+    start = aligned(middle + listing_bytes)
+    return Message(topic, note, [_view(buffer, start, place) for place in places])
 
 
-def _view(buffer: Buffer, offset: int, dtype: torch.dtype, shape: torch.Size) -> torch.Tensor:
-    count = math.prod(shape)
-    if not count:
+def _view(buffer: Buffer, start: int, place: _Place) -> torch.Tensor:
+    offset, dtype, shape, elements = place
+    if not elements:
         return torch.empty(shape, dtype=dtype, device="cpu")
-    flat = torch.frombuffer(buffer, dtype=dtype, count=count, offset=offset)
-    return flat if len(shape) == 1 else flat.view(shape)
+    flat = torch.frombuffer(buffer, dtype=dtype, count=elements, offset=start + offset)
+    if len(shape) == 1:
+        return flat
+    return flat.view(*shape) if shape else flat[0]
