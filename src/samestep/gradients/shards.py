@@ -17,6 +17,17 @@ from samestep.transport.relay import Move, relay
 WholeState = dict[torch.Tensor, State]
 
 
+def can_cut(whole: WholeState) -> bool:
+    """False if a script or a library keeps a value there that doesn't go element by element."""
+    return all(
+        key in SCALAR_KEYS
+        or value is None
+        or (isinstance(value, torch.Tensor) and value.shape == parameter.shape)
+        for parameter, state in whole.items()
+        for key, value in state.items()
+    )
+
+
 class Shards(MutableMapping[torch.Tensor, State]):
     """Holds the state in pieces, and stands in `optimizer.state` meanwhile.
 
@@ -91,18 +102,22 @@ class Shards(MutableMapping[torch.Tensor, State]):
         scalars = []
         for piece, state in zip(total.pieces[self._rank], self._states, strict=True):
             if piece.start == 0:
-                keys.append([piece.parameter, [key for key in state if state[key] is not None]])
-                scalars += [torch.as_tensor(state[k]) for k in keys[-1][1] if k in SCALAR_KEYS]
+                held = {k: torch.as_tensor(v) for k, v in state.items() if v is not None}
+                keys.append([piece.parameter, [(k, v.is_cpu) for k, v in held.items()]])
+                scalars += [value for key, value in held.items() if key in SCALAR_KEYS]
         whole: WholeState = defaultdict(dict, self._rest)
         for message in total.transport.meet("the optimizer's state", keys, scalars):
             values = iter(message.tensors)
             for index, names in message.note:
                 parameter = total.parameters[index]
-                for key in names:
+                # model.to may have changed the parameter's order in memory since it was cut.
+                _, shape, stride, dtype = total.signature[index]
+                home = device or parameter.device
+                for key, on_cpu in names:
                     whole[parameter][key] = (
-                        next(values).to("cpu", copy=True)
+                        next(values).to("cpu" if on_cpu or device else home, copy=True)
                         if key in SCALAR_KEYS
-                        else torch.empty_like(parameter, device=device)
+                        else torch.empty_strided(shape, stride, dtype=dtype, device=home)
                     )
         return whole
 
@@ -113,12 +128,12 @@ class Shards(MutableMapping[torch.Tensor, State]):
             for rank, pieces in enumerate(self.total.pieces):
                 for position, piece in enumerate(pieces):
                     parameter = self.total.parameters[piece.parameter]
-                    size = (piece.stop - piece.start) * parameter.itemsize
                     for key, tensor in whole.get(parameter, {}).items():
                         if key not in SCALAR_KEYS:
                             read = self._states[position][key] if rank == self._rank else None
                             part = slice(piece.start, piece.stop)
                             write = flat.memory_of(tensor)[part] if wanted else None
+                            size = (piece.stop - piece.start) * tensor.itemsize
                             yield Move(rank, size, read, write)
 
         relay(self.total.transport, "the optimizer's state", moves())
@@ -137,8 +152,10 @@ class Shards(MutableMapping[torch.Tensor, State]):
 
     def _whole(self) -> WholeState:
         optimizer = self._optimizer()
-        if optimizer is not None and not isinstance(optimizer.state, Shards):
-            return optimizer.state
+        state: WholeState | Shards = self if optimizer is None else optimizer.state
+        if state is not self:
+            # The script kept this object, and the optimizer has moved on.
+            return state._whole() if isinstance(state, Shards) else state
         return self.restore() if self.total.transport.size == 1 else _refuse()
 
     def __getitem__(self, parameter: torch.Tensor) -> State:

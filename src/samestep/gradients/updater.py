@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from samestep.errors import SamestepError
 from samestep.gradients import flat, kernels
-from samestep.gradients.shards import Shards
+from samestep.gradients.shards import Shards, can_cut
 from samestep.gradients.total import Total, norm_of, signature
 
 
@@ -56,6 +56,7 @@ class Updater:
                 kernels.is_elementwise(optimizer)
                 and len(unique) == sum(map(len, groups))
                 and all(map(flat.is_dense, unique))
+                and not flat.overlap(unique)
             )
         for parameter in self.total.parameters:
             if parameter.grad is not None:
@@ -66,6 +67,8 @@ class Updater:
                         "optimizer.zero_grad(); or use run.step alone."
                     )
                 parameter.grad = None
+        # Schedulers look at this to warn of a scheduler.step() before any optimizer.step().
+        optimizer._opt_called = True  # type: ignore[attr-defined]
         return self.total
 
     def apply(self, optimizer: Optimizer, scale: float, clip: float | None) -> float:
@@ -77,6 +80,7 @@ class Updater:
         # Step hooks expect whole gradients in `.grad`.
         in_pieces = self._can_cut and not total.has_sparse and len(self._hooks) == 1
         in_pieces = in_pieces and not optimizer._optimizer_step_post_hooks
+        in_pieces = in_pieces and (shards_of(optimizer) is not None or can_cut(optimizer.state))
         gradients = [] if in_pieces else total.assemble()
         norm = scale * (total.norm() if in_pieces else norm_of(gradients))
         if not math.isfinite(norm):
@@ -93,8 +97,6 @@ class Updater:
             unshard(optimizer)
             shards = Shards(optimizer, total)
         shards.step(optimizer)
-        # Schedulers look at this to warn of a scheduler.step() before any update.
-        optimizer._opt_called = True  # type: ignore[attr-defined]
         return norm
 
 
