@@ -1,6 +1,7 @@
 """The order of the samples in a pass, addressed by batch so that a resume can jump."""
 
 import itertools
+import operator
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from samestep import seeds
+from samestep.errors import SamestepError
 
 Indices = NDArray[np.int64]
 
@@ -80,11 +82,24 @@ def by_sampler(batches: Iterable[Any], key: int, pass_number: int) -> Iterator[D
     for first in itertools.count(0, 256):
         with seeds.preserved():
             seeds.seed_all(seeds.derive(key, first))
-            iterator = iterator or iter(batches)
-            chunk = [np.array(list(b), dtype=np.int64) for b in itertools.islice(iterator, 256)]
+            iterator = iter(batches) if iterator is None else iterator
+            chunk = [_indices(batch) for batch in itertools.islice(iterator, 256)]
         if not chunk:
             return
         yield from (Draw(first + offset, samples) for offset, samples in enumerate(chunk))
+
+
+def _indices(batch: Iterable[Any]) -> Indices:
+    items = list(batch)
+    if not items:
+        raise SamestepError("The batch_sampler gave an empty batch. Make it leave those out.")
+    try:
+        return np.array([operator.index(item) for item in items], dtype=np.int64)
+    except TypeError:
+        raise SamestepError(
+            f"run.loader needs a sampler of whole numbers, and this one gave {items[:3]}. Keep "
+            "other keys in a list in the dataset, and let __getitem__ look them up."
+        ) from None
 
 
 def with_repeats(draws: Iterable[Draw]) -> Iterator[Draw]:

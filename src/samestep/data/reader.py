@@ -1,6 +1,7 @@
 """Reads a lane's samples from a dataset, under seeds that don't depend on who reads."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -49,6 +50,18 @@ def _reads_many(dataset: object) -> bool:
     return False
 
 
+@contextmanager
+def _as_in_a_worker() -> Iterator[None]:
+    """A worker has one thread and isn't under the step's autocast. Both affect a sample's bits."""
+    with ExitStack() as stack:
+        if (threads := torch.get_num_threads()) > 1:
+            stack.callback(torch.set_num_threads, threads)
+            torch.set_num_threads(1)
+        if torch.is_autocast_enabled("cpu"):
+            stack.enter_context(torch.autocast("cpu", enabled=False))
+        yield
+
+
 class Reader:
     def __init__(self, dataset: Any, collate_fn: Callable[[Any], Any] | None, lanes: int) -> None:
         self.dataset = dataset
@@ -60,27 +73,28 @@ class Reader:
 
     def parts(self, job: Job) -> list[Any]:
         """Each lane's collated part. It leaves the global generators reseeded."""
-        parts = []
-        for lane in job.lanes:
-            rows = share(len(job.draw.samples), self._lanes, lane)
-            if self._at_once:
-                parts.append(self._index(job.draw.samples[rows.start : rows.stop]))
-            else:
-                parts.append(self._collated(self._samples(job, lane, rows), job, lane))
-        return parts
+        samples = job.draw.samples
+        shares = [(lane, share(len(samples), self._lanes, lane)) for lane in job.lanes]
+        if self._at_once:
+            return [self._index(samples[rows.start : rows.stop]) for _, rows in shares]
+        with _as_in_a_worker():
+            return [self._collated(self._samples(job, i, rows), job, i) for i, rows in shares]
 
     def whole(self, job: Job) -> Any:
         """The samples of all of `job.lanes`, collated as one batch."""
         if self._at_once:
             return self._index(job.draw.samples)
         size = len(job.draw.samples)
-        lists = [self._samples(job, lane, share(size, self._lanes, lane)) for lane in job.lanes]
-        if not all(isinstance(each, list | tuple) for each in lists):
-            # This __getitems__ returns a ready batch, so only it can make a larger one.
-            return self._collated(self._samples(job, 0, range(size)), job, 0)
-        return self._collated([sample for each in lists for sample in each], job, 0)
+        with _as_in_a_worker():
+            lists = [self._samples(job, lane, share(size, self._lanes, lane)) for lane in job.lanes]
+            if not all(isinstance(each, list) for each in lists):
+                # This __getitems__ returns a ready batch, so only it can make a larger one.
+                return self._collated(self._samples(job, 0, range(size)), job, 0)
+            return self._collated([sample for each in lists for sample in each], job, 0)
 
     def _index(self, samples: Indices) -> Any:
+        if samples.min() < 0:
+            samples = np.where(samples < 0, samples + len(self.dataset), samples)
         rows = torch.from_numpy(samples)
         if isinstance(self.dataset, torch.Tensor):
             return self.dataset.index_select(0, rows.to(self.dataset.device))
