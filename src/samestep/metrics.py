@@ -89,7 +89,8 @@ def count_of(name: str, mean: Mean) -> float:
 def _entry(name: str, value: Any, samples: int, tensors: list[torch.Tensor]) -> list[Any]:
     if isinstance(value, Mean):
         count = count_of(name, value)
-        return ["Mean", _tensor(name, value.value).double().mean().item() * count, count]
+        mean = _tensor(name, value.value).double().mean().item() if count else 0.0
+        return ["Mean", mean * count, count]
     if isinstance(value, Cat):
         items = value.value
         if isinstance(items, list | tuple) and all(isinstance(i, str | int | float) for i in items):
@@ -112,6 +113,13 @@ def _entry(name: str, value: Any, samples: int, tensors: list[torch.Tensor]) -> 
 def _tensor(name: str, value: Any) -> torch.Tensor:
     if isinstance(value, torch.Tensor):
         return value.detach()
+    if isinstance(value, list | tuple) and value and all(map(torch.is_tensor, value)):
+        if len({item.shape for item in value}) > 1:
+            raise SamestepError(
+                f"The metric {name!r} is a list of tensors whose shapes differ. Join them with "
+                "torch.cat, or pad them to a fixed size."
+            )
+        return torch.stack(value).detach()
     try:
         return torch.from_numpy(np.array(value))
     except (TypeError, ValueError, RuntimeError):
@@ -169,7 +177,9 @@ def _finish(name: str, kind: str, value: Any, count: float) -> Any:
     if all(isinstance(part, list) for part in value):
         return [item for part in value for item in part]
     try:
-        return torch.cat(value)
+        # An empty list doesn't say what it would have held.
+        parts: list[Any] = [part for part in value if not isinstance(part, list) or part]
+        return torch.cat(parts)
     except (RuntimeError, TypeError) as error:
         raise SamestepError(
             f"The parts of the Cat {name!r} don't fit together. Only dimension 0 may differ, so "

@@ -20,25 +20,27 @@ Score = Callable[[Any], Mapping[str, Any] | None]
 def evaluate(
     fn: Score, batches: Iterable[Batch], caller: Caller, clock: Clock, modules: list[nn.Module]
 ) -> dict[str, Any]:
-    modes = [module.training for module in modules]
+    modes = {id(module): module.training for module in modules}
     children = {id(child) for module in modules for child in module._modules.values()}
+    roots = [module for module in modules if id(module) not in children]
     key = seeds.derive(seeds.named(clock.seed, "evaluate"), clock.calls)
     tally = metrics.Tally()
     if isinstance(batches, Loader):
         batches = evaluation_pass(batches)
     try:
-        for module in modules:
-            if id(module) not in children:
-                module.eval()
+        for root in roots:
+            root.eval()
         # How often a script evaluates must not change what it trains.
         with torch.no_grad(), seeds.preserved(caller.hosting.device), clock.paused():
             for number, batch in enumerate([batches] if isinstance(batches, Batch) else batches):
                 _score(fn, batch, seeds.derive(key, number), caller, modules, tally)
     finally:
-        # Parents come first, and a module may do more in train() than set its flag.
-        for module, mode in zip(modules, modes, strict=True):
-            if module.training != mode:
-                module.train(mode)
+        # A module may do more in train() than set its flag. That call reaches its children too,
+        # so a child is visited after each of its parents.
+        for root in roots:
+            for _, module in root.named_modules(remove_duplicate=False):
+                if module.training != modes.get(id(module), module.training):
+                    module.train(not module.training)
     clock.just_evaluated = True
     return tally.result()
 

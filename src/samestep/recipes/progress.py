@@ -37,14 +37,16 @@ class Progress:
         if self._bar is None:
             self._run.print(f"step {self._run.steps}/{self._total}  {text}")
         else:
-            self._bar.set_postfix_str(text, refresh=False)
             self._bar.update(self._run.steps - self._bar.n)
+            self._bar.set_postfix_str(text)
 
     def log(self, values: dict[str, Any]) -> None:
         """`run.log`, above the bar."""
         if self._bar is not None:
             self._bar.clear()
         self._run.log(values)
+        if self._bar is not None:
+            self._bar.refresh()
 
     def close(self) -> None:
         if self._bar is not None:
