@@ -78,8 +78,8 @@ class Encoder:
 
     def _tensor(self, tensor: torch.Tensor, path: str) -> dict[str, Any]:
         if tensor.is_sparse:
-            tensor = tensor.coalesce()
-            parts = [tensor.indices(), tensor.values(), list(tensor.shape)]
+            # Coalescing would add up repeated entries, and so change how later sums round.
+            parts = [tensor._indices(), tensor._values(), [*tensor.shape], tensor.is_coalesced()]
             return {"$": "sparse tensor", "items": self.encode(parts, path)}
         if tensor.is_complex():
             real = torch.view_as_real(tensor.resolve_conj())
@@ -93,7 +93,13 @@ class Encoder:
             while key in self.tensors:
                 key += "'"
             self.tensors[key], self._keys[identity] = tensor, key
-        return {"$": "tensor", "key": key, **({"gpu": True} if tensor.is_cuda else {})}
+        fields: dict[str, Any] = {"$": "tensor", "key": key}
+        if tensor.is_cuda:
+            fields["gpu"] = True
+        if not tensor.is_contiguous():
+            # Kernels round by the order in memory, and fused ones need it to match the weights'.
+            fields["strides"] = list(torch.empty_like(tensor, device="meta").stride())
+        return fields
 
 
 def _unstorable(path: str, what: str) -> SamestepError:
@@ -115,7 +121,12 @@ def decode(data: Any, get_tensor: Callable[[str], torch.Tensor], device: torch.d
         if kind is None:
             return {key: visit(item) for key, item in data.items()}
         if kind == "tensor":
-            return get_tensor(data["key"]).to(device if data.get("gpu") else "cpu", copy=True)
+            tensor, where = get_tensor(data["key"]), device if data.get("gpu") else "cpu"
+            if "strides" not in data:
+                return tensor.to(where, copy=True)
+            strides = data["strides"]
+            empty = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=where)
+            return empty.copy_(tensor)
         fields = {key: visit(item) for key, item in data.items()}
         if kind in _MAPPINGS:
             return _mapping(fields)
@@ -149,6 +160,6 @@ _OTHERS: dict[str, Callable[[dict[str, Any]], Any]] = {
     "numpy scalar": lambda fields: fields["values"].numpy()[()],
     "complex tensor": lambda fields: torch.view_as_complex(fields["values"]),
     "sparse tensor": lambda fields: torch.sparse_coo_tensor(
-        *fields["items"], check_invariants=True
-    ).coalesce(),
+        *fields["items"][:3], is_coalesced=fields["items"][3], check_invariants=True
+    ),
 }

@@ -86,11 +86,11 @@ def add(run: Path, name: str, state: dict[str, Any], tensors: memoryview) -> Non
         raise
 
 
-def prune(run: Path, keep: int, best: str | None) -> None:
-    """Keeps the newest checkpoint of each of the last `keep` steps, and the one named `best`."""
+def prune(run: Path, keep: int, spared: set[str | None]) -> None:
+    """Keeps the newest checkpoint of each of the last `keep` steps, and those named in `spared`."""
     found = listed(run)
     kept = list({order(path)[0]: path for path in found}.values())[-keep:]
     for path in found:
-        if path not in kept and path.name != best:
+        if path not in kept and path.name not in spared:
             # Renamed first, so that a kill can't leave half a checkpoint under a real name.
             shutil.rmtree(path.rename(path.with_name(f".unfinished-{path.name}")))

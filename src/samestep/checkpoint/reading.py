@@ -57,7 +57,11 @@ def export(path: Path, target: Path, model: str | None, best: bool) -> tuple[Pat
         if target.suffix != ".safetensors":
             torch.save(weights, unfinished)
         elif all(isinstance(value, torch.Tensor) for value in weights.values()):
-            save_file(dict(weights), unfinished, {"format": "pt"})
+            save_file(
+                {k: v.to_dense().contiguous() for k, v in weights.items()},
+                unfinished,
+                {"format": "pt"},
+            )
         else:
             raise SamestepError(f"{model} has state that isn't a tensor. Export it as .pth.")
         unfinished.replace(target)

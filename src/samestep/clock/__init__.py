@@ -4,7 +4,8 @@ That position is all that a resume needs, because every seed is derived from it.
 the loop iterations that are open, as in `"epochs"=3/"inner"=7/`. It is empty outside all loops.
 """
 
-from samestep.clock.clock import Clock, Listener
+from samestep.clock.clock import Clock
+from samestep.clock.listener import Listener, Point
 from samestep.clock.place import Pass, Place
 
-__all__ = ["Clock", "Listener", "Pass", "Place"]
+__all__ = ["Clock", "Listener", "Pass", "Place", "Point"]

@@ -1,16 +1,15 @@
 """Loaders: passes over a dataset in global batches."""
 
 import inspect
-import itertools
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator
-from dataclasses import asdict, replace
+from contextlib import closing
 from functools import partial
 from typing import Any
 
 from samestep import seeds
-from samestep.clock import Clock, Pass, Place
+from samestep.clock import Clock, Pass, Place, callers
 from samestep.data.batch import Batch, Hosting
 from samestep.errors import SamestepError
 
@@ -38,13 +37,12 @@ class Loader:
         self._source = source
         self._clock = clock
         self._hosting = hosting
-        self._name = clock.name_loader()
+        # The same after a resume, also for a loader that is made inside a loop.
+        self._name = f"{clock.context}loader {clock.passes.number(clock.context, 'loader')}"
 
     @property
     def _place(self) -> Place:
-        if self._name not in self._clock.places:
-            self._clock.places[self._name] = Place()
-        return self._clock.places[self._name]
+        return self._clock.passes.place(self._name)
 
     @property
     def position(self) -> int:
@@ -57,64 +55,93 @@ class Loader:
         return self._source.length
 
     def __iter__(self) -> Iterator[Batch]:
-        in_generator = sys._getframe(1).f_code.co_flags & inspect.CO_GENERATOR
-        current = self._place.begin(self._clock.context, bool(in_generator), self._source.length)
-        return self._iterate(current) if current else iter(())
+        caller = sys._getframe(1)
+        in_generator = bool(caller.f_code.co_flags & inspect.CO_GENERATOR)
+        current = Pass(self._name, self._clock.context, in_generator)
+        if callers.is_next_of_iter(caller):
+            # One batch is all that is wanted, so a resume must neither skip nor use up a pass.
+            current.made = self._clock.passes.tick()
+            current.number, current.start = self._place.upcoming(self._source.length)
+            return self._iterate(current)
+        return self._iterate(current) if self._begin(current) else self._skip()
 
     def forever(self) -> Iterator[Batch]:
         """Pass after pass, without end."""
-        while True:
-            empty = self.position == 0
-            for batch in self:
-                empty = False
-                yield batch
-            if empty:
-                raise SamestepError(
-                    "forever() found no batch in this loader. Use a dataset that isn't empty, "
-                    "and with drop_last a batch_size that is no larger than it."
-                )
+        context = self._clock.context
+        cycle = self._clock.passes.number(context, f"forever of {self._name}")
+        return self._forever(Pass(self._name, context, cycle=cycle))
+
+    def _forever(self, current: Pass) -> Iterator[Batch]:
+        yield from self._iterate(current) if self._begin(current) else self._skip()
+
+    def _begin(self, current: Pass) -> bool:
+        """False for a pass that had ended when the run was saved."""
+        clock, place, cycles = self._clock, self._place, current.cycle is not None
+        self._check(place.settings)
+        if place.skips(current.context):
+            return False
+        current.made = clock.passes.tick()
+        current.follows = place.carried and place.exhausted_at == clock.now
+        # An iterator made anew inside the lead's loop stands in for one that has run out.
+        renewed = clock.passes.lead(clock.context) and not (current.in_generator or cycles)
+        if renewed and place.position == self._source.length:
+            current.number = place.passes
+        else:
+            place.begin(current, clock.replaying, self._source.length)
+        return True
+
+    def _skip(self) -> Iterator[Batch]:
+        if self._clock.catching_up:
+            self._clock.seed_after_pass(self._name)
+        yield from ()
 
     def _iterate(self, current: Pass) -> Iterator[Batch]:
-        clock, place = self._clock, self._place
-        self._check(place.settings)
-        batches = self._batches(current.number, current.start, current)
         exhausted = False
         try:
-            for index in itertools.count(current.start):
-                clock.request_batch(current, index, index == self._source.length)
-                batch = next(batches, None)
-                if batch is None:
+            while (yield from self._once(current)) or current.start or current.cycle is None:
+                if current.cycle is None:
                     exhausted = True
                     return
-                yield batch
+                current.number, current.start = self._place.passes, 0
+            raise SamestepError(
+                "forever() found no batch in this loader. Use a dataset that isn't empty, and with "
+                "drop_last a batch_size that is no larger than it."
+            )
         finally:
-            place.end(current, exhausted, clock.now)
-            clock.listener.moved()
-            batches.close()
+            self._clock.end_pass(current, exhausted)
+
+    def _once(self, current: Pass) -> Generator[Batch, None, int]:
+        """Goes through the data once, and returns how many batches that gave."""
+        index = current.start
+        with closing(self._batches(current.number, current.start, current)) as batches:
+            while True:
+                at_end = index == self._source.length and current.cycle is None
+                self._clock.request_batch(current, index, at_end)
+                batch = next(batches, None)
+                if batch is None:
+                    return index - current.start
+                current.pending, index = True, index + 1
+                yield batch
 
     def _batches(
         self, number: int, start: int, current: Pass | None
     ) -> Generator[Batch, None, None]:
         key = seeds.derive(seeds.named(self._clock.seed, self._name), number)
-        made = self._source.batches(key, number, start)
         length = self._source.settings.get("dataset length")
         extent = "" if length is None else f" with dataset length {length}"
-        try:
+        with closing(self._source.batches(key, number, start)) as made:
             for index, (size, parts, whole, samples) in enumerate(made, start):
                 origin = f"batch {index} of pass {number} of {self._name}{extent}"
-                trained = partial(self._trained, current, index) if current else None
+                trained = partial(self._trained, current, number, index) if current else None
                 yield Batch(size, index, origin, self._hosting, parts, whole, trained, samples)
-        finally:
-            made.close()
 
-    def _trained(self, current: Pass, index: int) -> None:
-        place = self._place
-        place.settings = self._source.settings
-        place.trained(current, index, self._clock.context)
+    def _trained(self, current: Pass, number: int, index: int) -> None:
+        self._place.settings = self._source.settings
+        self._clock.passes.trained(current, number, index, self._clock.context)
 
     def state_dict(self) -> dict[str, Any]:
-        place = replace(self._place, settings=self._source.settings)
-        return {"name": self._name, "place": asdict(place)}
+        place = {**self._place.saved(), "settings": self._source.settings}
+        return {"name": self._name, "place": place}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         place = Place(**state["place"])
@@ -122,7 +149,9 @@ class Loader:
             self._check(place.settings)
             # The name seeds the order, and would shift if the script gained an earlier loader.
             self._name = state["name"]
-            self._clock.places[self._name] = place
+            # An iterator that was made before `track` holds on to the place that the clock has.
+            if self._place.saved() != place.saved():
+                self._clock.passes.places[self._name] = place
 
     def _check(self, saved: dict[str, Any]) -> None:
         now = self._source.settings

@@ -10,6 +10,10 @@ from samestep.engine.tracked import Tracked
 from samestep.errors import SamestepError
 
 
+class Mismatch(SamestepError):
+    """An object that differs in form from the saved one."""
+
+
 def capture(value: Any, tracked: Tracked) -> dict[str, Any]:
     """The object's state, with what `state_dict` leaves out. The tensors aren't copied."""
     entry = {"state": value.state_dict()}
@@ -38,10 +42,8 @@ def _groups(optimizer: Optimizer, tracked: Tracked) -> list[list[str | None]]:
 
 def lacks_groups(value: Any, entry: dict[str, Any]) -> bool:
     """Whether this is an optimizer to which the saved run had added parameter groups."""
-    saved = entry.get("optimizer")
-    return bool(saved) and len(getattr(value, "param_groups", ())) < len(
-        entry["optimizer"]["groups"]
-    )
+    saved = entry.get("optimizer", {}).get("groups", ())
+    return isinstance(value, Optimizer) and len(value.param_groups) < len(saved)
 
 
 def load(name: str, value: Any, entry: dict[str, Any], tracked: Tracked) -> None:
@@ -56,9 +58,9 @@ def load(name: str, value: Any, entry: dict[str, Any], tracked: Tracked) -> None
         value.load_state_dict(entry["state"])
 
 
-def _changed(name: str, changes: list[str]) -> SamestepError:
+def _changed(name: str, changes: list[str]) -> Mismatch:
     more = f"\n  and {len(changes) - 8} more" if len(changes) > 8 else ""
-    return SamestepError(
+    return Mismatch(
         f"{name!r} doesn't match the checkpoint:\n  " + "\n  ".join(changes[:8]) + more + "\n"
         "Change it back to resume, or start a new run folder."
     )
@@ -88,9 +90,13 @@ def _load_module(name: str, model: nn.Module, state: dict[str, Any], extra: dict
         if gradient is not None and not gradient.is_sparse:
             gradient = torch.empty_like(parameter).copy_(gradient)
         parameter.grad = gradient
-    for key, buffer in model.named_buffers():
-        if (saved := extra["buffers"].get(key)) is not None:
-            buffer.data = saved.to(buffer.device)
+    for prefix, module in model.named_modules():
+        for key in module._non_persistent_buffers_set:
+            saved, held = extra["buffers"].get(f"{prefix}.{key}".lstrip(".")), module._buffers[key]
+            if saved is not None and held is not None:
+                held.data = saved.to(held.device)
+            elif saved is not None:
+                module._buffers[key] = saved
 
 
 def _match_optimizer(

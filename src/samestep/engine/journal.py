@@ -3,7 +3,8 @@
 import json
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +41,11 @@ def line(row: dict[str, Any]) -> str:
     return "  ".join(f"{name} {short(value)}" for name, value in row.items())
 
 
+def _stepless(text: str) -> str:
+    """A row that is logged above the loop has another step after a resume, and is the same row."""
+    return text.partition(", ")[2]
+
+
 class Journal:
     """The file of rows. A resume cuts it back to the length that it had at the checkpoint."""
 
@@ -47,19 +53,35 @@ class Journal:
         self._path = path
         self.size = min(size, path.stat().st_size) if path.exists() else 0
         self._descriptor: int | None = None
+        # Rows of a resumed script that may be logging for the second time.
+        self.held: list[dict[str, Any]] = []
 
-    def open(self) -> int:
-        if self._descriptor is None:
-            self._descriptor = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
-            os.ftruncate(self._descriptor, self.size)
-        return self._descriptor
+    def open(self) -> None:
+        """Cuts the file back, and adds the held rows that it doesn't have."""
+        with self._explained():
+            if self._descriptor is None:
+                flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
+                self._descriptor = os.open(self._path, flags, 0o666)
+                os.ftruncate(self._descriptor, self.size)
+            if self.held:
+                held, self.held = self.held, []
+                known = set(map(_stepless, self._path.read_text(errors="replace").splitlines()))
+                for row in held:
+                    if _stepless(json.dumps(row)) not in known:
+                        self.write(row)
 
     def write(self, row: dict[str, Any]) -> None:
+        assert self._descriptor is not None
         data = (json.dumps(row) + "\n").encode()
-        try:
+        with self._explained():
             while data:
-                written = os.write(self.open(), data)
+                written = os.write(self._descriptor, data)
                 self.size, data = self.size + written, data[written:]
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
         except OSError as error:
             raise SamestepError(
                 f"Can't write {self._path}: {error.strerror}. Free some space or fix the folder's "

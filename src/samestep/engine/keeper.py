@@ -1,7 +1,7 @@
 """Looks after a run's folder: resumes from it, decides when to save, and stops on a signal."""
 
-import json
 import signal
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from pathlib import Path
@@ -12,54 +12,19 @@ import torch
 from samestep import statuses
 from samestep.checkpoint import files, folder
 from samestep.checkpoint.codec import Encoder
-from samestep.checkpoint.lock import Lock
 from samestep.checkpoint.tensors import Image
-from samestep.clock import Clock, Listener
-from samestep.digests import digest
-from samestep.engine import restoring, snapshot
+from samestep.clock import Clock, Listener, Point
+from samestep.engine import changes, restoring, snapshot
 from samestep.engine.best import Best
 from samestep.engine.calls import Caller
+from samestep.engine.home import Folder, is_in
 from samestep.engine.journal import Journal
 from samestep.engine.signals import Signals
 from samestep.engine.tracked import Tracked
-from samestep.engine.values import from_main
 from samestep.engine.writer import Writer
-from samestep.errors import SamestepError, notice
-from samestep.transport import Transport
+from samestep.errors import notice
 
-
-@dataclass
-class Folder:
-    """A run's folder, which the main process has locked, and the checkpoint to start from."""
-
-    path: Path
-    lock: Lock | None = None
-    checkpoint: files.Checkpoint | None = None
-    origin: str | None = None
-
-    def open(self, resume: Path | None, transport: Transport) -> None:
-        """Every process calls this."""
-
-        def choose() -> list[str | None]:
-            self.lock = Lock(self.path)
-            folder.sweep(self.path)
-            start, origin = restoring.choose(self.path, resume)
-            return [str(start) if start else None, origin]
-
-        start, self.origin = from_main(transport, "Run()", choose)
-        if start:
-            try:
-                self.checkpoint = files.Checkpoint(Path(start))
-            except OSError as error:
-                raise SamestepError(
-                    f"Process {transport.rank} can't read {start} ({error.strerror}). To resume, "
-                    "every host must see the run's folder under the same path."
-                ) from None
-            self.origin = self.origin or self.checkpoint.state["origin"]
-
-    def close(self) -> None:
-        if self.lock:
-            self.lock.release()
+__all__ = ["Folder", "Keeper", "Policy"]
 
 
 @dataclass(frozen=True)
@@ -74,40 +39,46 @@ class Keeper(Listener):
     def __init__(
         self, home: Folder, policy: Policy, clock: Clock, tracked: Tracked, caller: Caller
     ) -> None:
-        self._path, self._origin = home.path, home.origin
+        self._path, self._origin, self._named = home.path, home.origin, home.named
         self._policy, self._clock, self._tracked, self._caller = policy, clock, tracked, caller
         self._is_main = caller.transport.rank == 0
         self._image = Image() if self._is_main else None
         self._writer = Writer(home.path)
         self._restorer: restoring.Restorer | None = None
-        self._held_rows: list[dict[str, Any]] = []
         self._started_from: Path | None = None
+        self._departures: dict[str, changes.Departure] = {}
+        self._said: set[str] = set()
         self.state: dict[str, Any] = {}
         self.stopped = False
-        self._rows_at_last_move = 0
+        self._kept_bytes = 0
         if home.checkpoint:
             self._resume(home.checkpoint, caller.hosting.device)
             home.checkpoint = None
-        self._journal = Journal(home.path / "metrics.jsonl", self._rows_at_last_move)
-        self._saved_steps, self._saved_calls = clock.steps, clock.calls
-        self._saved_state = self._fingerprint()
+        self._journal = Journal(home.path / "metrics.jsonl", self._kept_bytes)
+        self._note_saved()
         self._signals = Signals(
             lambda number: setattr(caller, "signal_here", number), self._is_main
         )
         clock.listener = self
 
+    def _say(self, text: str) -> None:
+        if self._is_main and text not in self._said:
+            self._said.add(text)
+            notice(text)
+
     def _resume(self, checkpoint: files.Checkpoint, device: torch.device) -> None:
-        saved = checkpoint.state
+        saved, clock = checkpoint.state, self._clock
         restoring.compare(saved["settings"], self._policy.conditions, self._is_main)
-        self._clock.load_state_dict(saved["clock"])
+        clock.load_state_dict(saved["clock"])
         self._restorer = restoring.Restorer(checkpoint, self._tracked, device, self._is_main)
-        self.state.update(self._restorer.state())
-        if restoring.is_in(checkpoint.folder, self._path):
+        self._restorer.restore_state(self.state)
+        if is_in(checkpoint.folder, self._path):
             self._started_from = checkpoint.folder
-            self._rows_at_last_move = saved["metrics_bytes"]
+            self._kept_bytes = saved["metrics_bytes"]
             self._policy.best.record = saved["best"]
-        if self._is_main:
-            notice(f"resuming from {checkpoint.folder}, after step {self._clock.steps}.")
+        in_pass = clock.target is not None and clock.target.kind == "pass"
+        hint = " That is in mid-pass, where enumerate and islice count from 0 again."
+        self._say(f"resuming from {checkpoint.folder}, after step {clock.steps}.{hint * in_pass}")
 
     def on_track(self, names: list[str]) -> None:
         for name in names:
@@ -119,17 +90,21 @@ class Keeper(Listener):
             self._restorer.on_track(names, self._clock.catching_up)
 
     def log(self, row: dict[str, Any]) -> None:
-        if self._clock.catching_up:
-            self._held_rows.append(row)
+        if self._clock.replaying or (self._restorer and self._restorer.awaits_save):
+            self._journal.held.append(row)
         else:
+            self._take_over()
             self._journal.write(row)
 
-    def caught_up(self, skipped_loops: bool) -> None:
-        self._held_rows.clear()  # the file has them from the first time
+    def set_up(self) -> None:
         if self._restorer:
-            self._restorer.on_caught_up(skipped_loops)
-            if skipped_loops:
-                self.state.update(self._restorer.state())
+            self._restorer.keep_settings()
+
+    def caught_up(self, skipped_loops: bool) -> None:
+        self._journal.held.clear()  # the file has them from the first time
+        self._policy.best.forget_unsaved()
+        if self._restorer:
+            self._restorer.put_back(self.state, self._clock.context, expected=skipped_loops)
 
     def first_step(self) -> None:
         self._signals.training = True
@@ -146,60 +121,96 @@ class Keeper(Listener):
                 self._started_from = None
             self._journal.open()
 
-    def moved(self) -> None:
-        self._rows_at_last_move = self._journal.size
+    def left(self, kind: str) -> None:
+        calls, size = self._clock.calls, self._journal.size
+        self._departures[kind] = changes.Departure(self._tracked, calls, size)
+
+    def saved_too_early(self) -> None:
+        self._say(
+            "run.save() counted this step or epoch as done, but more training follows in it, which "
+            "a resume from that checkpoint would leave out. Call it last in the loop's body."
+        )
+
+    def resumed_inexactly(self) -> None:
+        self._say(
+            "this script draws random numbers between steps outside any loop of the run, so the "
+            "bits may differ from those of an unbroken run. Loop with run.range."
+        )
 
     def nothing_left(self, name: str, done: int, stopped: bool) -> None:
-        if self._is_main:
-            how = "it was left early" if stopped else f"all {done} are done"
-            notice(f"the loop {name!r} is already finished: {how}. Ask for more to extend it.")
+        how = "it was left early" if stopped else f"all {done} are done"
+        self._say(f"the loop {name!r} is already finished: {how}. Ask for more to extend it.")
 
-    def save_point(self, epoch_ended: bool) -> None:
+    def save_point(self, point: Point, due: bool) -> None:
         if self._writer.error:
             self._writer.wait()
         every, steps = self._policy.save_every, self._clock.steps
         if self._caller.signal_agreed:
-            self._stop(self._caller.signal_agreed)
+            self._stop(point, self._caller.signal_agreed)
         elif (
-            epoch_ended
+            due
             or (every and steps // every > self._saved_steps // every)
             or self._policy.best.is_due(self._clock.calls)
         ):
-            self.save(at_save_point=True, wait=False)
+            self._save(point, wait=False)
 
-    def _stop(self, number: int) -> None:
-        self.save(at_save_point=True, wait=True)
+    def _stop(self, point: Point, number: int) -> None:
+        self._save(point, wait=True)
         self.stopped = True
-        if self._is_main:
-            notice(
-                f"stopped by {signal.Signals(number).name} after step {self._clock.steps}, and "
-                f"saved in {self._path}. Run the same command to go on, on any number of "
-                f"processes up to {self._caller.hosting.lanes}."
-            )
+        self._say(
+            f"stopped by {signal.Signals(number).name} after step {self._clock.steps}, and saved "
+            f"in {self._path}. Run the same command to go on, on any number of processes up to "
+            f"{self._caller.hosting.lanes}."
+        )
         raise SystemExit(statuses.STOPPED)
 
-    def save(self, at_save_point: bool, wait: bool, last: bool = False) -> None:
-        """Every process calls this. With `wait`, all return only when the disk has it."""
+    def save(self, at_save_point: bool = False, wait: bool = True) -> None:
+        """`run.save`. Every process calls this."""
+        point, target = self._clock.point_of_call(), self._clock.target
+        if self._restorer and target and point.saves and point[:3] == target[:3]:
+            if point.saves == target.saves:  # the call that wrote the checkpoint, once more
+                self.caught_up(skipped_loops=True)
+                self._restorer.awaits_save, self._restorer.edited_after_loop = False, []
+            if point.saves <= target.saves:
+                return
+        if self._restorer and self._restorer.waiting and not self._clock.catching_up:
+            lacking = ", ".join(map(repr, sorted(self._restorer.waiting)))
+            self._say(f"run.save() wrote nothing, since the checkpoint's {lacking} would be lost.")
+        departure = self._departure(point) if point.saves and not self._clock.context else None
+        self._save(point, wait, edited=departure.edited() if departure else [])
+        if departure:
+            departure.metrics_bytes = self._journal.size
+
+    def _departure(self, point: Point) -> changes.Departure | None:
+        found = self._departures.get(point.kind)
+        return found if found and found.calls == self._clock.calls else None
+
+    def _save(
+        self, point: Point, wait: bool, metrics_bytes: int | None = None, edited: Sequence[str] = ()
+    ) -> None:
+        """Every process calls this. With `wait`, all return only when the disk has it.
+
+        The rows after `metrics_bytes` are those that a resumed script will log again.
+        """
         clock, best, transport = self._clock, self._policy.best, self._caller.transport
-        if self._restorer and (self._restorer.waiting or clock.catching_up):
+        on_its_way = clock.catching_up and clock.target != Point("none")
+        if self._restorer and (self._restorer.waiting or on_its_way):
             return  # the checkpoint that is being restored has more than this one would
         self._writer.wait()
         self._tracked.require_equal("save")
         data = snapshot.take(self._tracked, self.state, self._image)
-        self._saved_steps, self._saved_calls = clock.steps, clock.calls
-        self._saved_state = self._fingerprint()
+        self._note_saved()
         self._take_over()
         name = folder.next_name(self._path, clock.steps) if self._is_main else ""
         best.saved(name, clock.calls)
         if self._image:
-            # Outside any loop, what was logged since the last one will be logged again.
-            rows_are_final = not last and (at_save_point or clock.in_loop)
             data |= {
                 "saved_at": datetime.now(timezone.utc).isoformat(timespec="seconds"),
                 "settings": self._policy.conditions,
-                "clock": clock.state_dict(at_save_point),
+                "clock": clock.state_dict(point),
                 "tracked_at": dict(self._tracked.marks),
-                "metrics_bytes": self._journal.size if rows_are_final else self._rows_at_last_move,
+                "edited_after_loop": list(edited),
+                "metrics_bytes": self._journal.size if metrics_bytes is None else metrics_bytes,
                 "best": best.record,
                 "origin": self._origin,
             }
@@ -208,29 +219,39 @@ class Keeper(Listener):
         if wait:
             transport.meet("save")
 
+    def _note_saved(self) -> None:
+        self._saved_steps, self._saved_calls = self._clock.steps, self._clock.calls
+        self._saved_state = changes.fingerprint(self.state, "run.state")
+
     def _write(self, name: str, data: dict[str, Any], tensors: memoryview) -> None:
         self._journal.sync()
         folder.add(self._path, name, data, tensors)
         if self._policy.keep:
-            folder.prune(self._path, self._policy.keep, data["best"] and data["best"]["name"])
-
-    def _fingerprint(self) -> str:
-        encoder = Encoder()
-        return json.dumps(encoder.encode(self.state, "run.state")) + digest(encoder.tensors)
+            spared = {self._named, data["best"] and data["best"]["name"]}
+            folder.prune(self._path, self._policy.keep, spared)
 
     def finish(self) -> None:
         """Every process calls this when the script has ended well."""
         clock = self._clock
-        for row in self._held_rows:
-            self._journal.write(row)
-        changed = clock.calls != self._saved_calls or self._fingerprint() != self._saved_state
-        due = changed or clock.was_left or self._policy.best.is_due(clock.calls)
+        if self._journal.held:
+            self._take_over()
+        due = (
+            clock.calls != self._saved_calls
+            or changes.fingerprint(self.state, "run.state") != self._saved_state
+            or clock.was_left
+            or self._policy.best.is_due(clock.calls)
+        )
         if self._caller.transport.meet("the end of the script", due)[0].note:
-            clock.reopen()
-            self.save(at_save_point=False, wait=True, last=True)
+            point = clock.point_of_end()
+            if departure := self._departure(point):
+                with departure.modes():
+                    self._save(point, True, departure.metrics_bytes, departure.edited())
+            else:
+                self._save(point, wait=True)
         self._writer.wait()
 
     def close(self) -> None:
+        self._clock.listener = Listener()
         self._signals.restore()
         try:
             self._writer.wait()

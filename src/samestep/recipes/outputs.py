@@ -10,7 +10,7 @@ import samestep
 
 
 def open_run(options: argparse.Namespace, default_lanes: int, resume: str | None) -> samestep.Run:
-    return samestep.Run(
+    run = samestep.Run(
         options.out,
         seed=options.seed,
         lanes=options.lanes,
@@ -21,6 +21,10 @@ def open_run(options: argparse.Namespace, default_lanes: int, resume: str | None
         device=options.device,
         transport=options.transport,
     )
+    # `samestep check` sends a run to a folder of its own, and the recipe's files must follow.
+    if run.dir != Path(options.out).expanduser().absolute() or options.out.startswith("~"):
+        options.out = str(run.dir)
+    return run
 
 
 def keep_flags(run: samestep.Run, options: argparse.Namespace, *names: str) -> None:
