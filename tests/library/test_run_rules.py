@@ -138,7 +138,7 @@ def test_a_call_on_one_process_alone_is_an_error_and_no_hang():
         if run.is_main:
             run.evaluate(lambda part: {}, run.loader(samples(), 10))
 
-    assert "if run.is_main" in failure(2, script)
+    assert "Process 1 left early, or the others went" in failure(2, script)
 
 
 def test_each_lane_starts_from_the_steps_buffers_and_lane_0s_are_kept():
