@@ -147,7 +147,7 @@ def test_relay_and_broadcast_copy_more_than_fits_in_a_round(count, name):
 def test_different_calls_are_listed_by_process(name):
     def script():
         transport = connect(name)
-        with pytest.raises(samestep.SamestepError, match="process 0: step.*\n  process 1: save"):
+        with pytest.raises(samestep.SamestepError, match=r"process 0: step.*\n  process 1: save"):
             transport.meet("save" if transport.rank == 1 else "step")
 
     results(2, script, transport=name)
