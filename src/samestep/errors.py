@@ -16,6 +16,14 @@ def notice(text: str) -> None:
     print(f"samestep: {text}", file=sys.stderr, flush=True)
 
 
+def report(error: SamestepError) -> None:
+    """For an error that ends the process: its message alone, and once for the whole run."""
+    if getattr(error, "samestep_watched", False):
+        sys.excepthook(type(error), error, error.__traceback__)
+    else:
+        notice(str(error))
+
+
 def numbered(noun: str, numbers: Iterable[int]) -> str:
     """Gives 'lane 1', or 'lanes 0, 2 and 3'."""
     *most, last = map(str, numbers)

@@ -22,7 +22,7 @@ from samestep.engine.carry import Carry
 from samestep.engine.session import Options, Session
 from samestep.engine.settings import Asked
 from samestep.engine.training import Result
-from samestep.errors import SamestepError, notice
+from samestep.errors import SamestepError, report
 from samestep.lanes.lane import require_outside
 
 
@@ -45,6 +45,8 @@ class Run:
         transport: "auto", "alone", "shared" or "network". All give the same bits.
         precision: "bf16" or "fp16" runs `fn` under autocast; "fp16" also scales the loss.
         skip_nonfinite: Leave out a step whose loss or gradient is NaN or infinite, and don't raise.
+            `state["skipped_steps"]` counts them.
+        timeout_s: How long a process may be frozen, cut off or yet to join. A slow one is no error.
     """
 
     def __init__(
@@ -63,22 +65,26 @@ class Run:
         transport: str = "auto",
         precision: str = "fp32",
         skip_nonfinite: bool = False,
+        timeout_s: float = 60.0,
     ) -> None:
-        self.dir = None if dir is None else Path(dir).expanduser().absolute()
+        folder = None if dir is None else Path(dir).expanduser().absolute()
         start = None if resume is None else Path(resume).expanduser().absolute()
         if transport == "auto":
             transport = os.environ.get("SAMESTEP_TRANSPORT") or transport
         session = Session(
-            Asked(seed, lanes, threads, default_lanes, save_every, self.dir is not None),
-            Options(self.dir, start, keep, best, device, transport, precision, skip_nonfinite),
+            Asked(seed, lanes, threads, default_lanes, save_every, folder is not None),
+            Options(
+                folder, start, keep, best, device, transport, precision, skip_nonfinite, timeout_s
+            ),
         )
         self._session, self._closed = session, False
         self.rank, self.world_size = session.transport.rank, session.transport.size
+        self.dir = session.folder
         self.is_main = self.rank == 0
         self.device = session.hosting.device
         self.lanes, self.threads = session.settings.lanes, session.settings.threads
         self.transport = session.transport.name
-        self._state = session.keeper.state if session.keeper else {}
+        self._state = session.trainer.state
         self._pid, self._earlier_error = os.getpid(), getattr(sys, "last_value", None)
         atexit.register(self._at_exit)
 
@@ -210,19 +216,22 @@ class Run:
     def __exit__(
         self, kind: type | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        self._close(error is None or (isinstance(error, SystemExit) and not error.code), False)
+        self._close(None if isinstance(error, SystemExit) and not error.code else error, False)
 
-    def _close(self, ended_well: bool, at_exit: bool) -> None:
+    def _close(self, error: BaseException | None, at_exit: bool) -> None:
         if not self._closed and os.getpid() == self._pid:
             self._closed = True
             atexit.unregister(self._at_exit)
-            self._session.close(ended_well, at_exit)
+            self._session.close(error, at_exit)
 
     def _at_exit(self) -> None:
         try:
-            self._close(getattr(sys, "last_value", None) is self._earlier_error, True)
+            uncaught = getattr(sys, "last_value", None)
+            self._close(None if uncaught is self._earlier_error else uncaught, True)
         except Exception as error:
             # Python would print this and still exit with 0.
-            notice(str(error) if isinstance(error, SamestepError) else traceback.format_exc())
+            report(
+                error if isinstance(error, SamestepError) else SamestepError(traceback.format_exc())
+            )
             sys.stdout.flush()
             os._exit(statuses.FAILED)

@@ -5,8 +5,8 @@ import sys
 from collections.abc import Sequence
 
 from samestep import statuses
-from samestep.cli import export, inspect, run, train
-from samestep.errors import SamestepError
+from samestep.cli import check, doctor, export, inspect, run, train
+from samestep.errors import SamestepError, report
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -15,14 +15,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
         description="Data-parallel PyTorch training with the same bits on any number of processes.",
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (run, train, inspect, export):
+    for command in (run, check, train, inspect, export, doctor):
         command.add_to(commands)
     parser.set_defaults(arguments=list(sys.argv[1:] if arguments is None else arguments))
     options = parser.parse_args(arguments)
     try:
         status: int = options.command(options)
     except SamestepError as error:
-        print(f"samestep: {error}", file=sys.stderr)
+        report(error)
         return statuses.FAILED
     except KeyboardInterrupt:
         return statuses.INTERRUPTED

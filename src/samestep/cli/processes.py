@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 
 
-def _whole(text: str, minimum: int = 1) -> int:
+def whole(text: str, minimum: int = 1) -> int:
     if not text.isdecimal() or int(text) < minimum:
         raise argparse.ArgumentTypeError(
             f"needs a whole number of at least {minimum}, not {text!r}"
@@ -13,24 +13,24 @@ def _whole(text: str, minimum: int = 1) -> int:
     return int(text)
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
+def add_flags(parser: argparse.ArgumentParser, default: int = 1) -> None:
     parser.add_argument(
         "-n",
         "--nproc-per-node",
         "--nproc_per_node",
         dest="processes",
-        type=lambda text: text if text == "auto" else _whole(text),
-        default=1,
+        type=lambda text: text if text == "auto" else whole(text),
+        default=default,
         metavar="N",
-        help="how many processes, or 'auto' for one a GPU or core (default: 1)",
+        help="how many processes, or 'auto' for one a GPU or core (default: %(default)s)",
     )
     parser.add_argument(
-        "--lanes", type=_whole, help="parts of each batch; the result depends on this, not on -n"
+        "--lanes", type=whole, help="parts of each batch; the result depends on this, not on -n"
     )
     parser.add_argument(
         "--max-restarts",
         "--max_restarts",
-        type=lambda text: _whole(text, 0),
+        type=lambda text: whole(text, 0),
         default=0,
         metavar="K",
         help="start again from the last checkpoint after up to K crashes (default: 0)",
@@ -38,11 +38,17 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--master-port",
         "--master_port",
-        type=lambda text: _whole(text, 0),
+        type=lambda text: whole(text, 0),
         default=0,
         metavar="PORT",
         help="where the processes meet (default: a free port)",
     )
+
+
+def must_launch(options: argparse.Namespace) -> bool:
+    """For a command that is its own script: False inside the processes that it has launched."""
+    launched = "RANK" in os.environ and "WORLD_SIZE" in os.environ
+    return not launched and (options.processes != 1 or options.max_restarts > 0)
 
 
 def launch(options: argparse.Namespace, python_arguments: Sequence[str]) -> int:

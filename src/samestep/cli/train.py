@@ -2,7 +2,6 @@
 
 import argparse
 import importlib
-import os
 from typing import Any
 
 from samestep.cli import processes
@@ -26,9 +25,7 @@ def add_to(commands: Any) -> None:
 
 
 def command(options: argparse.Namespace) -> int:
-    # Inside a launched process, this same command line is the script.
-    launched = "RANK" in os.environ and "WORLD_SIZE" in os.environ
-    if not launched and (options.processes != 1 or options.max_restarts):
+    if processes.must_launch(options):
         return processes.launch(options, ["-m", "samestep", *options.arguments])
     try:
         importlib.import_module(f"samestep.recipes.{options.recipe}.train").main(options)

@@ -2,18 +2,16 @@
 
 import functools
 import os
-import secrets
 import socket
-import time
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
 from samestep.cluster.placement import Placement, number
-from samestep.errors import SamestepError, numbered
+from samestep.cluster.roll_call import roll_call
+from samestep.errors import SamestepError
 
-JOIN_LIMIT_S = 600.0
 # A live process may keep the others waiting for long: a download, an evaluation, a debugger.
 WAIT_LIMIT_S = 24 * 3600.0
 
@@ -24,17 +22,17 @@ class Group:
     A default group that exists already is used, and left alive.
     """
 
-    def __init__(self, placement: Placement, device: torch.device) -> None:
+    def __init__(self, placement: Placement, device: torch.device, timeout_s: float) -> None:
         self.placement = placement
         self._owns_default = not dist.is_initialized()
         limit = timedelta(seconds=WAIT_LIMIT_S)
         if self._owns_default:
             if placement.one_host:
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))
-            store = _connect(placement)
+            store = _connect(placement, timeout_s)
             dist.init_process_group(
                 "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
-                store=dist.PrefixStore(_roll_call(store, placement), store),
+                store=dist.PrefixStore(roll_call(store, placement, timeout_s), store),
                 rank=placement.rank,
                 world_size=placement.size,
                 timeout=limit,
@@ -49,7 +47,7 @@ class Group:
 
 
 @functools.cache
-def _connect(placement: Placement) -> dist.Store:
+def _connect(placement: Placement, timeout_s: float) -> dist.Store:
     """The launcher's store. It is kept, because a later `Run` must find the same server."""
     address, port = os.environ.get("MASTER_ADDR"), number(os.environ, "MASTER_PORT", 0)
     if not address or not port:
@@ -63,7 +61,7 @@ def _connect(placement: Placement) -> dist.Store:
             address,
             port,
             is_master=serves,
-            timeout=timedelta(seconds=JOIN_LIMIT_S),
+            timeout=timedelta(seconds=timeout_s),
             wait_for_workers=False,
             multi_tenant=True,
         )
@@ -72,36 +70,3 @@ def _connect(placement: Placement) -> dist.Store:
             f"Process {placement.rank} can't {'listen on' if serves else 'reach'} "
             f"{address}:{port}. Check MASTER_ADDR and MASTER_PORT. ({error})"
         ) from None
-
-
-def _roll_call(store: dist.Store, placement: Placement) -> str:
-    """Waits for every process, and agrees on a key prefix that has never been used.
-
-    torchelastic's store outlives a restart, with the dead processes' addresses in it, and its
-    restart count differs between hosts. So each process proves that it is alive with a random
-    word, and process 0 answers that word with the prefix.
-    """
-    word = secrets.token_hex(8)
-    if placement.rank:
-        store.set(f"samestep/hello/{placement.rank}", word)
-        try:
-            prefix = store.get(f"samestep/answer/{word}").decode()
-        except RuntimeError:
-            raise SamestepError("Process 0 never joined the run. See its output.") from None
-        store.set(f"{prefix}/here/{placement.rank}", "")
-        return prefix
-
-    prefix = f"samestep/{word}"
-    missing = list(range(1, placement.size))
-    deadline = time.monotonic() + JOIN_LIMIT_S
-    while missing := [rank for rank in missing if not store.check([f"{prefix}/here/{rank}"])]:
-        if time.monotonic() > deadline:
-            raise SamestepError(
-                f"{numbered('process', missing)} never joined the run. Check that every process "
-                "started and reaches samestep.Run()."
-            )
-        for rank in missing:
-            if store.check([f"samestep/hello/{rank}"]):
-                store.set(f"samestep/answer/{store.get(f'samestep/hello/{rank}').decode()}", prefix)
-        time.sleep(0.002)
-    return prefix

@@ -27,7 +27,8 @@ class Caller:
         self.signal_agreed = 0
         # For state that lanes carry: what kind of call is running, and who hears of its end.
         self.training = True
-        self.starts_pass = False
+        self.pass_name = ""
+        self.buffers_before = Buffers([])
         self.after_call: list[Callable[[bool], None]] = []
 
     def settle(self, succeeded: bool) -> None:
@@ -55,11 +56,11 @@ class Caller:
             )
         self.settle(succeeded=False)  # what a call that raised has left
         self.training = what != "evaluate"
-        self.starts_pass = batch.index == 0 and describe(batch).startswith("batch")
+        self.pass_name = batch._origin.partition(" of ")[2]
         count, _, device = self.hosting
         indices = self.hosting.filled(batch.size)
         parts = parts_of(batch)
-        buffers = Buffers(modules)
+        self.buffers_before = buffers = Buffers(modules)
         kept: list[Any] = [[], []]
 
         def run_lane(running: Running) -> None:
@@ -69,15 +70,12 @@ class Caller:
             seeds.seed_all(seeds.derive(key, index), device)
             try:
                 work(running, parts[index - indices.start])
-            except ValueError as error:
-                if "Expected more than 1 value per channel" not in str(error):
-                    raise
-                raise SamestepError(
-                    f"Batch norm sees one lane at a time, and lane {index} has one sample of this "
-                    f"batch's {batch.size}. Use samestep.nn.SyncBatchNorm, through "
-                    "samestep.nn.convert_sync_batchnorm(model); or drop_last=True, with at least "
-                    "two samples a lane."
-                ) from error
+            except Exception as error:
+                if "Expected more than 1 value per channel" in str(error):
+                    raise _one_sample(index, batch.size) from error
+                # For the report, which is written when the lane is long gone.
+                vars(error).update(samestep_lane=index, samestep_evaluating=not self.training)
+                raise
             finally:
                 # Or a cast made under the caller's autocast would outlive the weight's update.
                 torch.clear_autocast_cache()
@@ -103,3 +101,12 @@ class Caller:
             self.settle(succeeded=True)
         self.signal_agreed = max(message.note[2] for message in messages)
         return [Message(each.topic, each.note[0], each.tensors) for each in messages]
+
+
+def _one_sample(lane: int, size: int) -> SamestepError:
+    return SamestepError(
+        f"Batch norm sees one lane at a time, and lane {lane} has one sample of this batch's "
+        f"{size}. Use samestep.nn.SyncBatchNorm, through "
+        "samestep.nn.convert_sync_batchnorm(model); or drop_last=True, with at least two samples "
+        "a lane."
+    )

@@ -20,17 +20,20 @@ from samestep.data.batch import Batch, Hosting
 from samestep.data.indexed import Indexed
 from samestep.data.iterable import Streamed, StreamedLoader
 from samestep.data.loader import Loader
-from samestep.engine import evaluation, restoring, settings
+from samestep.engine import evaluation, restoring, settings, trace
 from samestep.engine.best import Best
 from samestep.engine.calls import Caller
 from samestep.engine.carry import Carry
-from samestep.engine.keeper import Folder, Keeper, Policy
+from samestep.engine.home import Folder
+from samestep.engine.keeper import Keeper, Policy
 from samestep.engine.precision import Precision
 from samestep.engine.tracked import Tracked
 from samestep.engine.training import Trainer
 from samestep.errors import SamestepError, notice, require_count
+from samestep.health.logs import Log
+from samestep.health.watch import Watch
 from samestep.partition import share
-from samestep.transport import connect
+from samestep.transport import END, connect
 
 
 @dataclass(frozen=True)
@@ -45,17 +48,24 @@ class Options:
     transport: str
     precision: str
     skip_nonfinite: bool
+    timeout_s: float
 
 
 class Session:
     def __init__(self, asked: settings.Asked, options: Options) -> None:
+        self._orders = trace.orders()
+        if self._orders:
+            asked, options = _for_check(asked, options, self._orders)
         asked.check()
+        if not options.timeout_s > 0:
+            raise SamestepError(f"timeout_s must be above 0, not {options.timeout_s}.")
         if options.keep != "all":
             require_count("keep, if not 'all',", options.keep)
         if not options.folder and (asked.save_every or options.resume or options.best):
             raise SamestepError(
                 "save_every, best and resume need a folder, as in samestep.Run('runs/name', ...)."
             )
+        self.folder = options.folder
         self.best = Best(options.best)
         self.keeper: Keeper | None = None
         with ExitStack() as stack:
@@ -67,19 +77,27 @@ class Session:
         die_with_launcher()
         device = devices.choose_device(options.device, place, torch.cuda.device_count())
         devices.activate(device)
-        group = Group(place, device) if place.size > 1 else None
+        group = Group(place, device, options.timeout_s) if place.size > 1 else None
         if group:
             stack.callback(group.close)
         self.transport = transport = connect(options.transport, group, device)
         stack.callback(transport.close)
+        watch = None
+        if group:
+            watch = Watch(transport, lambda: self.steps, options.timeout_s)
+            stack.push(lambda kind, error, trace: watch.close(error))
         asked.require_same(transport)
 
         home = options.folder and Folder(options.folder)
         if home:
             stack.callback(home.close)
             home.open(options.resume, transport)
-        saved = home.checkpoint.state["settings"] if home and home.checkpoint else {}
-        self.settings = chosen = settings.settle(asked, saved, transport)
+            log = Log(home.path / "logs", place.rank)
+            stack.callback(log.close)
+            if watch:
+                watch.keep_log(log)
+        saved = home.checkpoint.state if home and home.checkpoint else {}
+        self.settings = chosen = settings.settle(asked, saved.get("settings", {}), transport)
         torch.set_num_threads(chosen.threads)
         transport.allow_spinning(chosen.threads)
         seeds.seed_all(seeds.named(chosen.seed, "start"), device)
@@ -100,10 +118,29 @@ class Session:
             self.keeper = Keeper(home, policy, self.clock, self.tracked, self.caller)
             stack.callback(self.keeper.close)
             self.trainer.on_new_optimizer = self._mention_if_untracked
-        if self.precision.scales:
+            self.trainer.state = self.keeper.state
+        if self._orders:
+            self._record(self._orders)
+        if self.precision.scales or "loss scale" in saved.get("objects", ()):
             self.track({"loss scale": self.precision})
         if place.rank == 0 and asked.threads is None:
             settings.mention_idle_cores(chosen, place.local_size, device)
+
+    @property
+    def steps(self) -> int:
+        return self.clock.steps if hasattr(self, "clock") else 0
+
+    def _record(self, orders: dict[str, Any]) -> None:
+        def leave() -> None:
+            self.transport.meet(END)
+            self._cleanup.close()
+            trace.leave()
+
+        self.trainer.summer.trace = recorder = trace.Trace(
+            orders, self.transport.rank, self.tracked
+        )
+        self.trainer.on_trace_over = leave
+        recorder.write(kind="start", lanes=self.settings.lanes, has_folder=bool(self.keeper))
 
     def track(self, objects: dict[str, Any]) -> None:
         self.tracked.add(objects)
@@ -135,14 +172,26 @@ class Session:
                 "run.track."
             )
 
-    def close(self, ended_well: bool, at_exit: bool) -> None:
+    def close(self, error: BaseException | None, at_exit: bool) -> None:
+        """`error` is what ends the script, if it doesn't end well."""
+        if error is not None:
+            self._cleanup.__exit__(type(error), error, error.__traceback__)
+            return
         with self._cleanup:
-            if ended_well and not (self.keeper and self.keeper.stopped):
-                self.transport.meet("the end of the script")
+            if not (self.keeper and self.keeper.stopped):
+                self.transport.meet(END)
                 if self.keeper:
                     self.keeper.finish()
                 if not at_exit:
                     self.trainer.unshard_all()
+
+
+def _for_check(
+    asked: settings.Asked, options: Options, orders: dict[str, Any]
+) -> tuple[settings.Asked, Options]:
+    lanes, default = orders["lanes"] or asked.lanes, asked.default_lanes or orders["default_lanes"]
+    folder = options.folder and Path(orders["folder"])
+    return replace(asked, lanes=lanes, default_lanes=default), replace(options, folder=folder)
 
 
 def _without_surplus(place: placement.Placement, lanes: int | None) -> placement.Placement:

@@ -1,26 +1,24 @@
 """`run.step` and `run.backward`."""
 
 import math
+import signal
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NoReturn
 
 import torch
-from torch import nn
 from torch.optim import Optimizer
 
-from samestep import metrics, seeds
 from samestep.clock import Clock
 from samestep.data.batch import Batch, mark_trained, samples_of
-from samestep.engine import losses, reentrant
 from samestep.engine.calls import Caller
 from samestep.engine.precision import Precision
+from samestep.engine.summing import Summed, Summer, Task
 from samestep.engine.tracked import Tracked, parameters_of
 from samestep.errors import SamestepError, numbered
 from samestep.gradients.total import Total, norm_of, signature
 from samestep.gradients.updater import Updater, unshard
-from samestep.lanes.lane import Running
 from samestep.partition import share
 
 
@@ -39,16 +37,14 @@ class Result:
     def __float__(self) -> float:
         return self.loss
 
+    def backward(self) -> NoReturn:
+        raise SamestepError(
+            "run.step and run.backward have differentiated the loss already. Remove .backward(): "
+            "run.step(fn, batch, optimizer) is the whole step."
+        )
+
     def __format__(self, spec: str) -> str:
         return format(self.loss, spec) if spec else repr(self)
-
-
-class _Summed(NamedTuple):
-    loss: float
-    metrics: dict[str, Any]
-    # What the summed gradient must be multiplied by; 0 if no lane had anything to add.
-    scale: float
-    bad_lanes: list[int]
 
 
 class Trainer:
@@ -65,12 +61,13 @@ class Trainer:
         self._clock = clock
         self._precision = precision
         self._skip_nonfinite = skip_nonfinite
-        self._key = seeds.named(clock.seed, "train")
+        self.summer = Summer(caller, tracked, clock, precision)
+        self.state: dict[str, Any] = {}
         self._updaters: weakref.WeakKeyDictionary[Optimizer, Updater] = weakref.WeakKeyDictionary()
         # Two, for a loop that freezes one model while it trains another.
         self._backward_totals: list[Total] = []
-        # Loss functions whose graph was found to have no reentrant checkpoint.
-        self._plain_graphs: set[object] = set()
+        self._versions: weakref.WeakKeyDictionary[Total, int] = weakref.WeakKeyDictionary()
+        self.on_trace_over: Callable[[], None] = lambda: None
         self.on_new_optimizer: Callable[[Optimizer], None] = lambda optimizer: None
 
     def step(
@@ -83,18 +80,20 @@ class Trainer:
             )
         if clip is not None and not clip > 0:
             raise SamestepError(f"clip is the largest gradient norm, so above 0 or None: {clip}.")
-        self._clock.before_training()
+        self._begin(optimizer)
         updater = self._updaters.get(optimizer)
         if updater is None:
             updater = self._updaters[optimizer] = Updater(optimizer, self._new_total)
             self.on_new_optimizer(optimizer)
         total = updater.prepare(optimizer)
-        summed = self._sum("step", fn, batch, total, self._tracked.modules())
+        task = Task("step", fn, batch, total, self._tracked.modules())
+        summed = self.summer.sum(task, edited=self._versions.get(total) != _versions(total))
         norm = updater.apply(optimizer, summed.scale, clip) if summed.scale else 0.0
-        return self._conclude(batch, summed, norm)
+        self._versions[total] = _versions(total)
+        return self._conclude(task, summed, norm)
 
     def backward(self, fn: Callable[[Any], Any], batch: Batch) -> Result:
-        self._clock.before_training()
+        self._begin(None)
         modules = self._tracked.modules()
         parameters = [each for each in parameters_of(modules) if each.requires_grad]
         wanted = signature(parameters)
@@ -102,13 +101,15 @@ class Trainer:
         if total is None:
             total = self._new_total(parameters)
             self._backward_totals = [total, *self._backward_totals[:1]]
-        summed = self._sum("backward", fn, batch, total, modules)
+        task = Task("backward", fn, batch, total, modules)
+        # The user's own update is an edit, and one that hides no difference between processes.
+        summed = self.summer.sum(task, edited=False)
         gradients = total.assemble() if summed.scale else []
         norm = summed.scale * norm_of(gradients)
         for parameter, gradient in zip(parameters, gradients, strict=False):
             if gradient is not None and math.isfinite(norm):
                 _accumulate(parameter, gradient if summed.scale == 1 else gradient * summed.scale)
-        return self._conclude(batch, summed, norm)
+        return self._conclude(task, summed, norm)
 
     def unshard_all(self) -> None:
         for optimizer in list(self._updaters):
@@ -136,95 +137,50 @@ class Trainer:
                 )
         return Total(parameters, lanes, self._caller.transport, device)
 
-    def _sum(
-        self,
-        what: str,
-        fn: Callable[[Any], Any],
-        batch: Batch,
-        total: Total,
-        modules: list[nn.Module],
-    ) -> _Summed:
-        """Runs the lanes, and leaves this process's slice of their summed gradient in `total`."""
-        records: list[list[Any]] = []
-        tensors: list[torch.Tensor] = []
-        wrapped, loss_scale = self._precision.wrap(fn), self._precision.scale
-        versions = [parameter._version for parameter in total.parameters]
+    def _begin(self, optimizer: Optimizer | None) -> None:
+        self._clock.before_training()
+        if recorder := self.summer.trace:
+            recorder.before_call(self._clock.calls, self._clock.steps, optimizer)
+            if recorder.is_over(self._clock.calls):
+                self.on_trace_over()
+            if recorder.should_stop(self._clock.calls):
+                self._caller.signal_here = int(signal.SIGUSR1)
 
-        def work(running: Running, part: Any) -> None:
-            index, _, _, size = running.lane
-            loss = losses.read(wrapped(part), size)
-            if versions != [parameter._version for parameter in total.parameters]:
-                self._refuse_write(total.parameters, versions)
-            packed = metrics.pack(loss.metrics, size, tensors) if loss.metrics else None
-            # The true denominator is known only once all lanes have run. The batch's size stands
-            # in for it, and is right unless a lane returns a Mean or None.
-            weight = loss_scale * loss.count / batch.size
-            gradients = losses.differentiate(
-                loss, weight, total.parameters, running, watch.is_reentrant
-            )
-            total.local.add(index, gradients)
-            value = 0.0 if loss.value is None else loss.value.item()
-            records.append([index, value, loss.count, gradients is not None, packed])
-
-        def outcome() -> tuple[Any, list[torch.Tensor]]:
-            return [sorted(records), total.note()], tensors
-
-        total.local.begin()
-        key = seeds.derive(self._key, self._clock.calls)
-        topic = f"{what} (call {self._clock.calls + 1}, parameters {total.name})"
-        shape = getattr(fn, "__code__", None), total.name
-        search = shape not in self._plain_graphs
-        with reentrant.Watch(lambda: parameters_of(modules), search) as watch:
-            messages = self._caller.call(topic, batch, key, modules, work, outcome)
-        if search and not watch.found and any(record[3] for record in records):
-            self._plain_graphs.add(shape)
-
-        tally, weighted, count, has_graph, bad_lanes = metrics.Tally(), 0.0, 0.0, False, []
-        for message in messages:
-            for lane, value, lane_count, lane_has_graph, packed in message.note[0]:
-                weighted += value * lane_count
-                count += lane_count
-                has_graph |= lane_has_graph
-                if not math.isfinite(value):
-                    bad_lanes.append(lane)
-                if packed:
-                    tally.add(packed, message.tensors)
-        if count and not has_graph:
-            raise SamestepError(
-                "The loss doesn't depend on any parameter that requires a gradient. Check for "
-                ".detach(), torch.no_grad() and frozen layers."
-            )
-        scale = batch.size / count / loss_scale if count and not bad_lanes else 0.0
-        if scale:
-            total.sum([message.note[1] for message in messages])
-        return _Summed(weighted / count if count else math.nan, tally.result(), scale, bad_lanes)
-
-    def _conclude(self, batch: Batch, summed: _Summed, norm: float) -> Result:
+    def _conclude(self, task: Task, summed: Summed, norm: float) -> Result:
         nonfinite = bool(summed.bad_lanes) or not math.isfinite(norm)
         overflowed = bool(summed.scale) and self._precision.absorbs(nonfinite)
-        if nonfinite and not overflowed and not self._skip_nonfinite:
-            self._refuse_nonfinite(batch, summed.bad_lanes)
+        if nonfinite:
+            self._caller.buffers_before.restore()  # or running statistics would keep the NaN
+            if not overflowed and not self._skip_nonfinite:
+                self._refuse_nonfinite(task, summed.bad_lanes)
+            self.state["skipped_steps"] = self.state.get("skipped_steps", 0) + 1
         self._caller.settle(succeeded=not summed.bad_lanes)
-        self._clock.trained(mark_trained(batch, self._clock.iterations))
+        self._clock.trained(mark_trained(task.batch, self._clock.iterations))
         return Result(summed.loss, summed.metrics, norm, nonfinite or not summed.scale)
 
-    def _refuse_nonfinite(self, batch: Batch, lanes: list[int]) -> None:
-        where = "The gradient"
+    def _refuse_nonfinite(self, task: Task, lanes: list[int]) -> NoReturn:
+        what = "The loss"
+        if not lanes:
+            found = self.summer.lanes_with_bad_gradients(task)
+            self._caller.buffers_before.restore()
+            lanes = list(found)
+            what = f"The gradient of {found[lanes[0]]}" if found else "The summed gradient"
+        where = ""
         if lanes:
-            samples = samples_of(batch, share(batch.size, self._caller.hosting.lanes, lanes[0]))
-            where = f"The loss of {numbered('lane', lanes)} (samples {samples[:32]})"
+            rows = share(task.batch.size, self._caller.hosting.lanes, lanes[0])
+            samples = ", ".join(map(str, samples_of(task.batch, rows)[:64])) + " ..." * (
+                len(rows) > 64
+            )
+            where = f", in {numbered('lane', lanes)}. Lane {lanes[0]} has the samples [{samples}]"
         raise SamestepError(
-            f"{where} is NaN or infinite in step {self._clock.steps + 1}. No weight was changed. "
-            "Check those samples and the learning rate, or leave such steps out with "
+            f"{what} is NaN or infinite in step {self._clock.steps + 1}{where}.\nNo weight was "
+            "changed. Check the samples and the learning rate, or leave such steps out with "
             "samestep.Run(..., skip_nonfinite=True)."
         )
 
-    def _refuse_write(self, parameters: list[torch.Tensor], versions: list[int]) -> None:
-        changed = next(p for p, was in zip(parameters, versions, strict=True) if p._version != was)
-        raise SamestepError(
-            f"fn changed the parameter {self._tracked.names()[id(changed)]} in place, so each lane "
-            "would see other weights. Edit parameters between steps, or make it a buffer."
-        )
+
+def _versions(total: Total) -> int:
+    return sum([parameter._version for parameter in total.parameters])
 
 
 def _accumulate(parameter: torch.Tensor, gradient: torch.Tensor) -> None:

@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -25,6 +26,8 @@ _FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 # How long the others get to end by themselves after one process has.
 _GRACE_S = 2.0
 _GRACE_AFTER_STOP_S = 30.0
+# How long the watchers get to report a killed process, if it had come as far as having one.
+_REPORT_S = 0.6
 
 
 class _Agent(LocalElasticAgent):
@@ -32,8 +35,12 @@ class _Agent(LocalElasticAgent):
 
     signals_seen = 0
     exits: dict[int, int]
+    # A folder with a file for each process that has ended, and one once a report was given.
+    notes: Path
 
     def _start_workers(self, worker_group: Any) -> dict[int, Any]:
+        for path in self.notes.iterdir():
+            path.unlink()
         pids: dict[int, Any] = super()._start_workers(worker_group)
         self.exits, self._deadline = {}, float("inf")
         for number in _FORWARDED:
@@ -56,15 +63,16 @@ class _Agent(LocalElasticAgent):
         while len(self.exits) < len(self._processes()) and time.monotonic() < self._deadline:
             time.sleep(0.01)
             for rank, process in self._processes().items():
-                if rank not in self.exits and (status := process.poll()) is not None:
+                if rank not in self.exits and (status := _peek(process)) is not None:
                     self.exits[rank] = status
+                    (self.notes / str(rank)).touch()
                     if status:
                         grace = _GRACE_AFTER_STOP_S if status == statuses.STOPPED else _GRACE_S
                         self._deadline = min(self._deadline, time.monotonic() + grace)
         for process in self._processes().values():
             # Each leads a process group, with its loader workers in it.
-            if any(self.exits.values()) or process.poll() is None:
-                with contextlib.suppress(ProcessLookupError):
+            if any(self.exits.values()) or _peek(process) is None:
+                with contextlib.suppress(ProcessLookupError, PermissionError):
                     os.killpg(process.pid, signal.SIGKILL)
             process.wait()
         if self.status == statuses.STOPPED:
@@ -75,8 +83,13 @@ class _Agent(LocalElasticAgent):
         return result
 
     def _explain(self) -> None:
-        for rank, status in self.exits.items():
-            if status < 0:
+        reported, deadline = self.notes / "reported", time.monotonic() + _REPORT_S
+        killed = {rank: status for rank, status in self.exits.items() if status < 0}
+        while killed and len(self._processes()) > 1 and time.monotonic() < deadline:
+            time.sleep(0.02)
+            deadline *= not reported.exists()
+        for rank, status in killed.items():
+            if not reported.exists():
                 name = signal.Signals(-status).name
                 hint = ", as happens when memory runs out" if name == "SIGKILL" else ""
                 notice(f"process {rank} was killed by {name}{hint}.")
@@ -92,6 +105,16 @@ class _Agent(LocalElasticAgent):
         if not failures:
             return 0 if len(self.exits) == len(self._processes()) else statuses.INTERRUPTED
         return failures[0] if failures[0] > 0 else 128 - failures[0]
+
+
+def _peek(process: Any) -> int | None:
+    """Like `poll`, but it leaves the status for the process's watcher to read."""
+    if process.returncode is not None or not hasattr(os, "waitid"):
+        return process.poll()  # type: ignore[no-any-return]
+    ended = os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    if ended is None:
+        return None
+    return ended.si_status if ended.si_code == os.CLD_EXITED else -ended.si_status
 
 
 def automatic_count(lanes: int | None) -> int:
@@ -122,6 +145,9 @@ def launch(
     )
     with tempfile.TemporaryDirectory(prefix="samestep-") as folder:
         agent = _Agent(spec, logs_specs=DefaultLogsSpecs(log_dir=folder))
+        agent.notes = Path(tempfile.mkdtemp(dir=folder))
+        os.environ["SAMESTEP_ENDED"] = str(agent.notes)
+        os.environ["SAMESTEP_REPORTED"] = str(agent.notes / "reported")
         try:
             agent.run()
         except SignalException as error:  # while the processes were being started

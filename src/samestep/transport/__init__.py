@@ -6,10 +6,10 @@ from samestep.cluster.group import Group
 from samestep.errors import SamestepError, notice
 from samestep.transport import shared
 from samestep.transport.alone import Alone
-from samestep.transport.base import Channel, Message, Transport
+from samestep.transport.base import END, Channel, Message, Transport
 from samestep.transport.network import Network
 
-__all__ = ["Channel", "Message", "Transport", "connect"]
+__all__ = ["END", "Channel", "Message", "Transport", "connect"]
 
 CHOICES = ("auto", "alone", "shared", "network")
 

@@ -6,7 +6,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from samestep.errors import SamestepError
+from samestep import sites
+from samestep.errors import SamestepError, numbered
+
+END = "the end of the script"
 
 
 class Message(NamedTuple):
@@ -48,6 +51,7 @@ class Transport(ABC):
     def __init__(self, rank: int, size: int) -> None:
         self.rank = rank
         self.size = size
+        self.meetings = 0
 
     def meet(
         self, topic: str, note: Any = None, tensors: Sequence[torch.Tensor] = ()
@@ -58,9 +62,11 @@ class Transport(ABC):
         `topic` says what the caller is doing, and must be the same everywhere.
         """
         messages = self._exchange(Message(topic, note, tensors))
+        self.meetings += 1
         for message in messages:
             if message.topic != topic:
-                raise _out_of_step(messages)
+                lines = self._exchange(Message("", sites.describe(sites.find()), ()))
+                raise _out_of_step([m.topic for m in messages], [m.note for m in lines])
         return messages
 
     @abstractmethod
@@ -80,12 +86,21 @@ class Transport(ABC):
         """Frees what the transport holds. It waits for nobody."""
 
 
-def _out_of_step(messages: list[Message]) -> SamestepError:
-    calls = "".join(f"\n  process {rank}: {each.topic}" for rank, each in enumerate(messages))
+def _out_of_step(topics: list[str], lines: list[str]) -> SamestepError:
+    ranks: dict[str, list[int]] = {}
+    for rank, (topic, line) in enumerate(zip(topics, lines, strict=True)):
+        ranks.setdefault("has ended" if topic == END else f"{topic}, at {line}", []).append(rank)
+    calls = "".join(f"\n  {numbered('process', each)}: {call}" for call, each in ranks.items())
+    if left := ranks.get("has ended"):
+        return SamestepError(
+            f"{numbered('Process', left)} left early, or the others went on alone:{calls}\n"
+            "Every process must make the same calls. Base a break, return or exit on a value that "
+            "all share (a result, a metric, run.broadcast), and not on the rank or the time."
+        )
     return SamestepError(
         f"The processes made different calls:{calls}\nEvery process must make the same calls to "
-        "track, step, backward, evaluate, save and main_first. Move the call out of any "
-        "`if run.is_main`."
+        "track, step, backward, evaluate, save and main_first, with the same loaders. Move the "
+        "call out of any `if run.is_main`."
     )
 
 

@@ -1,0 +1,147 @@
+"""Runs a loss function on every lane of a batch, and sums the gradients."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from samestep import metrics, seeds
+from samestep.clock import Clock
+from samestep.data.batch import Batch
+from samestep.engine import drift, losses, reentrant
+from samestep.engine.calls import Caller
+from samestep.engine.precision import Precision
+from samestep.engine.trace import Trace
+from samestep.engine.tracked import Tracked, parameters_of
+from samestep.errors import SamestepError
+from samestep.gradients.accumulator import Gradients
+from samestep.gradients.total import Total, norm_of
+from samestep.lanes.lane import Running
+from samestep.transport import Message
+
+
+class Task(NamedTuple):
+    what: str
+    fn: Callable[[Any], Any]
+    batch: Batch
+    total: Total
+    modules: list[nn.Module]
+
+
+class Summed(NamedTuple):
+    loss: float
+    metrics: dict[str, Any]
+    # What the summed gradient must be multiplied by; 0 if there is nothing to apply.
+    scale: float
+    # The lanes whose loss isn't finite.
+    bad_lanes: list[int]
+
+
+class Summer:
+    def __init__(
+        self, caller: Caller, tracked: Tracked, clock: Clock, precision: Precision
+    ) -> None:
+        self._caller, self._tracked, self._clock = caller, tracked, clock
+        self._precision = precision
+        self._key = seeds.named(clock.seed, "train")
+        # Loss functions whose graph was found to have no reentrant checkpoint.
+        self._plain_graphs: set[object] = set()
+        self.trace: Trace | None = None
+
+    def sum(self, task: Task, edited: bool) -> Summed:
+        """Every process calls this. It leaves this process's slice of the sum in `task.total`.
+
+        `edited` says that the parameters have been written since the last update.
+        """
+        total = task.total
+        sign = drift.sign(total.parameters, edited) if self._caller.transport.size > 1 else None
+        total.local.begin()
+        messages = self._run(task, total.local.add, lambda: [total.note(), sign])
+
+        tally, weighted, count, has_graph, bad_lanes = metrics.Tally(), 0.0, 0.0, False, []
+        for message in messages:
+            for lane, value, lane_count, lane_has_graph, packed in message.note[0]:
+                weighted += value * lane_count
+                count += lane_count
+                has_graph |= lane_has_graph
+                if not math.isfinite(value):
+                    bad_lanes.append(lane)
+                if packed:
+                    tally.add(packed, message.tensors)
+        if count and not has_graph:
+            raise SamestepError(
+                "The loss doesn't depend on any parameter that requires a gradient. Check for "
+                ".detach(), torch.no_grad() and frozen layers."
+            )
+        if sign and drift.is_possible([message.note[1][1] for message in messages]):
+            self._tracked.require_equal(task.what)
+        scale = task.batch.size / count / self._precision.scale if count and not bad_lanes else 0.0
+        if scale:
+            total.sum([message.note[1][0] for message in messages])
+        return Summed(weighted / count if count else math.nan, tally.result(), scale, bad_lanes)
+
+    def lanes_with_bad_gradients(self, task: Task) -> dict[int, str]:
+        """Every process calls this. It runs the lanes again, since the sum hides the guilty one."""
+        names, found = self._tracked.names(), []
+
+        def examine(lane: int, gradients: Gradients | None) -> None:
+            for parameter, gradient in zip(task.total.parameters, gradients or (), strict=False):
+                whole = (
+                    gradient.coalesce() if gradient is not None and gradient.is_sparse else gradient
+                )
+                if not math.isfinite(norm_of([whole])):
+                    found.append([lane, names[id(parameter)]])
+                    return
+
+        messages = self._run(task, examine, lambda: found)
+        return dict(sorted(tuple(pair) for message in messages for pair in message.note[1]))
+
+    def _run(
+        self, task: Task, take: Callable[[int, Gradients | None], None], more: Callable[[], Any]
+    ) -> list[Message]:
+        what, fn, batch, total, modules = task
+        parameters, trace = total.parameters, self.trace
+        records: list[list[Any]] = []
+        tensors: list[torch.Tensor] = []
+        wrapped = self._precision.wrap(fn)
+        versions = [parameter._version for parameter in parameters]
+
+        def work(running: Running, part: Any) -> None:
+            index, _, _, size = running.lane
+            if trace:
+                trace.part(running, part)
+            loss = losses.read(wrapped(part), size)
+            if versions != [parameter._version for parameter in parameters]:
+                self._refuse_write(parameters, versions)
+            packed = metrics.pack(loss.metrics, size, tensors) if loss.metrics else None
+            # The true denominator is known only once all lanes have run. The batch's size stands
+            # in for it, and is right unless a lane returns a Mean or None.
+            weight = self._precision.scale * loss.count / batch.size
+            gradients = losses.differentiate(loss, weight, parameters, running, watch.is_reentrant)
+            value = 0.0 if loss.value is None else loss.value.item()
+            if trace:
+                trace.lane(running, value, loss.count, parameters, gradients)
+            take(index, gradients)
+            records.append([index, value, loss.count, gradients is not None, packed])
+
+        def outcome() -> tuple[Any, list[torch.Tensor]]:
+            return [sorted(records), more()], tensors
+
+        key = seeds.derive(self._key, self._clock.calls)
+        topic = f"{what} (call {self._clock.calls + 1}, parameters {total.name})"
+        shape = getattr(fn, "__code__", None), total.name
+        search = shape not in self._plain_graphs
+        with reentrant.Watch(lambda: parameters_of(modules), search) as watch:
+            messages = self._caller.call(topic, batch, key, modules, work, outcome)
+        if search and not watch.found and any(record[3] for record in records):
+            self._plain_graphs.add(shape)
+        return messages
+
+    def _refuse_write(self, parameters: list[torch.Tensor], versions: list[int]) -> None:
+        changed = next(p for p, was in zip(parameters, versions, strict=True) if p._version != was)
+        raise SamestepError(
+            f"fn changed the parameter {self._tracked.names()[id(changed)]} in place, so each lane "
+            "would see other weights. Edit parameters between steps, or make it a buffer."
+        )

@@ -1,0 +1,49 @@
+"""Copies what a process prints into its own file in the run's folder."""
+
+import contextlib
+import faulthandler
+import sys
+from pathlib import Path
+from typing import Any, TextIO
+
+
+class _Tee:
+    def __init__(self, stream: TextIO, log: "Log") -> None:
+        self.stream, self._log = stream, log
+
+    def write(self, text: str) -> int:
+        if "\r" not in text:  # a progress bar
+            self._log.write(text)
+        return self.stream.write(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stream, name)
+
+
+class Log:
+    def __init__(self, folder: Path, rank: int) -> None:
+        self.folder = folder
+        self._path = folder / f"process-{rank}.log"
+        self._tees = {name: _Tee(getattr(sys, name), self) for name in ("stdout", "stderr")}
+        for name, tee in self._tees.items():
+            if tee.stream is not None:
+                setattr(sys, name, tee)
+        self._crashes = None
+        with contextlib.suppress(OSError):
+            folder.mkdir(parents=True, exist_ok=True)
+            if not faulthandler.is_enabled():
+                self._crashes = self._path.open("ab")
+                faulthandler.enable(self._crashes)
+
+    def write(self, text: str) -> None:
+        # A full disk is reported by the next save, and must not make `print` fail before that.
+        with contextlib.suppress(OSError), self._path.open("a", errors="backslashreplace") as file:
+            file.write(text)
+
+    def close(self) -> None:
+        for name, tee in self._tees.items():
+            if getattr(sys, name) is tee:
+                setattr(sys, name, tee.stream)
+        if self._crashes:
+            faulthandler.disable()
+            self._crashes.close()

@@ -1,0 +1,175 @@
+"""A process's side of the watching: it starts the watcher, and tells it what goes on."""
+
+import atexit
+import contextlib
+import json
+import os
+import secrets
+import socket
+import subprocess
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from types import FrameType, TracebackType
+from typing import Any
+
+from samestep import sites, statuses
+from samestep.errors import PeerError
+from samestep.health import reports
+from samestep.health.link import Link
+from samestep.health.logs import Log
+from samestep.transport import Transport
+
+_PACKAGE = Path(__file__).parents[1]
+_TRANSPORT = str(_PACKAGE / "transport") + os.sep
+_START = (
+    "import sys; sys.path.append(sys.argv[1]); from samestep.health.watcher import main; main()"
+)
+# A process that isn't the guilty one may be about to raise the same error, and clean up.
+_GRACE_S = 1.5
+
+
+class Watch:
+    """Every process makes one. It takes over `sys.excepthook`, so that only the hub speaks."""
+
+    def __init__(self, transport: Transport, steps: Callable[[], int], timeout_s: float) -> None:
+        self._transport, self._steps = transport, steps
+        self._log: Log | None = None
+        self._main = threading.get_ident()
+        self._ended, self._closed = threading.Event(), False
+        self._guilty = False
+        self._sending = threading.Lock()
+        if isinstance(earlier := getattr(sys.excepthook, "__self__", None), Watch):
+            earlier.close(None)  # its run ended in an exception that the script has caught
+        settings, listener = _agree(transport)
+        ours, theirs = socket.socketpair()
+        self._link = Link(ours)
+        passed = [theirs, listener] if listener else [theirs]
+        settings |= {
+            "pid": os.getpid(),
+            "rank": transport.rank,
+            "timeout_s": timeout_s,
+            "own": theirs.fileno(),
+            "listener": listener and listener.fileno(),
+        }
+        self._watcher = subprocess.Popen(
+            [sys.executable, "-I", "-S", "-c", _START, str(_PACKAGE.parent)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            pass_fds=[each.fileno() for each in passed],
+            start_new_session=True,
+        )
+        assert self._watcher.stdin
+        with self._watcher.stdin as pipe:
+            pipe.write(json.dumps(settings).encode())
+        for each in passed:
+            each.close()
+        os.register_at_fork(after_in_child=ours.close)
+        self._earlier_hook, sys.excepthook = sys.excepthook, self._on_uncaught
+        threading.Thread(target=self._serve, name="samestep status", daemon=True).start()
+
+    def keep_log(self, log: Log) -> None:
+        self._log = log
+        self._send(kind="logs", logs=str(log.folder))
+
+    def _send(self, **news: Any) -> None:
+        with self._sending:
+            self._link.send(**news)
+
+    def _serve(self) -> None:
+        while not self._closed:
+            waiting, site = self._activity()
+            step, meetings = self._steps(), self._transport.meetings
+            self._send(kind="status", step=step, meetings=meetings, waiting=waiting, site=site)
+            messages = self._link.receive()
+            if messages is None:
+                break
+            if messages:
+                self._ended.set()
+                time.sleep(_GRACE_S)
+                if not self._guilty:
+                    _leave_at_once()
+                return
+        self._link.connection.close()
+        self._watcher.wait()
+
+    def _activity(self) -> tuple[bool, str]:
+        """Whether this process waits for the others, and at which of the user's lines it is."""
+        frames = sys._current_frames()
+        lanes = [t.ident for t in threading.enumerate() if t.name.startswith("samestep lane")]
+        stacks = [frames[ident] for ident in (self._main, *lanes) if ident in frames]
+        # A thread whose lane doesn't have the turn is idle in turns.py.
+        frame: FrameType | None = next(
+            (each for each in stacks if not each.f_code.co_filename.endswith("turns.py")), None
+        )
+        if frame is None:
+            return False, "a collective"
+        return frame.f_code.co_filename.startswith(_TRANSPORT), sites.describe(sites.find(frame))
+
+    def _blame(self, kind: str, error: BaseException) -> None:
+        report = reports.describe(error, self._transport.rank, self._steps())
+        self._send(kind=kind, report=report, bystander=isinstance(error, PeerError))
+
+    def _on_uncaught(
+        self, kind: type[BaseException], error: BaseException, trace: TracebackType | None
+    ) -> None:
+        self._guilty = True
+        if self._log:
+            self._log.write("".join(traceback.format_exception(kind, error, trace)))
+        self._blame("failed", error)
+        deadline = time.monotonic() + 4.0
+        while not self._ended.wait(0.05):
+            if self._watcher.poll() is not None or time.monotonic() > deadline:
+                if not self._ended.wait(0.1):  # no report is coming, so give the usual one
+                    self._earlier_hook(kind, error, trace)
+                return
+
+    def close(self, error: BaseException | None) -> None:
+        """After an error the watch stays, since that error may yet end the script."""
+        if error is not None:
+            self._blame("left", error)
+            vars(error)["samestep_watched"] = True
+            atexit.register(self._send, kind="done")
+            return
+        self._send(kind="done")
+        self._closed = True
+        if sys.excepthook == self._on_uncaught:
+            sys.excepthook = self._earlier_hook
+
+
+def _leave_at_once() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
+            stream.flush()
+    os._exit(statuses.FAILED)
+
+
+def _agree(transport: Transport) -> tuple[dict[str, Any], socket.socket | None]:
+    """Opens the hub's port on process 0, and tells every process where it is."""
+    network = os.path.realpath("/proc/self/ns/net").rpartition("/")[2]
+    places = [m.note for m in transport.meet("Run()", [socket.gethostname(), network])]
+    listener, note = None, None
+    if transport.rank == 0:
+        one_host = all(place == places[0] for place in places)
+        listener = socket.create_server(
+            ("127.0.0.1" if one_host else _own_address(), 0), backlog=1024
+        )
+        note = {"hub": list(listener.getsockname()), "token": secrets.token_hex(16)}
+    settings = dict(transport.meet("Run()", note)[0].note)
+    if settings["hub"][0] == "0.0.0.0":
+        settings["hub"] = [os.environ.get("MASTER_ADDR") or places[0][0], settings["hub"][1]]
+    settings["hosts"] = [place[0] for place in places]
+    settings["first_on_host"] = places.index(places[transport.rank]) == transport.rank
+    return settings, listener
+
+
+def _own_address() -> str:
+    """The address by which this host reaches the master. Connecting a UDP socket sends nothing."""
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        probe.connect((os.environ.get("MASTER_ADDR") or socket.gethostname(), 1))
+        address: str = probe.getsockname()[0]
+    # Debian maps a host's own name to loopback, where the other hosts can't reach it.
+    return "" if address.startswith("127.") else address

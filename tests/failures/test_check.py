@@ -1,0 +1,91 @@
+"""`samestep check` and `samestep doctor`."""
+
+import os
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+from processes import Job
+
+from samestep import cli
+from samestep.check import trials, verdict
+
+PLANTED = str(Path(__file__).with_name("planted.py"))
+ROOT = Path(__file__).parents[2]
+
+
+def run_script(arguments):
+    if arguments[:2] == ["-m", "samestep"]:
+        sys.exit(cli.main(arguments[2:]))
+    sys.argv = list(arguments)
+    runpy.run_path(arguments[0], run_name="__main__")
+
+
+@pytest.fixture
+def forked(monkeypatch):
+    """Trials in forked processes, which start ten times as fast but share one hash seed."""
+
+    def execute(arguments, processes, variables):
+        outcomes = Job(processes, run_script, list(arguments), environment=variables).wait()
+        return outcomes[0].status, "".join(each.output for each in outcomes)
+
+    monkeypatch.setattr(trials, "_execute", execute)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "expected"),
+    [
+        ("rank", ["2 processes: DIFFERENT in step 1", "lane 1's loss", "depends on the rank"]),
+        ("counter", ["2 processes: DIFFERENT in step 1", "lane 1's loss", "a counter"]),
+        ("generator", ["DIFFERENT in step 1", "lane 1's batch", "a generator of your own"]),
+        ("unseeded", ["DIFFERENT in step 1", "lane 0's batch", "an unseeded generator"]),
+        ("schedule", ["resume: DIFFERENT in step 6", "lr of group 0", "isn't tracked"]),
+        ("optimizer", ["resume: DIFFERENT in step 5", "isn't tracked"]),
+    ],
+)
+def test_it_finds_a_planted_mistake(mistake, expected, tmp_path, capsys, forked):
+    assert cli.main(["check", PLANTED, mistake, str(tmp_path / "run")]) == 1
+    output = capsys.readouterr().out
+    for text in expected:
+        assert text in output
+
+
+def test_it_finds_an_unordered_set_with_real_interpreters(tmp_path, capsys):
+    assert cli.main(["check", "--steps", "2", PLANTED, "set", str(tmp_path / "run")]) == 1
+    assert "an unordered set" in capsys.readouterr().out
+
+
+def test_a_right_script_passes_and_its_folder_is_untouched(tmp_path, capsys, forked):
+    assert cli.main(["check", PLANTED, "none", str(tmp_path / "run")]) == 0
+    output = capsys.readouterr().out
+    assert "2 processes: the same bits" in output
+    assert "stop after step 4 and resume: the same bits" in output
+    assert "model.1: these draw random numbers" in output
+    assert os.listdir(tmp_path) == []
+
+
+def test_a_failing_script_is_shown(tmp_path, capsys, forked):
+    (tmp_path / "broken.py").write_text("raise KeyError('no such column')")
+    assert verdict.check([str(tmp_path / "broken.py")], 2, 4, 4) == 1
+    assert "no such column" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("recipe", ["images", "text", "relu"])
+def test_every_recipe_passes(recipe, tmp_path, capsys, forked):
+    arguments = ["-m", "samestep", "train", recipe, "--out", str(tmp_path / "run")]
+    assert cli.main(["check", "--steps", "4", *arguments]) == 0
+    assert capsys.readouterr().out.count("the same bits") == 2
+    assert os.listdir(tmp_path) == []
+
+
+@pytest.mark.parametrize("transport", ["shared", "network"])
+def test_doctor(transport):
+    outcomes = Job(2, cli.main, ["doctor", "--transport", transport]).wait()
+    assert [each.value for each in outcomes] == [0, 0]
+    text = outcomes[0].output
+    assert "launcher: torchrun\nprocesses: 2\n" in text
+    assert f"transport: {transport}" in text
+    assert len(re.findall(r"\d: host .*device cpu", text)) == 2
+    assert re.search(r"latency: [1-9].*\nbandwidth: [1-9]", text)
