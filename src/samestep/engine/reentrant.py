@@ -16,7 +16,7 @@ from samestep.lanes.lane import current
 
 def _references() -> int:
     # Each object holds a reference to its class, so this grows while a graph has such a node.
-    return sys.getrefcount(CheckpointFunction._backward_cls)  # type: ignore[attr-defined]
+    return sys.getrefcount(CheckpointFunction._backward_cls)
 
 
 _IDLE_REFERENCES = _references()

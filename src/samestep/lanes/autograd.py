@@ -49,7 +49,7 @@ def _perform(
         results = operation.combine(tensors, details, positions)
         return [(result, grads, rows, details) for result in results]
 
-    sent = _row_major(tensor.detach())
+    sent = _row_major(tensor.detach() if tensor.requires_grad else tensor)
     request = Request(running.lane.index, call.name, call.members, grad, operation.detail, sent)
     result, grads, rows, details = running.exchange(request, combine, call.site)
     if _NEEDED not in grads:

@@ -3,7 +3,6 @@
 Nothing is pickled. The second piece lists the tensors, and is cached, since steps repeat it.
 """
 
-import ctypes
 import functools
 import json
 import math
@@ -64,25 +63,10 @@ class Parcel:
         self._head = _LENGTHS.pack(self.size, len(text), len(listing)) + text + listing
 
     def write(self, buffer: Buffer) -> None:
-        assert len(buffer) >= self.size
         buffer[: len(self._head)] = self._head
-        first = ctypes.addressof(ctypes.c_char.from_buffer(buffer)) + self._start
         for tensor, place in zip(self._tensors, self._places, strict=True):
-            if _is_its_bytes(tensor):
-                ctypes.memmove(first + place.offset, tensor.data_ptr(), tensor.nbytes)
-            else:
-                _view(buffer, self._start, place).copy_(tensor.detach())
-
-
-def _is_its_bytes(tensor: torch.Tensor) -> bool:
-    """Whether the tensor's memory holds just its values, in order. Copying that is quicker."""
-    return (
-        type(tensor) is torch.Tensor
-        and tensor.is_cpu
-        and tensor.is_contiguous()
-        and not (tensor.is_conj() or tensor.is_neg())
-        and tensor.data_ptr() != 0  # autograd's zero tensors have no memory
-    )
+            view = _view(buffer, self._start, place)
+            view.copy_(tensor.detach() if tensor.requires_grad else tensor)
 
 
 def size_of(buffer: Buffer) -> int:
