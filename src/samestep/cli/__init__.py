@@ -14,6 +14,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         prog="samestep",
         description="Data-parallel PyTorch training with the same bits on any number of processes.",
     )
+    # torch.distributed.launch puts this before all other arguments, and sets LOCAL_RANK too.
+    parser.add_argument("--local-rank", "--local_rank", help=argparse.SUPPRESS)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for command in (run, check, train, inspect, export, doctor):
         command.add_to(commands)

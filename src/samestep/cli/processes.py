@@ -47,8 +47,12 @@ def add_flags(parser: argparse.ArgumentParser, default: int = 1) -> None:
 
 def must_launch(options: argparse.Namespace) -> bool:
     """For a command that is its own script: False inside the processes that it has launched."""
-    launched = "RANK" in os.environ and "WORLD_SIZE" in os.environ
-    return not launched and (options.processes != 1 or options.max_restarts > 0)
+    if options.processes == 1 and not options.max_restarts:
+        return False
+    from samestep.cluster.placement import detect
+
+    # A lone task of a scheduler may start processes of its own.
+    return "RANK" not in os.environ and detect().size == 1
 
 
 def launch(options: argparse.Namespace, python_arguments: Sequence[str]) -> int:

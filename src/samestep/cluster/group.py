@@ -8,10 +8,11 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from samestep.cluster.placement import Placement, number
+from samestep.cluster.placement import Placement
 from samestep.cluster.roll_call import roll_call
 from samestep.errors import SamestepError
 
+_CONNECT_LIMIT_S = 300.0
 # A live process may keep the others waiting for long: a download, an evaluation, a debugger.
 WAIT_LIMIT_S = 24 * 3600.0
 
@@ -29,7 +30,7 @@ class Group:
         if self._owns_default:
             if placement.one_host:
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))
-            store = _connect(placement, timeout_s)
+            store = _connect(placement)
             dist.init_process_group(
                 "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
                 store=dist.PrefixStore(roll_call(store, placement, timeout_s), store),
@@ -47,9 +48,9 @@ class Group:
 
 
 @functools.cache
-def _connect(placement: Placement, timeout_s: float) -> dist.Store:
+def _connect(placement: Placement) -> dist.Store:
     """The launcher's store. It is kept, because a later `Run` must find the same server."""
-    address, port = os.environ.get("MASTER_ADDR"), number(os.environ, "MASTER_PORT", 0)
+    address, port = placement.address, placement.port
     if not address or not port:
         raise SamestepError(
             f"This is process {placement.rank} of {placement.size}, but MASTER_ADDR and "
@@ -57,15 +58,18 @@ def _connect(placement: Placement, timeout_s: float) -> dist.Store:
         )
     serves = placement.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
     try:
+        # By itself the store listens on every interface.
+        private = serves and placement.one_host and address in ("127.0.0.1", "localhost")
+        listener = socket.create_server(("127.0.0.1", port), backlog=1024) if private else None
         return dist.TCPStore(
             address,
             port,
             is_master=serves,
-            timeout=timedelta(seconds=timeout_s),
+            timeout=timedelta(seconds=_CONNECT_LIMIT_S),
             wait_for_workers=False,
-            multi_tenant=True,
+            master_listen_fd=listener.detach() if listener else None,
         )
-    except RuntimeError as error:
+    except (RuntimeError, OSError) as error:
         raise SamestepError(
             f"Process {placement.rank} can't {'listen on' if serves else 'reach'} "
             f"{address}:{port}. Check MASTER_ADDR and MASTER_PORT. ({error})"

@@ -1,12 +1,33 @@
 """Reads this process's place from the variables that its launcher set."""
 
 import os
+import re
+import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch.distributed as dist
 
 from samestep.errors import SamestepError
+
+Environment = Mapping[str, str]
+
+# Each launcher's variables for the rank, the size, the local rank and the local size. The order
+# matters: torchrun and mpirun may run inside a Slurm job, whose variables they inherit. Plain
+# sbatch sets SLURM_NTASKS for a single process, so only a step's task count means srun.
+_LAUNCHERS = {
+    "torchrun": ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
+    "Open MPI": (
+        "OMPI_COMM_WORLD_RANK",
+        "OMPI_COMM_WORLD_SIZE",
+        "OMPI_COMM_WORLD_LOCAL_RANK",
+        "OMPI_COMM_WORLD_LOCAL_SIZE",
+    ),
+    "MPICH": ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
+    "srun": ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE"),
+}
+# Variables that all processes of one job share, and two jobs don't.
+_JOB_NAMES = ("SLURM_JOB_ID", "SLURM_STEP_ID", "PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid")
 
 
 @dataclass(frozen=True)
@@ -16,30 +37,67 @@ class Placement:
     size: int = 1
     local_rank: int = 0
     local_size: int = 1
+    # Where process 0, or the launcher's agent, serves the store.
+    address: str = ""
+    port: int = 0
 
     @property
     def one_host(self) -> bool:
         return self.local_size == self.size
 
 
-def detect(environ: Mapping[str, str] = os.environ) -> Placement:
+def detect(environ: Environment = os.environ) -> Placement:
+    found = _from_variables(environ)
     if dist.is_initialized():
-        launcher, rank, size = "an existing process group", dist.get_rank(), dist.get_world_size()
-    elif "RANK" in environ and "WORLD_SIZE" in environ:
-        launcher = "samestep run" if "SAMESTEP_LAUNCHER" in environ else "torchrun"
-        rank, size = number(environ, "RANK", 0), number(environ, "WORLD_SIZE", 1)
+        rank, size = dist.get_rank(), dist.get_world_size()
+        return replace(found, launcher="an existing process group", rank=rank, size=size)
+    return found
+
+
+def _from_variables(environ: Environment) -> Placement:
+    for launcher, names in _LAUNCHERS.items():
+        # srun's own PMI plugin sets PMI_RANK too, without MPICH's local variables.
+        if all(name in environ for name in names[: 3 if launcher == "MPICH" else 2]):
+            break
     else:
         return Placement()
+    rank, size, local_rank = (number(environ, name, 0) for name in names[:3])
     if not 0 <= rank < size:
         raise SamestepError(
-            f"RANK is {rank} but WORLD_SIZE is {size}. Unset both to run alone, or start the "
+            f"{names[0]} is {rank} but {names[1]} is {size}. Unset both to run alone, or start the "
             "script with `samestep run -n N`."
         )
-    local_rank = number(environ, "LOCAL_RANK", 0)
-    return Placement(launcher, rank, size, local_rank, number(environ, "LOCAL_WORLD_SIZE", 1))
+    address, port = environ.get("MASTER_ADDR", ""), number(environ, "MASTER_PORT", 0)
+    if launcher == "srun":
+        local_size = tasks_on_node(environ.get(names[3], "1"), number(environ, "SLURM_NODEID", 0))
+    else:
+        local_size = number(environ, names[3], 1)
+    if launcher == "torchrun":
+        launcher = "samestep run" if "SAMESTEP_LAUNCHER" in environ else launcher
+    else:
+        # These launchers name no meeting place, so every process derives the same one.
+        nodes = environ.get("SLURM_STEP_NODELIST") or environ.get("SLURM_JOB_NODELIST", "")
+        address = address or ("127.0.0.1" if local_size == size else first_host(nodes))
+        job = " ".join(environ.get(name, "") for name in _JOB_NAMES)
+        port = port or 20000 + zlib.crc32(job.encode()) % 10000
+    return Placement(launcher, rank, size, local_rank, local_size, address, port)
 
 
-def number(environ: Mapping[str, str], name: str, default: int) -> int:
+def first_host(nodes: str) -> str:
+    """The first of a Slurm node list, such as `rack[0-3]_blade[08-41],login`."""
+    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).partition(",")[0]
+
+
+def tasks_on_node(counts: str, node: int) -> int:
+    """Reads a Slurm list of task counts, such as `2(x3),1`."""
+    for count, repeats in re.findall(r"(\d+)(?:\(x(\d+)\))?", counts):
+        node -= int(repeats or 1)
+        if node < 0:
+            return int(count)
+    return 1
+
+
+def number(environ: Environment, name: str, default: int) -> int:
     text = environ.get(name)
     try:
         return int(text) if text else default

@@ -8,6 +8,7 @@ from torch import nn
 
 from samestep import seeds
 from samestep.data.batch import Batch, Hosting, describe, parts_of
+from samestep.engine.compiling import use_static_shapes
 from samestep.errors import SamestepError
 from samestep.lanes.buffers import Buffers
 from samestep.lanes.lane import Lane, Running
@@ -68,6 +69,7 @@ class Caller:
             if index != indices.start:
                 buffers.restore()
             seeds.seed_all(seeds.derive(key, index), device)
+            use_static_shapes()
             try:
                 work(running, parts[index - indices.start])
             except Exception as error:

@@ -84,7 +84,7 @@ class Session:
         stack.callback(transport.close)
         watch = None
         if group:
-            watch = Watch(transport, lambda: self.steps, options.timeout_s)
+            watch = Watch(transport, place.address, lambda: self.steps, options.timeout_s)
             stack.push(lambda kind, error, trace: watch.close(error))
         asked.require_same(transport)
 

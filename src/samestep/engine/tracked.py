@@ -1,7 +1,6 @@
 """The objects given to `run.track`."""
 
 import json
-import sys
 import zlib
 from typing import Any
 
@@ -12,7 +11,7 @@ from samestep.checkpoint.codec import Encoder
 from samestep.clock import Clock
 from samestep.data.loader import Loader
 from samestep.digests import digest
-from samestep.engine import values
+from samestep.engine import compiling, values
 from samestep.errors import SamestepError
 from samestep.transport import Transport
 from samestep.transport.relay import broadcast
@@ -28,6 +27,7 @@ class Tracked:
 
     def add(self, objects: dict[str, Any]) -> None:
         """Every process calls this. Models end up with process 0's weights and buffers."""
+        compiling.use_static_shapes()
         objects = {name: _trackable(name, value) for name, value in objects.items()}
         tensors = {
             f"{name}.{key}": tensor
@@ -152,11 +152,7 @@ def parameters_of(modules: list[nn.Module]) -> list[torch.Tensor]:
 
 
 def _trackable(name: str, value: Any) -> Any:
-    if dynamo := sys.modules.get("torch._dynamo"):
-        # Otherwise a lane's kernels depend on the shapes that its process has compiled before.
-        dynamo.config.automatic_dynamic_shapes = False
-        if isinstance(value, dynamo.OptimizedModule):
-            value = value._orig_mod  # so that a checkpoint has the plain model's keys
+    value = compiling.uncompiled(value)
     if isinstance(value, nn.Parameter):
         return nn.ParameterDict({"value": value})
     if isinstance(value, nn.parallel.DistributedDataParallel | nn.DataParallel):

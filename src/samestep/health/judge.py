@@ -10,6 +10,11 @@ NOTICE_AFTER_S = 10.0
 # The first news of a failure is often a bystander's, so the verdict waits for the rest.
 _GATHER_S = 0.3
 _STALE_S = 3.0
+_ADVICE: dict[int, str] = {
+    signal.SIGKILL: "If nobody killed it, it ran out of memory: use more lanes, a smaller batch or "
+    "fewer processes.",
+    signal.SIGTERM: "A run that has a folder saves before it stops on this signal.",
+}
 
 
 @dataclass
@@ -70,19 +75,15 @@ class Judge:
 
     def _death(self, rank: int, status: int | None) -> str:
         process = self._processes[rank]
-        how, advice = "died", "If it was killed or ran out of memory, the system's log says so."
-        if status is not None and status >= 0:
+        if status is None:
+            how, advice = "died", "If it was killed or ran out of memory, the system's log says so."
+        elif status >= 0:
             how, advice = f"exited with status {status}", "Let every process run to the end."
-        elif status is not None:
+        else:
             how = f"was killed by {signal.Signals(-status).name}"
-            advice = {
-                signal.SIGKILL: "If nobody killed it, it ran out of memory: use more lanes, a "
-                "smaller batch or fewer processes.",
-                signal.SIGTERM: "A run that has a folder saves before it stops on this signal.",
-            }.get(signal.Signals(-status), "Native code crashed, or the signal came from outside.")
-        return (
-            f"process {rank} on {process.host} {how}.\nIt was last seen {process.where}.\n{advice}"
-        )
+            advice = _ADVICE.get(-status, "Native code crashed, or the signal came from outside.")
+        seen = f"It was last seen {process.where}."
+        return f"process {rank} on {process.host} {how}.\n{seen}\n{advice}"
 
     def verdict(self, now: float) -> str | None:
         """The report with which the run must end, if it must."""
