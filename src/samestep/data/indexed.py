@@ -1,7 +1,7 @@
 """The source for a dataset that is read by index."""
 
 import itertools
-from collections.abc import Callable, Generator, Iterable, Iterator, Sized
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sized
 from functools import partial
 from typing import Any
 
@@ -44,6 +44,8 @@ class Indexed(Source):
         **options: Any,
     ) -> None:
         _check_arguments(dataset, batch_size, shuffle, sampler, batch_sampler, options)
+        if drop_last and batch_sampler is not None:
+            raise SamestepError("A batch_sampler sizes the batches itself. Leave drop_last out.")
         self._hosting = hosting
         self._size, self._batch_size, self._shuffle = len(dataset), batch_size or 0, shuffle
         if sampler is not None:
@@ -104,6 +106,11 @@ def check_options(options: dict[str, Any]) -> None:
         )
 
 
+def _first_name(dataset: object) -> str | None:
+    key = next(iter(dataset), None) if isinstance(dataset, Mapping) else None
+    return key if isinstance(key, str) else None
+
+
 def _check_arguments(
     dataset: Any,
     batch_size: int | None,
@@ -117,6 +124,11 @@ def _check_arguments(
         raise SamestepError(
             f"run.loader needs an IterableDataset, or __len__ and __getitem__, not a "
             f"{type(dataset).__name__}. If that is a DataLoader, pass its .dataset."
+        )
+    if name := _first_name(dataset):
+        raise SamestepError(
+            f"run.loader reads samples by number, but this {type(dataset).__name__} has names as "
+            f"keys. Pass one split, as in dataset[{name!r}], or make a TensorDataset of columns."
         )
     for each in (sampler, batch_sampler, getattr(batch_sampler, "sampler", None)):
         if isinstance(each, DistributedSampler):

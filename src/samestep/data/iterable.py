@@ -6,22 +6,64 @@ order on any number of processes from a source that can't be indexed.
 
 import copy
 import itertools
-from collections.abc import Callable, Generator
+import weakref
+import zlib
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
 from functools import partial
 from typing import Any
 
+import numpy as np
+import torch
 from torch.utils.data import default_collate
 
 from samestep import seeds
-from samestep.clock import Clock
-from samestep.data.batch import Hosting
+from samestep.clock import Clock, Pass
+from samestep.data.batch import Batch, Hosting
 from samestep.data.indexed import check_options
 from samestep.data.loader import Loader, Source
+from samestep.data.order import batch_count
+from samestep.digests import bytes_of
 from samestep.errors import SamestepError, notice, require_count
+from samestep.nests import map_leaves
 from samestep.partition import share
 
 # How many batches a wrapper may read ahead of training before a save falls back to replaying.
 _STATES_KEPT = 16
+_MUST_AGREE = "(content {:08x}; an IterableDataset must yield the same on every process)"
+
+
+class _Cursor:
+    """One pass's place in a dataset."""
+
+    def __init__(self, dataset: Any, key: int, number: int, state: Any) -> None:
+        self._dataset, self._key, self._number = dataset, key, number
+        self._samples: Iterator[Any] | None = None
+        self.state = state
+
+    def read(self, index: int, count: int) -> list[Any]:
+        with seeds.preserved():
+            displaced = self.state is not None and _OWNERS.get(id(self._dataset)) is not self
+            if self._samples is None or displaced:
+                self._samples = self._open()
+            seeds.seed_all(seeds.derive(self._key, index))
+            batch = list(itertools.islice(self._samples, count))
+        if self.state is not None:
+            self.state = copy.deepcopy(self._dataset.state_dict())
+        return batch
+
+    def _open(self) -> Iterator[Any]:
+        seeds.seed_all(self._key)
+        if self.state is not None:
+            _OWNERS[id(self._dataset)] = self
+            self._dataset.load_state_dict(copy.deepcopy(self.state))
+        if callable(set_epoch := getattr(self._dataset, "set_epoch", None)):
+            set_epoch(self._number)
+        return iter(self._dataset)
+
+
+# A dataset with a state has one position, which belongs to whoever opened it last. By its id:
+_OWNERS: weakref.WeakValueDictionary[int, _Cursor] = weakref.WeakValueDictionary()
 
 
 class Streamed(Source):
@@ -35,7 +77,17 @@ class Streamed(Source):
         collate_fn: Callable[[Any], Any] | None = None,
         **options: Any,
     ) -> None:
+        if batch_size is None:
+            raise SamestepError(
+                "run.loader needs a batch_size. If the dataset yields whole batches, iterate over "
+                "it yourself and give each to run.split."
+            )
         require_count("batch_size", batch_size)
+        if getattr(dataset, "_distributed", None):
+            raise SamestepError(
+                "run.loader shares each batch among the lanes itself, so split_dataset_by_node "
+                "would drop samples. Remove it, and give the global batch size."
+            )
         for name in ("shuffle", "sampler", "batch_sampler"):
             if options.pop(name, None):
                 raise SamestepError(
@@ -45,45 +97,44 @@ class Streamed(Source):
         check_options(options)
         if options.get("num_workers") and hosting.hosted.start == 0:
             notice("an IterableDataset is read without workers, which would change its order.")
-        self._dataset, self._hosting = dataset, hosting
-        self._batch_size, self._drop_last = int(batch_size or 0), drop_last
+        self._hosting = hosting
+        self._batch_size, self._drop_last = int(batch_size), drop_last
         self._collate = collate_fn or default_collate
-        self._seeks = hasattr(dataset, "load_state_dict") and not _loses_its_buffer(dataset)
-        self._first_state = self._state()
-        # The dataset's state after a number of batches of a pass.
-        self.states: dict[tuple[int, int], Any] = {}
+        self._dataset, steps = _with_own_steps(dataset)
+        # Hugging Face's state leaves out the samples in a shuffle buffer, so it isn't exact.
+        is_exact = not any("BufferShuffled" in type(step).__name__ for step in steps)
+        seeks = is_exact and hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict")
+        self._first_state = copy.deepcopy(dataset.state_dict()) if seeks else None
+        # By pass and number of batches read: the dataset's state, and whether it had ended.
+        self.states: dict[tuple[int, int], dict[str, Any]] = {}
+        self.checksum = 0
         self.length = None
         self.settings = {"batch size": self._batch_size, "drop_last": bool(drop_last)}
 
-    def _state(self) -> Any:
-        return copy.deepcopy(self._dataset.state_dict()) if self._seeks else None
-
     def batches(self, key: int, number: int, start: int) -> Generator[Any, None, None]:
-        state = self.states.get((number, start))
-        samples = None
-        for index in itertools.count(0 if state is None else start):
-            with seeds.preserved():
-                seeds.seed_all(seeds.derive(key, index))
-                if samples is None:
-                    samples = self._open(number, self._first_state if state is None else state)
-                batch = list(itertools.islice(samples, self._batch_size))
-            if not batch or (self._drop_last and len(batch) < self._batch_size):
+        saved = self.states.get((number, start))
+        if saved and saved["ended"]:
+            return  # a dataset that has run out may have gone back to its beginning
+        if start and not saved and self._hosting.hosted.start == 0:
+            notice(f"reading {start} batches of an IterableDataset again, to get to its place.")
+        cursor = _Cursor(self._dataset, key, number, saved["state"] if saved else self._first_state)
+        for index in itertools.count(start if saved else 0):
+            batch = cursor.read(index, self._batch_size)
+            ended = len(batch) < self._batch_size
+            if not batch or (ended and self._drop_last):
                 return
             if index >= start:
-                if self._seeks:
-                    self.states[number, index + 1] = self._state()
+                if cursor.state is not None:
+                    self.states[number, index + 1] = {"state": cursor.state, "ended": ended}
                     self.states.pop((number, index + 1 - _STATES_KEPT), None)
                     self.states = {k: v for k, v in self.states.items() if k[0] >= number - 1}
+                if index == start:
+                    self.checksum = _checksum(batch)
                 seed = seeds.derive(key, -1, index)
                 whole = partial(self._collated, batch, seed)
                 yield len(batch), partial(self._parts, batch, seed), whole, None
-
-    def _open(self, number: int, state: Any) -> Any:
-        if state is not None:
-            self._dataset.load_state_dict(copy.deepcopy(state))
-        if callable(set_epoch := getattr(self._dataset, "set_epoch", None)):
-            set_epoch(number)
-        return iter(self._dataset)
+            if ended:
+                return
 
     def _parts(self, batch: list[Any], seed: int) -> list[Any]:
         parts = []
@@ -97,15 +148,47 @@ class Streamed(Source):
         return self._collate(samples)
 
 
-def _loses_its_buffer(dataset: Any) -> bool:
-    """Hugging Face's state leaves out the samples in a shuffle buffer, so it isn't exact."""
-    todo = [getattr(dataset, "_ex_iterable", None)]
-    while todo:
-        if (step := todo.pop()) is not None:
-            if "BufferShuffled" in type(step).__name__:
-                return True
-            todo += [getattr(step, "ex_iterable", None), *getattr(step, "ex_iterables", ())]
-    return False
+def _with_own_steps(dataset: Any) -> tuple[Any, list[Any]]:
+    """A Hugging Face dataset with copies of the steps of its pipeline, and those steps.
+
+    The steps hold the position, and `skip` and `take` of one dataset share them, so evaluating on
+    one would spoil the state of the other.
+    """
+    steps = []
+
+    def copied(step: Any) -> Any:
+        steps.append(step := copy.copy(step))
+        if hasattr(step, "ex_iterable"):
+            step.ex_iterable = copied(step.ex_iterable)
+        if hasattr(step, "ex_iterables"):
+            step.ex_iterables = [copied(each) for each in step.ex_iterables]
+        return step
+
+    if not hasattr(dataset, "_ex_iterable"):
+        return dataset, []
+    # Not copy.copy, which Hugging Face's __setstate__ turns into one shared __dict__.
+    twin = object.__new__(type(dataset))
+    vars(twin).update(vars(dataset), _ex_iterable=copied(dataset._ex_iterable))
+    return twin, steps
+
+
+def _checksum(samples: list[Any]) -> int:
+    """Of the tensors, arrays, numbers and text in them. Other objects count for nothing."""
+    total = 0
+
+    def add(leaf: Any) -> None:
+        nonlocal total
+        if isinstance(leaf, torch.Tensor):
+            leaf = bytes_of(leaf) if leaf.layout is torch.strided and not leaf.is_nested else b""
+        elif isinstance(leaf, np.ndarray | np.generic):
+            leaf = b"" if leaf.dtype.hasobject else leaf.tobytes()
+        elif not isinstance(leaf, bytes):
+            leaf = ascii(leaf).encode()
+        total = zlib.crc32(leaf, total)
+
+    kinds = torch.Tensor | np.ndarray | np.generic | bytes | str | int | float
+    map_leaves(add, samples, lambda each: isinstance(each, kinds))
+    return total
 
 
 class StreamedLoader(Loader):
@@ -114,6 +197,23 @@ class StreamedLoader(Loader):
     def __init__(self, source: Streamed, dataset: Any, clock: Clock, hosting: Hosting) -> None:
         super().__init__(source, dataset, clock, hosting)
         self._streamed = source
+
+    def __len__(self) -> int:
+        """An estimate, as DataLoader's is, so nothing else relies on it."""
+        settings = self._streamed.settings
+        return batch_count(len(self.dataset), settings["batch size"], settings["drop_last"])
+
+    def _batches(
+        self, number: int, start: int, current: Pass | None
+    ) -> Generator[Batch, None, None]:
+        with closing(super()._batches(number, start, current)) as batches:
+            for batch in batches:
+                if batch.index == start:
+                    # The processes compare this text when they meet.
+                    batch._origin = batch._origin.replace(
+                        " of ", f" {_MUST_AGREE.format(self._streamed.checksum)} of ", 1
+                    )
+                yield batch
 
     def state_dict(self) -> dict[str, Any]:
         state = super().state_dict()

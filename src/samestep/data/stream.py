@@ -63,13 +63,18 @@ def _as_array(tokens: Any) -> NDArray[Any]:
     if isinstance(tokens, str | os.PathLike):
         name = os.fspath(tokens)
         try:
-            tokens = np.memmap(name, np.uint8, "r") if os.path.getsize(name) else b""
+            if name.endswith(".npy"):
+                tokens = np.load(name, mmap_mode="r")
+            else:
+                tokens = np.memmap(name, np.uint8, "r") if os.path.getsize(name) else b""
         except OSError as error:
             raise SamestepError(f"Can't read {name}: {error.strerror}.") from None
+        except (ValueError, EOFError):
+            raise SamestepError(f"Can't map {name} as an array of numbers.") from None
     if isinstance(tokens, bytes | bytearray):
         tokens = np.frombuffer(tokens, np.uint8)
     array: NDArray[Any] = np.asarray(tokens.cpu() if isinstance(tokens, torch.Tensor) else tokens)
-    if array.ndim != 1 or array.dtype.kind not in "iu":
+    if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
         raise SamestepError(
             "run.stream takes a file of bytes, or a one-dimensional tensor, array or np.memmap of "
             f"integers, not {array.dtype} of shape {list(array.shape)}."

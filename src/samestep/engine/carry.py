@@ -16,13 +16,14 @@ from samestep.nests import map_leaves
 class Carry:
     """What `run.carry` returns. Inside `fn`, `value` is the running lane's own: a nest of tensors.
 
-    It is None at the first batch of a pass, detached when it is set, and kept apart for training
-    and evaluation.
+    It is None until it is set in the current pass, detached when it is set, and kept apart for
+    training and evaluation.
     """
 
     def __init__(self, caller: Caller) -> None:
         self._caller = caller
-        self._kept: dict[bool, dict[int, Any]] = {True: {}, False: {}}
+        # For training and for evaluation, each lane's value with the name of its pass.
+        self._kept: dict[bool, dict[int, tuple[str, Any]]] = {True: {}, False: {}}
         self._new: dict[int, Any] = {}
         self._gathered: dict[int, Any] = {}
         caller.after_call.append(self._settle)
@@ -39,20 +40,23 @@ class Carry:
     def value(self) -> Any:
         lane = self._lane()
         if lane not in self._new:
-            kept = {} if self._caller.starts_pass else self._kept[self._caller.training]
-            self._new[lane] = kept.get(lane)
+            made_in, nest = self._kept[self._caller.training].get(lane, ("", None))
+            if made_in != self._caller.pass_name:
+                return None
+            # A copy, so that an edit in place is undone with a call that fails or is skipped.
+            self._new[lane] = map_leaves(_packed, nest)
         return self._new[lane]
 
     @value.setter
     def value(self, nest: Any) -> None:
-        # A packed copy is what a checkpoint gives back, and strides can change a kernel's bits.
-        self._new[self._lane()] = map_leaves(
-            lambda tensor: tensor.detach().clone(memory_format=torch.contiguous_format), nest
-        )
+        self._new[self._lane()] = map_leaves(_packed, nest)
 
     def _settle(self, succeeded: bool) -> None:
         if succeeded:
-            self._kept[self._caller.training].update(self._new)
+            for lane, nest in self._new.items():
+                # `carry.value["h"] = h` goes past the setter.
+                nest = map_leaves(lambda tensor: _packed(tensor, copy=False), nest)
+                self._kept[self._caller.training][lane] = self._caller.pass_name, nest
         self._new = {}
 
     def forget_evaluation(self) -> None:
@@ -74,6 +78,16 @@ class Carry:
             self._kept[True] = {k: _typed(v) for k, v in state["values"].items() if k in hosted}
         elif hosted.start == 0:
             notice("the lanes have other rows now, so their carried state starts empty.")
+
+
+def _packed(tensor: torch.Tensor, copy: bool = True) -> torch.Tensor:
+    """Detached, and laid out as a checkpoint gives it back: strides can change a kernel's bits."""
+    tensor = tensor.detach()
+    if tensor.is_sparse:
+        return tensor.coalesce().clone()
+    if copy or not tensor.is_contiguous():
+        return tensor.clone(memory_format=torch.contiguous_format)
+    return tensor
 
 
 def _is_record(value: object) -> bool:

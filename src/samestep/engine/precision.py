@@ -46,7 +46,9 @@ class Precision:
         return False
 
     def state_dict(self) -> dict[str, Any]:
-        return {"scale": self.scale, "good_steps": self._good_steps}
+        return {"scale": self.scale, "good_steps": self._good_steps} if self.scales else {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.scale, self._good_steps = state["scale"], state["good_steps"]
+        # The run may have changed its precision, and only fp16 has a scale to give or to take.
+        if self.scales and state:
+            self.scale, self._good_steps = state["scale"], state["good_steps"]

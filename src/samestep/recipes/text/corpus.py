@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import shutil
 import sysconfig
 from dataclasses import dataclass
@@ -17,6 +18,9 @@ Bytes = NDArray[np.uint8]
 # 5% of this leaves an input and a target.
 _SHORTEST = 40
 _SPLITS = {"train": {"train"}, "valid": {"valid", "val", "validation", "dev"}, "test": {"test"}}
+# A folder of source code, or a script beside the data, may well have a train.py.
+_SCRIPTS = {".py", ".pyc", ".sh", ".ipynb"}
+_COMPRESSED = {b"PK\3\4": "zip", b"\x1f\x8b\x08": "gzip", b"\xfd7zXZ": "xz", b"BZh91AY": "bzip2"}
 _NOT_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idle_test", "pydoc_data"}
 
 
@@ -26,6 +30,12 @@ class Corpus:
     train: Bytes
     valid: Bytes
     test: Bytes
+
+    @property
+    def compression(self) -> str | None:
+        """The kind of archive that the training text looks like. Any bytes are valid even so."""
+        head = bytes(self.train[:8])
+        return next((kind for magic, kind in _COMPRESSED.items() if head.startswith(magic)), None)
 
 
 def load(source: str | None, scratch: Path) -> Corpus:
@@ -38,9 +48,12 @@ def load(source: str | None, scratch: Path) -> Corpus:
         path = Path(source).expanduser()
         if not path.is_dir():
             return _cut(source, path)
-        if splits := _named_splits(path):
-            return Corpus(source, *(_mapped(each, str(each), 2) for each in splits))
-        return _cut(source, _joined(path, _files(path, set()), scratch))
+        names = _files(path, set())
+        if splits := _named_splits(path, names):
+            files = (_as_file(path / each, scratch) for each in splits)
+            texts = (_mapped(f, str(path / n), 2) for f, n in zip(files, splits, strict=True))
+            return Corpus(f"{source} ({', '.join(splits)})", *texts)
+        return _cut(f"{source} ({len(names):,} files)", _joined(path, names, scratch))
     except OSError as error:
         raise SamestepError(
             f"Can't use {error.filename or source}: {error.strerror}. --data takes a text file, a "
@@ -50,6 +63,8 @@ def load(source: str | None, scratch: Path) -> Corpus:
 
 def _mapped(path: Path, name: str, shortest: int) -> Bytes:
     size = path.stat().st_size
+    if not path.is_file():
+        raise SamestepError(f"{name} is a pipe or a device. Save the text to a file first.")
     if size < shortest:
         problem = f"has only {size} byte(s)" if size else "is empty"
         raise SamestepError(f"{name} {problem}. Give a text of at least {shortest} bytes.")
@@ -63,30 +78,39 @@ def _cut(name: str, path: Path) -> Corpus:
     return Corpus(name, data[: -2 * part], data[-2 * part : -part], data[-part:])
 
 
-def _named_splits(folder: Path) -> list[Path] | None:
-    """Files such as train.txt, wiki.valid.tokens or TEST."""
-    names = [name for name in _files(folder, set()) if len(name.parts) == 1]
+def _named_splits(folder: Path, files: list[Path]) -> list[str] | None:
+    """Files or folders such as train.txt, wiki.valid.tokens, code_test.txt or TEST."""
+    names = sorted({file.parts[0] for file in files if file.suffix not in _SCRIPTS})
     found = {
-        split: [name for name in names if words.intersection(name.name.lower().split("."))]
+        split: [name for name in names if words.intersection(re.split("[._-]", name.lower()))]
         for split, words in _SPLITS.items()
     }
     if not found["train"] or not (found["valid"] or found["test"]):
         return None
     for split, matches in found.items():
         if len(matches) != 1:
+            has = f"several {split} files ({', '.join(matches)})" if matches else f"no {split} file"
             raise SamestepError(
-                f"{folder} has {len(matches)} {split} files ({', '.join(map(str, matches))}). It "
-                "needs one each of train, valid and test; or give one file, to be split 90/5/5."
+                f"{folder} has {has}. It needs one each of train, valid and test; or give one "
+                "file, to be split 90/5/5."
             )
-    return [folder / matches[0] for matches in found.values()]
+    return [matches[0] for matches in found.values()]
+
+
+def _as_file(path: Path, scratch: Path) -> Path:
+    return _joined(path, _files(path, set()), scratch) if path.is_dir() else path
+
+
+def _reraise(error: OSError) -> None:
+    raise error
 
 
 def _files(root: Path, skipped: set[str]) -> list[Path]:
     """Relative names in sorted order, without hidden files or those that desktops leave."""
     names = []
-    for folder, folders, files in os.walk(root):
+    for folder, folders, files in os.walk(root, onerror=_reraise):
         folders[:] = [name for name in folders if name not in skipped and name[0] != "."]
-        if "checkpoints" in folders and ".lock" in files:
+        if ".lock" in files and ("checkpoints" in folders or "metrics.jsonl" in files):
             folders[:], files = [], []  # a run's folder
         wanted = (n for n in files if n[0] != "." and n.lower() not in ("thumbs.db", "desktop.ini"))
         names += [Path(folder, name).relative_to(root) for name in wanted]

@@ -5,6 +5,7 @@ import argparse
 from samestep.recipes.flags import add_common, positive, rate, whole
 
 SUMMARY = "train a byte-level language model with memory"
+STEPS = 1200
 
 
 def _probability(text: str) -> float:
@@ -21,8 +22,9 @@ def add_to(parser: argparse.ArgumentParser) -> None:
         "(default: the source of Python's standard library)",
     )
     add("--model", choices=["transformer", "lstm"], default="transformer")
-    add("--steps", type=positive, help="(default: 2000)")
-    add("--epochs", type=positive, help="passes over the training text, in place of --steps")
+    length = parser.add_mutually_exclusive_group()
+    length.add_argument("--steps", type=positive, help=f"(default: {STEPS})")
+    length.add_argument("--epochs", type=positive, help="passes over the training text")
     add("--batch-size", type=positive, default=32, help="rows in all lanes (default: 32)")
     add("--test-batch-size", type=positive, default=64, help="rows to evaluate in (default: 64)")
     add("--block", type=positive, default=48, help="bytes of a row in a step (default: 48)")
@@ -39,7 +41,7 @@ def add_to(parser: argparse.ArgumentParser) -> None:
     add("--warmup", type=positive, default=100, metavar="STEPS", help="(default: 100)")
     add("--clip", type=rate, default=1.0, help="largest gradient norm; 0 for none (default: 1)")
     add("--log-every", type=positive, default=100, metavar="STEPS", help="(default: 100)")
-    add("--eval-every", type=positive, default=500, metavar="STEPS", help="(default: 500)")
+    add("--eval-every", type=positive, default=600, metavar="STEPS", help="(default: 600)")
     add(
         "--eval-bytes",
         type=positive,

@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import os
 import resource
 import sys
 from pathlib import Path
@@ -13,14 +14,17 @@ import torch.nn.functional as F
 import samestep
 from samestep.recipes import outputs
 from samestep.recipes.progress import Progress
-from samestep.recipes.text import corpus, models
+from samestep.recipes.text import corpus, flags, models
 
 _FIXED_FLAGS = ("model", "memory", "layers", "width", "layer_drop", "lr", "warmup", "clip")
+_SLOW_TO_SCORE = 2_000_000
 
 
 def main(options: argparse.Namespace) -> None:
     if options.width % models.HEAD_WIDTH:
         raise samestep.SamestepError(f"--width must be a multiple of {models.HEAD_WIDTH}.")
+    if options.eval_bytes == 1:
+        raise samestep.SamestepError("--eval-bytes must be at least 2: an input and a target.")
     with outputs.open_run(options, default_lanes=4, resume=options.resume) as run:
         with run.main_first():
             text = corpus.load(options.data, Path(options.out))
@@ -29,6 +33,15 @@ def main(options: argparse.Namespace) -> None:
 
 def figures(split: str, loss: float, error: float) -> dict[str, float]:
     return {f"{split}/loss": loss, f"{split}/bpb": loss / math.log(2), f"{split}/error": error}
+
+
+def introduce(run: samestep.Run, text: corpus.Corpus, options: argparse.Namespace) -> None:
+    sizes = f"{len(text.train):,} training, {len(text.valid):,} validation and {len(text.test):,}"
+    run.print(f"data: {printable(os.fsencode(text.name))}, {sizes} test bytes")
+    if text.compression:
+        run.print(f"note: this looks like a {text.compression} file. Unpack it to learn its text.")
+    if len(text.valid) > _SLOW_TO_SCORE and not options.eval_bytes:
+        run.print("note: each evaluation scores a whole text; --eval-bytes 1000000 is quicker.")
 
 
 def train(run: samestep.Run, text: corpus.Corpus, options: argparse.Namespace) -> None:
@@ -48,8 +61,7 @@ def train(run: samestep.Run, text: corpus.Corpus, options: argparse.Namespace) -
     outputs.keep_flags(run, options, *_FIXED_FLAGS)
     run.track(model=model, optimizer=optimizer, schedule=schedule, train=blocks)
     memory = run.carry("memory")
-    sizes = f"{len(text.train):,} training, {len(text.valid):,} validation and {len(text.test):,}"
-    run.print(f"data: {text.name}, {sizes} test bytes")
+    introduce(run, text, options)
     outputs.introduce(run, options.model, model)
     dropped: list[int] = []
 
@@ -68,7 +80,7 @@ def train(run: samestep.Run, text: corpus.Corpus, options: argparse.Namespace) -
         scores = run.evaluate(loss, stream)
         return figures(split, scores["loss"], scores["error"])
 
-    steps = options.steps or (options.epochs * len(blocks) if options.epochs else 2000)
+    steps = options.steps or (options.epochs * len(blocks) if options.epochs else flags.STEPS)
     progress = Progress(run, steps, unit="tokens")
     batches = blocks.forever()
     for _ in run.range(steps):
