@@ -1,5 +1,6 @@
 """What belongs to a lane stays its own while others run, and what that costs."""
 
+import contextvars
 import random
 import threading
 
@@ -164,6 +165,30 @@ def test_the_modes_of_the_caller_hold_in_every_lane():
         return first, run.evaluate(fn, [batch])["modes"]
 
     assert same_everywhere(job) == ([False, True, 2, 1] * 4, [False, False, 1, 1] * 4)
+
+
+def test_context_variables_hold_in_every_lane():
+    def job():
+        run, _, batch = start(nn.Identity)
+        setting = contextvars.ContextVar("setting", default="default")
+        setting.set("the script's")
+
+        def fn(_):
+            meet()
+            return {"seen": samestep.Cat([setting.get()])}
+
+        return run.evaluate(fn, [batch])["seen"]
+
+    assert results(1, job) == [["the script's"] * 4]
+
+
+def test_a_torchscript_model_keeps_its_buffers_across_a_collective():
+    def job(convert):
+        run, model, batch = start(lambda: convert(nn.BatchNorm1d(4)))
+        run.backward(lambda x: samestep.all_reduce(model(x)).sin().mean(), batch)
+        return samestep.digest(model)
+
+    assert same_everywhere(job, torch.jit.script) == results(1, job, lambda model: model)[0]
 
 
 def with_dropout(reentrant):

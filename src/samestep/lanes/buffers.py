@@ -38,7 +38,7 @@ class Buffers:
         """What has happened to the buffers since, for `apply` on any process."""
         note, tensors = [], []
         for index, (owner, name, tensor, values) in enumerate(self._slots):
-            now = owner.get(name)
+            now = owner[name] if name in owner else None  # noqa: SIM401 (TorchScript has no get)
             if now is None:
                 note += [] if tensor is None else [[index, None]]
             elif now is not tensor or values is None or _may_differ(now, values):

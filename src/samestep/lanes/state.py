@@ -17,7 +17,9 @@ class Attributes:
     """
 
     def __init__(self, modules: Sequence[nn.Module]) -> None:
-        self._live = [*map(vars, modules), *(each._parameters for each in modules)]
+        # A TorchScript module keeps its parameters in C++, where functional_call can't swap them.
+        slots = (each._parameters for each in modules if isinstance(each._parameters, dict))
+        self._live = [*map(vars, modules), *slots]
         self._saved = [each.copy() for each in self._live]
 
     def restore(self) -> None:

@@ -4,6 +4,8 @@ Lanes run one after the other on the caller's thread until one meets a collectiv
 has to wait with its stack intact, so the next gets a thread, and the turn is passed between them.
 """
 
+import contextvars
+import functools
 import queue
 import threading
 from collections import deque
@@ -76,6 +78,7 @@ class Turns:
         self._several = len(lanes) > 1
         if self._several:
             self._modes = state.ThreadModes(self._device)
+            self._context = contextvars.copy_context()  # has NumPy's and torch.compile's settings
             self._first_attributes = state.Attributes(self._modules)
             self._all_done = _closed_gate()
         self._new.extend(Running(lane, filled, self._wait) for lane in lanes)
@@ -94,7 +97,9 @@ class Turns:
         while self._new and not self._error:
             current.running = running = self._new.popleft()
             try:
-                with self._backward_on_this_thread():
+                # TorchScript rewrites a graph after a few calls, and the hosting decides how many
+                # a process has made. The rewritten one rounds differently.
+                with self._backward_on_this_thread(), torch.jit.optimized_execution(False):
                     self._work(running)
             except BaseException as error:
                 self._error = self._error or error
@@ -160,7 +165,8 @@ class Turns:
             if self._new and not self._error:
                 self._first_attributes.restore()
                 self._threads_used += 1
-                self._threads.start(self._threads_used - 1, self._on_thread)
+                job = functools.partial(self._context.copy().run, self._on_thread)
+                self._threads.start(self._threads_used - 1, job)
             else:
                 self._pass_on()
             self._sleep_at(running.gate)
