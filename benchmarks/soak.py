@@ -1,0 +1,123 @@
+"""Kills a run at random moments, resumes it on a random process count, and compares the result.
+
+    python benchmarks/soak.py --kills 100
+
+The processes are real, and get SIGKILL. To stay under three minutes they are forked from a server
+that has imported torch (tests/processes.py), so "start-up" begins at `samestep.Run()`.
+"""
+
+import argparse
+import random
+import sys
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import samestep
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+from processes import Job, results
+
+BATCHES = 5
+# A process that is due to be killed goes no further, so the run can't end before the last kill.
+STEPS_A_LIFE = 10
+
+
+def train(folder, epochs, doomed=False):
+    with samestep.Run(folder, lanes=4, threads=1, save_every=2) as run:
+        model = nn.Sequential(
+            nn.Linear(64, 1024), nn.BatchNorm1d(1024), nn.ReLU(), nn.Dropout(), nn.Linear(1024, 9)
+        )
+        optimizer = torch.optim.AdamW(model.parameters())
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.99)
+        samples = torch.randn(32 * BATCHES, 64), torch.randint(9, (32 * BATCHES,))
+        loader = run.loader(torch.utils.data.TensorDataset(*samples), 32, shuffle=True)
+        run.track(model=model, optimizer=optimizer, scheduler=scheduler, loader=loader)
+
+        def loss(part):
+            return F.cross_entropy(model(part[0]), part[1])
+
+        first = run.steps
+        for _ in run.epochs(epochs):
+            for batch in loader:
+                run.log({"loss": run.step(loss, batch, optimizer).loss}, show=False)
+                run.print("stepped")
+                if doomed and run.steps == first + STEPS_A_LIFE:
+                    time.sleep(600)
+            scheduler.step()
+            run.log(run.evaluate(lambda part: {"score": loss(part)}, loader), show=False)
+    return samestep.digest(model)
+
+
+def wait_until(job, happened):
+    deadline = time.monotonic() + 60
+    while not happened():
+        alive = all(process.is_alive() for process in job.processes)
+        assert alive and time.monotonic() < deadline, f"the run broke:\n{job.output(0)}"
+        time.sleep(0.0005)
+
+
+def kill_once(folder, epochs, chance):
+    """Starts the run, kills it, and says what it turned out to be doing."""
+    count = chance.randint(1, 4)
+    aim, steps, delay = chance.randrange(3), chance.randint(1, 5), chance.random()
+    victim = chance.randrange(count)
+    job = Job(count, train, folder, epochs, True)
+
+    def stepped():
+        return job.output(0).count("stepped")
+
+    def saving():
+        return stepped() and any(folder.glob("checkpoints/.unfinished-*"))
+
+    try:
+        if aim == 0:
+            time.sleep(delay * 0.05 * count)
+        elif aim == 1:
+            wait_until(job, lambda: stepped() >= steps)
+            time.sleep(delay * 0.01)
+        else:
+            wait_until(job, lambda: saving() or stepped() == STEPS_A_LIFE)
+        job.send(ranks=[victim])
+        time.sleep(0.005 * (victim > 0) * (aim == 1))
+    finally:
+        job.send()
+    for process in job.processes:
+        process.join(60)
+    moment = "in a save" if saving() else "in a step" if stepped() else "at start-up"
+    job.wait()
+    return moment
+
+
+def soak(root, kills, seed):
+    """The digest and rows without kills and with them, and where the kills fell."""
+    chance, epochs = random.Random(seed), kills * STEPS_A_LIFE // BATCHES + 1
+    moments = Counter(kill_once(root / "killed", epochs, chance) for _ in range(kills))
+    ends = []
+    for name, count in [("unbroken", 1), ("killed", 2)]:
+        digest = results(count, train, root / name, epochs)[0]
+        ends.append((digest, (root / name / "metrics.jsonl").read_text().splitlines()))
+    return *ends, moments
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--kills", type=int, default=100)
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as root:
+        unbroken, killed, moments = soak(Path(root), options.kills, options.seed)
+    print(f"{options.kills} kills of forked processes:", dict(moments))
+    for name, (digest, rows) in [("unbroken", unbroken), ("killed", killed)]:
+        print(f"{name:<9} digest {digest}, {len(rows)} rows")
+    print("The same bits and rows." if killed == unbroken else "THEY DIFFER.")
+    return int(killed != unbroken)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
