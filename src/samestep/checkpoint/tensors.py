@@ -10,7 +10,10 @@ import mmap
 import struct
 from collections.abc import Mapping
 
+import numpy as np
 import torch
+
+from samestep.digests import bytes_of
 
 DTYPES = {
     torch.float64: "F64",
@@ -29,6 +32,14 @@ DTYPES = {
     torch.uint8: "U8",
     torch.bool: "BOOL",
 }
+
+
+def word_sum(tensor: torch.Tensor) -> int:
+    """The wrapping sum of a tensor's words. It shows an edit, many times as fast as a hash."""
+    data = np.frombuffer(bytes_of(tensor.to_dense()), dtype=np.uint8)
+    whole = len(data) // 8 * 8
+    tail = int.from_bytes(data[whole:].tobytes(), "little")
+    return (int(data[:whole].view(np.uint64).sum()) + tail) % (1 << 64)
 
 
 class Image:

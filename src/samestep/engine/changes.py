@@ -5,28 +5,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-import numpy as np
-import torch
-
 from samestep.checkpoint.codec import Encoder
+from samestep.checkpoint.tensors import word_sum
 from samestep.data.loader import Loader
-from samestep.digests import bytes_of
 from samestep.engine import entries, snapshot
 from samestep.engine.tracked import Tracked
 from samestep.errors import SamestepError
 
 
 def fingerprint(value: Any, name: str) -> str:
-    """Changes with `value`. Summing words is many times as fast as a hash, and enough for that."""
+    """A text that changes when `value` does."""
     encoder = Encoder()
     text = json.dumps(encoder.encode(value, name))
-    return text + repr([_sum(tensor) for tensor in encoder.tensors.values()])
-
-
-def _sum(tensor: torch.Tensor) -> tuple[torch.Size, int, bytes]:
-    data = np.frombuffer(bytes_of(tensor), dtype=np.uint8)
-    whole = len(data) // 8 * 8
-    return tensor.shape, int(data[:whole].view(np.uint64).sum()), data[whole:].tobytes()
+    return text + repr([(each.shape, word_sum(each)) for each in encoder.tensors.values()])
 
 
 def of_object(name: str, tracked: Tracked) -> str | None:
