@@ -14,6 +14,7 @@ from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import nn
+from torch.jit._fuser import optimized_execution
 
 from samestep.lanes import state
 from samestep.lanes.lane import Lane, Running, current
@@ -99,7 +100,7 @@ class Turns:
             try:
                 # TorchScript rewrites a graph after a few calls, and the hosting decides how many
                 # a process has made. The rewritten one rounds differently.
-                with self._backward_on_this_thread(), torch.jit.optimized_execution(False):
+                with self._backward_on_this_thread(), optimized_execution(False):
                     self._work(running)
             except BaseException as error:
                 self._error = self._error or error
