@@ -52,23 +52,25 @@ def measure_saves(folder):
         optimizer = torch.optim.AdamW(model.parameters())
         run.track(model=model, optimizer=optimizer)
         copies = [p.detach().clone() for p in model.parameters() for _ in range(3 * run.is_main)]
-        stalls, plain, peak_mb, ended = [], [], 0.0, 0.0
+        stalls, plain, growth, before_mb, ended = [], [], [], 0.0, 0.0
         for step in run.range(7):
             if step and step % 2 == 0:
                 stalls.append(time.perf_counter() - ended)
                 # The write is over before the other contender starts.
                 while [p.name for p in folder.glob("checkpoints/*")] != [f"step-{step:09d}"]:
                     time.sleep(0.01)
+                growth.append(memory_mb("VmHWM") - before_mb)
                 if run.is_main:
                     plain.append(plain_save_s(copies, folder / "plain.pth"))
             run.step(
                 lambda x: model(x).square().mean(), run.split(torch.randn(2, WIDTH)), optimizer
             )
-            if step == 1:
-                peak_mb = memory_mb("VmHWM")
+            Path("/proc/self/clear_refs").write_text("5")  # the peak starts anew
+            before_mb = memory_mb("VmRSS")
             run.gather(None)  # so that the stall holds no wait for a slower process
             ended = time.perf_counter()
-    return stalls, plain, memory_mb("VmHWM") - peak_mb
+    # The first save's buffer stays, so what a later save needs comes on top of it.
+    return stalls, plain, growth[0] + max(growth[1:])
 
 
 def stall(root):

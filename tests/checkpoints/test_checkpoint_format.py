@@ -95,7 +95,7 @@ def version_1_script(folder, steps):
 
 def test_the_version_1_checkpoint_opens_and_resumes(tmp_path):
     [row] = reading.inspect(VERSION_1)
-    assert (row["ok"], row["step"], row["digests"]) == (True, 4, {"model": "DIGEST"})
+    assert (row["ok"], row["step"], row["digests"]) == (True, 4, {"model": "340d51a786025218"})
     resumed = results(2, version_1_script, shutil.copytree(VERSION_1, tmp_path / "old"), None)[0]
     assert resumed == results(1, version_1_script, tmp_path / "new", None)[0]
 

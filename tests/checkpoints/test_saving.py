@@ -132,13 +132,21 @@ def test_with_no_whole_checkpoint_the_run_does_not_start_afresh(finished, tmp_pa
 
 @pytest.mark.parametrize("count", [1, 2])
 def test_a_write_that_fails_is_explained_and_harms_nothing(count, finished, tmp_path):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    def script():
+        try:
+            play(epochs, tmp_path, fill_the_disk)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
     def fill_the_disk(run):
         if run.steps == 3:
             # A limit on the size of files fails a write half-way, as a full disk does.
             run.save()
-            resource.setrlimit(resource.RLIMIT_FSIZE, (2500, 2500))
+            resource.setrlimit(resource.RLIMIT_FSIZE, (2500, limits[1]))
 
-    output = failure(count, play, epochs, tmp_path, fill_the_disk)
+    output = failure(count, script)
     assert f"Can't save a checkpoint in {tmp_path}: {os.strerror(errno.EFBIG)}" in output
     assert steps(tmp_path) == [3] and len(names(tmp_path)) == 1
     assert results(1, play, epochs, tmp_path) == [finished[1]]
