@@ -34,7 +34,7 @@ else:
         model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
     tokenizer.pad_token = tokenizer.eos_token
 model.to(run.device).train()
-model.gradient_checkpointing_enable()
+model.activation_checkpointing_enable()
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2 if options.tiny else 5e-5)
 
 

@@ -19,7 +19,7 @@ def gradient_error(out):
     sys.argv = ["", "--out", str(out), "--tiny", "--steps", "0"]
     script = runpy.run_path(str(EXAMPLES / FINETUNE[0]))
     run, model, train, loss = (script[name] for name in ("run", "model", "train", "loss"))
-    assert model.is_gradient_checkpointing
+    assert model.is_activation_checkpointing
     for module in model.modules():
         if isinstance(module, torch.nn.Dropout):
             module.p = 0.0

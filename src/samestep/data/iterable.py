@@ -59,7 +59,8 @@ class _Cursor:
             self._dataset.load_state_dict(copy.deepcopy(self.state))
         if callable(set_epoch := getattr(self._dataset, "set_epoch", None)):
             set_epoch(self._number)
-        return iter(self._dataset)
+        samples: Iterator[Any] = iter(self._dataset)
+        return samples
 
 
 # A dataset with a state has one position, which belongs to whoever opened it last. By its id:

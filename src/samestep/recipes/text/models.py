@@ -34,7 +34,7 @@ class Layer(nn.Module):
         """`context` is the memory followed by the block's `length` positions."""
 
         def heads(x: torch.Tensor) -> torch.Tensor:
-            return x.unflatten(-1, (-1, HEAD_WIDTH)).transpose(1, 2)
+            return torch.unflatten(x, -1, (-1, HEAD_WIDTH)).transpose(1, 2)
 
         past = context.shape[1] - length
         normed = self.norm(context)
