@@ -18,6 +18,8 @@ if TYPE_CHECKING:
         reduce_scatter,
     )
     from samestep.lanes.lane import lane
+    from samestep.launching.flags import add_launcher_flags
+    from samestep.launching.function import launch
     from samestep.metrics import Cat, Max, Mean, Min, Sum
     from samestep.run import Run
 
@@ -32,12 +34,14 @@ __all__ = [
     "Run",
     "SamestepError",
     "Sum",
+    "add_launcher_flags",
     "all_gather",
     "all_reduce",
     "all_to_all",
     "broadcast",
     "digest",
     "lane",
+    "launch",
     "nn",
     "reduce_scatter",
 ]
@@ -51,6 +55,8 @@ _HOMES = {
     "errors": ["SamestepError"],
     "lanes.collectives": ["all_gather", "all_reduce", "all_to_all", "broadcast", "reduce_scatter"],
     "lanes.lane": ["lane"],
+    "launching.flags": ["add_launcher_flags"],
+    "launching.function": ["launch"],
     "metrics": ["Cat", "Max", "Mean", "Min", "Sum"],
     "run": ["Run"],
 }
