@@ -1,13 +1,16 @@
 """samestep beside stock DDP, tuned DDP and the limit, on 2 processes of one thread.
 
-    python benchmarks/throughput.py [A B C D] [--rounds 5] [--json FILE]
+    python benchmarks/throughput.py [A B C D] [--rounds 5] [--json FILE] [--link RATE] [--cuda]
 
 Every measurement is a fresh pair of processes, and the contestants take turns. Each trains one
 pass to warm up and one that is timed. All see the same batches, and must reach the same loss.
+With --link (1gbit or unlimited; needs root) the two are on hosts made of network namespaces.
 """
 
 import argparse
+import contextlib
 import json
+import os
 import statistics
 import sys
 import time
@@ -22,12 +25,21 @@ from workloads import WORKLOADS, loss
 import samestep
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+import namespaces
 from processes import results
 
 
+def _processes():
+    return int(os.environ["WORLD_SIZE"])
+
+
+def _device():
+    return torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if os.environ["ON_CUDA"] else "cpu")
+
+
 def with_samestep(workload):
-    run = samestep.Run(lanes=2, threads=1)
-    model, data = workload.build()
+    run = samestep.Run(lanes=_processes(), threads=1, device=_device().type)
+    model, data = workload.build(run.device)
     optimizer = workload.optimizer(model.parameters())
     loader = run.loader(data, workload.batch_size)
     run.track(model=model, optimizer=optimizer, loader=loader)
@@ -41,13 +53,15 @@ def with_samestep(workload):
 
 def _join():
     torch.set_num_threads(1)
-    dist.init_process_group("gloo")
+    if _device().type == "cuda":
+        torch.cuda.set_device(_device())
+    dist.init_process_group("nccl" if _device().type == "cuda" else "gloo")
 
 
-def _halves(workload, data):
-    """This process's half of each batch, indexed at once."""
+def _shares(workload, data):
+    """This process's share of each batch, indexed at once."""
     for rows in torch.arange(len(data)).split(workload.batch_size):
-        yield data[rows.tensor_split(2)[dist.get_rank()]]
+        yield data[rows.tensor_split(_processes())[dist.get_rank()]]
 
 
 def _train(wrapped, optimizer, batches):
@@ -59,29 +73,29 @@ def _train(wrapped, optimizer, batches):
 
 def with_ddp(workload):
     _join()
-    model, data = workload.build()
+    model, data = workload.build(_device())
     wrapped, optimizer = DistributedDataParallel(model), workload.optimizer(model.parameters())
     sampler = DistributedSampler(data, shuffle=False)
-    loader = DataLoader(data, workload.batch_size // 2, sampler=sampler)
+    loader = DataLoader(data, workload.batch_size // _processes(), sampler=sampler)
     return model, data, lambda: _train(wrapped, optimizer, loader)
 
 
 def with_tuned_ddp(workload):
     _join()
-    model, data = workload.build()
+    model, data = workload.build(_device())
     wrapped = DistributedDataParallel(model, static_graph=True, gradient_as_bucket_view=True)
     optimizer = workload.optimizer(model.parameters(), fused=True)
-    return model, data, lambda: _train(wrapped, optimizer, _halves(workload, data))
+    return model, data, lambda: _train(wrapped, optimizer, _shares(workload, data))
 
 
 def limit(workload):
     """Forward and backward alone, on each process's share."""
     _join()
-    model, data = workload.build()
+    model, data = workload.build(_device())
     parameters = list(model.parameters())
 
     def one_pass():
-        for batch in _halves(workload, data):
+        for batch in _shares(workload, data):
             torch.autograd.grad(loss(model, batch), parameters)
 
     return model, data, one_pass
@@ -100,13 +114,23 @@ def _memory_mb(field):
     return next(int(line.split()[1]) for line in lines if line.startswith(field)) / 1024
 
 
-def measure(contestant, workload):
+def _settle():
+    if _device().type == "cuda":
+        torch.cuda.synchronize()
+    if _processes() > 1:
+        dist.barrier()
+
+
+def measure(contestant, workload, hosts):
+    if hosts:
+        namespaces.enter(hosts, (1, 1))
+    os.environ["GLOO_SOCKET_IFNAME"] = "wire" if hosts else "lo"
     model, data, one_pass = contestant(workload)
     one_pass()
-    dist.barrier()
+    _settle()
     began = time.perf_counter()
     one_pass()
-    dist.barrier()
+    _settle()
     rate = len(data) / (time.perf_counter() - began)
     peak = _memory_mb("VmHWM")
     with torch.no_grad():
@@ -116,15 +140,17 @@ def measure(contestant, workload):
     return rate, peak, final
 
 
-def compare(workload, rounds):
-    found = {name: [] for name in CONTESTANTS}
-    for _ in range(rounds):
-        for name, contestant in CONTESTANTS.items():
-            both = results(
-                2, measure, contestant, workload, environment={"GLOO_SOCKET_IFNAME": "lo"}
+def compare(workload, options, hosts):
+    processes = min(2, torch.cuda.device_count()) if options.cuda else 2
+    variables = {"ON_CUDA": "1" * options.cuda}
+    found = {name: [] for name in options.contestants}
+    for _ in range(options.rounds):
+        for name in found:
+            ours = results(
+                processes, measure, CONTESTANTS[name], workload, hosts, environment=variables
             )
-            found[name].append((both[0][0], max(each[1] for each in both), both[0][2]))
-    losses = [found[name][0][2] for name in CONTESTANTS if name != "limit"]
+            found[name].append((ours[0][0], max(each[1] for each in ours), ours[0][2]))
+    losses = [found[name][0][2] for name in found if name != "limit"]
     if max(losses) - min(losses) > 0.01 * max(losses):
         raise SystemExit(f"The contestants reached different losses: {losses}")
     return {
@@ -143,18 +169,25 @@ def main():
     parser.add_argument("names", nargs="*", default=list(WORKLOADS))
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--json", type=Path)
+    parser.add_argument("--link", metavar="RATE")
+    parser.add_argument("--cuda", action="store_true")
     options = parser.parse_args()
+    options.contestants = ["samestep", "tuned DDP"] if options.link else list(CONTESTANTS)
+    rate = None if options.link == "unlimited" else options.link
     report = {}
     for name in options.names:
-        report[name] = table = compare(WORKLOADS[name], options.rounds)
+        with namespaces.hosts(2, rate) if options.link else contextlib.nullcontext() as hosts:
+            report[name] = table = compare(WORKLOADS[name], options, hosts)
         print(f"{name}: {WORKLOADS[name].title}")
         for contestant, row in table.items():
             print(
                 f"  {contestant:<10} {row['samples_per_s']:>8,.0f} samples/s "
                 f"({row['range'][0]:,.0f} to {row['range'][1]:,.0f})  peak {row['peak_mb']:.0f} MB"
             )
-        ours, stock, tuned, most = (row["samples_per_s"] for row in table.values())
-        print(f"  {ours / max(stock, tuned):.2f}× the faster DDP, {ours / most:.0%} of the limit")
+        rates = {contestant: row["samples_per_s"] for contestant, row in table.items()}
+        ours, ddp = rates["samestep"], max(rates.get("DDP", 0), rates["tuned DDP"])
+        share = f", {ours / rates['limit']:.0%} of the limit" if "limit" in rates else ""
+        print(f"  {ours / ddp:.2f}× the faster DDP{share}", flush=True)
     if options.json:
         options.json.write_text(json.dumps(report, indent=2))
 

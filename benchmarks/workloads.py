@@ -24,7 +24,7 @@ class Transformer(nn.Module):
 
     def forward(self, tokens):
         x = self.embed(tokens) + self.positions
-        mask = nn.Transformer.generate_square_subsequent_mask(64)
+        mask = nn.Transformer.generate_square_subsequent_mask(64, device=x.device)
         for layer in self.layers:
             x = layer(x, mask, is_causal=True)
         return self.head(x)
@@ -68,17 +68,18 @@ class Workload:
     batch_size: int
     steps: int
 
-    def build(self):
+    def build(self, device="cpu"):
         """The same model and data for everyone."""
         torch.manual_seed(0)
-        return self.model(), self.data(self.batch_size * self.steps)
+        model, data = self.model(), self.data(self.batch_size * self.steps)
+        return model.to(device), TensorDataset(*(each.to(device) for each in data.tensors))
 
 
 WORKLOADS = {
-    "A": Workload("LeNet, SGD, batch 8", lenet, images, sgd, 8, 500),
-    "B": Workload("LeNet, SGD, batch 128", lenet, images, sgd, 128, 80),
-    "C": Workload("MLP 3072-2048-2048-10, AdamW, batch 128", mlp, images, adamw, 128, 16),
+    "A": Workload("LeNet, SGD, batch 8", lenet, images, sgd, 8, 250),
+    "B": Workload("LeNet, SGD, batch 128", lenet, images, sgd, 128, 60),
+    "C": Workload("MLP 3072-2048-2048-10, AdamW, batch 128", mlp, images, adamw, 128, 8),
     "D": Workload(
-        "transformer, 4 layers of 256, AdamW, batch 16", Transformer, tokens, adamw, 16, 12
+        "transformer, 4 layers of 256, AdamW, batch 16", Transformer, tokens, adamw, 16, 6
     ),
 }

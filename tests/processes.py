@@ -14,7 +14,7 @@ from pathlib import Path
 
 import cloudpickle
 
-from samestep.launch.rendezvous import LOOPBACK, OneHost
+from samestep.launching.rendezvous import LOOPBACK, OneHost
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(

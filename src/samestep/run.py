@@ -42,7 +42,8 @@ class Run:
         resume: A checkpoint to go on from, in place of the newest in `dir`.
         default_lanes: The lanes if neither the script, the launcher nor a checkpoint gives any.
         device: "auto", "cpu" or "cuda".
-        transport: "auto", "alone", "shared" or "network". All give the same bits.
+        transport: "auto", "alone", "shared" or "network", all with the same bits; or "backend".
+        deterministic: On a GPU, use only kernels that repeat their bits.
         precision: "bf16" or "fp16" runs `fn` under autocast; "fp16" also scales the loss.
         skip_nonfinite: Leave out a step whose loss or gradient is NaN or infinite, and don't raise.
             `state["skipped_steps"]` counts them.
@@ -66,6 +67,7 @@ class Run:
         precision: str = "fp32",
         skip_nonfinite: bool = False,
         timeout_s: float = 60.0,
+        deterministic: bool = True,
     ) -> None:
         folder = None if dir is None else Path(dir).expanduser().absolute()
         start = None if resume is None else Path(resume).expanduser().absolute()
@@ -74,14 +76,23 @@ class Run:
         session = Session(
             Asked(seed, lanes, threads, default_lanes, save_every, folder is not None),
             Options(
-                folder, start, keep, best, device, transport, precision, skip_nonfinite, timeout_s
+                folder,
+                start,
+                keep,
+                best,
+                device,
+                transport,
+                precision,
+                skip_nonfinite,
+                timeout_s,
+                deterministic,
             ),
         )
         self._session, self._closed = session, False
         self.rank, self.world_size = session.transport.rank, session.transport.size
         self.dir = session.folder
         self.is_main = self.rank == 0
-        self.device = session.hosting.device
+        self.device, self.devices = session.hosting.device, session.devices
         self.lanes, self.threads = session.settings.lanes, session.settings.threads
         self.transport = session.transport.name
         self._state = session.trainer.state

@@ -33,7 +33,9 @@ def seed_all(key: int, device: torch.device = CPU) -> None:
     # torch.manual_seed visits every backend, which costs more than a small model's update.
     torch.default_generator.manual_seed(key)
     if device is not CPU and device.type == "cuda":
-        torch.cuda.default_generators[device.index].manual_seed(key)
+        # A model may span several GPUs, whose numbers on this host must not affect their draws.
+        for offset, generator in enumerate(torch.cuda.default_generators[device.index :]):
+            generator.manual_seed(derive(key, offset))
     # torch's CPU generator and NumPy's are the same twister, and each takes 32 bits. They get
     # different halves of the key, or they would draw the same numbers.
     np.random.seed(key >> 32)

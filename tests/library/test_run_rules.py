@@ -99,11 +99,12 @@ def test_threads_never_follow_the_process_count_and_idle_cores_are_mentioned():
 def test_the_device_follows_the_local_rank():
     variables = {"RANK": "5", "WORLD_SIZE": "8", "LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "4"}
     place = placement.detect(variables)
-    assert devices.choose_device("auto", place, 8) == torch.device("cuda", 1)
-    assert devices.choose_device("cpu", place, 8).type == "cpu"
-    assert devices.choose_device("auto", place, 0).type == "cpu"
+    assert devices.choose_devices("auto", place, 4) == [torch.device("cuda", 1)]
+    assert [each.index for each in devices.choose_devices("auto", place, 8)] == [2, 3]
+    assert devices.choose_devices("cpu", place, 8)[0].type == "cpu"
+    assert devices.choose_devices("auto", place, 0)[0].type == "cpu"
     with pytest.raises(SamestepError, match="sees no GPU"):
-        devices.choose_device("cuda", place, 0)
+        devices.choose_devices("cuda", place, 0)
 
 
 def test_tracked_objects_start_as_the_main_process_built_them():

@@ -79,7 +79,7 @@ def test_messages_of_any_size_survive_a_slow_reader(count, name):
 def test_the_barrier_keeps_many_quick_meetings_apart(spin):
     def script():
         transport = connect("shared")
-        transport._barrier.spin = spin
+        transport.barrier.spin = spin
         for turn in range(200):
             notes = [each.note for each in transport.meet("turn", [turn, transport.rank])]
             assert notes == [[turn, rank] for rank in range(5)]

@@ -4,6 +4,8 @@ import argparse
 import os
 from collections.abc import Sequence
 
+from samestep.cli import hosts
+
 
 def whole(text: str, minimum: int = 1) -> int:
     if not text.isdecimal() or int(text) < minimum:
@@ -31,9 +33,8 @@ def add_flags(parser: argparse.ArgumentParser, default: int = 1) -> None:
         "--max-restarts",
         "--max_restarts",
         type=lambda text: whole(text, 0),
-        default=0,
         metavar="K",
-        help="start again from the last checkpoint after up to K crashes (default: 0)",
+        help="start again from the last checkpoint after up to K crashes (default: 0; elastic: 3)",
     )
     parser.add_argument(
         "--master-port",
@@ -41,13 +42,14 @@ def add_flags(parser: argparse.ArgumentParser, default: int = 1) -> None:
         type=lambda text: whole(text, 0),
         default=0,
         metavar="PORT",
-        help="where the processes meet (default: a free port)",
+        help="where the processes meet (default: a free port; 29500 for several hosts)",
     )
+    hosts.add_flags(parser)
 
 
 def must_launch(options: argparse.Namespace) -> bool:
     """For a command that is its own script: False inside the processes that it has launched."""
-    if options.processes == 1 and not options.max_restarts:
+    if options.processes == 1 and not options.max_restarts and options.nnodes == (1, 1):
         return False
     from samestep.cluster.placement import detect
 
@@ -56,7 +58,7 @@ def must_launch(options: argparse.Namespace) -> bool:
 
 
 def launch(options: argparse.Namespace, python_arguments: Sequence[str]) -> int:
-    from samestep.launch import agent
+    from samestep.launching import agent
 
     processes = options.processes
     if options.lanes:
@@ -64,6 +66,8 @@ def launch(options: argparse.Namespace, python_arguments: Sequence[str]) -> int:
     if processes == "auto":
         processes = agent.automatic_count(options.lanes)
         os.environ["SAMESTEP_AUTO"] = "1"
-    return agent.launch(
-        python_arguments, processes, port=options.master_port, max_restarts=options.max_restarts
-    )
+    elastic = options.nnodes[0] < options.nnodes[1]
+    if elastic:
+        os.environ["SAMESTEP_AUTO"] = "1"  # a host may join a run that has no lanes left for it
+    restarts = 3 * elastic if options.max_restarts is None else options.max_restarts
+    return agent.launch(python_arguments, processes, hosts.rendezvous(options), restarts)

@@ -8,6 +8,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from samestep.cluster import interface
 from samestep.cluster.placement import Placement
 from samestep.cluster.roll_call import roll_call
 from samestep.errors import SamestepError
@@ -25,15 +26,20 @@ class Group:
 
     def __init__(self, placement: Placement, device: torch.device, timeout_s: float) -> None:
         self.placement = placement
+        # Where the other processes reach this one; empty if that isn't known.
+        self.address = ""
         self._owns_default = not dist.is_initialized()
         limit = timedelta(seconds=WAIT_LIMIT_S)
         if self._owns_default:
-            if placement.one_host:
-                os.environ.setdefault("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))
-            store = _connect(placement)
+            server = _connect(placement)
+            store = dist.PrefixStore(roll_call(server, placement, timeout_s), server)
+            self.address = "127.0.0.1" if placement.one_host else _own_address(placement, store)
+            if name := interface.name_of(self.address):
+                os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+                os.environ.setdefault("NCCL_SOCKET_IFNAME", name)
             dist.init_process_group(
                 "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
-                store=dist.PrefixStore(roll_call(store, placement, timeout_s), store),
+                store=store,
                 rank=placement.rank,
                 world_size=placement.size,
                 timeout=limit,
@@ -45,6 +51,13 @@ class Group:
         if dist.is_initialized():
             dist.destroy_process_group(None if self._owns_default else self.gloo)
         del self.gloo
+
+
+def _own_address(placement: Placement, store: dist.Store) -> str:
+    """The master's name may mean loopback on its own host, so the last process says what it saw."""
+    if placement.rank == placement.size - 1:
+        store.set("master", socket.gethostbyname(placement.address))
+    return interface.own_address(store.get("master").decode()) or ""
 
 
 @functools.cache

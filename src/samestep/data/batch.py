@@ -26,7 +26,12 @@ class Hosting(NamedTuple):
     def place(self, part: Any) -> Any:
         if self.device.type == "cpu":
             return part
-        return map_leaves(lambda tensor: tensor.to(self.device, non_blocking=True), part)
+        return map_leaves(self._copy, part)
+
+    def _copy(self, tensor: torch.Tensor) -> torch.Tensor:
+        # Only a copy from pinned memory lets the host run ahead.
+        pinned = tensor.pin_memory() if tensor.is_cpu and not tensor.is_sparse else tensor
+        return pinned.to(self.device, non_blocking=True)
 
 
 class Batch:

@@ -75,6 +75,12 @@ class Caller:
             except Exception as error:
                 if "Expected more than 1 value per channel" in str(error):
                     raise _one_sample(index, batch.size) from error
+                if "does not have a deterministic implementation" in str(error):
+                    raise SamestepError(
+                        f"{str(error).split()[0]} has no deterministic kernel on this GPU. Use "
+                        "another operation, or give up equal bits with "
+                        "samestep.Run(..., deterministic=False)."
+                    ) from error
                 # For the report, which is written when the lane is long gone.
                 vars(error).update(samestep_lane=index, samestep_evaluating=not self.training)
                 raise

@@ -1,6 +1,7 @@
 """Reads what `fn` returned for one lane, and differentiates it."""
 
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -8,6 +9,7 @@ import torch
 from samestep.engine import reentrant
 from samestep.errors import SamestepError
 from samestep.gradients.accumulator import Gradients
+from samestep.gradients.early import EarlySender
 from samestep.lanes.lane import Running
 from samestep.metrics import Mean, count_of
 
@@ -50,6 +52,7 @@ def differentiate(
     parameters: list[torch.Tensor],
     running: Running,
     is_reentrant: Callable[[list[torch.Tensor]], bool],
+    early: EarlySender | None = None,
 ) -> Gradients | None:
     """The gradient of `weight` times the loss, plus what other lanes' losses send this way."""
     roots = list(running.tokens.values())
@@ -66,7 +69,8 @@ def differentiate(
             torch.autograd.backward(roots, seeds)
             gradients = [running.caught.pop(id(parameter), None) for parameter in parameters]
         else:
-            found = torch.autograd.grad(roots, inputs, seeds, allow_unused=True)
+            with early.watching() if early else nullcontext():
+                found = torch.autograd.grad(roots, inputs, seeds, allow_unused=True)
             gradients = [*found[: len(parameters)]]
             if any(each is None for each in gradients) and reentrant.is_in(roots):
                 raise SamestepError(

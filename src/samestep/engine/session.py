@@ -27,6 +27,7 @@ from samestep.engine.carry import Carry
 from samestep.engine.home import Folder
 from samestep.engine.keeper import Keeper, Policy
 from samestep.engine.precision import Precision
+from samestep.engine.storage import require_shared
 from samestep.engine.tracked import Tracked
 from samestep.engine.training import Trainer
 from samestep.errors import SamestepError, notice, require_count
@@ -49,6 +50,7 @@ class Options:
     precision: str
     skip_nonfinite: bool
     timeout_s: float
+    deterministic: bool
 
 
 class Session:
@@ -75,8 +77,9 @@ class Session:
     def _open(self, asked: settings.Asked, options: Options, stack: ExitStack) -> None:
         place = _without_surplus(placement.detect(), asked.lanes or asked.default_lanes)
         die_with_launcher()
-        device = devices.choose_device(options.device, place, torch.cuda.device_count())
-        devices.activate(device)
+        self.devices = devices.choose_devices(options.device, place, torch.cuda.device_count())
+        device = self.devices[0]
+        devices.activate(device, options.deterministic)
         group = Group(place, device, options.timeout_s) if place.size > 1 else None
         if group:
             stack.callback(group.close)
@@ -84,7 +87,7 @@ class Session:
         stack.callback(transport.close)
         watch = None
         if group:
-            watch = Watch(transport, place.address, lambda: self.steps, options.timeout_s)
+            watch = Watch(transport, group.address, lambda: self.steps, options.timeout_s)
             stack.push(lambda kind, error, trace: watch.close(error))
         asked.require_same(transport)
 
@@ -92,6 +95,8 @@ class Session:
         if home:
             stack.callback(home.close)
             home.open(options.resume, transport)
+            if not place.one_host:
+                require_shared(home.path, transport)
             log = Log(home.path / "logs", place.rank)
             stack.callback(log.close)
             if watch:
@@ -200,4 +205,4 @@ def _without_surplus(place: placement.Placement, lanes: int | None) -> placement
         return place
     if place.rank >= lanes:
         raise SystemExit(0)
-    return replace(place, size=lanes, local_size=lanes)
+    return replace(place, size=lanes, local_size=min(lanes, place.local_size))

@@ -17,6 +17,7 @@ from samestep.engine.trace import Trace
 from samestep.engine.tracked import Tracked, parameters_of
 from samestep.errors import SamestepError
 from samestep.gradients.accumulator import Gradients
+from samestep.gradients.early import EarlySender
 from samestep.gradients.total import Total, norm_of
 from samestep.lanes.lane import Running
 from samestep.transport import Message
@@ -58,7 +59,7 @@ class Summer:
         total = task.total
         sign = drift.sign(total.parameters, edited) if self._caller.transport.size > 1 else None
         total.local.begin()
-        messages = self._run(task, total.local.add, lambda: [total.note(), sign])
+        messages = self._run(task, total.local.add, lambda: [total.note(), sign], total.early)
 
         tally, weighted, count, has_graph, bad_lanes = metrics.Tally(), 0.0, 0.0, False, []
         for message in messages:
@@ -70,6 +71,11 @@ class Summer:
                     bad_lanes.append(lane)
                 if packed:
                     tally.add(packed, message.tensors)
+        scale = task.batch.size / count / self._precision.scale if count and not bad_lanes else 0.0
+        if scale and has_graph:
+            total.sum([message.note[1][0] for message in messages])
+        else:
+            total.drop()
         if count and not has_graph:
             raise SamestepError(
                 "The loss doesn't depend on any parameter that requires a gradient. Check for "
@@ -77,9 +83,6 @@ class Summer:
             )
         if sign and drift.is_possible([message.note[1][1] for message in messages]):
             self._tracked.require_equal(task.what)
-        scale = task.batch.size / count / self._precision.scale if count and not bad_lanes else 0.0
-        if scale:
-            total.sum([message.note[1][0] for message in messages])
         return Summed(weighted / count if count else math.nan, tally.result(), scale, bad_lanes)
 
     def lanes_with_bad_gradients(self, task: Task) -> dict[int, str]:
@@ -99,7 +102,11 @@ class Summer:
         return dict(sorted(tuple(pair) for message in messages for pair in message.note[1]))
 
     def _run(
-        self, task: Task, take: Callable[[int, Gradients | None], None], more: Callable[[], Any]
+        self,
+        task: Task,
+        take: Callable[[int, Gradients | None], None],
+        more: Callable[[], Any],
+        early: EarlySender | None = None,
     ) -> list[Message]:
         what, fn, batch, total, modules = task
         parameters, trace = total.parameters, self.trace
@@ -119,7 +126,9 @@ class Summer:
             # The true denominator is known only once all lanes have run. The batch's size stands
             # in for it, and is right unless a lane returns a Mean or None.
             weight = self._precision.scale * loss.count / batch.size
-            gradients = losses.differentiate(loss, weight, parameters, running, watch.is_reentrant)
+            gradients = losses.differentiate(
+                loss, weight, parameters, running, watch.is_reentrant, early
+            )
             value = 0.0 if loss.value is None else loss.value.item()
             if trace:
                 trace.lane(running, value, loss.count, parameters, gradients)

@@ -130,7 +130,7 @@ class Trainer:
                     "no tracked model, so it would be neither kept equal nor saved. Call "
                     "run.track(model=model, optimizer=optimizer) with every model that is trained."
                 )
-            if parameter.device != device:
+            if parameter.device.type != device.type:
                 raise SamestepError(
                     f"{names[id(parameter)]} is on {parameter.device}, but this process trains on "
                     f"{device}. Call model.to(run.device) before you make the optimizer."

@@ -25,6 +25,8 @@ class Accumulator:
         depth = (max(map(len, blocks)) - 1).bit_length()
         spare = [views(torch.zeros_like(rows[0])) for _ in range(depth - 1)]
         self._count = len(parameters)
+        self._device = rows[0].device
+        self._spans = any(each.device != self._device for each in parameters)
         self._hosted = range(blocks[0].start, blocks[-1].stop)
         self._homes = {
             lane: (block, stack)
@@ -39,7 +41,13 @@ class Accumulator:
         self._early: dict[int, Gradients | None] = {}
         # Parameters for which no hosted lane has had a dense gradient; None before any lane.
         self._unused: set[int] | None = None
+        self._placed: set[int] = set()
         self.sparse: list[tuple[int, torch.Tensor]] = []
+
+    def place(self, index: int, gradient: torch.Tensor) -> None:
+        """For a process with one lane: takes one gradient ahead of `add`."""
+        self._homes[self._next][1][0][index].copy_(gradient)
+        self._placed.add(index)
 
     def add(self, lane: int, gradients: Gradients | None) -> None:
         """Lanes may come in any order, as they do when they meet in collectives."""
@@ -83,7 +91,7 @@ class Accumulator:
                 absent.append(index)
                 if gradient is not None:
                     self.sparse.append((index, gradient))
-            else:
+            elif index not in self._placed:
                 targets.append(views[index])
-                sources.append(gradient)
+                sources.append(gradient.to(self._device) if self._spans else gradient)
         return targets, sources, absent

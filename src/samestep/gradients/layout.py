@@ -73,3 +73,12 @@ def deal(segments: Sequence[Segment], processes: int) -> tuple[list[list[Segment
         slices.append(range(start, mine[-1].stop if mine else start))
         start = slices[-1].stop
     return owned, slices
+
+
+def runs(segments: Sequence[Segment], items: Sequence[Item]) -> list[Segment]:
+    """The segments of each kind, joined into one."""
+    joined: dict[Hashable, Segment] = {}
+    for segment in segments:
+        kind = items[segment.pieces[0].parameter].kind
+        joined[kind] = joined.get(kind, segment)._replace(stop=segment.stop)
+    return list(joined.values())

@@ -8,9 +8,11 @@ from typing import Any
 import torch
 
 from samestep import partition
-from samestep.gradients import flat, layout
+from samestep.gradients import flat, layout, tree
 from samestep.gradients.accumulator import Accumulator
-from samestep.transport import Transport
+from samestep.gradients.early import EarlySender
+from samestep.transport import Route, Transport
+from samestep.transport.alone import Alone
 
 # On a CPU a segment stays in cache between its sum and its norm; on a GPU launches cost more.
 _SEGMENT_BYTES = {"cpu": 1 << 19, "cuda": 1 << 26}
@@ -30,28 +32,53 @@ class Total:
         self.parameters = parameters
         self.signature = signature(parameters)
         self.name = f"{zlib.crc32(repr([each[1:] for each in self.signature]).encode()):08x}"
-        self.transport = transport
+        self.device = device
         self.unused: set[int] = set()
         self.has_sparse = False
+        self._everyone = transport
+        blocks = [partition.share(lanes, transport.size, transport.rank)]
+        if transport.all_reduce:
+            # The backend leaves the whole sum with every process, so each works as if alone.
+            transport = Alone()
+        self.transport = transport
 
         items = [layout.Item(p.numel(), p.itemsize, p.dtype) for p in parameters]
         offsets, segments = layout.arrange(items, lanes, _SEGMENT_BYTES[device.type])
         owned, self._slices = layout.deal(segments, transport.size)
         self.pieces = [[piece for each in mine for piece in each.pieces] for mine in owned]
-        hosted = [partition.share(lanes, transport.size, rank) for rank in range(transport.size)]
-        blocks = [partition.blocks(each, lanes) for each in hosted]
-        self.channel = transport.channel(self._slices, [len(each) for each in blocks], device)
-        self.local = Accumulator(parameters, offsets, blocks[transport.rank], self.channel.rows)
-        self._merges = partition.merges([block for each in blocks for block in each])
+        self._plan = plan = tree.plan(lanes, transport.hosts, transport.rank)
+        route = Route([[range(s.start, s.stop) for s in mine] for mine in owned], plan.heads)
+        self.channel = channel = transport.channel(
+            self._slices, list(map(len, plan.blocks)), device, route
+        )
+        blocks = plan.blocks[transport.rank] if transport is self._everyone else blocks
+        self.local = Accumulator(parameters, offsets, blocks, channel.rows)
+        self.early = None
+        if channel.sends_early and sum(map(len, blocks)) == 1:
+            elsewhere = {owner: owned[owner] for owner in channel.carried}
+            self.early = EarlySender(parameters, elsewhere, self.local, channel)
 
-        def view(part: torch.Tensor, segment: layout.Segment) -> torch.Tensor:
-            start = self._slices[transport.rank].start
-            dtype = parameters[segment.pieces[0].parameter].dtype.to_real()
-            return part[segment.start - start : segment.stop - start].view(dtype)
+        def views(
+            parts: list[torch.Tensor], owner: int, runs: list[layout.Segment]
+        ) -> list[list[torch.Tensor]]:
+            """For each run of `owner`'s slice, its numbers in each of `parts`."""
+            start = self._slices[owner].start
+            dtypes = [parameters[run.pieces[0].parameter].dtype.to_real() for run in runs]
+            return [
+                [part[run.start - start : run.stop - start].view(dtype) for part in parts]
+                for run, dtype in zip(runs, dtypes, strict=True)
+            ]
 
-        mine = owned[transport.rank]
-        self._terms = [[view(part, each) for part in self.channel.inbox] for each in mine]
-        self._sums = [view(self.channel.results[transport.rank], each) for each in mine]
+        rank = transport.rank
+        self._terms = views(channel.inbox, rank, owned[rank])
+        self._sums = [each for (each,) in views([channel.results[rank]], rank, owned[rank])]
+        self._carried = [
+            terms
+            for owner, parts in channel.carried.items()
+            for terms in views(parts, owner, owned[owner])
+        ]
+        runs = layout.runs(segments, items) if self._everyone.all_reduce else []
+        self._reduced = [each for (each,) in views(channel.rows[:1], 0, runs)]
         self._squares: list[torch.Tensor] = []
         self.results = [
             [self._result(rank, piece) for piece in pieces]
@@ -70,15 +97,26 @@ class Total:
         """Sums this process's slice, given every process's note."""
         self.unused = set(notes[0][0]).intersection(*(note[0] for note in notes[1:]))
         self.has_sparse = any(note[1] for note in notes)
+        for terms in self._carried:
+            for left, right in self._plan.host_merges:
+                terms[left].add_(terms[right])
         self.channel.collect()
+        if all_reduce := self._everyone.all_reduce:
+            for run in self._reduced:
+                all_reduce(run)
+        merges = self._plan.merges
         self._squares = []
         for terms, total in zip(self._terms, self._sums, strict=True):
-            for left, right in self._merges[:-1]:
+            for left, right in merges[:-1]:
                 terms[left].add_(terms[right])
-            if self._merges:
-                torch.add(terms[0], terms[self._merges[-1][1]], out=total)
+            if merges:
+                torch.add(terms[0], terms[merges[-1][1]], out=total)
             wide = total if total.itemsize >= 4 else total.float()
             self._squares.append(torch.dot(wide, wide))
+
+    def drop(self) -> None:
+        """Every process calls this in place of `sum`, since some may have begun to send."""
+        self.channel.collect()
 
     def norm(self) -> float:
         """Every process calls this after `sum`. It leaves out sparse gradients."""
@@ -117,7 +155,7 @@ class Total:
         mine = [(index, gradient.coalesce()) for index, gradient in self.local.sparse]
         tensors = [part for _, each in mine for part in (each.indices(), each.values())]
         found: dict[int, tuple[list[torch.Tensor], list[torch.Tensor]]] = {}
-        for message in self.transport.meet("sparse gradients", [i for i, _ in mine], tensors):
+        for message in self._everyone.meet("sparse gradients", [i for i, _ in mine], tensors):
             for position, index in enumerate(message.note):
                 device = self.parameters[index].device
                 indices, values = found.setdefault(index, ([], []))
@@ -140,4 +178,8 @@ def norm_of(gradients: Sequence[torch.Tensor | None]) -> float:
     wide = [each if each.itemsize >= 4 else each.float() for each in dense]
     if not wide:
         return 0.0
-    return math.hypot(*torch.stack([each.double() for each in torch._foreach_norm(wide)]).tolist())
+    return math.hypot(
+        *torch.stack(
+            [each.to(wide[0].device, torch.double) for each in torch._foreach_norm(wide)]
+        ).tolist()
+    )

@@ -57,6 +57,7 @@ class Updater:
                 and len(unique) == sum(map(len, groups))
                 and all(map(flat.is_dense, unique))
                 and not flat.overlap(unique)
+                and {each.device for each in unique} == {self.total.device}
             )
         for parameter in self.total.parameters:
             if parameter.grad is not None:

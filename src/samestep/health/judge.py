@@ -93,8 +93,8 @@ class Judge:
             return report if now - self._failed_at >= patience else None
         if frozen := self._frozen(now, self._timeout_s):
             return (
-                f"{self._describe(frozen, now)}, so the run ends.\nCheck that host and its network, "
-                "then run the same command again. To wait longer, pass timeout_s to samestep.Run."
+                f"{self._describe(frozen, now)}, so the run ends.\nCheck that host and its "
+                "network, then run the same command again. To wait longer, pass timeout_s to Run."
             )
         return None
 

@@ -36,7 +36,7 @@ class Watch:
     """Every process makes one. It takes over `sys.excepthook`, so that only the hub speaks."""
 
     def __init__(
-        self, transport: Transport, master: str, steps: Callable[[], int], timeout_s: float
+        self, transport: Transport, address: str, steps: Callable[[], int], timeout_s: float
     ) -> None:
         self._transport, self._steps = transport, steps
         self._log: Log | None = None
@@ -46,7 +46,7 @@ class Watch:
         self._sending = threading.Lock()
         if isinstance(earlier := getattr(sys.excepthook, "__self__", None), Watch):
             earlier.close(None)  # its run ended in an exception that the script has caught
-        settings, listener = _agree(transport, master)
+        settings, listener = _agree(transport, address)
         ours, theirs = socket.socketpair()
         self._link = Link(ours)
         passed = [theirs, listener] if listener else [theirs]
@@ -149,29 +149,18 @@ def _leave_at_once() -> None:
     os._exit(statuses.FAILED)
 
 
-def _agree(transport: Transport, master: str) -> tuple[dict[str, Any], socket.socket | None]:
+def _agree(transport: Transport, address: str) -> tuple[dict[str, Any], socket.socket | None]:
     """Opens the hub's port on process 0, and tells every process where it is."""
     network = os.path.realpath("/proc/self/ns/net").rpartition("/")[2]
     places = [m.note for m in transport.meet("Run()", [socket.gethostname(), network])]
     listener, note = None, None
     if transport.rank == 0:
         one_host = all(place == places[0] for place in places)
-        listener = socket.create_server(
-            ("127.0.0.1" if one_host else _own_address(master), 0), backlog=1024
-        )
+        listener = socket.create_server(("127.0.0.1" if one_host else address, 0), backlog=1024)
         note = {"hub": list(listener.getsockname()), "token": secrets.token_hex(16)}
     settings = dict(transport.meet("Run()", note)[0].note)
     if settings["hub"][0] == "0.0.0.0":
-        settings["hub"] = [master or places[0][0], settings["hub"][1]]
+        settings["hub"] = [os.environ.get("MASTER_ADDR") or places[0][0], settings["hub"][1]]
     settings["hosts"] = [place[0] for place in places]
     settings["first_on_host"] = places.index(places[transport.rank]) == transport.rank
     return settings, listener
-
-
-def _own_address(master: str) -> str:
-    """The address by which this host reaches the master. Connecting a UDP socket sends nothing."""
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-        probe.connect((master or socket.gethostname(), 1))
-        address: str = probe.getsockname()[0]
-    # Debian maps a host's own name to loopback, where the other hosts can't reach it.
-    return "" if address.startswith("127.") else address

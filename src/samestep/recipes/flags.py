@@ -30,4 +30,4 @@ def add_common(parser: argparse.ArgumentParser, recipe: str) -> None:
     add("--resume", metavar="PATH", help="start from this checkpoint or .pth file")
     add("--threads", type=positive, help="for each process; it changes the bits (default: 1)")
     add("--device", choices=["auto", "cpu", "cuda"], default="auto")
-    add("--transport", choices=["auto", "shared", "network"], default="auto")
+    add("--transport", choices=["auto", "shared", "network", "backend"], default="auto")

@@ -6,12 +6,12 @@ from samestep.cluster.group import Group
 from samestep.errors import SamestepError, notice
 from samestep.transport import shared
 from samestep.transport.alone import Alone
-from samestep.transport.base import END, Channel, Message, Transport
+from samestep.transport.base import END, Channel, Message, Route, Transport
 from samestep.transport.network import Network
 
-__all__ = ["END", "Channel", "Message", "Transport", "connect"]
+__all__ = ["END", "Channel", "Message", "Route", "Transport", "connect"]
 
-CHOICES = ("auto", "alone", "shared", "network")
+CHOICES = ("auto", "alone", "shared", "network", "backend")
 
 
 def connect(wanted: str, group: Group | None, device: torch.device) -> Transport:
@@ -25,13 +25,23 @@ def connect(wanted: str, group: Group | None, device: torch.device) -> Transport
         raise SamestepError(
             f"transport='alone' needs one process, and there are {network.size}. Use 'auto'."
         )
-    if wanted == "network":
+    if wanted == "backend":
+        network.use_backend_sums()
+        if network.rank == 0:
+            notice("transport='backend' gives up equal bits: its sums depend on the process count.")
+    if wanted in ("network", "backend") or (wanted == "auto" and device.type != "cpu"):
         return network
-    made = shared.over(network) if device.type == "cpu" else "it serves CPU runs only"
-    if not isinstance(made, str):
+    hosts = shared.find_hosts(network)
+    if wanted == "shared" and (len(hosts) > 1 or device.type != "cpu"):
+        raise SamestepError("Shared memory serves CPU processes of one host. Use transport='auto'.")
+    made = shared.over(network, next(host for host in hosts if network.rank in host))
+    if isinstance(made, str):
+        if wanted == "shared":
+            raise SamestepError(f"Shared memory can't be used ({made}). Use transport='auto'.")
+        if network.rank == 0:
+            notice(f"shared memory can't be used ({made}); using the network, with the same bits.")
+    elif made and len(hosts) == 1:
         return made
-    if wanted == "shared":
-        raise SamestepError(f"Shared memory can't be used ({made}). Use transport='auto'.")
-    if network.rank == 0 and device.type == "cpu" and group.placement.one_host:
-        notice(f"shared memory can't be used ({made}); using the network, with the same bits.")
+    elif len(hosts) < network.size:
+        network.share_memory(hosts, made)
     return network

@@ -52,7 +52,7 @@ class Arena:
         return mmap.mmap(self._descriptor, size, offset=offset)
 
 
-def free_with(owner: object, region: mmap.mmap) -> None:
+def free_together(owner: object, region: mmap.mmap) -> None:
     """Gives the region's pages back, for all processes, once `owner` is garbage."""
     pid = os.getpid()
 

@@ -1,7 +1,7 @@
 """The interface of a transport. It moves bytes and never adds, so it can't change a result."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +20,15 @@ class Message(NamedTuple):
     tensors: Sequence[torch.Tensor]
 
 
+class Route(NamedTuple):
+    """How rows cross the network."""
+
+    # For each process, the parts in which its slice is sent.
+    buckets: list[list[range]]
+    # For each host, which of its processes' rows are sent.
+    heads: list[list[int]]
+
+
 class Channel:
     """Buffers for summing rows of bytes, of which each process owns one slice.
 
@@ -34,9 +43,15 @@ class Channel:
         self.rows = rows
         self.inbox = inbox
         self.results = results
+        # For each process elsewhere that this one sends to: its slice of all this host's rows.
+        self.carried: dict[int, list[torch.Tensor]] = {}
+        self.sends_early = False
+
+    def send(self, owner: int, bucket: int) -> None:
+        """With `sends_early`, starts on one bucket before `collect`."""
 
     def collect(self) -> None:
-        """Makes `inbox` hold this process's slice of every process's rows, in order."""
+        """Makes `inbox` hold this process's slice of this host's rows and the others' heads."""
 
     def publish(self) -> None:
         """Makes each process's result visible to all."""
@@ -52,6 +67,10 @@ class Transport(ABC):
         self.rank = rank
         self.size = size
         self.meetings = 0
+        # The runs of processes that share memory.
+        self.hosts = [range(each, each + 1) for each in range(size)]
+        # Set where the user has asked for the backend's own sum, and given up equal bits.
+        self.all_reduce: Callable[[torch.Tensor], None] | None = None
 
     def meet(
         self, topic: str, note: Any = None, tensors: Sequence[torch.Tensor] = ()
@@ -73,7 +92,9 @@ class Transport(ABC):
     def _exchange(self, message: Message) -> list[Message]: ...
 
     @abstractmethod
-    def channel(self, slices: list[range], rows: list[int], device: torch.device) -> Channel:
+    def channel(
+        self, slices: list[range], rows: list[int], device: torch.device, route: Route | None = None
+    ) -> Channel:
         """Every process calls this. Process `r` owns the bytes `slices[r]` and has `rows[r]` rows.
 
         The buffers start as zeros.

@@ -1,20 +1,22 @@
-"""The transport over torch.distributed.
+"""The transport over torch.distributed, with shared memory within each host where there is some.
 
 It uses only send and receive, because the sums of gloo and NCCL depend on the process count.
 """
 
+import struct
+
 import torch
-import torch.distributed as dist
 
 from samestep.cluster.group import Group
-from samestep.errors import PeerError
 from samestep.transport import wire
-from samestep.transport.base import Channel, Message, Transport, cut
+from samestep.transport.base import Channel, Message, Route, Transport
+from samestep.transport.exchange import Exchange
+from samestep.transport.peers import Peers, Transfer
+from samestep.transport.shared import Shared
 
-# Most messages fit in this many bytes, and so take one round trip and not two.
-_FIRST_BYTES = 1024
-
-Transfers = list[tuple[int, torch.Tensor]]
+# A message up to this size takes one trip in each round, and a longer one two.
+_FIRST_BYTES = 512
+_LENGTH = struct.Struct("<Q")
 
 
 class Network(Transport):
@@ -22,86 +24,69 @@ class Network(Transport):
 
     def __init__(self, group: Group) -> None:
         super().__init__(group.placement.rank, group.placement.size)
-        self._group = group
-        self.peers = [rank for rank in range(self.size) if rank != self.rank]
+        self.peers = Peers(group)
+        self._local: Shared | None = None
+
+    def share_memory(self, hosts: list[range], local: Shared | None) -> None:
+        self.hosts, self._local, self.name = hosts, local, "shared+network"
+
+    def use_backend_sums(self) -> None:
+        self.all_reduce, self.name = self.peers.all_reduce, "backend"
 
     def _exchange(self, message: Message) -> list[Message]:
+        """Bruck's all-gather: in round k a process passes all that it has to the one 2**k back."""
+        if self._local:
+            self._local.barrier.wait()  # orders the shared rows, which the network doesn't promise
         parcel = wire.Parcel(message)
-        mine = bytearray(max(parcel.size, _FIRST_BYTES))
-        parcel.write(mine)
-        theirs = {peer: bytearray(_FIRST_BYTES) for peer in self.peers}
-        self._transfer_bytes(mine, theirs, slice(_FIRST_BYTES))
-        for peer, first in theirs.items():
-            theirs[peer] = bytearray(max(wire.size_of(first), _FIRST_BYTES))
-            theirs[peer][:_FIRST_BYTES] = first
-        self._transfer_bytes(mine, theirs, slice(_FIRST_BYTES, None))
-        return [wire.read(theirs[r]) if r in theirs else message for r in range(self.size)]
+        held = [bytearray(parcel.size)]
+        parcel.write(held[0])
+        while len(held) < self.size:
+            held += self._swap(held[: self.size - len(held)], len(held))
+        messages = [message, *map(wire.read, held[1:])]
+        return messages[-self.rank :] + messages[: -self.rank]
 
-    def _transfer_bytes(self, mine: bytearray, theirs: dict[int, bytearray], part: slice) -> None:
-        def view(buffer: bytearray) -> torch.Tensor:
-            return torch.frombuffer(buffer, dtype=torch.uint8)[part]
+    def _swap(self, parcels: list[bytearray], distance: int) -> list[bytearray]:
+        target, source = (self.rank - distance) % self.size, (self.rank + distance) % self.size
+        first = _FIRST_BYTES * len(parcels)
+        size = _LENGTH.size + sum(map(len, parcels))
+        mine = bytearray().join([_LENGTH.pack(size), *parcels, bytes(max(0, first - size))])
+        theirs = bytearray(first)
 
-        sent = view(mine)
-        self.transfer(
-            [(peer, sent) for peer in theirs], [(peer, view(each)) for peer, each in theirs.items()]
-        )
+        def swap(part: slice) -> None:
+            sent, received = (torch.frombuffer(b, dtype=torch.uint8)[part] for b in (mine, theirs))
+            self.peers.transfer([Transfer(target, sent)], [Transfer(source, received)])
 
-    def transfer(self, sends: Transfers, receives: Transfers) -> None:
-        """Sends and receives at once. Between two processes, tensors match up in order."""
-        sends = [each for each in sends if each[1].numel()]
-        receives = [each for each in receives if each[1].numel()]
-        if any(tensor.is_cuda for _, tensor in sends + receives):
-            batch = [dist.P2POp(dist.irecv, tensor, peer) for peer, tensor in receives]
-            batch += [dist.P2POp(dist.isend, tensor, peer) for peer, tensor in sends]
-            for work in dist.batch_isend_irecv(batch):
-                work.wait()
-            return
-        gloo = self._group.gloo
-        pending = []
-        try:
-            for peer, tensor in receives:
-                pending.append((peer, gloo.recv([tensor], peer, 0)))
-            for peer, tensor in sends:
-                pending.append((peer, gloo.send([tensor], peer, 0)))
-            for peer, work in pending:  # noqa: B007
-                work.wait()
-        except RuntimeError as error:
-            raise PeerError(
-                f"The connection to process {peer} was lost. See its output."
-            ) from error
+        swap(slice(first))
+        theirs = theirs + bytes(max(0, _LENGTH.unpack_from(theirs)[0] - first))
+        if len(mine) > first or len(theirs) > first:
+            swap(slice(first, None))
+        arrived, start = [], _LENGTH.size
+        for _ in parcels:
+            stop = start + wire.size_of(theirs[start : start + 64])
+            arrived.append(theirs[start:stop])
+            start = stop
+        return arrived
 
-    def channel(self, slices: list[range], rows: list[int], device: torch.device) -> Channel:
+    def channel(
+        self, slices: list[range], rows: list[int], device: torch.device, route: Route | None = None
+    ) -> Channel:
         if device.type == "cuda":
             # NCCL's first call must come from every process, also one that owns no bytes.
-            dist.all_reduce(torch.zeros(1, device=device))
-        return _NetworkChannel(self, slices, rows, device)
-
-
-class _NetworkChannel(Channel):
-    def __init__(
-        self, network: Network, slices: list[range], rows: list[int], device: torch.device
-    ) -> None:
-        def zeros(size: int, count: int) -> list[torch.Tensor]:
-            return [torch.zeros(size, dtype=torch.uint8, device=device) for _ in range(count)]
-
-        own = slices[network.rank]
-        mine = zeros(slices[-1].stop, rows[network.rank])
-        received = {peer: zeros(len(own), rows[peer]) for peer in network.peers}
-        inbox = [
-            part
-            for rank in range(network.size)
-            for part in (received[rank] if rank in received else [cut(row, own) for row in mine])
+            self.peers.all_reduce(torch.zeros(1, device=device))
+        counts = [sum(rows[host.start : host.stop]) for host in self.hosts]
+        route = route or Route([[each] for each in slices], [list(range(n)) for n in counts])
+        count = next(n for n, host in zip(counts, self.hosts, strict=True) if self.rank in host)
+        if self._local:
+            table, free_with = self._local.table(count, slices[-1].stop)
+            barrier = self._local.barrier.wait
+            channel = Exchange(self.peers, self.hosts, table, barrier, slices, rows, route)
+            free_with(channel)
+            return channel
+        table = [
+            torch.zeros(slices[-1].stop, dtype=torch.uint8, device=device) for _ in range(count)
         ]
-        super().__init__(mine, inbox, [cut(mine[0], part) for part in slices])
-        self._network = network
-        self._sends = [(peer, cut(row, slices[peer])) for peer in network.peers for row in mine]
-        self._receives = [(peer, part) for peer, parts in received.items() for part in parts]
+        return Exchange(self.peers, self.hosts, table, lambda: None, slices, rows, route)
 
-    def collect(self) -> None:
-        self._network.transfer(self._sends, self._receives)
-
-    def publish(self) -> None:
-        peers, own = self._network.peers, self.results[self._network.rank]
-        self._network.transfer(
-            [(peer, own) for peer in peers], [(peer, self.results[peer]) for peer in peers]
-        )
+    def close(self) -> None:
+        if self._local:
+            self._local.close()

@@ -2,6 +2,9 @@
 
 import mmap
 import os
+import socket
+from collections.abc import Callable
+from itertools import groupby
 from pathlib import Path
 
 import torch
@@ -10,9 +13,9 @@ from samestep.cluster.devices import usable_cores
 from samestep.cluster.group import WAIT_LIMIT_S
 from samestep.errors import PeerError, SamestepError
 from samestep.transport import wire
-from samestep.transport.arena import REGION_BYTES, Arena, free_with
+from samestep.transport.arena import REGION_BYTES, Arena, free_together
 from samestep.transport.barrier import Barrier
-from samestep.transport.base import Channel, Message, Transport, cut
+from samestep.transport.base import Channel, Message, Route, Transport, cut
 
 
 class _Slot:
@@ -34,19 +37,21 @@ class Shared(Transport):
 
     name = "shared"
 
-    def __init__(self, arena: Arena, rank: int, pids: list[int]) -> None:
+    def __init__(self, arena: Arena, rank: int, pids: list[int], first_rank: int = 0) -> None:
         super().__init__(rank, len(pids))
+        self._first_rank = first_rank
+        self.hosts = [range(self.size)]
         self._arena = arena
         self._pids = pids
         self._left = arena.map(arena.reserve(self.size), self.size)
         size = Barrier.bytes_for(self.size)
-        self._barrier = Barrier(arena.map(arena.reserve(size), size), rank, self.size, self._check)
+        self.barrier = Barrier(arena.map(arena.reserve(size), size), rank, self.size, self._check)
         # Meetings use two sets of slots in turn, so a quick process can write its next message
         # while a slow one still reads the last.
         self._slots, self._other_slots = ([_Slot(arena) for _ in pids] for _ in range(2))
 
     def allow_spinning(self, threads: int) -> None:
-        self._barrier.spin = self.size * threads <= usable_cores()
+        self.barrier.spin = self.size * threads <= usable_cores()
 
     def _exchange(self, message: Message) -> list[Message]:
         slots = self._slots
@@ -54,18 +59,26 @@ class Shared(Transport):
         parcel = wire.Parcel(message)
         mine = slots[self.rank]
         parcel.write(mine.holding(parcel.size))
-        self._barrier.wait()
+        self.barrier.wait()
         return [
             message if slot is mine else wire.read(slot.holding(wire.size_of(slot.memory)))
             for slot in slots
         ]
 
-    def channel(self, slices: list[range], rows: list[int], device: torch.device) -> Channel:
-        row_bytes = slices[-1].stop
-        size = max(row_bytes * sum(rows), 1)
+    def table(
+        self, rows: int, row_bytes: int
+    ) -> tuple[list[torch.Tensor], Callable[[object], None]]:
+        """Rows that all processes see, and a function that ties their life to an object's."""
+        size = max(row_bytes * rows, 1)
         memory = self._arena.map(self._arena.reserve(size), size)
-        table = torch.frombuffer(memory, dtype=torch.uint8)
-        every = [table[i * row_bytes : (i + 1) * row_bytes] for i in range(sum(rows))]
+        flat = torch.frombuffer(memory, dtype=torch.uint8)
+        every = [flat[i * row_bytes : (i + 1) * row_bytes] for i in range(rows)]
+        return every, lambda owner: free_together(owner, memory)
+
+    def channel(
+        self, slices: list[range], rows: list[int], device: torch.device, route: Route | None = None
+    ) -> Channel:
+        every, free_with = self.table(sum(rows), slices[-1].stop)
         first = [sum(rows[:rank]) for rank in range(self.size)]
         channel = _SharedChannel(
             every[first[self.rank] : first[self.rank] + rows[self.rank]],
@@ -74,8 +87,8 @@ class Shared(Transport):
             # two processes touch no further pages for it.
             [cut(every[first[rank - 1]], part) for rank, part in enumerate(slices)],
         )
-        channel.barrier = self._barrier
-        free_with(channel, memory)
+        channel.barrier = self.barrier
+        free_with(channel)
         return channel
 
     def close(self) -> None:
@@ -85,7 +98,9 @@ class Shared(Transport):
         for rank, pid in enumerate(self._pids):
             # A process that has passed the last barrier may leave before a slower one is through.
             if (self._left[rank] or not _is_running(pid)) and waited_s > 0.5:
-                raise PeerError(f"Process {rank} ended while the others still needed it.")
+                raise PeerError(
+                    f"Process {self._first_rank + rank} ended while the others still needed it."
+                )
         if waited_s > WAIT_LIMIT_S:
             raise SamestepError(f"Process {self.rank} waited {waited_s:.0f} s for the others.")
 
@@ -108,19 +123,34 @@ def _is_running(pid: int) -> bool:
     return status.rpartition(b")")[2].split()[0] not in (b"Z", b"X")
 
 
-def over(network: Transport) -> Shared | str:
-    """Every process calls this, and all get the transport or all get the reason for having none."""
-    made: Shared | str = ""
+def find_hosts(network: Transport) -> list[range]:
+    """Every process calls this, and gets the runs of consecutive processes on one host."""
+    namespace = os.path.realpath("/proc/self/ns/net").rpartition("/")[2]
+    mine = f"{socket.gethostname()} {namespace} {os.environ.get('GROUP_RANK')}"
+    hosts, start = [], 0
+    for _, members in groupby(message.note for message in network.meet("Run()", mine)):
+        hosts.append(range(start, start := start + len(list(members))))
+    return hosts
+
+
+def over(network: Transport, host: range) -> Shared | str | None:
+    """Every process calls this with its host. If one host has no shared memory, all get the reason.
+
+    A process that is alone on its host needs none.
+    """
+    made: Shared | str | None = None
     arena = None
-    if network.rank == 0:
+    if network.rank == host.start and len(host) > 1:
         try:
             arena = Arena.create()
         except OSError as error:
             made = str(error)
-    notes = [m.note for m in network.meet("Run()", [os.getpid(), arena and arena.address])]
-    if notes[0][1]:
+    messages = network.meet("Run()", [os.getpid(), arena and arena.address])
+    pids, addresses = zip(*(messages[rank].note for rank in host), strict=True)
+    if addresses[0]:
         try:
-            made = Shared(arena or Arena.attach(notes[0][1]), network.rank, [n[0] for n in notes])
+            arena = arena or Arena.attach(addresses[0])
+            made = Shared(arena, network.rank - host.start, list(pids), host.start)
         except OSError as error:
             made = str(error)
     reasons = network.meet("Run()", made if isinstance(made, str) else "")

@@ -4,7 +4,6 @@ import contextlib
 import logging
 import os
 import signal
-import socket
 import sys
 import tempfile
 import time
@@ -20,7 +19,7 @@ from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalEx
 from samestep import statuses
 from samestep.cluster.devices import usable_cores
 from samestep.errors import notice
-from samestep.launch.rendezvous import OneHost
+from samestep.launching.rendezvous import Rendezvous
 
 _FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 # How long the others get to end by themselves after one process has.
@@ -28,6 +27,7 @@ _GRACE_S = 2.0
 _GRACE_AFTER_STOP_S = 30.0
 # How long the watchers get to report a killed process, if it had come as far as having one.
 _REPORT_S = 0.6
+_ASK_EVERY_S = 0.5
 
 
 class _Agent(LocalElasticAgent):
@@ -43,6 +43,7 @@ class _Agent(LocalElasticAgent):
             path.unlink()
         pids: dict[int, Any] = super()._start_workers(worker_group)
         self.exits, self._deadline = {}, float("inf")
+        self._regrouping, self._asked_at = False, time.monotonic()
         for number in _FORWARDED:
             signal.signal(number, self._forward)
         return pids
@@ -62,6 +63,7 @@ class _Agent(LocalElasticAgent):
     def _monitor_workers(self, worker_group: Any) -> RunResult:
         while len(self.exits) < len(self._processes()) and time.monotonic() < self._deadline:
             time.sleep(0.01)
+            self._regroup_if_asked(worker_group.spec.rdzv_handler)
             for rank, process in self._processes().items():
                 if rank not in self.exits and (status := _peek(process)) is not None:
                     self.exits[rank] = status
@@ -75,12 +77,28 @@ class _Agent(LocalElasticAgent):
                 with contextlib.suppress(ProcessLookupError, PermissionError):
                     os.killpg(process.pid, signal.SIGKILL)
             process.wait()
-        if self.status == statuses.STOPPED:
+        for number in _FORWARDED:
+            signal.signal(number, signal.default_int_handler)  # until there are processes again
+        asked = self._regrouping or worker_group.spec.rdzv_handler.num_nodes_waiting()
+        if self.status and asked and not self.signals_seen:
+            self._remaining_restarts += 1  # for another host's sake, so it doesn't count
+        elif self.status == statuses.STOPPED:
             self._remaining_restarts = 0
         elif self.status and not self.signals_seen:
             self._explain()
         result: RunResult = super()._monitor_workers(worker_group)
         return result
+
+    def _regroup_if_asked(self, hosts: Rendezvous) -> None:
+        """When a host joins or restarts, the processes here save and stop, to start again."""
+        if self._regrouping or time.monotonic() - self._asked_at < _ASK_EVERY_S:
+            return
+        self._asked_at = time.monotonic()
+        if hosts.num_nodes_waiting():
+            self._regrouping = True
+            self._deadline = min(self._deadline, time.monotonic() + _GRACE_AFTER_STOP_S)
+            for process in self._processes().values():
+                process.send_signal(signal.SIGTERM)
 
     def _explain(self) -> None:
         reported, deadline = self.notes / "reported", time.monotonic() + _REPORT_S
@@ -123,20 +141,20 @@ def automatic_count(lanes: int | None) -> int:
     return min(count, lanes or count)
 
 
-def launch(
-    arguments: Sequence[str], processes: int, *, port: int = 0, max_restarts: int = 0
-) -> int:
+def launch(arguments: Sequence[str], processes: int, hosts: Rendezvous, max_restarts: int) -> int:
     """Runs `python ARGUMENTS` in `processes` processes, and returns the run's exit status."""
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
     for name in logging.root.manager.loggerDict:
         if name.startswith("torch.distributed.elastic"):
             logging.getLogger(name).setLevel(logging.CRITICAL)
     os.environ["SAMESTEP_LAUNCHER"] = str(os.getpid())
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))
+    # For scripts that make their own process group.
+    if hosts.interface:
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", hosts.interface)
     spec = WorkerSpec(
         role="samestep",
         local_world_size=processes,
-        rdzv_handler=OneHost(port),
+        rdzv_handler=hosts,
         entrypoint=sys.executable,
         # torchelastic fills in ${local_rank}, and reads $$ as $.
         args=("-u", *(argument.replace("$", "$$") for argument in arguments)),
@@ -144,7 +162,7 @@ def launch(
         monitor_interval=0.001,
     )
     with tempfile.TemporaryDirectory(prefix="samestep-") as folder:
-        agent = _Agent(spec, logs_specs=DefaultLogsSpecs(log_dir=folder))
+        agent = _Agent(spec, logs_specs=DefaultLogsSpecs(log_dir=folder), exit_barrier_timeout=30)
         agent.notes = Path(tempfile.mkdtemp(dir=folder))
         os.environ["SAMESTEP_ENDED"] = str(agent.notes)
         os.environ["SAMESTEP_REPORTED"] = str(agent.notes / "reported")
@@ -152,4 +170,6 @@ def launch(
             agent.run()
         except SignalException as error:  # while the processes were being started
             return 128 + int(error.sigval)
+        if agent.status:
+            hosts.give_up()
         return agent.status

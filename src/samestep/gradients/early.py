@@ -1,0 +1,51 @@
+"""Sends each segment as soon as its gradients exist, while the backward pass goes on."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+
+import torch
+
+from samestep.gradients.accumulator import Accumulator
+from samestep.gradients.layout import Segment
+from samestep.transport import Channel
+
+
+class EarlySender:
+    """For a process with one lane, whose gradients are final as autograd produces them."""
+
+    def __init__(
+        self,
+        parameters: list[torch.Tensor],
+        owned: dict[int, list[Segment]],
+        local: Accumulator,
+        channel: Channel,
+    ) -> None:
+        self._parameters, self._local, self._channel = parameters, local, channel
+        self._pieces: dict[tuple[int, int], int] = {}
+        self._buckets: dict[int, list[tuple[int, int]]] = {}
+        for owner, segments in owned.items():
+            for number, segment in enumerate(segments):
+                self._pieces[owner, number] = len(segment.pieces)
+                for piece in segment.pieces:
+                    self._buckets.setdefault(piece.parameter, []).append((owner, number))
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        missing = dict(self._pieces)
+
+        def arrived(index: int, gradient: torch.Tensor | None) -> None:
+            if gradient is not None and not gradient.is_sparse:
+                self._local.place(index, gradient)
+                for bucket in self._buckets[index]:
+                    missing[bucket] -= 1
+                    if not missing[bucket]:
+                        self._channel.send(*bucket)
+
+        # Registered in each step, so that they run after any hook of the user's.
+        hooks = [self._parameters[i].register_hook(partial(arrived, i)) for i in self._buckets]
+        try:
+            yield
+        finally:
+            for hook in hooks:
+                hook.remove()

@@ -1,0 +1,152 @@
+"""torchelastic's rendezvous for several hosts, whose number may change.
+
+torch's own elastic rendezvous keeps its state in the store as a pickle, which every host loads.
+This one keeps counters and JSON. The host that serves the store closes each round, and is host 0.
+"""
+
+import json
+import secrets
+import socket
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
+
+import torch.distributed as dist
+from torch.distributed.elastic.rendezvous import RendezvousInfo, RendezvousStoreInfo
+
+from samestep.cluster.interface import name_of, own_address
+from samestep.errors import SamestepError, notice
+from samestep.launching.rendezvous import Rendezvous
+
+
+@dataclass(frozen=True)
+class Cluster:
+    address: str
+    port: int
+    fewest: int
+    most: int
+    node_rank: int | None
+    run_id: str
+    join_timeout_s: float
+    # How long a round that has enough hosts waits for more.
+    last_call_s: float
+
+
+class ManyHosts(Rendezvous):
+    def __init__(self, cluster: Cluster) -> None:
+        super().__init__(cluster.run_id)
+        self._cluster, self._name = cluster, secrets.token_hex(8)
+        self._round, self._members = 0, [self._name]
+        address = own_address(cluster.address)
+        if address and (not address.startswith("127.") or cluster.address.startswith("127.")):
+            self.interface = name_of(address)
+        listener = _listen(cluster)
+        self._serves = listener is not None
+        try:
+            self._server = dist.TCPStore(
+                cluster.address,
+                cluster.port,
+                is_master=self._serves,
+                timeout=timedelta(seconds=cluster.join_timeout_s),
+                wait_for_workers=False,
+                master_listen_fd=listener.detach() if listener else None,
+            )
+        except RuntimeError:
+            raise SamestepError(
+                f"Can't reach {cluster.address}:{cluster.port}. Start the same command on that "
+                "host, and check that the port is open."
+            ) from None
+        self._store = dist.PrefixStore(f"hosts/{cluster.run_id}", self._server)
+
+    def next_rendezvous(self) -> RendezvousInfo:
+        try:
+            while True:
+                self._round = self._store.add("round", 0) + 1
+                number = self._store.add(f"{self._round}/count", 1)
+                rank = -1 if self._serves else self._cluster.node_rank or self._cluster.most
+                self._store.set(f"{self._round}/{number}", json.dumps([rank, self._name]))
+                self._members = self._close_round() if self._serves else self._await_round()
+                if self._name in self._members:
+                    break
+        except RuntimeError as error:
+            if isinstance(error, SamestepError):
+                raise
+            raise SamestepError(
+                f"The launcher on {self._cluster.address} has gone, so the run has ended there."
+            ) from None
+        return RendezvousInfo(
+            dist.PrefixStore(f"{self._round}/agents", self._store),
+            self._members.index(self._name),
+            len(self._members),
+            RendezvousStoreInfo(self._cluster.address, self._cluster.port),
+        )
+
+    def _joined(self, number: int) -> list[str]:
+        """The hosts that wait in round `number`, in the order of their ranks."""
+        keys = [f"{number}/{i + 1}" for i in range(self._store.add(f"{number}/count", 0))]
+        return [name for _, name in sorted(json.loads(self._store.get(key)) for key in keys)]
+
+    def _close_round(self) -> list[str]:
+        cluster = self._cluster
+        self._wait(lambda: len(self._joined(self._round)) >= cluster.fewest)
+        deadline = time.monotonic() + cluster.last_call_s
+        while len(self._joined(self._round)) < cluster.most and time.monotonic() < deadline:
+            time.sleep(0.05)
+        self._store.add("round", 1)
+        members = self._joined(self._round)[: cluster.most]
+        self._store.set(f"{self._round}/members", json.dumps(members))
+        if cluster.fewest < cluster.most:
+            notice(f"starting on {len(members)} host(s).")
+        return members
+
+    def _await_round(self) -> list[str]:
+        self._wait(lambda: self._store.check([f"{self._round}/members"]))
+        members: list[str] = json.loads(self._store.get(f"{self._round}/members"))
+        return members
+
+    def _wait(self, ready: Callable[[], bool]) -> None:
+        deadline = time.monotonic() + self._cluster.join_timeout_s
+        while not ready():
+            if self._store.check(["closed"]):
+                raise SamestepError("Another host has given up on this run. See its output.")
+            if time.monotonic() > deadline:
+                raise SamestepError(
+                    f"After {self._cluster.join_timeout_s:.0f} s the run has not taken this host "
+                    f"in; {len(self._joined(self._round))} wait, and --nnodes asks for at least "
+                    f"{self._cluster.fewest}. Start the same command on each host."
+                )
+            time.sleep(0.05)
+
+    def num_nodes_waiting(self) -> int:
+        """Hosts for whose sake the run should regroup: its own, and newcomers if there is room."""
+        try:
+            waiting = self._joined(self._round + 1)
+        except RuntimeError:
+            return 0  # the store's host has gone, which the processes find out by themselves
+        has_room = len(self._members) < self._cluster.most
+        return sum(has_room or name in self._members for name in waiting)
+
+    def give_up(self) -> None:
+        if self._cluster.fewest == self._cluster.most and not self._serves:
+            try:
+                self._store.set("closed", "")
+            except RuntimeError:
+                return  # there is nobody left to tell
+
+
+def _listen(cluster: Cluster) -> socket.socket | None:
+    """The store's socket, if this is the first launcher on the master's host."""
+    if cluster.node_rank:
+        return None
+    try:
+        address = socket.gethostbyname(cluster.address)
+        # Debian gives a host's own name a loopback address, which the others don't use.
+        is_alias = address.startswith("127.") and cluster.address not in (address, "localhost")
+        if cluster.node_rank == 0 and own_address(address) != address:
+            is_alias = True  # the address leads here through a translation
+        return socket.create_server(("" if is_alias else address, cluster.port), backlog=4096)
+    except OSError as error:
+        if cluster.node_rank is None and not isinstance(error, socket.gaierror):
+            return None
+        raise SamestepError(f"Can't listen on {cluster.address}:{cluster.port}: {error}.") from None

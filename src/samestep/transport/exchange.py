@@ -1,0 +1,86 @@
+"""The network's channel. A host's processes share their rows, and send each byte to a host once."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from samestep.transport.base import Channel, Route, cut
+from samestep.transport.peers import Peers, Transfer
+
+
+class Exchange(Channel):
+    """`table` holds the rows of all processes of this host, and `barrier` waits for those.
+
+    For each process elsewhere, one process here is the *carrier*: it sends the host's part of that
+    process's slice, and receives its result.
+    """
+
+    def __init__(
+        self,
+        peers: Peers,
+        hosts: list[range],
+        table: list[torch.Tensor],
+        barrier: Callable[[], None],
+        slices: list[range],
+        rows: list[int],
+        route: Route,
+    ) -> None:
+        rank = peers.rank
+        here = next(index for index, host in enumerate(hosts) if rank in host)
+        local, own = hosts[here], slices[rank]
+        first = sum(rows[local.start : rank])
+        super().__init__(table[first : first + rows[rank]], [], [cut(table[0], s) for s in slices])
+        self._peers, self._barrier = peers, barrier
+        self.sends_early = len(local) == 1 and table[0].is_cpu
+
+        def carrier(host: range, owner: int) -> int:
+            return host[owner % len(host)]
+
+        carried = [o for o in range(len(slices)) if o not in local and carrier(local, o) == rank]
+        self.carried = {owner: [cut(row, slices[owner]) for row in table] for owner in carried}
+        self._sends = {
+            (owner, number): [
+                Transfer(owner, cut(table[head], bucket), 1 + number) for head in route.heads[here]
+            ]
+            for owner in carried
+            for number, bucket in enumerate(route.buckets[owner])
+        }
+        self._receives: list[Transfer] = []
+        for host, heads in zip(hosts, route.heads, strict=True):
+            if host == local:
+                self.inbox += [cut(row, own) for row in table]
+                continue
+            parts = [torch.zeros_like(cut(table[0], own)) for _ in heads]
+            self.inbox += parts
+            self._receives += [
+                Transfer(carrier(host, rank), part[b.start - own.start : b.stop - own.start], 1 + n)
+                for n, b in enumerate(route.buckets[rank])
+                for part in parts
+            ]
+        others = (host for host in hosts if host != local)
+        self._outgoing = [Transfer(carrier(host, rank), self.results[rank]) for host in others]
+        self._incoming = [Transfer(owner, self.results[owner]) for owner in carried]
+        self._unsent: dict[tuple[int, int], list[Transfer]] | None = None
+        self._pending: list[Any] = []
+
+    def send(self, owner: int, bucket: int) -> None:
+        if self._unsent is None:
+            self._unsent = dict(self._sends)
+            self._pending = self._peers.start([], self._receives)
+        self._pending += self._peers.start(self._unsent.pop((owner, bucket)), [])
+
+    def collect(self) -> None:
+        unsent, receives = self._unsent, []
+        if unsent is None:
+            unsent, receives = self._sends, self._receives
+        sends = [transfer for transfers in unsent.values() for transfer in transfers]
+        pending, self._pending, self._unsent = self._pending, [], None
+        self._peers.wait(pending + self._peers.start(sends, receives))
+
+    def publish(self) -> None:
+        self._peers.transfer(self._outgoing, self._incoming)
+        self._barrier()
+
+    def release(self) -> None:
+        self._barrier()
