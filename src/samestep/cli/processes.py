@@ -58,6 +58,9 @@ def must_launch(options: argparse.Namespace) -> bool:
 
 
 def launch(options: argparse.Namespace, python_arguments: Sequence[str]) -> int:
+    if options.nnodes != (1, 1):
+        # Or torch warns of each connection from an address that has no name. It reads this once.
+        os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     from samestep.launching import agent
 
     processes = options.processes

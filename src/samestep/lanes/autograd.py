@@ -50,7 +50,9 @@ def _perform(
         return [(result, grads, rows, details) for result in results]
 
     sent = _row_major(tensor.detach() if tensor.requires_grad else tensor)
-    request = Request(running.lane.index, call.name, call.members, grad, operation.detail, sent)
+    request = Request(
+        running.lane.index, call.name, tuple(call.members), grad, operation.detail, sent
+    )
     result, grads, rows, details = running.exchange(request, combine, call.site)
     if _NEEDED not in grads:
         return None if grads == {_ABSENT} else result

@@ -23,7 +23,7 @@ class Request(NamedTuple):
 
     lane: int
     call: str
-    members: list[int]
+    members: tuple[int, ...]
     grad: int
     detail: Any
     tensor: torch.Tensor

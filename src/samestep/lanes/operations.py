@@ -115,7 +115,7 @@ class SumTo(Operation):
 
 class AllToAll(Operation):
     def __init__(self, sizes: list[int]) -> None:
-        self.detail = sizes
+        self.detail = tuple(sizes)
 
     def combine(
         self, tensors: list[torch.Tensor], details: list[Any], positions: list[int]

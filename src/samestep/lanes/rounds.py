@@ -14,7 +14,7 @@ import torch
 from samestep import sites
 from samestep.errors import SamestepError, numbered
 from samestep.lanes.lane import Request, Running
-from samestep.transport import Message, Transport
+from samestep.transport import Message, Repeated, Transport
 
 _SAME_CALLS = (
     "Every lane of a group must make the same calls in the same order. Under an autograd.grad in "
@@ -32,7 +32,7 @@ class Rounds:
         """One round. It returns the lanes that now have their result."""
         # Processes host consecutive lanes, so this puts every group's requests in lane order.
         mine = sorted(each.request for each in waiting if each.request)
-        note = [[request[:-1] for request in mine], None]
+        note = Repeated((tuple([request[:-1] for request in mine]), None))
         messages = self._transport.meet(self._topic, note, [request.tensor for request in mine])
         here = {each.lane.index: each for each in waiting}
         served = []

@@ -6,10 +6,10 @@ from samestep.cluster.group import Group
 from samestep.errors import SamestepError, notice
 from samestep.transport import shared
 from samestep.transport.alone import Alone
-from samestep.transport.base import END, Channel, Message, Route, Transport
+from samestep.transport.base import END, Channel, Message, Repeated, Route, Transport
 from samestep.transport.network import Network
 
-__all__ = ["END", "Channel", "Message", "Route", "Transport", "connect"]
+__all__ = ["END", "Channel", "Message", "Repeated", "Route", "Transport", "connect"]
 
 CHOICES = ("auto", "alone", "shared", "network", "backend")
 

@@ -12,6 +12,10 @@ from samestep.errors import SamestepError, numbered
 END = "the end of the script"
 
 
+class Repeated(tuple[Any, ...]):
+    """A note of nested tuples that comes again and again. Its readers must not change it."""
+
+
 class Message(NamedTuple):
     """What one process brings to a meeting: JSON data, and tensors."""
 

@@ -25,10 +25,12 @@ class _Slot:
         self._arena = arena
         self._offset = arena.reserve(REGION_BYTES)
         self.memory = arena.map(self._offset, 1 << 16)
+        self.views: wire.Views = {}
 
     def holding(self, size: int) -> mmap.mmap:
         if size > len(self.memory):
             self.memory = self._arena.map(self._offset, 1 << size.bit_length())
+            self.views.clear()
         return self.memory
 
 
@@ -58,10 +60,12 @@ class Shared(Transport):
         self._slots, self._other_slots = self._other_slots, slots
         parcel = wire.Parcel(message)
         mine = slots[self.rank]
-        parcel.write(mine.holding(parcel.size))
+        parcel.write(mine.holding(parcel.size), mine.views)
         self.barrier.wait()
         return [
-            message if slot is mine else wire.read(slot.holding(wire.size_of(slot.memory)))
+            message
+            if slot is mine
+            else wire.read(slot.holding(wire.size_of(slot.memory)), slot.views)
             for slot in slots
         ]
 

@@ -1,6 +1,7 @@
-"""A message as bytes: three lengths, two pieces of JSON, then each tensor at a multiple of 64.
+"""A message as bytes: lengths, topic, note, a listing, then each tensor at a multiple of 64.
 
-Nothing is pickled. The second piece lists the tensors, and is cached, since steps repeat it.
+The note and the listing of the tensors are JSON, and nothing is pickled. Steps repeat the same
+collectives, so what is derived from those is cached.
 """
 
 import functools
@@ -12,11 +13,13 @@ from typing import NamedTuple
 
 import torch
 
-from samestep.transport.base import Message
+from samestep.transport.base import Message, Repeated
 
 Buffer = mmap.mmap | bytearray
+# The views of one buffer, by where its tensors start and by their listing.
+Views = dict[tuple[int, bytes], list[torch.Tensor]]
 
-_LENGTHS = struct.Struct("<QQQ")
+_LENGTHS = struct.Struct("<QQQQ?")
 _DTYPES = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 _decode = json.JSONDecoder().raw_decode
@@ -50,22 +53,34 @@ def _listing(*tensors: tuple[torch.dtype, torch.Size]) -> bytes:
     return _encode([(str(dtype), shape) for dtype, shape in tensors]).encode()
 
 
+@functools.lru_cache(maxsize=1024)
+def _repeated_text(note: Repeated) -> bytes:
+    return _encode(note).encode()
+
+
+@functools.lru_cache(maxsize=1024)
+def _repeated_note(text: bytes) -> object:
+    return json.loads(text)
+
+
 class Parcel:
     """A message that is ready to be written into `size` bytes."""
 
     def __init__(self, message: Message) -> None:
         topic, note, self._tensors = message
-        text = _encode((topic, note)).encode()
-        listing = _listing(*[(tensor.dtype, tensor.shape) for tensor in self._tensors])
-        self._places, tensor_bytes = _places(listing)
-        self._start = aligned(_LENGTHS.size + len(text) + len(listing))
-        self.size = self._start + tensor_bytes
-        self._head = _LENGTHS.pack(self.size, len(text), len(listing)) + text + listing
+        repeated = type(note) is Repeated
+        name = topic.encode(errors="surrogatepass")
+        text = _repeated_text(note) if repeated else _encode(note).encode()
+        self._listing = listing = _listing(*[(each.dtype, each.shape) for each in self._tensors])
+        body = name + text + listing
+        self._start = aligned(_LENGTHS.size + len(body))
+        self.size = self._start + _places(listing)[1]
+        self._head = _LENGTHS.pack(self.size, len(name), len(text), len(listing), repeated) + body
 
-    def write(self, buffer: Buffer) -> None:
+    def write(self, buffer: Buffer, known: Views | None = None) -> None:
         buffer[: len(self._head)] = self._head
-        for tensor, place in zip(self._tensors, self._places, strict=True):
-            view = _view(buffer, self._start, place)
+        views = _views(buffer, self._start, self._listing, known)
+        for tensor, view in zip(self._tensors, views, strict=True):
             view.copy_(tensor.detach() if tensor.requires_grad else tensor)
 
 
@@ -75,14 +90,27 @@ def size_of(buffer: Buffer) -> int:
     return size
 
 
-def read(buffer: Buffer) -> Message:
+def read(buffer: Buffer, known: Views | None = None) -> Message:
     """The message in `buffer`. Its tensors are views."""
-    _, text_bytes, listing_bytes = _LENGTHS.unpack_from(buffer)
-    middle = _LENGTHS.size + text_bytes
-    topic, note = _decode(buffer[_LENGTHS.size : middle].decode())[0]
-    places, _ = _places(bytes(buffer[middle : middle + listing_bytes]))
-    start = aligned(middle + listing_bytes)
-    return Message(topic, note, [_view(buffer, start, place) for place in places])
+    _, name, text, listing, repeated = _LENGTHS.unpack_from(buffer)
+    stop = _LENGTHS.size + name + text + listing
+    body = bytes(buffer[_LENGTHS.size : stop])
+    data = body[name : name + text]
+    note = _repeated_note(data) if repeated else _decode(data.decode())[0]
+    tensors = _views(buffer, aligned(stop), body[name + text :], known)
+    return Message(body[:name].decode(errors="surrogatepass"), note, tensors)
+
+
+def _views(buffer: Buffer, start: int, listing: bytes, known: Views | None) -> list[torch.Tensor]:
+    views = known.get((start, listing)) if known else None
+    if views is None:
+        views = [_view(buffer, start, place) for place in _places(listing)[0]]
+        # A view that is made in inference mode can't be written outside it.
+        if known is not None and not torch.is_inference_mode_enabled():
+            if len(known) >= 256:
+                known.clear()
+            known[start, listing] = views
+    return views
 
 
 def _view(buffer: Buffer, start: int, place: _Place) -> torch.Tensor:
