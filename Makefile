@@ -1,13 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench launchers
 
 .venv/installed: requirements.txt pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -r requirements.txt
 	$(BIN)/pip install --quiet --no-deps --editable .
 	touch $@
+
+.venv/launchers-installed: .venv/installed requirements-launchers.txt
+	$(BIN)/pip install --quiet -r requirements.txt -r requirements-launchers.txt
+	touch $@
+
+launchers: .venv/launchers-installed
 
 demo: .venv/installed
 	rm -rf runs/demo

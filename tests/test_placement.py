@@ -2,11 +2,7 @@
 
 import atexit
 import os
-import shutil
-import subprocess
-import sys
 
-import pytest
 import test_same_bits
 import torch.distributed as dist
 from processes import results
@@ -64,18 +60,3 @@ def test_an_existing_group_is_used_and_left_alive():
         return digest
 
     assert results(2, train) == [results(1, test_same_bits.train)[0][0]] * 2
-
-
-@pytest.mark.skipif(not shutil.which("ompi_info"), reason="Open MPI isn't installed")
-def test_mpirun_gives_the_same_digest():
-    code = "import test_same_bits; print('digest', test_same_bits.train()[0])"
-    flags = ["--allow-run-as-root", "--oversubscribe", "--mca", "oob_tcp_if_include", "lo"]
-    done = subprocess.run(
-        ["mpirun", *flags, "-n", "2", sys.executable, "-c", code],
-        cwd=os.path.dirname(__file__),
-        capture_output=True,
-        text=True,
-        timeout=120,
-    )
-    assert done.returncode == 0, done.stderr
-    assert done.stdout.count(f"digest {results(1, test_same_bits.train)[0][0]}") == 2

@@ -1,10 +1,12 @@
 """The files that carry a call to the launched processes, and its result back."""
 
 import linecache
+import marshal
 import pickle
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from types import CodeType
 from typing import IO, Any
 
 import cloudpickle
@@ -63,6 +65,9 @@ class _CallPickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.classes: list[type] = []
 
     def reducer_override(self, value: object) -> Any:
+        if isinstance(value, CodeType):
+            # cloudpickle would drop the file's name, which a report needs.
+            return marshal.loads, (marshal.dumps(value),)
         reduced = super().reducer_override(value)
         if isinstance(value, type) and reduced is not NotImplemented:
             self.classes.append(value)
