@@ -10,20 +10,18 @@ Site = tuple[str, int]
 
 _OURS = os.path.dirname(__file__) + os.sep
 _RECIPES = _OURS + "recipes"
-_LIBRARIES = (
-    _OURS,
-    os.path.dirname(torch.__file__) + os.sep,
-    os.path.dirname(os.__file__) + os.sep + "contextlib",
-    "<",
-)
+_LIBRARIES = (_OURS, os.path.dirname(torch.__file__) + os.sep, "<")
+_PYTHON = os.path.dirname(os.__file__) + os.sep
 
 
 def is_users(filename: str) -> bool:
-    return not filename.startswith(_LIBRARIES) or filename.startswith((_RECIPES, "<st", "<ipy"))
+    if filename.startswith(_LIBRARIES):
+        return filename.startswith((_RECIPES, "<st", "<ipy"))
+    return not filename.startswith(_PYTHON) or "-packages" in filename
 
 
 def find(frame: FrameType | None = None) -> Site | None:
-    """The innermost line, from `frame` or the caller outwards, that isn't samestep's or torch's."""
+    """The innermost line, from `frame` or the caller outwards, that isn't a library's."""
     frame = frame or sys._getframe(1)
     while frame and not is_users(frame.f_code.co_filename):
         frame = frame.f_back

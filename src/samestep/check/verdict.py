@@ -120,7 +120,7 @@ def _compare_with_one_lane(script: Script, alone: Trial) -> None:
         {name: value / count for name, value in load_file(path).items()}
         for path, count in zip(paths, counts, strict=True)
     )
-    gap = sum(float(((ours.get(n, 0) - theirs.get(n, 0)) ** 2).sum()) for n in ours | theirs)  # type: ignore[union-attr]
+    gap = sum(float(((ours.get(n, 0) - theirs.get(n, 0)) ** 2).sum()) for n in ours | theirs)
     size = sum(float((value**2).sum()) for value in theirs.values())
     distance = math.sqrt(gap / size) if size else 0.0
     _say(f"one lane on the whole batch: the first gradient differs by {distance:.1e} (relative)")

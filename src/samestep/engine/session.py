@@ -87,7 +87,7 @@ class Session:
         stack.callback(transport.close)
         watch = None
         if group:
-            watch = Watch(transport, group.address, lambda: self.steps, options.timeout_s)
+            watch = Watch(transport, group.address, options.timeout_s)
             stack.push(lambda kind, error, trace: watch.close(error))
         asked.require_same(transport)
 
@@ -124,16 +124,15 @@ class Session:
             stack.callback(self.keeper.close)
             self.trainer.on_new_optimizer = self._mention_if_untracked
             self.trainer.state = self.keeper.state
+        if watch:
+            watch.count(self.clock.steps)
+            self.trainer.on_step = watch.count
         if self._orders:
             self._record(self._orders)
         if self.precision.scales or "loss scale" in saved.get("objects", ()):
             self.track({"loss scale": self.precision})
         if place.rank == 0 and asked.threads is None:
             settings.mention_idle_cores(chosen, place.local_size, device)
-
-    @property
-    def steps(self) -> int:
-        return self.clock.steps if hasattr(self, "clock") else 0
 
     def _record(self, orders: dict[str, Any]) -> None:
         def leave() -> None:

@@ -59,7 +59,11 @@ class Summer:
         total = task.total
         sign = drift.sign(total.parameters, edited) if self._caller.transport.size > 1 else None
         total.local.begin()
-        messages = self._run(task, total.local.add, lambda: [total.note(), sign], total.early)
+        try:
+            messages = self._run(task, total.local.add, lambda: [total.note(), sign], total.early)
+        except BaseException:
+            total.channel.abandon()
+            raise
 
         tally, weighted, count, has_graph, bad_lanes = metrics.Tally(), 0.0, 0.0, False, []
         for message in messages:

@@ -67,6 +67,7 @@ class Trainer:
         # Two, for a loop that freezes one model while it trains another.
         self._backward_totals: list[Total] = []
         self._versions: weakref.WeakKeyDictionary[Total, int] = weakref.WeakKeyDictionary()
+        self.on_step: Callable[[int], None] = lambda steps: None
         self.on_trace_over: Callable[[], None] = lambda: None
         self.on_new_optimizer: Callable[[Optimizer], None] = lambda optimizer: None
 
@@ -156,6 +157,7 @@ class Trainer:
             self.state["skipped_steps"] = self.state.get("skipped_steps", 0) + 1
         self._caller.settle(succeeded=not summed.bad_lanes)
         self._clock.trained(mark_trained(task.batch, self._clock.iterations))
+        self.on_step(self._clock.steps)
         return Result(summed.loss, summed.metrics, norm, nonfinite or not summed.scale)
 
     def _refuse_nonfinite(self, task: Task, lanes: list[int]) -> NoReturn:

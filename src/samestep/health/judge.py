@@ -32,7 +32,7 @@ class _Process:
 
     @property
     def where(self) -> str:
-        return f"after step {self.step}, at {self.site}"
+        return f"had done {self.step} step(s), and was last seen at {self.site}"
 
 
 class Judge:
@@ -50,12 +50,13 @@ class Judge:
 
     def hear(self, rank: int, news: dict[str, Any], now: float) -> None:
         process, kind = self._processes[rank], news["kind"]
+        process.step = news.get("step", process.step)
         if kind == "status":
             if not news["waiting"] or news["meetings"] != process.meetings:
                 process.waiting_since = None
             if news["waiting"] and process.waiting_since is None:
                 process.waiting_since = now
-            process.step, process.site = news["step"], news["site"]
+            process.site = news["site"]
             process.meetings, process.spoke_at = news["meetings"], now
         elif kind == "pulse":
             process.stopped = news["stopped"]
@@ -82,8 +83,7 @@ class Judge:
         else:
             how = f"was killed by {signal.Signals(-status).name}"
             advice = _ADVICE.get(-status, "Native code crashed, or the signal came from outside.")
-        seen = f"It was last seen {process.where}."
-        return f"process {rank} on {process.host} {how}.\n{seen}\n{advice}"
+        return f"process {rank} on {process.host} {how}.\nIt {process.where}.\n{advice}"
 
     def verdict(self, now: float) -> str | None:
         """The report with which the run must end, if it must."""
@@ -93,7 +93,7 @@ class Judge:
             return report if now - self._failed_at >= patience else None
         if frozen := self._frozen(now, self._timeout_s):
             return (
-                f"{self._describe(frozen, now)}, so the run ends.\nCheck that host and its "
+                f"{self._describe(frozen, now)}.\nThe run ends. Check that host and its "
                 "network, then run the same command again. To wait longer, pass timeout_s to Run."
             )
         return None
@@ -146,5 +146,5 @@ class Judge:
         )
         return (
             f"{numbered('process', frozen[:8])} on {first.host}: {state} for "
-            f"{now - first.alive_at:.0f} s, last seen {first.where}"
+            f"{now - first.alive_at:.0f} s. It {first.where}"
         )

@@ -9,14 +9,21 @@ _MOST_LINES = 36
 
 
 def describe(error: BaseException, rank: int, steps: int) -> str:
-    frames = traceback.extract_tb(error.__traceback__)
+    trace = error.__traceback__
+    # An exception that is still on its way up has only the inner part of its traceback.
+    outer = (
+        traceback.extract_stack(trace.tb_frame.f_back) if trace and trace.tb_frame.f_back else []
+    )
+    frames = [*outer, *traceback.extract_tb(trace)]
     users = [frame for frame in frames if sites.is_users(frame.filename)]
     site = sites.describe((users[-1].filename, users[-1].lineno or 0) if users else None)
     lane = getattr(error, "samestep_lane", None)
     who = f"process {rank}" + ("" if lane is None else f" (lane {lane})")
-    when = f"after step {steps}" if lane is None else f"in step {steps + 1}"
+    when = f"after step {steps}" if steps else "before the first step"
     if getattr(error, "samestep_evaluating", False):
-        when = f"in the evaluation after step {steps}"
+        when = f"in the evaluation {when}"
+    elif lane is not None:
+        when = f"in step {steps + 1}"
     if isinstance(error, KeyboardInterrupt):
         return f"interrupted {when}, with process {rank} at {site}."
     if isinstance(error, SystemExit):
@@ -26,7 +33,8 @@ def describe(error: BaseException, rank: int, steps: int) -> str:
     if isinstance(error, SamestepError):
         # Most of these are raised by every process alike, and their text names the guilty one.
         whose = f" in {who}" if lane is not None or isinstance(error, PeerError) else ""
-        return _shortened(f"the run failed{whose} {when}, at {site}:\n{error}".splitlines())
+        where = f", at {site}" if users else ""
+        return _shortened(f"the run failed{whose} {when}{where}:\n{error}".splitlines())
     lines = [f"{who} failed {when}:", "Traceback (the frames of samestep and torch are left out):"]
     for frame in users or frames:
         lines += [f'  File "{frame.filename}", line {frame.lineno}, in {frame.name}']

@@ -3,15 +3,16 @@
 import atexit
 import contextlib
 import json
+import mmap
 import os
 import secrets
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Callable
 from pathlib import Path
 from types import FrameType, TracebackType
 from typing import Any
@@ -35,10 +36,8 @@ _GRACE_S = 1.5
 class Watch:
     """Every process makes one. It takes over `sys.excepthook`, so that only the hub speaks."""
 
-    def __init__(
-        self, transport: Transport, address: str, steps: Callable[[], int], timeout_s: float
-    ) -> None:
-        self._transport, self._steps = transport, steps
+    def __init__(self, transport: Transport, address: str, timeout_s: float) -> None:
+        self._transport = transport
         self._log: Log | None = None
         self._main = threading.get_ident()
         self._ended, self._closed = threading.Event(), False
@@ -49,11 +48,16 @@ class Watch:
         settings, listener = _agree(transport, address)
         ours, theirs = socket.socketpair()
         self._link = Link(ours)
-        passed = [theirs, listener] if listener else [theirs]
+        # The watcher reads the step from here, so it is exact even after SIGKILL.
+        cell = tempfile.TemporaryFile()  # noqa: SIM115
+        cell.truncate(8)
+        self._steps = memoryview(mmap.mmap(cell.fileno(), 8)).cast("q")
+        passed: list[Any] = [theirs, cell, listener] if listener else [theirs, cell]
         settings |= {
             "pid": os.getpid(),
             "rank": transport.rank,
             "timeout_s": timeout_s,
+            "steps": cell.fileno(),
             "own": theirs.fileno(),
             "listener": listener and listener.fileno(),
         }
@@ -73,6 +77,9 @@ class Watch:
         self._earlier_hook, sys.excepthook = sys.excepthook, self._on_uncaught
         threading.Thread(target=self._serve, name="samestep status", daemon=True).start()
 
+    def count(self, steps: int) -> None:
+        self._steps[0] = steps
+
     def keep_log(self, log: Log) -> None:
         self._log = log
         self._send(kind="logs", logs=str(log.folder))
@@ -84,8 +91,7 @@ class Watch:
     def _serve(self) -> None:
         while not self._closed:
             waiting, site = self._activity()
-            step, meetings = self._steps(), self._transport.meetings
-            self._send(kind="status", step=step, meetings=meetings, waiting=waiting, site=site)
+            self._send(kind="status", meetings=self._transport.meetings, waiting=waiting, site=site)
             messages = self._link.receive()
             if messages is None:
                 break
@@ -112,7 +118,7 @@ class Watch:
         return frame.f_code.co_filename.startswith(_TRANSPORT), sites.describe(sites.find(frame))
 
     def _blame(self, kind: str, error: BaseException) -> None:
-        report = reports.describe(error, self._transport.rank, self._steps())
+        report = reports.describe(error, self._transport.rank, self._steps[0])
         self._send(kind=kind, report=report, bystander=isinstance(error, PeerError))
 
     def _on_uncaught(

@@ -70,11 +70,16 @@ class Watcher:
         elif self._hub:
             self._hub.send(**news)
 
+    def _step(self) -> int:
+        return int.from_bytes(os.pread(self._settings["steps"], 8, 0), sys.byteorder)
+
     def _pulse(self) -> None:
         if self._own and os.getppid() != self._pid:
             self._lose_own()
         if self._own:
-            self._tell({"kind": "pulse", "stopped": _stat(self._pid)[:1] == [b"T"]})
+            self._tell(
+                {"kind": "pulse", "step": self._step(), "stopped": _stat(self._pid)[:1] == [b"T"]}
+            )
         for link in self._members:
             link.send(kind="pulse")
 
@@ -88,11 +93,11 @@ class Watcher:
                 status = os.waitstatus_to_exitcode(int(fields[49]))
                 break
             time.sleep(0.001)
-        self._tell({"kind": "gone", "status": status})
+        self._tell({"kind": "gone", "step": self._step(), "status": status})
 
     def _read(self, source: Any) -> bool:
         """Returns whether this watcher's work is over."""
-        if source is self._listener:
+        if isinstance(source, socket.socket):
             self._members[Link(source.accept()[0])] = None
             return False
         messages = source.receive()

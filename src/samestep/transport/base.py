@@ -57,6 +57,9 @@ class Channel:
     def collect(self) -> None:
         """Makes `inbox` hold this process's slice of this host's rows and the others' heads."""
 
+    def abandon(self) -> None:
+        """Every process calls this in place of `collect`, after a step has raised."""
+
     def publish(self) -> None:
         """Makes each process's result visible to all."""
 

@@ -78,6 +78,10 @@ class Exchange(Channel):
         pending, self._pending, self._unsent = self._pending, [], None
         self._peers.wait(pending + self._peers.start(sends, receives))
 
+    def abandon(self) -> None:
+        self._peers.abandon(self._pending)
+        self._pending, self._unsent = [], None
+
     def publish(self) -> None:
         self._peers.transfer(self._outgoing, self._incoming)
         self._barrier()

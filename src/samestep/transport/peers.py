@@ -23,6 +23,8 @@ class Peers:
     def __init__(self, group: Group) -> None:
         self._group = group
         self.rank = group.placement.rank
+        self._abandoned: list[Any] = []
+        self._first_tag = 0
         self.sent_bytes = self.sent_messages = 0
 
     def start(self, sends: list[Transfer], receives: list[Transfer]) -> list[Any]:
@@ -35,14 +37,19 @@ class Peers:
                 batch = [dist.P2POp(dist.irecv, each.tensor, each.peer) for each in receives]
                 batch += [dist.P2POp(dist.isend, each.tensor, each.peer) for each in sends]
                 return list(dist.batch_isend_irecv(batch))
-            gloo = self._group.gloo
-            pending = [gloo.recv([tensor], peer, tag) for peer, tensor, tag in receives]
-            return pending + [gloo.send([tensor], peer, tag) for peer, tensor, tag in sends]
+            gloo, first = self._group.gloo, self._first_tag
+            pending = [gloo.recv([tensor], peer, first + tag) for peer, tensor, tag in receives]
+            return pending + [gloo.send([tensor], peer, first + tag) for peer, tensor, tag in sends]
 
     def wait(self, pending: list[Any]) -> None:
         with _blaming_the_peer():
             for work in pending:
                 work.wait()
+
+    def abandon(self, pending: list[Any]) -> None:
+        """Every process calls this. gloo can't cancel a transfer, so later ones get other tags."""
+        self._abandoned += pending
+        self._first_tag = (self._first_tag + (1 << 20)) % (1 << 31)
 
     def transfer(self, sends: list[Transfer], receives: list[Transfer]) -> None:
         self.wait(self.start(sends, receives))
