@@ -11,6 +11,7 @@ import torch.distributed as dist
 from samestep.cluster import interface
 from samestep.cluster.placement import Placement
 from samestep.cluster.roll_call import roll_call
+from samestep.cluster.store import open_store
 from samestep.errors import SamestepError
 
 _CONNECT_LIMIT_S = 300.0
@@ -71,17 +72,9 @@ def _connect(placement: Placement) -> dist.Store:
         )
     serves = placement.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
     try:
-        # By itself the store listens on every interface.
         private = serves and placement.one_host and address in ("127.0.0.1", "localhost")
         listener = socket.create_server(("127.0.0.1", port), backlog=1024) if private else None
-        return dist.TCPStore(
-            address,
-            port,
-            is_master=serves,
-            timeout=timedelta(seconds=_CONNECT_LIMIT_S),
-            wait_for_workers=False,
-            master_listen_fd=listener.detach() if listener else None,
-        )
+        return open_store(address, port, _CONNECT_LIMIT_S, serve=serves, listener=listener)
     except (RuntimeError, OSError) as error:
         raise SamestepError(
             f"Process {placement.rank} can't {'listen on' if serves else 'reach'} "

@@ -14,18 +14,11 @@ from typing import Any
 from samestep.errors import notice
 from samestep.health.judge import NOTICE_AFTER_S, Judge
 from samestep.health.link import Link
+from samestep.health.process import Process
 
 _PULSE_S = 0.5
 # After the report, a process gets this long to end by itself.
 _GRACE_S = 3.0
-
-
-def _stat(pid: int) -> list[bytes]:
-    """The fields of /proc/PID/stat from the state on, where the system has them."""
-    try:
-        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-    except OSError:
-        return []
 
 
 class Watcher:
@@ -33,6 +26,7 @@ class Watcher:
         self._own: Link | None = own
         self._settings = settings
         self._pid, self._rank = settings["pid"], settings["rank"]
+        self._process = Process(self._pid)
         self._now = self._heard_at = 0.0
         self._finished = self._warned = False
         self._hub: Link | None = None
@@ -78,21 +72,14 @@ class Watcher:
             self._lose_own()
         if self._own:
             self._tell(
-                {"kind": "pulse", "step": self._step(), "stopped": _stat(self._pid)[:1] == [b"T"]}
+                {"kind": "pulse", "step": self._step(), "stopped": self._process.is_stopped()}
             )
         for link in self._members:
             link.send(kind="pulse")
 
     def _lose_own(self) -> None:
         self._own = None
-        status = None
-        deadline = time.monotonic() + 1.0
-        # Its status can be read from when it is a zombie until its launcher collects it.
-        while not self._finished and (fields := _stat(self._pid)) and time.monotonic() < deadline:
-            if fields[0] == b"Z" or int(fields[49]):
-                status = os.waitstatus_to_exitcode(int(fields[49]))
-                break
-            time.sleep(0.001)
+        status = None if self._finished else self._process.exit_status()
         self._tell({"kind": "gone", "step": self._step(), "status": status})
 
     def _read(self, source: Any) -> bool:
@@ -174,7 +161,7 @@ class Watcher:
         self._own.send(kind="end")
         deadline = time.monotonic() + _GRACE_S
         while os.getppid() == self._pid:
-            if time.monotonic() > deadline or _stat(self._pid)[:1] == [b"T"]:
+            if time.monotonic() > deadline or self._process.is_stopped():
                 os.kill(self._pid, signal.SIGKILL)
                 return
             time.sleep(0.02)

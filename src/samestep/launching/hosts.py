@@ -10,12 +10,12 @@ import socket
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from datetime import timedelta
 
 import torch.distributed as dist
 from torch.distributed.elastic.rendezvous import RendezvousInfo, RendezvousStoreInfo
 
 from samestep.cluster.interface import name_of, own_address
+from samestep.cluster.store import open_store
 from samestep.errors import SamestepError, notice
 from samestep.launching.rendezvous import Rendezvous
 
@@ -44,13 +44,12 @@ class ManyHosts(Rendezvous):
         listener = _listen(cluster)
         self._serves = listener is not None
         try:
-            self._server = dist.TCPStore(
+            self._server = open_store(
                 cluster.address,
                 cluster.port,
-                is_master=self._serves,
-                timeout=timedelta(seconds=cluster.join_timeout_s),
-                wait_for_workers=False,
-                master_listen_fd=listener.detach() if listener else None,
+                cluster.join_timeout_s,
+                serve=self._serves,
+                listener=listener,
             )
         except RuntimeError:
             raise SamestepError(

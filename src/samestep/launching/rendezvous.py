@@ -2,7 +2,6 @@
 
 import secrets
 import socket
-from datetime import timedelta
 
 import torch.distributed as dist
 from torch.distributed.elastic.rendezvous import (
@@ -11,6 +10,7 @@ from torch.distributed.elastic.rendezvous import (
     RendezvousStoreInfo,
 )
 
+from samestep.cluster.store import open_store
 from samestep.errors import SamestepError
 
 LOOPBACK = "127.0.0.1"
@@ -64,14 +64,7 @@ class OneHost(Rendezvous):
                 f"Can't listen on port {port} ({error}). Leave --master-port out to get a free one."
             ) from None
         self.port = listener.getsockname()[1]
-        self._store = dist.TCPStore(
-            LOOPBACK,
-            self.port,
-            is_master=True,
-            timeout=timedelta(seconds=60),
-            wait_for_workers=False,
-            master_listen_fd=listener.detach(),
-        )
+        self._store = open_store(LOOPBACK, self.port, 60, serve=True, listener=listener)
 
     def next_rendezvous(self) -> RendezvousInfo:
         self._attempt += 1

@@ -4,6 +4,7 @@ A memfd has no name in any folder, so only this user can reach it (through /proc
 /dev/shm doesn't limit it, and the kernel frees it with its last process however that one ends.
 """
 
+import ctypes
 import mmap
 import os
 import secrets
@@ -13,6 +14,18 @@ from typing import Any
 # Only pages that are written take memory, so regions can lie far apart and grow in place.
 _FILE_BYTES = 1 << 56
 REGION_BYTES = 1 << 36
+_CLOSE_ON_EXEC = 1
+
+
+def _memfd_create(name: str) -> int:
+    # Through libc, because conda builds Python without os.memfd_create.
+    libc = ctypes.CDLL(None, use_errno=True)
+    if not hasattr(libc, "memfd_create"):
+        raise OSError("this system has no memfd_create")
+    descriptor: int = libc.memfd_create(name.encode(), _CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 class Arena:
@@ -24,10 +37,8 @@ class Arena:
 
     @classmethod
     def create(cls) -> "Arena":
-        if not hasattr(os, "memfd_create"):
-            raise OSError("this system has no memfd_create")
         name = f"samestep-{secrets.token_hex(16)}"
-        descriptor = os.memfd_create(name)
+        descriptor = _memfd_create(name)
         arena = cls(descriptor, name)
         os.fchmod(descriptor, 0o600)
         os.ftruncate(descriptor, _FILE_BYTES)
