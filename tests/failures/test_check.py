@@ -80,6 +80,15 @@ def test_every_recipe_passes(recipe, tmp_path, capsys, forked):
     assert os.listdir(tmp_path) == []
 
 
+@pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
+def test_every_example_passes(example, tmp_path, capsys, forked):
+    flags = [] if example.stem == "contrastive" else ["--out", str(tmp_path / "run")]
+    flags += ["--tiny"] * (example.stem == "finetune_language_model")
+    assert cli.main(["check", "-n", "2", "--steps", "4", str(example), *flags]) == 0
+    assert "2 processes: the same bits" in capsys.readouterr().out
+    assert os.listdir(tmp_path) == []
+
+
 @pytest.mark.parametrize("transport", ["shared", "network"])
 def test_doctor(transport):
     outcomes = Job(2, cli.main, ["doctor", "--transport", transport]).wait()

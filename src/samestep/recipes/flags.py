@@ -27,7 +27,7 @@ def add_common(parser: argparse.ArgumentParser, recipe: str) -> None:
     add("--seed", type=whole, default=0, help="(default: 0)")
     add("--out", default=f"runs/{recipe}", metavar="DIR", help="(default: %(default)s)")
     add("--save-every", type=positive, metavar="STEPS", help="also save this often")
-    add("--resume", metavar="PATH", help="start from this checkpoint or .pth file")
+    add("--resume", metavar="PATH", help="start from this checkpoint (images: or .pth file)")
     add("--threads", type=positive, help="for each process; it changes the bits (default: 1)")
     add("--device", choices=["auto", "cpu", "cuda"], default="auto")
     add("--transport", choices=["auto", "shared", "network", "backend"], default="auto")
