@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench launchers
+.PHONY: demo test lint bench gpu launchers
 
 .venv/installed: requirements.txt pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -25,7 +25,7 @@ demo: .venv/installed
 	@cmp runs/demo/one/model.safetensors runs/demo/two/model.safetensors && echo "The same bits."
 
 test: .venv/installed
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q -n 3 --dist loadfile
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -35,3 +35,7 @@ lint: .venv/installed
 
 bench: .venv/installed
 	$(BIN)/python benchmarks/throughput.py
+
+gpu: .venv/installed
+	$(BIN)/pytest -q -rs tests/clusters/test_cuda.py
+	$(BIN)/python benchmarks/throughput.py --cuda

@@ -196,7 +196,7 @@ class Run:
         keeper = self._open("save").keeper
         if keeper is None:
             raise SamestepError("run.save() needs a folder, as in samestep.Run('runs/name').")
-        keeper.save(at_save_point=False, wait=True)
+        keeper.save()
 
     @contextmanager
     def main_first(self) -> Iterator[None]:

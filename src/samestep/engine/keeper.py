@@ -164,7 +164,7 @@ class Keeper(Listener):
         )
         raise SystemExit(statuses.STOPPED)
 
-    def save(self, at_save_point: bool = False, wait: bool = True) -> None:
+    def save(self) -> None:
         """`run.save`. Every process calls this."""
         point, target = self._clock.point_of_call(), self._clock.target
         if self._restorer and target and point.saves and point[:3] == target[:3]:
@@ -177,7 +177,7 @@ class Keeper(Listener):
             lacking = ", ".join(map(repr, sorted(self._restorer.waiting)))
             self._say(f"run.save() wrote nothing, since the checkpoint's {lacking} would be lost.")
         departure = self._departure(point) if point.saves and not self._clock.context else None
-        self._save(point, wait, edited=departure.edited() if departure else [])
+        self._save(point, wait=True, edited=departure.edited() if departure else [])
         if departure:
             departure.metrics_bytes = self._journal.size
 

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from samestep.checkpoint.codec import Encoder
+from samestep.checkpoint.tensors import word_sum
 from samestep.clock import Clock
 from samestep.data.loader import Loader
 from samestep.digests import digest
@@ -103,7 +104,7 @@ class Tracked:
         if self._transport.size == 1:
             return
         named = self.parameters()
-        sums = [_checksum(parameter) for parameter in named.values()]
+        sums = [word_sum(parameter) for parameter in named.values()]
         notes = [message.note for message in self._transport.meet(topic, sums)]
         for rank, note in enumerate(notes):
             for name, ours, theirs in zip(named, notes[0], note, strict=False):
@@ -137,13 +138,6 @@ class Tracked:
     def names(self) -> dict[int, str]:
         """The name of each parameter, by its id."""
         return {id(parameter): name for name, parameter in reversed(self.parameters().items())}
-
-
-def _checksum(tensor: torch.Tensor) -> int:
-    """The wrapping sum of the tensor's words, which is many times as fast as a hash."""
-    data = tensor.detach().to_dense().contiguous().view(-1)
-    word = torch.int64 if data.nbytes % 8 == 0 and data.data_ptr() % 8 == 0 else torch.uint8
-    return int(data.as_strided(data.shape, (1,)).view(word).sum()) if data.numel() else 0
 
 
 def parameters_of(modules: list[nn.Module]) -> list[torch.Tensor]:
