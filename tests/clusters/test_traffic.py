@@ -1,5 +1,6 @@
 """What a step sends, when it sends it, and the formulas of docs/clusters.md."""
 
+import contextlib
 import math
 import os
 import socket
@@ -10,7 +11,7 @@ import test_same_bits
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from processes import Job, results
+from processes import Job, results, same_everywhere
 
 import samestep
 from samestep import partition
@@ -55,6 +56,48 @@ def test_gradients_leave_while_backward_still_runs():
         return seen[0]
 
     assert all(sent > 1e6 for sent in results(2, train, transport="network"))
+
+
+def test_a_backward_that_differentiates_a_parameter_itself_is_not_sent_early():
+    def train():
+        run = samestep.Run(lanes=2)
+        model = torch.nn.Linear(8, 8)
+        run.track(model=model)
+
+        class Adjoint(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, x):
+                return x.clone()
+
+            @staticmethod
+            def backward(ctx, gradient):
+                with torch.enable_grad():
+                    inner = model(gradient).square().sum()
+                return gradient * torch.autograd.grad(inner, list(model.parameters()))[1]
+
+        result = run.backward(
+            lambda x: Adjoint.apply(model(x)).mean(), run.split(torch.randn(4, 8))
+        )
+        return result.grad_norm
+
+    same_everywhere(train, layouts=[(1, "alone"), (2, "network")])
+
+
+def test_an_error_that_one_process_catches_is_reported_and_doesnt_hang():
+    def train():
+        run = samestep.Run(lanes=2)
+        model = torch.nn.Linear(8, 8)
+        run.track(model=model)
+        faults = [0] * run.rank
+
+        def loss(x):
+            return model(x).mean() * (1 / faults.pop() if faults else 1)
+
+        for _ in range(2):
+            with contextlib.suppress(ZeroDivisionError):
+                run.backward(loss, run.split(torch.ones(4, 8)))
+
+    assert "after 1 caught error(s)" in Job(2, train, transport="network").wait(30)[0].output
 
 
 def test_sixteen_processes_give_the_same_digest():

@@ -69,7 +69,7 @@ def differentiate(
             torch.autograd.backward(roots, seeds)
             gradients = [running.caught.pop(id(parameter), None) for parameter in parameters]
         else:
-            with early.watching() if early else nullcontext():
+            with early.watching(roots) if early else nullcontext():
                 found = torch.autograd.grad(roots, inputs, seeds, allow_unused=True)
             gradients = [*found[: len(parameters)]]
             if any(each is None for each in gradients) and reentrant.is_in(roots):

@@ -15,7 +15,7 @@ from samestep import seeds
 from samestep.clock import Clock
 from samestep.cluster import devices, placement
 from samestep.cluster.group import Group
-from samestep.cluster.parent import die_with_launcher
+from samestep.cluster.parent import die_with_launcher, mark_finished
 from samestep.data.batch import Batch, Hosting
 from samestep.data.indexed import Indexed
 from samestep.data.iterable import Streamed, StreamedLoader
@@ -75,7 +75,7 @@ class Session:
             self._cleanup = stack.pop_all()
 
     def _open(self, asked: settings.Asked, options: Options, stack: ExitStack) -> None:
-        place = _without_surplus(placement.detect(), asked.lanes or asked.default_lanes)
+        place = _without_surplus(placement.detect(), asked)
         die_with_launcher()
         self.devices = devices.choose_devices(options.device, place, torch.cuda.device_count())
         device = self.devices[0]
@@ -188,6 +188,7 @@ class Session:
                     self.keeper.finish()
                 if not at_exit:
                     self.trainer.unshard_all()
+                mark_finished()
 
 
 def _for_check(
@@ -195,13 +196,17 @@ def _for_check(
 ) -> tuple[settings.Asked, Options]:
     lanes, default = orders["lanes"] or asked.lanes, asked.default_lanes or orders["default_lanes"]
     folder = options.folder and Path(orders["folder"])
-    return replace(asked, lanes=lanes, default_lanes=default), replace(options, folder=folder)
+    return replace(asked, lanes=lanes, default_lanes=default), replace(
+        options, folder=folder, resume=None
+    )
 
 
-def _without_surplus(place: placement.Placement, lanes: int | None) -> placement.Placement:
+def _without_surplus(place: placement.Placement, asked: settings.Asked) -> placement.Placement:
     """`-n auto` can't know the script's lanes, so processes that get none leave here."""
+    lanes = asked.lanes or placement.number(os.environ, "SAMESTEP_LANES", 0) or asked.default_lanes
     if not os.environ.get("SAMESTEP_AUTO") or not lanes or place.size <= lanes:
         return place
     if place.rank >= lanes:
         raise SystemExit(0)
-    return replace(place, size=lanes, local_size=min(lanes, place.local_size))
+    on_this_host = min(place.local_size, lanes - (place.rank - place.local_rank))
+    return replace(place, size=lanes, local_size=on_this_host)

@@ -31,11 +31,17 @@ class EarlySender:
                     self._buckets.setdefault(piece.parameter, []).append((owner, number))
 
     @contextmanager
-    def watching(self) -> Iterator[None]:
+    def watching(self, roots: list[torch.Tensor]) -> Iterator[None]:
         missing = dict(self._pieces)
+        outer: list[int] = []
+
+        def began(_: object) -> None:
+            outer.append(torch._C._current_graph_task_id())
 
         def arrived(index: int, gradient: torch.Tensor | None) -> None:
-            if gradient is not None and not gradient.is_sparse:
+            # A custom backward may differentiate a parameter itself, which gives only a part.
+            is_final = torch._C._current_graph_task_id() == outer[0]
+            if is_final and gradient is not None and not gradient.is_sparse:
                 self._local.place(index, gradient)
                 for bucket in self._buckets[index]:
                     missing[bucket] -= 1
@@ -44,6 +50,7 @@ class EarlySender:
 
         # Registered in each step, so that they run after any hook of the user's.
         hooks = [self._parameters[i].register_hook(partial(arrived, i)) for i in self._buckets]
+        hooks += [root.register_hook(began) for root in roots]
         try:
             yield
         finally:

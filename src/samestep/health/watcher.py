@@ -3,7 +3,7 @@
 import contextlib
 import json
 import os
-import select
+import selectors
 import signal
 import socket
 import sys
@@ -44,7 +44,10 @@ class Watcher:
         last, pulsed_at = time.monotonic(), -_PULSE_S
         while self._judge is None or not self._judge.all_done:
             sources = [s for s in (self._own, self._hub, self._listener, *self._members) if s]
-            ready = select.select(sources, [], [], 0.1)[0]
+            with selectors.PollSelector() as selector:  # select() fails on descriptors past 1023
+                for each in sources:
+                    selector.register(each, selectors.EVENT_READ)
+                ready = [key.fileobj for key, _ in selector.select(0.1)]
             # Time in which this process didn't run (a suspended job, a laptop's lid) doesn't count.
             self._now, last = self._now + min(time.monotonic() - last, 1.0), time.monotonic()
             for source in ready:

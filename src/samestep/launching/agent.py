@@ -21,7 +21,7 @@ from samestep.cluster.devices import usable_cores
 from samestep.errors import notice
 from samestep.launching.rendezvous import Rendezvous
 
-_FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
+_FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 # How long the others get to end by themselves after one process has.
 _GRACE_S = 2.0
 _GRACE_AFTER_STOP_S = 30.0
@@ -34,6 +34,7 @@ class _Agent(LocalElasticAgent):
     """Passes signals on and waits, where torchelastic would kill a run in the middle of a save."""
 
     signals_seen = 0
+    under_nohup = False
     exits: dict[int, int]
     # A folder with a file for each process that has ended, and one once a report was given.
     notes: Path
@@ -44,9 +45,13 @@ class _Agent(LocalElasticAgent):
         pids: dict[int, Any] = super()._start_workers(worker_group)
         self.exits, self._deadline = {}, float("inf")
         self._regrouping, self._asked_at = False, time.monotonic()
-        for number in _FORWARDED:
-            signal.signal(number, self._forward)
+        self._handle_signals(self._forward)
         return pids
+
+    def _handle_signals(self, handler: Any) -> None:
+        for number in _FORWARDED:
+            signal.signal(number, handler)
+        signal.signal(signal.SIGHUP, signal.SIG_IGN if self.under_nohup else handler)
 
     def _processes(self) -> dict[int, Any]:
         handlers = self._pcontext.subprocess_handlers  # type: ignore[union-attr]
@@ -58,7 +63,7 @@ class _Agent(LocalElasticAgent):
         if number == signal.SIGINT and self.signals_seen > 1:
             self._deadline = min(self._deadline, time.monotonic() + _GRACE_S)
         for process in self._processes().values():
-            process.send_signal(number)
+            process.send_signal(signal.SIGTERM if number == signal.SIGHUP else number)
 
     def _monitor_workers(self, worker_group: Any) -> RunResult:
         while len(self.exits) < len(self._processes()) and time.monotonic() < self._deadline:
@@ -77,9 +82,11 @@ class _Agent(LocalElasticAgent):
                 with contextlib.suppress(ProcessLookupError, PermissionError):
                     os.killpg(process.pid, signal.SIGKILL)
             process.wait()
-        for number in _FORWARDED:
-            signal.signal(number, signal.default_int_handler)  # until there are processes again
-        asked = self._regrouping or worker_group.spec.rdzv_handler.num_nodes_waiting()
+        self._handle_signals(signal.default_int_handler)  # until there are processes again
+        hosts = worker_group.spec.rdzv_handler
+        # In an elastic run, a stop that this host didn't ask for means that another is leaving.
+        other_left = hosts.is_elastic and self.status == statuses.STOPPED
+        asked = self._regrouping or other_left or hosts.num_nodes_waiting()
         if self.status and asked and not self.signals_seen:
             self._remaining_restarts += 1  # for another host's sake, so it doesn't count
         elif self.status == statuses.STOPPED:
@@ -94,7 +101,7 @@ class _Agent(LocalElasticAgent):
         if self._regrouping or time.monotonic() - self._asked_at < _ASK_EVERY_S:
             return
         self._asked_at = time.monotonic()
-        if hosts.num_nodes_waiting():
+        if hosts.num_nodes_waiting() and not (self.notes / "finished").exists():
             self._regrouping = True
             self._deadline = min(self._deadline, time.monotonic() + _GRACE_AFTER_STOP_S)
             for process in self._processes().values():
@@ -163,6 +170,7 @@ def launch(arguments: Sequence[str], processes: int, hosts: Rendezvous, max_rest
     )
     with tempfile.TemporaryDirectory(prefix="samestep-") as folder:
         agent = _Agent(spec, logs_specs=DefaultLogsSpecs(log_dir=folder), exit_barrier_timeout=30)
+        agent.under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
         agent.notes = Path(tempfile.mkdtemp(dir=folder))
         os.environ["SAMESTEP_ENDED"] = str(agent.notes)
         os.environ["SAMESTEP_REPORTED"] = str(agent.notes / "reported")

@@ -5,6 +5,7 @@ This one keeps counters and JSON. The host that serves the store closes each rou
 """
 
 import json
+import math
 import secrets
 import socket
 import time
@@ -18,6 +19,8 @@ from samestep.cluster.interface import name_of, own_address
 from samestep.cluster.store import open_store
 from samestep.errors import SamestepError, notice
 from samestep.launching.rendezvous import Rendezvous
+
+_STALE_S = 3.0
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,8 @@ class ManyHosts(Rendezvous):
         super().__init__(cluster.run_id)
         self._cluster, self._name = cluster, secrets.token_hex(8)
         self._round, self._members = 0, [self._name]
+        self._pulses: dict[str, tuple[int, float]] = {}
+        self.is_elastic = cluster.fewest < cluster.most
         address = own_address(cluster.address)
         if address and (not address.startswith("127.") or cluster.address.startswith("127.")):
             self.interface = name_of(address)
@@ -84,7 +89,15 @@ class ManyHosts(Rendezvous):
     def _joined(self, number: int) -> list[str]:
         """The hosts that wait in round `number`, in the order of their ranks."""
         keys = [f"{number}/{i + 1}" for i in range(self._store.add(f"{number}/count", 0))]
-        return [name for _, name in sorted(json.loads(self._store.get(key)) for key in keys)]
+        names = [name for _, name in sorted(json.loads(self._store.get(key)) for key in keys)]
+        return [name for name in names if name == self._name or self._is_waiting(name)]
+
+    def _is_waiting(self, name: str) -> bool:
+        """A host that was killed, or has given up, stays listed but stops counting up."""
+        count, now = self._store.add(f"pulse/{name}", 0), time.monotonic()
+        seen, changed_at = self._pulses.get(name, (count, -math.inf))
+        self._pulses[name] = count, changed_at if count == seen else now
+        return now - self._pulses[name][1] < _STALE_S
 
     def _close_round(self) -> list[str]:
         cluster = self._cluster
@@ -95,7 +108,7 @@ class ManyHosts(Rendezvous):
         self._store.add("round", 1)
         members = self._joined(self._round)[: cluster.most]
         self._store.set(f"{self._round}/members", json.dumps(members))
-        if cluster.fewest < cluster.most:
+        if self.is_elastic:
             notice(f"starting on {len(members)} host(s).")
         return members
 
@@ -107,12 +120,13 @@ class ManyHosts(Rendezvous):
     def _wait(self, ready: Callable[[], bool]) -> None:
         deadline = time.monotonic() + self._cluster.join_timeout_s
         while not ready():
+            self._store.add(f"pulse/{self._name}", 1)
             if self._store.check(["closed"]):
                 raise SamestepError("Another host has given up on this run. See its output.")
             if time.monotonic() > deadline:
                 raise SamestepError(
                     f"After {self._cluster.join_timeout_s:.0f} s the run has not taken this host "
-                    f"in; {len(self._joined(self._round))} wait, and --nnodes asks for at least "
+                    f"in, and --nnodes asks for at least "
                     f"{self._cluster.fewest}. Start the same command on each host."
                 )
             time.sleep(0.05)
@@ -127,7 +141,7 @@ class ManyHosts(Rendezvous):
         return sum(has_room or name in self._members for name in waiting)
 
     def give_up(self) -> None:
-        if self._cluster.fewest == self._cluster.most and not self._serves:
+        if not self.is_elastic and not self._serves:
             try:
                 self._store.set("closed", "")
             except RuntimeError:

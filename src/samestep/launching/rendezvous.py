@@ -21,6 +21,7 @@ class Rendezvous(RendezvousHandler):
 
     def __init__(self, run_id: str) -> None:
         self._run_id = run_id
+        self.is_elastic = False
         # The network interface that reaches the other processes, if it is known.
         self.interface: str | None = None
 

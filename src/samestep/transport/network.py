@@ -4,12 +4,14 @@ It uses only send and receive, because the sums of gloo and NCCL depend on the p
 """
 
 import struct
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 from samestep.cluster.group import Group
 from samestep.transport import wire
-from samestep.transport.base import Channel, Message, Route, Transport
+from samestep.transport.base import END, Channel, Message, Route, Transport
 from samestep.transport.exchange import Exchange
 from samestep.transport.peers import Peers, Transfer
 from samestep.transport.shared import Shared
@@ -32,6 +34,14 @@ class Network(Transport):
 
     def use_backend_sums(self) -> None:
         self.all_reduce, self.name = self.peers.all_reduce, "backend"
+
+    def meet(
+        self, topic: str, note: Any = None, tensors: Sequence[torch.Tensor] = ()
+    ) -> list[Message]:
+        # Processes that have caught different errors use different tags, and would wait for ever.
+        if self.peers.abandons and topic != END:
+            topic += f" after {self.peers.abandons} caught error(s)"
+        return super().meet(topic, note, tensors)
 
     def _exchange(self, message: Message) -> list[Message]:
         """Bruck's all-gather: in round k a process passes all that it has to the one 2**k back."""

@@ -1,7 +1,5 @@
 """Sends and receives through torch.distributed."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -24,7 +22,7 @@ class Peers:
         self._group = group
         self.rank = group.placement.rank
         self._abandoned: list[Any] = []
-        self._first_tag = 0
+        self.abandons = 0
         self.sent_bytes = self.sent_messages = 0
 
     def start(self, sends: list[Transfer], receives: list[Transfer]) -> list[Any]:
@@ -32,36 +30,42 @@ class Peers:
         receives = [each for each in receives if each.tensor.numel()]
         self.sent_messages += len(sends)
         self.sent_bytes += sum(each.tensor.nbytes for each in sends)
-        with _blaming_the_peer():
-            if any(each.tensor.is_cuda for each in sends + receives):
-                batch = [dist.P2POp(dist.irecv, each.tensor, each.peer) for each in receives]
-                batch += [dist.P2POp(dist.isend, each.tensor, each.peer) for each in sends]
-                return list(dist.batch_isend_irecv(batch))
-            gloo, first = self._group.gloo, self._first_tag
-            pending = [gloo.recv([tensor], peer, first + tag) for peer, tensor, tag in receives]
-            return pending + [gloo.send([tensor], peer, first + tag) for peer, tensor, tag in sends]
+        if any(each.tensor.is_cuda for each in sends + receives):
+            batch = [dist.P2POp(dist.irecv, each.tensor, each.peer) for each in receives]
+            batch += [dist.P2POp(dist.isend, each.tensor, each.peer) for each in sends]
+            return [(None, work) for work in dist.batch_isend_irecv(batch)]
+        gloo, pending = self._group.gloo, []
+        shift = self.abandons % 1024 << 20
+        for begin, transfers in ((gloo.recv, receives), (gloo.send, sends)):
+            for peer, tensor, tag in transfers:
+                try:
+                    pending.append((peer, begin([tensor], peer, tag and tag + shift)))
+                except RuntimeError as error:
+                    raise _lost(peer) from error
+        return pending
 
     def wait(self, pending: list[Any]) -> None:
-        with _blaming_the_peer():
-            for work in pending:
+        for peer, work in pending:
+            try:
                 work.wait()
+            except RuntimeError as error:
+                raise _lost(peer) from error
 
     def abandon(self, pending: list[Any]) -> None:
-        """Every process calls this. gloo can't cancel a transfer, so later ones get other tags."""
+        """gloo can't cancel a transfer, so later buckets get new tags."""
         self._abandoned += pending
-        self._first_tag = (self._first_tag + (1 << 20)) % (1 << 31)
+        self.abandons += 1
 
     def transfer(self, sends: list[Transfer], receives: list[Transfer]) -> None:
         self.wait(self.start(sends, receives))
 
     def all_reduce(self, tensor: torch.Tensor) -> None:
-        with _blaming_the_peer():
+        try:
             dist.all_reduce(tensor, group=None if tensor.is_cuda else self._group.gloo)
+        except RuntimeError as error:
+            raise _lost(None) from error
 
 
-@contextmanager
-def _blaming_the_peer() -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        raise PeerError("The connection to another process was lost. See its output.") from error
+def _lost(peer: int | None) -> PeerError:
+    whom = "another process" if peer is None else f"process {peer}"
+    return PeerError(f"The connection to {whom} was lost. See its output.")
