@@ -16,6 +16,9 @@ from samestep.transport.alone import Alone
 
 # On a CPU a segment stays in cache between its sum and its norm; on a GPU launches cost more.
 _SEGMENT_BYTES = {"cpu": 1 << 19, "cuda": 1 << 26}
+# Two processes send the same bytes whether they swap halves twice or wholes once. Up to this size
+# the rounds saved are worth more than sharing the update.
+_MIRROR_BYTES = 16 << 20
 
 
 def signature(parameters: Sequence[torch.Tensor]) -> list[Any]:
@@ -36,46 +39,47 @@ class Total:
         self.unused: set[int] = set()
         self.has_sparse = False
         self._everyone = transport
-        blocks = [partition.share(lanes, transport.size, transport.rank)]
-        if transport.all_reduce:
-            # The backend leaves the whole sum with every process, so each works as if alone.
-            transport = Alone()
-        self.transport = transport
-
         items = [layout.Item(p.numel(), p.itemsize, p.dtype) for p in parameters]
         offsets, segments = layout.arrange(items, lanes, _SEGMENT_BYTES[device.type])
-        owned, self._slices = layout.deal(segments, transport.size)
+        size = segments[-1].stop if segments else 0
+        pair = transport.name == "network" and transport.size == 2 and size <= _MIRROR_BYTES
+        # Where every process gets the whole sum, each goes on from there as if it were alone.
+        self.transport = Alone() if pair or transport.all_reduce else transport
+        owned, self._slices = layout.deal(segments, self.transport.size)
         self.pieces = [[piece for each in mine for piece in each.pieces] for mine in owned]
-        self._plan = plan = tree.plan(lanes, transport.hosts, transport.rank)
-        route = Route([[range(s.start, s.stop) for s in mine] for mine in owned], plan.heads)
-        self.channel = channel = transport.channel(
-            self._slices, list(map(len, plan.blocks)), device, route
-        )
-        blocks = plan.blocks[transport.rank] if transport is self._everyone else blocks
+
+        carrier = self.transport if transport.all_reduce else transport
+        sent, slices = (owned * 2, self._slices * 2) if pair else (owned, self._slices)
+        self._plan = plan = tree.plan(lanes, carrier.hosts, carrier.rank)
+        route = Route([[range(s.start, s.stop) for s in mine] for mine in sent], plan.heads)
+        self.channel = channel = carrier.channel(slices, list(map(len, plan.blocks)), device, route)
+        blocks = plan.blocks[carrier.rank]
+        if transport.all_reduce:
+            blocks = [partition.share(lanes, transport.size, transport.rank)]
         self.local = Accumulator(parameters, offsets, blocks, channel.rows)
         self.early = None
         if channel.sends_early and sum(map(len, blocks)) == 1:
-            elsewhere = {owner: owned[owner] for owner in channel.carried}
+            elsewhere = {owner: sent[owner] for owner in channel.carried}
             self.early = EarlySender(parameters, elsewhere, self.local, channel)
 
         def views(
             parts: list[torch.Tensor], owner: int, runs: list[layout.Segment]
         ) -> list[list[torch.Tensor]]:
             """For each run of `owner`'s slice, its numbers in each of `parts`."""
-            start = self._slices[owner].start
+            start = slices[owner].start
             dtypes = [parameters[run.pieces[0].parameter].dtype.to_real() for run in runs]
             return [
                 [part[run.start - start : run.stop - start].view(dtype) for part in parts]
                 for run, dtype in zip(runs, dtypes, strict=True)
             ]
 
-        rank = transport.rank
+        rank = self.transport.rank
         self._terms = views(channel.inbox, rank, owned[rank])
         self._sums = [each for (each,) in views([channel.results[rank]], rank, owned[rank])]
         self._carried = [
             terms
             for owner, parts in channel.carried.items()
-            for terms in views(parts, owner, owned[owner])
+            for terms in views(parts, owner, sent[owner])
         ]
         runs = layout.runs(segments, items) if self._everyone.all_reduce else []
         self._reduced = [each for (each,) in views(channel.rows[:1], 0, runs)]
@@ -138,7 +142,8 @@ class Total:
             None if index in self.unused else torch.empty_like(parameter)
             for index, parameter in enumerate(self.parameters)
         ]
-        self.channel.publish()
+        if self.transport.size > 1:
+            self.channel.publish()
         for pieces, results in zip(self.pieces, self.results, strict=True):
             for piece, result in zip(pieces, results, strict=True):
                 if (gradient := gradients[piece.parameter]) is not None:
