@@ -29,7 +29,7 @@ sys.path.insert(0, str(TESTS))
 from processes import Job, results  # noqa: E402
 
 MISHAPS = ["exception", "kill", "call", "shape", "exit", "nan", "drift"]
-PATIENCE_S = 30
+PATIENCE_S = 20
 
 
 def ddp_mishap(name, folder):
@@ -109,14 +109,14 @@ def alternate():
     run.track(model=model, optimizer=optimizer)
     batches = run.loader(data, 8).forever()
     sign, ratios = drift.sign, []
-    for _ in range(40):
+    for _ in range(50):
         seconds = {}
         for watching in (True, False):
             drift.sign = sign if watching else lambda *_: None
             watches[0]._watcher.send_signal(signal.SIGCONT if watching else signal.SIGSTOP)
             run.reduce(0)
             began = time.perf_counter()
-            for _ in range(200):
+            for _ in range(100):
                 run.step(lambda part: loss(model, part), next(batches), optimizer)
             seconds[watching] = time.perf_counter() - began
         ratios.append(seconds[True] / seconds[False])

@@ -1,8 +1,10 @@
 """Joins the launcher's processes in a torch.distributed group."""
 
+import contextlib
 import functools
 import os
 import socket
+from collections.abc import Iterator
 from datetime import timedelta
 
 import torch
@@ -45,13 +47,31 @@ class Group:
                 world_size=placement.size,
                 timeout=limit,
             )
-        self.gloo: dist.ProcessGroup = dist.new_group(backend="gloo", timeout=limit)
+        with _polite_threads():
+            self.gloo: dist.ProcessGroup = dist.new_group(backend="gloo", timeout=limit)
 
     def close(self) -> None:
         # A process that exits with a live gloo group sometimes dies of SIGABRT.
         if dist.is_initialized():
             dist.destroy_process_group(None if self._owns_default else self.gloo)
         del self.gloo
+
+
+@contextlib.contextmanager
+def _polite_threads() -> Iterator[None]:
+    """Threads that start in the block won't preempt a running one when they wake.
+
+    gloo's socket thread otherwise preempts the caller, and then spins for a lock that the caller
+    holds. With every core busy, that costs a time slice for each message.
+    """
+    if not hasattr(os, "SCHED_BATCH") or not os.path.isdir("/proc/self/task"):
+        yield
+        return
+    before = set(os.listdir("/proc/self/task"))
+    yield
+    for thread in set(os.listdir("/proc/self/task")) - before:
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(int(thread), os.SCHED_BATCH, os.sched_param(0))
 
 
 def _own_address(placement: Placement, store: dist.Store) -> str:
