@@ -28,7 +28,7 @@ import samestep
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from processes import results
 
-WIDTH, LAYERS = 2041, 8  # with AdamW's two moments, 400 MB
+WIDTH, LAYERS = 2040, 8  # with AdamW's two moments, 400 MB
 
 
 def memory_mb(field):
