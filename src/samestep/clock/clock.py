@@ -15,6 +15,7 @@ from samestep.clock.listener import Listener, Point
 from samestep.clock.loops import Iteration, Loop, Numbers
 from samestep.clock.passes import Passes
 from samestep.clock.place import Pass
+from samestep.clock.stopwatch import Stopwatch
 from samestep.errors import SamestepError, require_count
 
 
@@ -29,6 +30,7 @@ class Clock:
         self.just_evaluated = False
         self.passes = Passes()
         self.listener = Listener()
+        self.stopwatch = Stopwatch()
         # The checkpoint's point, until the first step; and whether the script has yet to reach it.
         self.target: Point | None = None
         self.catching_up = False

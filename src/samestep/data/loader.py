@@ -10,6 +10,7 @@ from typing import Any
 
 from samestep import seeds
 from samestep.clock import Clock, Pass, Place, callers
+from samestep.clock.stopwatch import DATA
 from samestep.data.batch import Batch, Hosting
 from samestep.errors import SamestepError
 
@@ -117,7 +118,9 @@ class Loader:
             while True:
                 at_end = index == self._source.length and current.cycle is None
                 self._clock.request_batch(current, index, at_end)
+                outer = self._clock.stopwatch.switch(DATA)
                 batch = next(batches, None)
+                self._clock.stopwatch.switch(outer)
                 if batch is None:
                     return index - current.start
                 current.pending, index = True, index + 1

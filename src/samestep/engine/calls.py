@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from samestep import seeds
+from samestep.clock.stopwatch import COMPUTE, DATA, OTHER, WAITING, Stopwatch
 from samestep.data.batch import Batch, Hosting, describe, parts_of
 from samestep.engine.compiling import use_static_shapes
 from samestep.errors import SamestepError
@@ -19,8 +20,9 @@ from samestep.transport import Message, Transport
 
 
 class Caller:
-    def __init__(self, transport: Transport, hosting: Hosting) -> None:
+    def __init__(self, transport: Transport, hosting: Hosting, stopwatch: Stopwatch) -> None:
         self.transport = transport
+        self.stopwatch = stopwatch
         self.hosting = hosting
         self.threads = Threads()
         # The signal that asked this process to stop, and the one that all processes know of.
@@ -60,7 +62,10 @@ class Caller:
         self.pass_name = batch._origin.partition(" of ")[2]
         count, _, device = self.hosting
         indices = self.hosting.filled(batch.size)
+        stopwatch = self.stopwatch
+        stopwatch.switch(DATA)
         parts = parts_of(batch)
+        stopwatch.switch(COMPUTE)
         self.buffers_before = buffers = Buffers(modules)
         kept: list[Any] = [[], []]
 
@@ -98,9 +103,14 @@ class Caller:
             Turns(rounds, self.threads, modules, device).run(lanes, filled, run_lane)
         except BaseException:
             buffers.restore()
+            stopwatch.switch(OTHER)
             raise
         note, tensors = outcome()
-        messages = rounds.finish([note, kept[0], self.signal_here], [*tensors, *kept[1]])
+        stopwatch.switch(WAITING)
+        mine = [note, kept[0], self.signal_here, stopwatch.busy_us()]
+        messages = rounds.finish(mine, [*tensors, *kept[1]])
+        stopwatch.switch(OTHER)
+        stopwatch.met([message.note[3] for message in messages])
         if buffers:
             changes = messages[0].note[1]
             sent = sum(cpu is not None for _, cpu in changes)

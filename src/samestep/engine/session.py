@@ -110,7 +110,7 @@ class Session:
         self.hosting = Hosting(chosen.lanes, share(chosen.lanes, place.size, place.rank), device)
         self.clock = Clock(chosen.seed, device)
         self.tracked = Tracked(transport, self.clock, device)
-        self.caller = Caller(transport, self.hosting)
+        self.caller = Caller(transport, self.hosting, self.clock.stopwatch)
         stack.callback(self.caller.threads.close)
         self.precision = Precision(options.precision, device)
         self.trainer = Trainer(
@@ -126,7 +126,7 @@ class Session:
             self.trainer.state = self.keeper.state
         if watch:
             watch.count(self.clock.steps)
-            self.trainer.on_step = watch.count
+            self.trainer.after_call.append(lambda *_: watch.count(self.clock.steps))
         if self._orders:
             self._record(self._orders)
         if self.precision.scales or "loss scale" in saved.get("objects", ()):

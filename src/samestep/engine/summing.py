@@ -9,6 +9,7 @@ from torch import nn
 
 from samestep import metrics, seeds
 from samestep.clock import Clock
+from samestep.clock.stopwatch import EXCHANGE
 from samestep.data.batch import Batch
 from samestep.engine import drift, losses, reentrant
 from samestep.engine.calls import Caller
@@ -77,6 +78,7 @@ class Summer:
                     tally.add(packed, message.tensors)
         scale = task.batch.size / count / self._precision.scale if count and not bad_lanes else 0.0
         if scale and has_graph:
+            self._clock.stopwatch.switch(EXCHANGE)
             total.sum([message.note[1][0] for message in messages])
         else:
             total.drop()

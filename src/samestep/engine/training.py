@@ -11,6 +11,7 @@ import torch
 from torch.optim import Optimizer
 
 from samestep.clock import Clock
+from samestep.clock.stopwatch import OTHER
 from samestep.data.batch import Batch, mark_trained, samples_of
 from samestep.engine.calls import Caller
 from samestep.engine.precision import Precision
@@ -67,7 +68,8 @@ class Trainer:
         # Two, for a loop that freezes one model while it trains another.
         self._backward_totals: list[Total] = []
         self._versions: weakref.WeakKeyDictionary[Total, int] = weakref.WeakKeyDictionary()
-        self.on_step: Callable[[int], None] = lambda steps: None
+        # Each hears of a call that has succeeded: its result, and the samples that are new.
+        self.after_call: list[Callable[[Result, int], None]] = []
         self.on_trace_over: Callable[[], None] = lambda: None
         self.on_new_optimizer: Callable[[Optimizer], None] = lambda optimizer: None
 
@@ -136,7 +138,7 @@ class Trainer:
                     f"{names[id(parameter)]} is on {parameter.device}, but this process trains on "
                     f"{device}. Call model.to(run.device) before you make the optimizer."
                 )
-        return Total(parameters, lanes, self._caller.transport, device)
+        return Total(parameters, lanes, self._caller.transport, device, self._clock.stopwatch)
 
     def _begin(self, optimizer: Optimizer | None) -> None:
         self._clock.before_training()
@@ -148,6 +150,7 @@ class Trainer:
                 self._caller.signal_here = int(signal.SIGUSR1)
 
     def _conclude(self, task: Task, summed: Summed, norm: float) -> Result:
+        self._clock.stopwatch.switch(OTHER)
         nonfinite = bool(summed.bad_lanes) or not math.isfinite(norm)
         overflowed = bool(summed.scale) and self._precision.absorbs(nonfinite)
         if nonfinite:
@@ -156,9 +159,12 @@ class Trainer:
                 self._refuse_nonfinite(task, summed.bad_lanes)
             self.state["skipped_steps"] = self.state.get("skipped_steps", 0) + 1
         self._caller.settle(succeeded=not summed.bad_lanes)
-        self._clock.trained(mark_trained(task.batch, self._clock.iterations))
-        self.on_step(self._clock.steps)
-        return Result(summed.loss, summed.metrics, norm, nonfinite or not summed.scale)
+        new = mark_trained(task.batch, self._clock.iterations)
+        self._clock.trained(new)
+        result = Result(summed.loss, summed.metrics, norm, nonfinite or not summed.scale)
+        for listener in self.after_call:
+            listener(result, task.batch.size * new)
+        return result
 
     def _refuse_nonfinite(self, task: Task, lanes: list[int]) -> NoReturn:
         what = "The loss"

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import torch
 from torch.optim import Optimizer
 
+from samestep.clock.stopwatch import EXCHANGE
 from samestep.errors import SamestepError
 from samestep.gradients import flat, kernels
 from samestep.gradients.kernels import SCALAR_KEYS, State, Work
@@ -65,6 +66,7 @@ class Shards(MutableMapping[torch.Tensor, State]):
         for group, work in self._work:
             kernels.update(optimizer, optimizer.param_groups[group], work)
         if total.transport.size > 1:
+            total.stopwatch.switch(EXCHANGE)
             flat.copy_all(*self._outgoing)
             total.channel.publish()
             flat.copy_all(*self._incoming)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from samestep import partition
+from samestep.clock.stopwatch import Stopwatch
 from samestep.gradients import flat, layout, tree
 from samestep.gradients.accumulator import Accumulator
 from samestep.gradients.early import EarlySender
@@ -30,8 +31,14 @@ class Total:
     """A step calls `local`, then `note`, a meeting, `sum`, and `assemble` or a sharded update."""
 
     def __init__(
-        self, parameters: list[torch.Tensor], lanes: int, transport: Transport, device: torch.device
+        self,
+        parameters: list[torch.Tensor],
+        lanes: int,
+        transport: Transport,
+        device: torch.device,
+        stopwatch: Stopwatch,
     ) -> None:
+        self.stopwatch = stopwatch
         self.parameters = parameters
         self.signature = signature(parameters)
         self.name = f"{zlib.crc32(repr([each[1:] for each in self.signature]).encode()):08x}"

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 from torch.optim import Optimizer
 
+from samestep.clock.stopwatch import UPDATE
 from samestep.errors import SamestepError
 from samestep.gradients import flat, kernels
 from samestep.gradients.shards import Shards, can_cut
@@ -89,6 +90,7 @@ class Updater:
         if clip is not None:
             scale *= min(1.0, clip / (norm + 1e-6))
 
+        total.stopwatch.switch(UPDATE)
         if not in_pieces:
             _whole_step(optimizer, total.parameters, gradients, scale)
             return norm

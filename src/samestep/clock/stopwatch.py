@@ -1,0 +1,59 @@
+"""Where a process's time goes."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from time import perf_counter
+
+# OTHER is the script's own code between calls, and samestep's bookkeeping.
+PHASES = DATA, COMPUTE, WAITING, EXCHANGE, UPDATE, SAVING, OTHER = (
+    "data",
+    "compute",
+    "waiting",
+    "exchange",
+    "update",
+    "saving",
+    "other",
+)
+
+
+class Stopwatch:
+    """Exactly one phase runs at any moment, so the phases add up to the time since `restart`."""
+
+    def __init__(self) -> None:
+        self._phase = OTHER
+        self.restart()
+
+    def restart(self) -> None:
+        self._seconds = dict.fromkeys(PHASES, 0.0)
+        self._since = self._met = perf_counter()
+        # By rank, the calls to which that process came last. All processes count the same.
+        self.came_last: Counter[int] = Counter()
+
+    def switch(self, phase: str) -> str:
+        """Returns the phase that has ended."""
+        now, ended = perf_counter(), self._phase
+        self._seconds[ended] += now - self._since
+        self._phase, self._since = phase, now
+        return ended
+
+    @contextmanager
+    def timing(self, phase: str) -> Iterator[None]:
+        outer = self.switch(phase)
+        try:
+            yield
+        finally:
+            self.switch(outer)
+
+    def seconds(self) -> dict[str, float]:
+        self.switch(self._phase)
+        return dict(self._seconds)
+
+    def busy_us(self) -> int:
+        """Since the last call's meeting. Hosts share no clock, but all left that one together."""
+        return int((perf_counter() - self._met) * 1e6)
+
+    def met(self, busy_us: list[int]) -> None:
+        """Takes each process's `busy_us` at the meeting that ends a call."""
+        self._met = perf_counter()
+        self.came_last[busy_us.index(max(busy_us))] += 1
