@@ -31,3 +31,4 @@ def add_common(parser: argparse.ArgumentParser, recipe: str) -> None:
     add("--threads", type=positive, help="for each process; it changes the bits (default: 1)")
     add("--device", choices=["auto", "cpu", "cuda"], default="auto")
     add("--transport", choices=["auto", "shared", "network", "backend"], default="auto")
+    add("--tensorboard", action="store_true", help="also write the metrics as TensorBoard events")
