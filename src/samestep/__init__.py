@@ -1,6 +1,7 @@
 """Data-parallel PyTorch training with the same bits on any number of processes."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -62,11 +63,25 @@ _HOMES = {
 }
 
 
+def _require_posix() -> None:
+    if sys.platform == "win32":
+        from samestep.errors import SamestepError
+
+        raise SamestepError(
+            "samestep needs POSIX signals and file locks, which Windows doesn't have. Run it "
+            "under WSL 2 or in a Linux container."
+        )
+
+
 def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version("samestep")
     if name == "nn":
         return importlib.import_module("samestep.nn")
     for home, names in _HOMES.items():
         if name in names:
+            if home != "errors":
+                _require_posix()
             globals()[name] = getattr(importlib.import_module(f"samestep.{home}"), name)
             return globals()[name]
     raise AttributeError(f"module 'samestep' has no attribute {name!r}")

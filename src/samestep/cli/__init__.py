@@ -3,17 +3,35 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from typing import Any
 
+import samestep
 from samestep import statuses
 from samestep.cli import check, doctor, export, inspect, run, train
+from samestep.cli.parser import Parser
 from samestep.errors import SamestepError, report
+
+_STATUSES = (
+    f"exit status: 0 done; {statuses.FAILED} failed; {statuses.BAD_USAGE} a wrong flag or config "
+    f"file; {statuses.STOPPED} saved and stopped on a signal; 128+N ended by signal N"
+)
+
+
+class _Version(argparse.Action):
+    """argparse's own action would look the version up for every command, which takes time."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        print(f"samestep {samestep.__version__}")
+        parser.exit()
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
+    parser = Parser(
         prog="samestep",
         description="Data-parallel PyTorch training with the same bits on any number of processes.",
+        epilog=_STATUSES,
     )
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     # torch.distributed.launch puts this before all other arguments, and sets LOCAL_RANK too.
     parser.add_argument("--local-rank", "--local_rank", help=argparse.SUPPRESS)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -22,6 +40,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.set_defaults(arguments=list(sys.argv[1:] if arguments is None else arguments))
     options = parser.parse_args(arguments)
     try:
+        samestep._require_posix()
         status: int = options.command(options)
     except SamestepError as error:
         report(error)

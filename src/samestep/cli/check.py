@@ -8,7 +8,7 @@ from samestep.cli import processes, run
 
 def add_to(commands: Any) -> None:
     summary = "test that a script gives the same bits on several processes and after a resume"
-    parser = commands.add_parser("check", help=summary, description=summary, allow_abbrev=False)
+    parser = commands.add_parser("check", help=summary, description=summary)
     add = parser.add_argument
     add("-n", type=processes.whole, default=3, help="processes, up to the lanes (default: 3)")
     add("--steps", type=processes.whole, default=8, help="how many to compare (default: 8)")

@@ -9,6 +9,7 @@ from samestep.cli import processes
 def add_to(commands: Any) -> None:
     summary = "show the launcher, hosts, devices and transport, and measure the links"
     parser = commands.add_parser("doctor", help=summary, description=summary)
+    parser.usage = "%(prog)s [OPTIONS]"
     processes.add_flags(parser, default=2)
     parser.add_argument("--transport", choices=["auto", "shared", "network"], default="auto")
     parser.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")

@@ -16,8 +16,15 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def number(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"needs a number such as 0.01, not {text!r}") from None
+
+
 def rate(text: str) -> float:
-    if not 0 <= float(text) < math.inf:
+    if not 0 <= number(text) < math.inf:
         raise argparse.ArgumentTypeError(f"needs a number of 0 or more, not {text!r}")
     return float(text)
 

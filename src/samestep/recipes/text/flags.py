@@ -2,14 +2,14 @@
 
 import argparse
 
-from samestep.recipes.flags import add_common, positive, rate, whole
+from samestep.recipes.flags import add_common, number, positive, rate, whole
 
 SUMMARY = "train a byte-level language model with memory"
 STEPS = 1200
 
 
 def _probability(text: str) -> float:
-    if not 0 <= float(text) < 1:
+    if not 0 <= number(text) < 1:
         raise argparse.ArgumentTypeError(f"needs a number from 0 to below 1, not {text!r}")
     return float(text)
 
