@@ -1,8 +1,8 @@
 """Finds the network interface by which this host reaches the master."""
 
-import fcntl
 import socket
 import struct
+import sys
 
 _SIOCGIFADDR = 0x8915
 
@@ -19,6 +19,11 @@ def own_address(master: str) -> str | None:
 
 
 def name_of(address: str) -> str | None:
+    """Other systems than Linux only tell the loopback interface. gloo chooses for the rest."""
+    if sys.platform != "linux":
+        return socket.if_indextoname(1) if address.startswith("127.") else None
+    import fcntl
+
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         for _, name in socket.if_nameindex():
             try:

@@ -5,9 +5,12 @@ import ctypes
 import os
 import signal
 import sys
+import threading
+import time
 from pathlib import Path
 
 _PR_SET_PDEATHSIG = 1
+_LOOK_EVERY_S = 0.2
 
 
 def mark_finished() -> None:
@@ -19,16 +22,30 @@ def mark_finished() -> None:
 
 def die_with_launcher() -> None:
     """Even if that is killed."""
-    if sys.platform != "linux" or "TORCHELASTIC_RUN_ID" not in os.environ:
+    if "TORCHELASTIC_RUN_ID" not in os.environ:
         return
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    else:
+        threading.Thread(target=_die_with, args=(os.getppid(),), daemon=True).start()
     launcher = os.environ.get("SAMESTEP_LAUNCHER")
-    if launcher and os.getppid() != int(launcher):
-        # Either a wrapper stands between us, or the launcher died while this process started.
-        try:
-            with open(f"/proc/{int(launcher)}/stat", "rb") as file:
-                alive = file.read().rpartition(b")")[2].split()[0] != b"Z"
-        except OSError:
-            alive = False
-        if not alive:
-            os.kill(os.getpid(), signal.SIGKILL)
+    # Either a wrapper stands between us, or the launcher died while this process started.
+    if launcher and os.getppid() != int(launcher) and not _is_alive(int(launcher)):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def _die_with(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(_LOOK_EVERY_S)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def _is_alive(pid: int) -> bool:
+    # Only /proc tells a process that has ended and isn't yet collected from a live one.
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/stat", "rb") as file:
+        return file.read().rpartition(b")")[2].split()[0] != b"Z"
+    try:
+        os.kill(pid, 0)
+    except OSError as error:
+        return isinstance(error, PermissionError)
+    return True

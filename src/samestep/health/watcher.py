@@ -19,6 +19,8 @@ from samestep.health.process import Process
 _PULSE_S = 0.5
 # After the report, a process gets this long to end by itself.
 _GRACE_S = 3.0
+# select() fails on descriptors past 1023, and some builds for macOS have no poll().
+_Selector = getattr(selectors, "PollSelector", selectors.DefaultSelector)
 
 
 class Watcher:
@@ -44,7 +46,7 @@ class Watcher:
         last, pulsed_at = time.monotonic(), -_PULSE_S
         while self._judge is None or not self._judge.all_done:
             sources = [s for s in (self._own, self._hub, self._listener, *self._members) if s]
-            with selectors.PollSelector() as selector:  # select() fails on descriptors past 1023
+            with _Selector() as selector:
                 for each in sources:
                     selector.register(each, selectors.EVENT_READ)
                 ready = [key.fileobj for key, _ in selector.select(0.1)]
