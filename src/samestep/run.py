@@ -5,7 +5,7 @@ import builtins
 import os
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from types import TracebackType
@@ -16,14 +16,15 @@ from torch.optim import Optimizer
 from samestep import statuses
 from samestep.data.batch import Batch, split
 from samestep.data.loader import Loader
-from samestep.data.stream import Stream
 from samestep.engine import evaluation, journal, values
 from samestep.engine.carry import Carry
+from samestep.engine.output import Wanted
 from samestep.engine.session import Options, Session
 from samestep.engine.settings import Asked
 from samestep.engine.training import Result
 from samestep.errors import SamestepError, report
 from samestep.lanes.lane import require_outside
+from samestep.monitor import pictures
 
 
 class Run:
@@ -48,6 +49,9 @@ class Run:
         skip_nonfinite: Leave out a step whose loss or gradient is NaN or infinite, and don't raise.
             `state["skipped_steps"]` counts them.
         timeout_s: How long a process may be frozen, cut off or yet to join. A slow one is no error.
+        progress: With a folder, show a bar on a terminal, and a line every 5 s anywhere else.
+        log_every: Steps between the rows of `loss/mean` in metrics.jsonl, or None for no such rows.
+        tensorboard: Also write what is logged as TensorBoard's event files, in `dir`/tensorboard.
     """
 
     def __init__(
@@ -68,6 +72,9 @@ class Run:
         skip_nonfinite: bool = False,
         timeout_s: float = 60.0,
         deterministic: bool = True,
+        progress: bool = True,
+        log_every: int | None = 100,
+        tensorboard: bool = False,
     ) -> None:
         folder = None if dir is None else Path(dir).expanduser().absolute()
         start = None if resume is None else Path(resume).expanduser().absolute()
@@ -86,6 +93,7 @@ class Run:
                 skip_nonfinite,
                 timeout_s,
                 deterministic,
+                Wanted(progress, log_every, tensorboard),
             ),
         )
         self._session, self._closed = session, False
@@ -125,9 +133,7 @@ class Run:
         A part is `(inputs, targets)`, with `block` columns. Each lane keeps its rows. Where a row
         has ended, its targets are -100.
         """
-        session = self._open("stream")
-        source = Stream(tokens, session.hosting, rows, block)
-        return Loader(source, source.tokens, session.clock, session.hosting)
+        return self._open("stream").stream(tokens, rows, block)
 
     def carry(self, name: str = "carry") -> Carry:
         """State that each lane keeps from batch to batch, in `.value`. It is tracked as `name`."""
@@ -176,15 +182,31 @@ class Run:
 
     def log(self, values: Mapping[str, Any], *, show: bool = True) -> None:
         """Adds a row to metrics.jsonl and, with `show`, prints it, on the main process alone."""
+        if self.is_main:
+            row = self._session.output.log(values)
+            if show:
+                self.print(journal.line(row))
+
+    def log_image(self, name: str, image: Any) -> Path | None:
+        """Logs [H, W], [C, H, W] or a batch of those as a grid: bytes, or floats from 0 to 1.
+
+        The main process of a run with a folder gets the path of the PNG file.
+        """
         if not self.is_main:
-            return
-        session = self._session
-        epoch = {} if session.clock.epoch is None else {"epoch": session.clock.epoch}
-        row = journal.plain({"step": self.steps, **epoch, **values})
-        if session.keeper:
-            session.keeper.log(row)
-        if show:
-            self.print(journal.line(row))
+            return None
+        return self._session.output.log_file(name, "image", pictures.png(image), ".png")
+
+    def log_confusion(
+        self, name: str, labels: Any, predictions: Any, classes: Sequence[object]
+    ) -> None:
+        """Logs a confusion matrix, from each sample's true and predicted index into `classes`."""
+        if self.is_main:
+            counts = pictures.confusion(labels, predictions, classes)
+            self._session.output.log_file(name, "confusion", counts, ".json")
+
+    def set_progress(self, *, total: int | None = None, unit: str | None = None) -> None:
+        """Tells the bar the last step, and which metric of `fn` to count in place of samples."""
+        self._session.output.set_progress(total, unit)
 
     def print(self, *values: object, **options: Any) -> None:
         """`print`, on the main process alone."""

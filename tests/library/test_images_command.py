@@ -23,7 +23,6 @@ from torch import nn
 
 import samestep
 from samestep import cli
-from samestep.recipes.images.grid import save_grid
 from samestep.recipes.images.models import LeNet
 
 
@@ -86,8 +85,15 @@ def test_the_digits_pass_95_percent_with_no_flags(train, tmp_path):
     assert tests[-1]["test/accuracy"] > 0.95
     assert tests[-1]["test/loss"] < tests[0]["test/loss"]
     assert "device: cpu, processes: 2, lanes: 4, transport: shared" in output
-    assert re.search(r"^step 230/230  loss [\d.]+  [\d,]+ samples/s$", output, re.MULTILINE)
+    assert re.search(r"^samestep: 230 steps in .* [\d,]+ samples/s: ", output, re.MULTILINE)
     assert len(re.findall(r"^  \d +[\d.]+%$", output, re.MULTILINE)) == 10
+    last = [row["test/confusion"] for row in rows(tmp_path) if "test/confusion" in row][-1]
+    matrix = json.loads((tmp_path / last["confusion"]).read_text())
+    assert matrix["classes"] == list("0123456789")
+    right = sum(count for true, predicted, count in matrix["cells"] if true == predicted)
+    assert right / sum(cell[2] for cell in matrix["cells"]) == tests[-1]["test/accuracy"]
+    grid = tmp_path / rows(tmp_path)[0]["train/batch"]["image"]
+    assert grid.read_bytes() == (tmp_path / "batch.png").read_bytes()
     assert "\r" not in output
     assert digest_in(output) == samestep.digest(load_file(tmp_path / "model.safetensors"))
 
@@ -157,15 +163,6 @@ def test_a_terminal_gets_a_bar(train, folder, tmp_path):
         r"\r.*3/3.*loss [\d.]+ +[\d,]+ samples/s", (tmp_path / "terminal").read_bytes().decode()
     )
     assert "samples/s" not in output
-
-
-@pytest.mark.parametrize("channels", [1, 3])
-def test_the_grid_shows_each_image(tmp_path, channels):
-    images = torch.randint(256, (10, channels, 32, 16), dtype=torch.uint8)
-    save_grid(images, tmp_path / "grid.png")
-    sheet = torch.from_numpy(np.array(Image.open(tmp_path / "grid.png"))).permute(2, 0, 1)
-    assert sheet.shape == (3, 2 * 68 + 4, 8 * 36 + 4)
-    assert torch.equal(sheet[:, 72:136:2, 40:72:2], images[9].expand(3, -1, -1))
 
 
 def missing(folder):

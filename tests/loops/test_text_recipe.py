@@ -62,8 +62,10 @@ def test_the_test_figure_is_a_plain_loops_whatever_the_rows_and_processes(tmp_pa
         logits.append(block[0])
     loss = torch.nn.functional.cross_entropy(torch.cat(logits), tokens[0, 1:]).item()
     assert outcome.value[1][-1]["test/bpb"] == pytest.approx(loss / math.log(2), rel=1e-6)
-    report = r"tokens/s.*peak memory of a process: mean [\d,]+ MB, maximum.*bits per byte\nsample:"
+    report = r"peak memory of a process: mean [\d,]+ MB, maximum.*bits per byte\nsample:.*tokens/s"
     assert re.search(report, outcome.output, re.DOTALL)
+    end = json.loads((tmp_path / "timeline.jsonl").read_text().splitlines()[-1])
+    assert (end["count"], end["unit"]) == (3 * 6 * 8, "tokens")
 
 
 @pytest.mark.parametrize("model", ["transformer", "lstm"])

@@ -57,6 +57,10 @@ class Clock:
         epochs = [self._loops[each.key].done for each in self._open if each.is_epoch]
         return epochs[-1] if epochs else None
 
+    def open_loops(self) -> list[tuple[Loop, bool]]:
+        """From the outermost in, each with whether it counts epochs."""
+        return [(self._loops[each.key], each.is_epoch) for each in self._open]
+
     @property
     def was_left(self) -> bool:
         """Whether the script has left a loop by `break` since it last trained."""
@@ -81,6 +85,7 @@ class Clock:
                 "`if loader.position == 0`."
             )
         self.listener.first_step()
+        self.stopwatch.restart()
         self._has_trained, self.catching_up, self.target = True, False, None
 
     def trained(self, new_batch: bool) -> None:

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from time import perf_counter
+from typing import NamedTuple
 
 # OTHER is the script's own code between calls, and samestep's bookkeeping.
 PHASES = DATA, COMPUTE, WAITING, EXCHANGE, UPDATE, SAVING, OTHER = (
@@ -17,6 +18,12 @@ PHASES = DATA, COMPUTE, WAITING, EXCHANGE, UPDATE, SAVING, OTHER = (
 )
 
 
+class Straggler(NamedTuple):
+    rank: int
+    share_of_calls: float
+    waited_s: float  # while every other process was ready
+
+
 class Stopwatch:
     """Exactly one phase runs at any moment, so the phases add up to the time since `restart`."""
 
@@ -26,9 +33,10 @@ class Stopwatch:
 
     def restart(self) -> None:
         self._seconds = dict.fromkeys(PHASES, 0.0)
-        self._since = self._met = perf_counter()
+        self.started = self._since = self._met = perf_counter()
         # By rank, the calls to which that process came last. All processes count the same.
         self.came_last: Counter[int] = Counter()
+        self._late_us: Counter[int] = Counter()
 
     def switch(self, phase: str) -> str:
         """Returns the phase that has ended."""
@@ -56,4 +64,18 @@ class Stopwatch:
     def met(self, busy_us: list[int]) -> None:
         """Takes each process's `busy_us` at the meeting that ends a call."""
         self._met = perf_counter()
-        self.came_last[busy_us.index(max(busy_us))] += 1
+        if len(busy_us) > 1:
+            second, longest = sorted(busy_us)[-2:]
+            last = busy_us.index(longest)
+            self.came_last[last] += 1
+            self._late_us[last] += longest - second
+
+    def straggler(self) -> Straggler | None:
+        """The process that was last in four calls of five, if that cost a tenth of the time."""
+        calls = self.came_last.total()
+        if calls < 10:
+            return None
+        [(rank, times)] = self.came_last.most_common(1)
+        found = Straggler(rank, times / calls, self._late_us[rank] / 1e6)
+        costly = found.waited_s >= 0.1 * (self._met - self.started)
+        return found if found.share_of_calls >= 0.8 and costly else None

@@ -3,10 +3,10 @@
 import json
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from samestep.errors import SamestepError
 
@@ -46,26 +46,35 @@ def _stepless(text: str) -> str:
     return text.partition(", ")[2]
 
 
+class Copy(Protocol):
+    def write(self, row: dict[str, Any]) -> None: ...
+    def close(self) -> None: ...
+
+
 class Journal:
     """The file of rows. A resume cuts it back to the length that it had at the checkpoint."""
 
     def __init__(self, path: Path, size: int) -> None:
-        self._path = path
+        self.path = path
         self.size = min(size, path.stat().st_size) if path.exists() else 0
         self._descriptor: int | None = None
         # Rows of a resumed script that may be logging for the second time.
         self.held: list[dict[str, Any]] = []
+        # Makes a second home for the rows, once the file has been cut back.
+        self.open_copy: Callable[[Path], Copy | None] = lambda path: None
+        self._copy: Copy | None = None
 
     def open(self) -> None:
         """Cuts the file back, and adds the held rows that it doesn't have."""
         with self._explained():
             if self._descriptor is None:
                 flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
-                self._descriptor = os.open(self._path, flags, 0o666)
+                self._descriptor = os.open(self.path, flags, 0o666)
                 os.ftruncate(self._descriptor, self.size)
+                self._copy = self.open_copy(self.path)
             if self.held:
                 held, self.held = self.held, []
-                known = set(map(_stepless, self._path.read_text(errors="replace").splitlines()))
+                known = set(map(_stepless, self.path.read_text(errors="replace").splitlines()))
                 for row in held:
                     if _stepless(json.dumps(row)) not in known:
                         self.write(row)
@@ -77,6 +86,8 @@ class Journal:
             while data:
                 written = os.write(self._descriptor, data)
                 self.size, data = self.size + written, data[written:]
+            if self._copy:
+                self._copy.write(row)
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -84,8 +95,8 @@ class Journal:
             yield
         except OSError as error:
             raise SamestepError(
-                f"Can't write {self._path}: {error.strerror}. Free some space or fix the folder's "
-                "permissions, then run the same command again."
+                f"Can't write {error.filename or self.path}: {error.strerror}. Free some space or "
+                "fix the folder's permissions, then run the same command again."
             ) from None
 
     def sync(self) -> None:
@@ -96,3 +107,6 @@ class Journal:
         if self._descriptor is not None:
             os.close(self._descriptor)
             self._descriptor = None
+        if self._copy:
+            with self._explained():
+                self._copy.close()

@@ -14,6 +14,7 @@ from samestep.checkpoint import files, folder
 from samestep.checkpoint.codec import Encoder
 from samestep.checkpoint.tensors import Image
 from samestep.clock import Clock, Listener, Point
+from samestep.clock.stopwatch import SAVING
 from samestep.engine import changes, restoring, snapshot
 from samestep.engine.best import Best
 from samestep.engine.calls import Caller
@@ -21,6 +22,7 @@ from samestep.engine.home import Folder, is_in
 from samestep.engine.journal import Journal
 from samestep.engine.signals import Signals
 from samestep.engine.tracked import Tracked
+from samestep.engine.window import LossWindow
 from samestep.engine.writer import Writer
 from samestep.errors import notice
 
@@ -32,6 +34,7 @@ class Policy:
     save_every: int | None
     keep: int | None
     best: Best
+    window: LossWindow
     conditions: dict[str, Any]
 
 
@@ -54,7 +57,7 @@ class Keeper(Listener):
         if home.checkpoint:
             self._resume(home.checkpoint, caller.hosting.device)
             home.checkpoint = None
-        self._journal = Journal(home.path / "metrics.jsonl", self._kept_bytes)
+        self.journal = Journal(home.path / "metrics.jsonl", self._kept_bytes)
         self._note_saved()
         self._signals = Signals(
             lambda number: setattr(caller, "signal_here", number), self._is_main
@@ -70,6 +73,7 @@ class Keeper(Listener):
         saved, clock = checkpoint.state, self._clock
         restoring.compare(saved["settings"], self._policy.conditions, self._is_main)
         clock.load_state_dict(saved["clock"])
+        self._policy.window.restore(saved)
         self._restorer = restoring.Restorer(checkpoint, self._tracked, device, self._is_main)
         self._restorer.restore_state(self.state)
         if is_in(checkpoint.folder, self._path):
@@ -91,17 +95,17 @@ class Keeper(Listener):
 
     def log(self, row: dict[str, Any]) -> None:
         if self._clock.replaying or (self._restorer and self._restorer.awaits_save):
-            self._journal.held.append(row)
+            self.journal.held.append(row)
         else:
             self._take_over()
-            self._journal.write(row)
+            self.journal.write(row)
 
     def set_up(self) -> None:
         if self._restorer:
             self._restorer.keep_settings()
 
     def caught_up(self, skipped_loops: bool) -> None:
-        self._journal.held.clear()  # the file has them from the first time
+        self.journal.held.clear()  # the file has them from the first time
         self._policy.best.forget_unsaved()
         if self._restorer:
             self._restorer.put_back(self.state, self._clock.context, expected=skipped_loops)
@@ -119,10 +123,10 @@ class Keeper(Listener):
             if self._started_from:
                 folder.set_aside_after(self._path, self._started_from)
                 self._started_from = None
-            self._journal.open()
+            self.journal.open()
 
     def left(self, kind: str) -> None:
-        calls, size = self._clock.calls, self._journal.size
+        calls, size = self._clock.calls, self.journal.size
         self._departures[kind] = changes.Departure(self._tracked, calls, size)
 
     def saved_too_early(self) -> None:
@@ -179,7 +183,7 @@ class Keeper(Listener):
         departure = self._departure(point) if point.saves and not self._clock.context else None
         self._save(point, wait=True, edited=departure.edited() if departure else [])
         if departure:
-            departure.metrics_bytes = self._journal.size
+            departure.metrics_bytes = self.journal.size
 
     def _departure(self, point: Point) -> changes.Departure | None:
         found = self._departures.get(point.kind)
@@ -192,10 +196,19 @@ class Keeper(Listener):
 
         The rows after `metrics_bytes` are those that a resumed script will log again.
         """
-        clock, best, transport = self._clock, self._policy.best, self._caller.transport
+        clock = self._clock
         on_its_way = clock.catching_up and clock.target != Point("none")
         if self._restorer and (self._restorer.waiting or on_its_way):
             return  # the checkpoint that is being restored has more than this one would
+        with clock.stopwatch.timing(SAVING):
+            self._start_writing(point, wait, metrics_bytes, edited)
+            if wait:
+                self._caller.transport.meet("save")
+
+    def _start_writing(
+        self, point: Point, wait: bool, metrics_bytes: int | None, edited: Sequence[str]
+    ) -> None:
+        clock, best = self._clock, self._policy.best
         self._writer.wait()
         self._tracked.require_equal("save")
         data = snapshot.take(self._tracked, self.state, self._image)
@@ -210,21 +223,20 @@ class Keeper(Listener):
                 "clock": clock.state_dict(point),
                 "tracked_at": dict(self._tracked.marks),
                 "edited_after_loop": list(edited),
-                "metrics_bytes": self._journal.size if metrics_bytes is None else metrics_bytes,
+                "metrics_bytes": self.journal.size if metrics_bytes is None else metrics_bytes,
                 "best": best.record,
                 "origin": self._origin,
+                **self._policy.window.saved(),
             }
             tensors = self._image.data()
             self._writer.start(lambda: self._write(name, data, tensors), background=not wait)
-        if wait:
-            transport.meet("save")
 
     def _note_saved(self) -> None:
         self._saved_steps, self._saved_calls = self._clock.steps, self._clock.calls
         self._saved_state = changes.fingerprint(self.state, "run.state")
 
     def _write(self, name: str, data: dict[str, Any], tensors: memoryview) -> None:
-        self._journal.sync()
+        self.journal.sync()
         folder.add(self._path, name, data, tensors)
         if self._policy.keep:
             spared = {self._named, data["best"] and data["best"]["name"]}
@@ -233,7 +245,7 @@ class Keeper(Listener):
     def finish(self) -> None:
         """Every process calls this when the script has ended well."""
         clock = self._clock
-        if self._journal.held:
+        if self.journal.held:
             self._take_over()
         due = (
             clock.calls != self._saved_calls
@@ -248,7 +260,8 @@ class Keeper(Listener):
                     self._save(point, True, departure.metrics_bytes, departure.edited())
             else:
                 self._save(point, wait=True)
-        self._writer.wait()
+        with clock.stopwatch.timing(SAVING):
+            self._writer.wait()
 
     def close(self) -> None:
         self._clock.listener = Listener()
@@ -256,5 +269,5 @@ class Keeper(Listener):
         try:
             self._writer.wait()
         finally:
-            self._journal.close()
+            self.journal.close()
             self._image = None

@@ -20,12 +20,14 @@ from samestep.data.batch import Batch, Hosting
 from samestep.data.indexed import Indexed
 from samestep.data.iterable import Streamed, StreamedLoader
 from samestep.data.loader import Loader
+from samestep.data.stream import Stream
 from samestep.engine import evaluation, restoring, settings, trace
 from samestep.engine.best import Best
 from samestep.engine.calls import Caller
 from samestep.engine.carry import Carry
 from samestep.engine.home import Folder
 from samestep.engine.keeper import Keeper, Policy
+from samestep.engine.output import Output, Wanted
 from samestep.engine.precision import Precision
 from samestep.engine.storage import require_shared
 from samestep.engine.tracked import Tracked
@@ -33,6 +35,7 @@ from samestep.engine.training import Trainer
 from samestep.errors import SamestepError, notice, require_count
 from samestep.health.logs import Log
 from samestep.health.watch import Watch
+from samestep.monitor.monitor import Layout
 from samestep.partition import share
 from samestep.transport import END, connect
 
@@ -51,6 +54,7 @@ class Options:
     skip_nonfinite: bool
     timeout_s: float
     deterministic: bool
+    output: Wanted
 
 
 class Session:
@@ -67,6 +71,9 @@ class Session:
             raise SamestepError(
                 "save_every, best and resume need a folder, as in samestep.Run('runs/name', ...)."
             )
+        if not options.folder and options.output.tensorboard:
+            raise SamestepError("tensorboard needs a folder, as in samestep.Run('runs/name', ...).")
+        options.output.check()
         self.folder = options.folder
         self.best = Best(options.best)
         self.keeper: Keeper | None = None
@@ -116,12 +123,16 @@ class Session:
         self.trainer = Trainer(
             self.caller, self.tracked, self.clock, self.precision, options.skip_nonfinite
         )
+        self.output = Output(options.output, self.clock)
         if home:
             keep = None if options.keep == "all" else int(options.keep)
             conditions = {**restoring.conditions(chosen, device), "precision": options.precision}
-            policy = Policy(asked.save_every, keep, self.best, conditions)
+            policy = Policy(asked.save_every, keep, self.best, self.output.window, conditions)
             self.keeper = Keeper(home, policy, self.clock, self.tracked, self.caller)
             stack.callback(self.keeper.close)
+            if place.rank == 0:
+                layout = Layout(place.size, chosen.lanes, transport.name, device)
+                self.output.attach(self.keeper, self.trainer, log, layout, stack)
             self.trainer.on_new_optimizer = self._mention_if_untracked
             self.trainer.state = self.keeper.state
         if watch:
@@ -154,9 +165,13 @@ class Session:
     def loader(self, dataset: Any, batch_size: int | None, options: dict[str, Any]) -> Loader:
         if isinstance(dataset, IterableDataset):
             streamed = Streamed(dataset, self.hosting, batch_size, **options)
-            return StreamedLoader(streamed, dataset, self.clock, self.hosting)
+            return self.output.know(StreamedLoader(streamed, dataset, self.clock, self.hosting))
         source = Indexed(dataset, self.hosting, batch_size, **options)
-        return Loader(source, dataset, self.clock, self.hosting)
+        return self.output.know(Loader(source, dataset, self.clock, self.hosting))
+
+    def stream(self, tokens: Any, rows: int, block: int) -> Loader:
+        source = Stream(tokens, self.hosting, rows, block)
+        return self.output.know(Loader(source, source.tokens, self.clock, self.hosting))
 
     def evaluate(self, fn: evaluation.Score, batches: Iterable[Batch]) -> dict[str, Any]:
         fn, modules = self.precision.wrap(fn), self.tracked.modules()

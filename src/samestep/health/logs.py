@@ -3,6 +3,7 @@
 import contextlib
 import faulthandler
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -12,6 +13,7 @@ class _Tee:
         self.stream, self._log = stream, log
 
     def write(self, text: str) -> int:
+        self._log.before_write(self.stream, text)
         if "\r" not in text:  # a progress bar
             self._log.write(text)
         return self.stream.write(text)
@@ -24,6 +26,8 @@ class Log:
     def __init__(self, folder: Path, rank: int) -> None:
         self.folder = folder
         self._path = folder / f"process-{rank}.log"
+        self.stderr: TextIO | None = sys.stderr  # what is written here isn't copied
+        self.before_write: Callable[[TextIO, str], None] = lambda stream, text: None
         self._tees = {name: _Tee(getattr(sys, name), self) for name in ("stdout", "stderr")}
         for name, tee in self._tees.items():
             if tee.stream is not None:

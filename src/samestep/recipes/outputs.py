@@ -20,6 +20,8 @@ def open_run(options: argparse.Namespace, default_lanes: int, resume: str | None
         resume=resume,
         device=options.device,
         transport=options.transport,
+        log_every=None,  # the recipes write their own rows of the loss
+        tensorboard=options.tensorboard,
     )
     # `samestep check` sends a run to a folder of its own, and the recipe's files must follow.
     if run.dir != Path(options.out).expanduser().absolute() or options.out.startswith("~"):

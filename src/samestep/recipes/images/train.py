@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +14,6 @@ import samestep
 import samestep.nn
 from samestep.recipes import foreign, outputs
 from samestep.recipes.images import data, models
-from samestep.recipes.images.grid import save_grid
-from samestep.recipes.progress import Progress
 
 # Each model, with the batch size and the learning rate that suit it.
 _MODELS: dict[str, Any] = {"lenet": (models.LeNet, 16, 0.001), "small": (models.small, 64, 0.02)}
@@ -59,19 +58,21 @@ def train(run: samestep.Run, images: data.ImageSet, options: argparse.Namespace)
     )
     outputs.introduce(run, name, model)
     if run.is_main and run.steps == 0:
-        save_grid(next(iter(batches)).whole()[0], Path(options.out, "batch.png"))
+        grid = run.log_image("train/batch", next(iter(batches)).whole()[0])
+        assert grid, "a recipe's run has a folder"
+        shutil.copyfile(grid, Path(options.out, "batch.png"))
 
     def loss(part: list[torch.Tensor]) -> torch.Tensor:
         return F.cross_entropy(model(normalised(part[0])), part[1])
 
     def score(part: list[torch.Tensor]) -> dict[str, Any]:
         logits, labels = model(normalised(part[0])), part[1]
-        right, of_class = logits.argmax(1) == labels, F.one_hot(labels, classes)
+        predictions = logits.argmax(1)
         return {
-            "test/accuracy": right,
+            "test/accuracy": predictions == labels,
             "test/loss": F.cross_entropy(logits, labels),
-            "seen": samestep.Sum(of_class, dim=0),
-            "right": samestep.Sum(of_class * right[:, None], dim=0),
+            "labels": samestep.Cat(labels),
+            "predictions": samestep.Cat(predictions),
         }
 
     scores: dict[int, dict[str, Any]] = {}
@@ -82,13 +83,15 @@ def train(run: samestep.Run, images: data.ImageSet, options: argparse.Namespace)
             scores[run.steps] = run.evaluate(score, test)
         if run.state.get("evaluated at") != run.steps:
             run.state["evaluated at"] = run.steps
-            progress.log({k: v for k, v in scores[run.steps].items() if k.startswith("test/")})
+            last = scores[run.steps]
+            run.log_confusion("test/confusion", last["labels"], last["predictions"], images.classes)
+            run.log({name: value for name, value in last.items() if name.startswith("test/")})
 
     epochs = options.epochs or 10
     if options.steps and not options.epochs:
         epochs = math.ceil((adopted + options.steps) / len(batches))
     last_step = min(epochs * len(batches) - adopted, options.steps or epochs * len(batches))
-    progress = Progress(run, last_step)
+    run.set_progress(total=max(0, last_step))
     for epoch in run.epochs(epochs):
         for batch in batches:
             if run.steps >= last_step:
@@ -96,7 +99,6 @@ def train(run: samestep.Run, images: data.ImageSet, options: argparse.Namespace)
             if epoch * len(batches) + batch.index < adopted:
                 continue
             result = run.step(loss, batch, optimizer)
-            progress.update(result.loss, batch.size)
             window = run.state.setdefault("losses since the last row", [])
             window.append(result.loss)
             if run.steps % options.log_every == 0:
@@ -109,7 +111,6 @@ def train(run: samestep.Run, images: data.ImageSet, options: argparse.Namespace)
         if run.steps and not options.eval_every:
             evaluate()
     evaluate()
-    progress.close()
     report(run, images.classes, scores[run.steps])
     outputs.save_weights(run, model, Path(options.out))
 
@@ -117,6 +118,9 @@ def train(run: samestep.Run, images: data.ImageSet, options: argparse.Namespace)
 def report(run: samestep.Run, classes: tuple[str, ...], scores: dict[str, Any]) -> None:
     run.print("accuracy by class:")
     width = max(map(len, classes))
-    for name, right, seen in zip(classes, scores["right"], scores["seen"], strict=True):
+    labels = scores["labels"]
+    hits = labels[labels == scores["predictions"]]
+    counts = (each.bincount(minlength=len(classes)) for each in (hits, labels))
+    for name, right, seen in zip(classes, *counts, strict=True):
         run.print(f"  {name:<{width}}  " + (f"{right / seen:6.1%}" if seen else "no test images"))
     run.print(f"test accuracy: {scores['test/accuracy']:.2%}")

@@ -13,7 +13,6 @@ import torch.nn.functional as F
 
 import samestep
 from samestep.recipes import outputs
-from samestep.recipes.progress import Progress
 from samestep.recipes.text import corpus, flags, models
 
 _FIXED_FLAGS = ("model", "memory", "layers", "width", "layer_drop", "lr", "warmup", "clip")
@@ -81,22 +80,20 @@ def train(run: samestep.Run, text: corpus.Corpus, options: argparse.Namespace) -
         return figures(split, scores["loss"], scores["error"])
 
     steps = options.steps or (options.epochs * len(blocks) if options.epochs else flags.STEPS)
-    progress = Progress(run, steps, unit="tokens")
+    run.set_progress(unit="tokens")
     batches = blocks.forever()
     for _ in run.range(steps):
         # Drawn outside `fn`, so that all lanes skip the same layers.
         dropped[:] = [i for i in range(options.layers) if torch.rand(()) < options.layer_drop]
         result = run.step(loss, next(batches), optimizer, clip=options.clip or None)
         schedule.step()
-        progress.update(result.loss, result.metrics["tokens"])
         window = run.state.setdefault("since the last row", [])
         window.append([result.loss, result.metrics["error"]])
         if run.steps % options.log_every == 0:
-            progress.log(figures("train", *torch.tensor(window).double().mean(0).tolist()))
+            run.log(figures("train", *torch.tensor(window).double().mean(0).tolist()))
             window.clear()
         if run.steps % options.eval_every == 0:
-            progress.log(evaluate("valid", valid))
-    progress.close()
+            run.log(evaluate("valid", valid))
 
     last = evaluate("valid", valid) if run.steps % options.eval_every else {}
     run.log(last := last | evaluate("test", test))
