@@ -1,0 +1,1 @@
+"""`samestep report`: one HTML page from runs' folders. It needs no torch."""
