@@ -148,6 +148,15 @@ def test_a_pickle_runs_nothing(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.parametrize("name", ["builtins.eval", "numpy.load", "numpy.core.multiarray.scalar"])
+@pytest.mark.parametrize("file", ["data_batch_1", "batches.meta"])
+def test_a_pickle_may_name_only_what_is_listed(tmp_path, file, name):
+    folder = write_cifar(tmp_path / "cifar", 10, 4)
+    (folder / file).write_text("c{}\n{}\n.".format(*name.rsplit(".", 1)))
+    with pytest.raises(DataError, match=f"{file} .*{name}, which is not allowed"):
+        load(str(folder))
+
+
 @pytest.mark.parametrize(
     ("form", "name", "change", "cause"),
     [
@@ -180,6 +189,9 @@ def test_idx(tmp_path, suffix):
         (".gz", lambda data: data[:-12], "truncated"),
         ("", lambda _: b"<html>", "header"),
         ("", lambda data: data[:4] + b"\xff" * 12, "the limit is"),
+        ("", lambda data: data + b"0", "105 bytes"),
+        ("", lambda data: data[:8] + struct.pack(">2I", 9000, 9000), "64,000,000 pixels"),
+        ("", lambda data: data[:4] + struct.pack(">3I", 10**9, 1, 1), "100,000,000 images"),
         ("", None, ""),
     ],
 )

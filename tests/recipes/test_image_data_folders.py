@@ -1,5 +1,6 @@
 """Folders of images as people have them, on disk and inside archives."""
 
+import gzip
 import io
 import os
 import re
@@ -86,7 +87,13 @@ def test_the_order_inside_a_tar_does_not_matter(write):
 
 @pytest.mark.parametrize(
     ("train", "test"),
-    [("train", "val"), ("Train", "Valid"), ("a/b/train", "a/b/test"), ("train/train", "test/x")],
+    [
+        ("train", "val"),
+        ("train", "validation"),
+        ("Train", "Valid"),
+        ("a/b/train", "a/b/test"),
+        ("train/train", "test/x"),
+    ],
 )
 def test_other_split_names_and_depths(write, train, test):
     folders = {"train": train, "test": test}
@@ -132,18 +139,36 @@ def test_modes_and_formats_mix(write):
         "f.WEBP": (encode(solid("RGB", (1, 2, 3)), "WEBP", lossless=True), [1, 2, 3]),
         "g.JPG": (solid("RGB", (128, 128, 128)), [128, 128, 128]),
         "h.jpg": (solid("CMYK", (0, 255, 255, 0)), [255, 0, 0]),
+        "i.jfif": (solid("RGB", (64, 64, 64)), [64, 64, 64]),
+        "j.jpeg": (encode(solid("RGB", (4, 5, 6)), "PNG"), [4, 5, 6]),
+        "k.png": (solid("LA", (0, 51)), [204, 204, 204]),
+        "l.png": (solid("1", 1), [255, 255, 255]),
+        "m.tif": (Image.fromarray(np.full((4, 6), 0x3C01, ">u2")), [60, 60, 60]),
+        "n.gif": (palette, [9, 8, 7]),
     }
     data = load(write(PLAIN | {f"train/ant/{name}": case[0] for name, case in cases.items()}))
-    assert data.train.images[:8, :, 2, 3].tolist() == [case[1] for case in cases.values()]
+    assert data.train.images[: len(cases), :, 2, 3].tolist() == [case[1] for case in cases.values()]
     assert data.test.images.shape == (2, 3, 4, 6)
 
 
-@pytest.mark.parametrize("kind", ["PNG", "TIFF"])
+def test_one_colour_image_among_grey_ones_keeps_its_colour(write):
+    data = load(write(PLAIN | {"test/dog/z.png": Image.new("RGB", (6, 4), (1, 2, 3))}))
+    assert data.test.images[:, :, 0, 0].tolist() == [[50] * 3, [60] * 3, [1, 2, 3]]
+
+
+def test_16_bit_grey_has_one_channel(write):
+    deep = Image.fromarray(np.full((4, 6), 10 * 257, np.uint16))
+    assert_is_plain(load(write(PLAIN | {"train/cat/10.png": deep})))
+
+
+@pytest.mark.parametrize("kind", ["PNG", "TIFF", "WEBP", "JPEG"])
 def test_exif_rotation(write, kind):
-    upright = np.arange(24, dtype=np.uint8).reshape(4, 6)
+    # Flat squares of 8×8 survive JPEG exactly.
+    upright = np.arange(0, 240, 40, dtype=np.uint8).reshape(2, 3).repeat(8, 0).repeat(8, 1)
     exif = Image.Exif()
     exif[0x0112] = 6
-    stored = encode(Image.fromarray(np.rot90(upright)), kind, exif=exif)
+    exact = {"WEBP": {"lossless": True}, "JPEG": {"quality": 100}}.get(kind, {})
+    stored = encode(Image.fromarray(np.rot90(upright)), kind, exif=exif, **exact)
     data = load(write(dict.fromkeys(PLAIN, stored)))
     assert np.array_equal(data.train.images[0, 0], upright)
 
@@ -180,6 +205,7 @@ def test_links_in_a_tar_stay_inside_it(write, tmp_path):
         load(pack(folder, "gztar"))
 
 
+POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n"
 NOISE = encode(Image.effect_noise((64, 64), 50), "JPEG")
 
 
@@ -191,6 +217,7 @@ NOISE = encode(Image.effect_noise((64, 64), 50), "JPEG")
         (PLAIN | {"train/emu/.DS_Store": b""}, "train/emu is an empty class"),
         (PLAIN | {"test/cat/y.png": b""}, "test/cat/y.png is a corrupt image"),
         (PLAIN | {"train/cat/y.jpg": NOISE[:-500]}, "train/cat/y.jpg is a corrupt image"),
+        (PLAIN | {"test/cat/y.png": POINTER}, "test/cat/y.png is a Git LFS pointer"),
         (PLAIN | {"test/emu/1.png": 1}, "test/emu is a class that the train folder lacks"),
         (PLAIN | {"test/1.png": 1}, "test/1.png is in no class folder"),
         (PLAIN | {"train/cat/y.pgm": b"P5 9000 9000 255 "}, "y.pgm has more than 64,000,000"),
@@ -234,25 +261,75 @@ def test_a_tar_that_loses_its_last_header_is_not_taken_for_whole(write, is_cut):
         load(str(path))
 
 
-def test_a_name_that_leaves_the_archive_is_refused(write, tmp_path):
-    path = pack(write(PLAIN), "zip")
-    with zipfile.ZipFile(path, "a") as archive:
-        archive.writestr("../escaped.png", b"")
+def test_an_archive_that_is_a_git_lfs_pointer(tmp_path):
+    (tmp_path / "pets.zip").write_bytes(POINTER)
+    with pytest.raises(DataError, match=r"pets\.zip is a Git LFS pointer"):
+        load(str(tmp_path / "pets.zip"))
+
+
+def pack_with(folder, kind, name):
+    """An archive of the folder, and of an empty file with this name."""
+    if kind == "zip":
+        with zipfile.ZipFile(pack(folder, kind), "a") as archive:
+            archive.writestr(name, b"")
+    else:
+        with tarfile.open(f"{folder}.{kind}", {"tar": "w", "tgz": "w:gz"}[kind]) as tar:
+            tar.add(folder, "")
+            tar.addfile(tarfile.TarInfo(name))
+    return f"{folder}.{kind}"
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [
+        ("zip", "../escaped.png"),
+        ("zip", "..\\escaped.png"),
+        ("tar", "../escaped.png"),
+        ("tgz", "train/../../escaped.png"),
+    ],
+)
+def test_a_name_that_leaves_the_archive_is_refused(write, tmp_path, kind, name):
     with pytest.raises(DataError, match="points outside"):
-        load(path)
+        load(pack_with(write(PLAIN), kind, name))
     assert not list(tmp_path.rglob("escaped.png"))
 
 
-def test_a_declared_size_past_the_limit_is_refused_unread(tmp_path):
+@pytest.mark.parametrize("kind", ["zip", "tar", "tgz"])
+def test_an_absolute_name_in_an_archive_is_not_written_to(write, tmp_path, kind):
+    (tmp_path / "notes.txt").write_text("mine")
+    assert_is_plain(load(pack_with(write(PLAIN), kind, str(tmp_path / "notes.txt"))))
+    assert (tmp_path / "notes.txt").read_text() == "mine"
+
+
+@pytest.mark.parametrize("compress", [bytes, gzip.compress])
+@pytest.mark.parametrize(
+    ("kind", "size", "message"),
+    [
+        (tarfile.REGTYPE, 2**40, "needs at least 1,099,511,627,776 bytes"),
+        (tarfile.REGTYPE, 2**30 + 1, "the limit for an archive of its size is 1,073,741,824"),
+        (tarfile.GNUTYPE_LONGNAME, 2**21, "a header of 2,097,152 bytes"),
+    ],
+)
+def test_a_declared_size_past_the_limit_is_refused_unread(tmp_path, compress, kind, size, message):
     member = tarfile.TarInfo("train/cat/1.png")
-    member.size = 2**40
-    (tmp_path / "huge.tar").write_bytes(member.tobuf())
-    with pytest.raises(DataError, match=r"huge\.tar needs at least 1,099,511,627,776 bytes"):
+    member.type, member.size = kind, size
+    (tmp_path / "huge.tar").write_bytes(compress(member.tobuf()))
+    with pytest.raises(DataError, match=rf"huge\.tar .*{message}"):
         load(str(tmp_path / "huge.tar"))
 
 
+@pytest.mark.parametrize("kind", ["gztar", "zip"])
+def test_an_archive_may_grow_a_hundredfold(write, monkeypatch, kind):
+    monkeypatch.setattr(limits, "ANY_GROWTH_BYTES", 0)
+    assert_is_plain(load(pack(write(PLAIN), kind)))
+    with pytest.raises(DataError, match="the limit for an archive of its size"):
+        load(pack(write({"zeros": bytes(2**20)}), kind))
+
+
 @pytest.mark.parametrize("kind", ["folder", "tar", "zip"])
-@pytest.mark.parametrize(("limit", "value"), [("MAX_BYTES", 300), ("MAX_FILES", 5)])
+@pytest.mark.parametrize(
+    ("limit", "value"), [("MAX_SET_BYTES", 300), ("MAX_FILE_BYTES", 50), ("MAX_FILES", 5)]
+)
 def test_limits(write, monkeypatch, kind, limit, value):
     monkeypatch.setattr(limits, limit, value)
     with pytest.raises(DataError, match=r"pets.* the limit"):

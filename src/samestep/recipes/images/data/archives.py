@@ -1,49 +1,89 @@
-"""Tar and zip archives, read in place.
+"""Tar and zip archives.
 
-Nothing is ever extracted, so no name in an archive can make us write anywhere.
+No name in an archive is ever used as a path, so none can make us write anywhere.
 """
 
+import io
 import lzma
 import posixpath
 import tarfile
+import tempfile
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, cast
+from typing import IO, Any, NamedTuple, cast
 
-from . import limits
+from . import disk, limits
 from .imageset import DataError
+from .progress import progress
 
 # zipfile raises RuntimeError for a password or a compression that it lacks.
 _DAMAGE = (EOFError, OSError, RuntimeError, ValueError, lzma.LZMAError, zlib.error)
 READ_ERRORS = (*_DAMAGE, tarfile.TarError, zipfile.BadZipFile)
+_CHUNK_BYTES = 2**20
+_EXTENDED_HEADERS = (b"K", b"L", b"X", b"g", b"x")
+
+OpenFile = Callable[[str], tuple[IO[bytes], int]]
+"""Opens a file by its name, and gives its size too."""
+
+
+class _Span(NamedTuple):
+    """Where a tar member's bytes lie."""
+
+    file: IO[bytes]
+    start: int
+    size: int
+
+    def open(self) -> tuple[IO[bytes], int]:
+        return io.BufferedReader(_SpanReader(self)), self.size
+
+
+class _SpanReader(io.RawIOBase):
+    def __init__(self, span: _Span) -> None:
+        self._span, self._at = span, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._at = max(0, offset + (0, self._at, self._span.size)[whence])
+        return self._at
+
+    def readinto(self, buffer: Any) -> int:
+        file, start, size = self._span
+        file.seek(start + self._at)
+        data = file.read(max(0, min(len(buffer), size - self._at)))
+        buffer[: len(data)] = data
+        self._at += len(data)
+        return len(data)
 
 
 @contextmanager
-def open_archive(path: Path) -> Iterator[tuple[Iterable[str], Callable[[str], bytes]]]:
-    """Yield the names inside (a folder's ends with a slash), and a function that reads one."""
-    with _reading_archive(path), open(path, "rb") as file:
-        is_zip = file.read(4) in (b"PK\x03\x04", b"PK\x05\x06")
-    if is_zip:
-        with _reading_archive(path):
-            archive = zipfile.ZipFile(path)
-        with archive:
+def open_archive(path: Path, scratch: Path) -> Iterator[tuple[Iterable[str], OpenFile]]:
+    """Yield the names inside (a folder's ends with a slash), and a function that opens one."""
+    with open(path, "rb") as file:
+        if file.read(4) in (b"PK\x03\x04", b"PK\x05\x06"):
+            with _reading_archive(path):
+                archive = zipfile.ZipFile(file)
             members = _list_zip(path, archive)
-            yield members, lambda name: archive.read(members[name])
-    else:
-        with _reading_archive(path):
-            contents = _read_tar(path)
-        yield contents, contents.__getitem__
+            yield members, lambda name: (archive.open(members[name]), members[name].file_size)
+        else:
+            file.seek(0)
+            with tempfile.TemporaryFile(dir=scratch) as spool:
+                with _reading_archive(path), tarfile.open(fileobj=file, tarinfo=_Header) as tar:
+                    spans = _list_tar(path, tar, file, _Spool(spool, scratch, path))
+                yield spans, lambda name: spans[name].open()
 
 
 @contextmanager
 def _reading_archive(path: Path) -> Iterator[None]:
     try:
         yield
-    except PermissionError as error:
-        raise DataError(f"{path} can't be read. Check its permissions.") from error
     except READ_ERRORS as error:
         # For a file of no known kind, tarfile adds a line for each kind that it tried.
         cause = str(error).partition("\n")[0].rstrip(":")
@@ -64,8 +104,9 @@ def _entry_name(archive: Path, name: str, is_folder: bool) -> str:
 
 
 def _list_zip(path: Path, archive: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:
-    limits.check_files(len(archive.infolist()), str(path))
-    limits.check_bytes(sum(info.file_size for info in archive.infolist()), f"Unpacked, {path}")
+    limits.check_count(len(archive.infolist()), limits.MAX_FILES, "files", str(path))
+    size = sum(info.file_size for info in archive.infolist())
+    limits.check_unpacked(size, path, path.stat().st_size)
     members = {}
     for info in archive.infolist():
         name = info.filename.replace("\\", "/")
@@ -78,37 +119,68 @@ def _list_zip(path: Path, archive: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo
     return members
 
 
-def _read_tar(path: Path) -> dict[str, bytes]:
-    """Read everything in one pass: to seek back in a compressed tar is to start it again."""
-    contents: dict[str, bytes] = {}
+class _Header(tarfile.TarInfo):
+    def _proc_member(self, tar: tarfile.TarFile) -> Any:
+        """tarfile's hook for subclasses. It goes on to read a long name whole, however long."""
+        if self.type in _EXTENDED_HEADERS and self.size > _CHUNK_BYTES:
+            raise tarfile.TarError(f"it has a header of {self.size:,} bytes")
+        return super()._proc_member(tar)  # type: ignore[misc]
+
+
+class _Spool:
+    """One nameless file for a compressed tar's members: to seek back in that is to start again."""
+
+    def __init__(self, file: IO[bytes], folder: Path, archive: Path) -> None:
+        self._file, self._folder, self._what = file, folder, f"Unpacked, {archive}"
+
+    def expect(self, size: int) -> None:
+        disk.check_room(self._folder, size, self._what)
+
+    def add(self, member: IO[bytes], size: int) -> _Span:
+        self.expect(size)
+        start = self._file.tell()
+        while chunk := member.read(_CHUNK_BYTES):
+            with disk.writing(self._folder):
+                self._file.write(chunk)
+                self._file.flush()
+        return _Span(self._file, start, size)
+
+
+def _list_tar(path: Path, tar: tarfile.TarFile, file: IO[bytes], spool: _Spool) -> dict[str, _Span]:
+    spans: dict[str, _Span] = {}
     links: dict[str, str] = {}
-    size = 0
-    with tarfile.open(path) as tar:
-        for count, member in enumerate(tar, 1):
+    size, packed_size = 0, path.stat().st_size
+    is_compressed = cast(IO[bytes], tar.fileobj) is not file
+    if is_compressed:
+        spool.expect(packed_size)  # It will unpack to about this much, or more.
+    with progress(f"Reading {path.name}", None, "files") as advance:
+        for count, member in enumerate(iter(tar.next, None), 1):
+            tar.members.clear()  # type: ignore[attr-defined]  # It would keep every header.
+            advance(1)
             size += member.size
-            limits.check_files(count, str(path))
-            limits.check_bytes(size, f"Unpacked, {path}")
+            limits.check_count(count, limits.MAX_FILES, "files", str(path))
+            limits.check_unpacked(size, path, packed_size)
             if not (name := _entry_name(path, member.name, member.isdir())):
                 continue
-            if member.isdir():
-                contents[name] = b""
-            elif member.isfile():
-                contents[name] = cast(IO[bytes], tar.extractfile(member)).read()
+            if member.isfile() and (is_compressed or member.issparse()):
+                spans[name] = spool.add(cast(IO[bytes], tar.extractfile(member)), member.size)
+            elif member.isfile() or member.isdir():
+                spans[name] = _Span(file, member.offset_data, member.size)
             elif member.islnk() or member.issym():
                 base = posixpath.dirname(name) if member.issym() else ""
                 links[name] = posixpath.normpath(posixpath.join(base, member.linkname))
-        _check_tar_end(path, tar)
+    _check_tar_end(path, tar, packed_size)
     for name, target in links.items():
-        if target not in contents:
+        if target not in spans:
             raise DataError(
                 f"{path}/{name} is a link to {target}, which is not a file in the archive. "
                 "Pack it again with `tar --dereference`."
             )
-        contents[name] = contents[target]
-    return contents
+        spans[name] = spans[target]
+    return spans
 
 
-def _check_tar_end(path: Path, tar: tarfile.TarFile) -> None:
+def _check_tar_end(path: Path, tar: tarfile.TarFile, packed_size: int) -> None:
     """Check that only zeros follow the last member.
 
     tarfile takes a missing or garbled header for the end, which would silently drop images.
@@ -117,7 +189,7 @@ def _check_tar_end(path: Path, tar: tarfile.TarFile) -> None:
     stream = cast(IO[bytes], tar.fileobj)
     if stream.tell() < tar.offset + tarfile.BLOCKSIZE:
         raise tarfile.ReadError("it stops before its end mark")
-    while chunk := stream.read(2**20):
-        limits.check_bytes(stream.tell(), f"Unpacked, {path}")
+    while chunk := stream.read(_CHUNK_BYTES):
+        limits.check_unpacked(stream.tell(), path, packed_size)
         if chunk.count(0) != len(chunk):
             raise tarfile.ReadError(f"no valid header at byte {tar.offset:,}")

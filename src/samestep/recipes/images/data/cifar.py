@@ -4,13 +4,11 @@ import posixpath
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 
 from .files import Files
-from .imageset import DataError, ImageSet, Pixels, Split, split_of
+from .imageset import Contents, DataError, Labels, Pixels
 from .pickles import as_text, unpickle
 
 _SHAPE = (3, 32, 32)
@@ -36,29 +34,24 @@ _FORMS = (
 )
 
 
-def read_cifar(files: Files, name: str) -> ImageSet | None:
+def read_cifar(files: Files) -> Contents | None:
     """The CIFAR set among `files`, or None if there is no sign of one."""
     found = [(form, sign) for form in _FORMS if (sign := files.find(*form.train, form.test))]
     if not found:
         return None
     if len(found) > 1:
-        raise DataError(
-            f"{files.path} holds more than one set ({', '.join(sign for _, sign in found)}). "
-            "Give --data the folder of one."
-        )
+        raise files.several_sets([sign for _, sign in found])
     form, sign = found[0]
     folder = posixpath.dirname(sign)
-
-    def read_split(*basenames: str) -> Split:
-        batches = [_read_batch(files, posixpath.join(folder, base), form) for base in basenames]
-        images, labels = zip(*batches, strict=True)
-        return split_of(np.concatenate(images).reshape(-1, *_SHAPE), np.concatenate(labels))
-
+    names = [posixpath.join(folder, base) for base in (*form.train, form.test)]
     classes = _read_classes(files, posixpath.join(folder, form.class_names), form)
-    return ImageSet(name, classes, read_split(*form.train), read_split(form.test))
+    # Each batch is read twice, so that only one is in memory at a time.
+    *train, test = (_read_batch(files, name, form)[1] for name in names)
+    pixels = (_read_batch(files, name, form)[0] for name in names)
+    return Contents(classes, np.concatenate(train), test, _SHAPE, pixels)
 
 
-def _read_batch(files: Files, name: str, form: _Form) -> tuple[Pixels, npt.NDArray[Any]]:
+def _read_batch(files: Files, name: str, form: _Form) -> tuple[Pixels, Labels]:
     if name not in files.names:
         raise DataError(f"{files.where(name)} is missing. Fetch the whole set again.")
     data = files.read(name)
@@ -79,7 +72,7 @@ def _read_batch(files: Files, name: str, form: _Form) -> tuple[Pixels, npt.NDArr
             raise ValueError(f"it has {len(labels):,} labels for pixels of shape {images.shape}")
         if labels.dtype.kind not in "iu" or labels.min() < 0 or labels.max() >= form.class_count:
             raise ValueError(f"it has a label outside 0 to {form.class_count - 1}")
-    return images, labels
+    return images, labels.astype(np.int64)
 
 
 def _read_classes(files: Files, name: str, form: _Form) -> tuple[str, ...]:

@@ -8,7 +8,7 @@ import urllib.request
 from pathlib import Path
 from typing import IO
 
-from .atomic import replacing
+from .disk import replacing
 from .imageset import DataError
 from .progress import progress
 
@@ -23,6 +23,7 @@ def download(url: str, md5: str, target: Path) -> None:
     try:
         if target.is_file() and _md5(target.read_bytes()) == md5:
             return
+        target.parent.mkdir(parents=True, exist_ok=True)
         with replacing(target) as file:
             found = _copy(url, file, f"Downloading {target.name}")
             if found != md5:

@@ -1,105 +1,164 @@
-"""Decode folders of images to one size and one number of channels."""
+"""Image folders: their classes and splits follow from names alone."""
 
-import io
-import warnings
-from collections import Counter
+import posixpath
+import unicodedata
 from collections.abc import Iterator
-from contextlib import contextmanager
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from . import limits
+from .decode import decoded
 from .files import Files
-from .imageset import DataError, ImageSet, split_of
-from .layout import find_layout
-from .progress import notice, progress
+from .imageset import Contents, DataError
+from .progress import notice
 
-# Named so that no content, whatever its extension, reaches Pillow's rarer decoders.
-_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM")
-_GREY_MODES = ("1", "L", "LA")
-_MAX_SIDE = 256
-_SIZE_SAMPLE = 1000
+_EXTENSIONS = (
+    *(".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm"),
+    *(".png", ".ppm", ".tif", ".tiff", ".webp"),
+)
+TRAIN_SPLITS = ("train", "training")
+TEST_SPLITS = ("test", "testing", "val", "valid", "validation")
+_HOLD_OUT_EVERY = 5
+_FIX = "Arrange the images as train/CLASS/ and test/CLASS/."
+
+_ByClass = dict[str, list[str]]
 
 
-def read_folders(files: Files, name: str) -> ImageSet | None:
+def read_folders(files: Files) -> Contents | None:
     """The set of image folders among `files`, or None if there is no sign of one."""
-    if (layout := find_layout(files)) is None:
+    train_folder, test_folder = _split_folders(files)
+    if train_folder is None and not any(map(_is_image, files.names)):
         return None
-    names, labels = zip(*layout.train, *layout.test, strict=True)
-    cut = len(layout.train)
-    with warnings.catch_warnings():
-        # Our own limit is lower than the one that Pillow warns of.
-        warnings.simplefilter("ignore", Image.DecompressionBombWarning)
-        width, height = size = _common_size(files, names[:cut])
-        limits.check_bytes(len(names) * 3 * height * width, f"Decoded, {files.path}")
-        pixels = np.empty((len(names), 3, height, width), np.uint8)
-        channels, resized = 1, 0
-        with progress(f"Decoding {name}", len(names), "images") as advance:
-            for index, file_name in enumerate(names):
-                with _open_image(files, file_name) as stored:
-                    image = _as_displayed(stored)
-                    if image.size != size:
-                        image = ImageOps.fit(image, size, Image.Resampling.BICUBIC)
-                        resized += 1
-                    array = np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
-                pixels[index] = array  # A grey image fills all three channels.
-                channels = max(channels, len(array))
-                advance(1)
-    if resized:
-        notice(f"Scaled and cropped {resized:,} of {len(names):,} images to {width}×{height}.")
-    train = split_of(pixels[:cut, :channels], labels[:cut])
-    test = split_of(pixels[cut:, :channels], labels[cut:])
+    train = _by_class(files, train_folder or "", may_nest=train_folder is not None)
+    if len(train) < 2:
+        raise DataError(
+            f"{files.where(train_folder or '')} has fewer than two class folders. {_FIX}"
+        )
+    if test_folder is None:
+        train, test = _hold_out(files, train)
+    else:
+        test = _by_class(files, test_folder, may_nest=True)
+        _check_test_classes(files.where(test_folder), train, test)
+    keys = sorted(train)
+    names = [name for split in (train, test) for key in keys for name in split.get(key, ())]
+    train_labels, test_labels = (
+        np.repeat(range(len(keys)), [len(split.get(key, ())) for key in keys])
+        for split in (train, test)
+    )
+
+    def encoded(which: slice) -> Iterator[tuple[str, bytes]]:
+        return ((files.where(name), files.read(name)) for name in names[which])
+
     # A name that isn't valid UTF-8 could not be printed.
-    classes = tuple(key.encode(errors="replace").decode() for key in layout.classes)
-    return ImageSet(name, classes, train, test)
+    classes = tuple(key.encode(errors="replace").decode() for key in keys)
+    return decoded(classes, train_labels, test_labels, encoded)
 
 
-def _common_size(files: Files, names: tuple[str, ...]) -> tuple[int, int]:
-    """The commonest (width, height) of a sample, so that most files are opened only once."""
-    sizes: Counter[tuple[int, int]] = Counter()
-    for name in names[:: -(-len(names) // _SIZE_SAMPLE)]:
-        with _open_image(files, name) as image:
-            if image.format == "TIFF":
-                image.load()  # Pillow turns a TIFF itself, and drops the tag once it has.
-            is_turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-            sizes[(image.height, image.width) if is_turned else image.size] += 1
-    width, height = sizes.most_common(1)[0][0]
-    scale = min(1.0, _MAX_SIDE / max(width, height))
-    return max(1, round(width * scale)), max(1, round(height * scale))
+def _is_image(name: str) -> bool:
+    return name.lower().endswith(_EXTENSIONS)
 
 
-@contextmanager
-def _open_image(files: Files, name: str) -> Iterator[Image.Image]:
-    """Pillow decodes lazily, so a failure in the caller's block is also the file's."""
-    data = files.read(name)
-    try:
-        image = Image.open(io.BytesIO(data), formats=_FORMATS)
-        if image.width * image.height > limits.MAX_IMAGE_PIXELS:
-            raise Image.DecompressionBombError
-        yield image
-    except Image.DecompressionBombError as error:
+def _canonical(name: str) -> str:
+    """macOS stores an accent apart from its letter, which would change names and their order."""
+    return unicodedata.normalize("NFC", name)
+
+
+def _split_folders(files: Files) -> tuple[str | None, str | None]:
+    """The shallowest training folder and the test folder beside it, each with a final slash."""
+    trains = [
+        folder for folder in files.folders if posixpath.basename(folder).lower() in TRAIN_SPLITS
+    ]
+    if not trains:
+        return None, None
+    depth = min(folder.count("/") for folder in trains)
+    train, *others = (folder for folder in trains if folder.count("/") == depth)
+    if others:
+        raise files.several_sets([train, *others])
+    parent = posixpath.dirname(train)
+    beside = {posixpath.basename(folder).lower(): folder for folder in _children(files, parent)}
+    test = next((f"{beside[name]}/" for name in TEST_SPLITS if name in beside), None)
+    if test is None and len(beside) > 1 and _loose_images(files, f"{train}/"):
+        return None, None  # It is the class of trains, among other classes.
+    return f"{train}/", test
+
+
+def _children(files: Files, folder: str) -> list[str]:
+    return [child for child in files.folders if posixpath.dirname(child) == folder.rstrip("/")]
+
+
+def _loose_images(files: Files, prefix: str) -> list[str]:
+    """The images that lie in a folder itself, not in the folders below it."""
+    return [
+        name
+        for name in files.names
+        if name.startswith(prefix) and "/" not in name[len(prefix) :] and _is_image(name)
+    ]
+
+
+def _by_class(files: Files, prefix: str, may_nest: bool) -> _ByClass:
+    """Each class's sorted images. With `may_nest`, a class takes in its subfolders."""
+    while True:
+        if loose := _loose_images(files, prefix):
+            raise DataError(f"{files.where(loose[0])} is in no class folder. {_FIX}")
+        folders = _children(files, prefix)
+        # Unpacking tools wrap a folder in another: step through those.
+        if len(folders) != 1 or not _children(files, folders[0]):
+            break
+        if _loose_images(files, f"{folders[0]}/") and may_nest:
+            break
+        prefix = f"{folders[0]}/"
+
+    images: _ByClass = {folder[len(prefix) :]: [] for folder in folders}
+    skipped = []
+    for name in files.names:
+        key, slash, rest = name[len(prefix) :].partition("/")
+        if not name.startswith(prefix) or not slash:
+            continue
+        if not _is_image(name):
+            skipped.append(name)
+        elif "/" in rest and not may_nest:
+            # Splits with unknown names would otherwise be taken for classes.
+            raise DataError(
+                f"{files.where(name)} lies too deep for a set with no train folder. {_FIX}"
+            )
+        else:
+            images[key].append(name)
+    for key, names in images.items():
+        if not names:
+            raise DataError(
+                f"{files.where(prefix + key)} is an empty class: it has no "
+                f"{', '.join(_EXTENSIONS)} file. Add images, or remove the folder."
+            )
+    if skipped:
+        notice(f"Skipping {len(skipped):,} non-image file(s), such as {files.where(skipped[0])}.")
+    by_class: _ByClass = {}
+    for key, names in images.items():
+        by_class.setdefault(_canonical(key), []).extend(sorted(names, key=_canonical))
+    return by_class
+
+
+def _hold_out(files: Files, images: _ByClass) -> tuple[_ByClass, _ByClass]:
+    step = _HOLD_OUT_EVERY
+    test = {key: names[step - 1 :: step] for key, names in images.items()}
+    if not any(test.values()):
         raise DataError(
-            f"{files.where(name)} has more than {limits.MAX_IMAGE_PIXELS:,} pixels, "
-            "which is the limit. Scale it down, or remove it."
-        ) from error
-    except Exception as error:  # Pillow's decoders share no exception type.
-        cause = "no known image format" if isinstance(error, UnidentifiedImageError) else error
+            f"{files.path} has no test folder, and no class has the {step} images "
+            f"that it takes to hold one out. {_FIX}"
+        )
+    notice(f"{files.path} has no test folder: holding out every {step}th image of each class.")
+    train = {
+        key: [name for number, name in enumerate(names, 1) if number % step]
+        for key, names in images.items()
+    }
+    return train, test
+
+
+def _check_test_classes(where: str, train: _ByClass, test: _ByClass) -> None:
+    if not test:
+        raise DataError(f"{where} has no class folders. Add them, or remove the folder.")
+    if unknown := sorted(test.keys() - train.keys()):
         raise DataError(
-            f"{files.where(name)} is a corrupt image ({cause}). Replace it, or remove it."
-        ) from error
-
-
-def _as_displayed(image: Image.Image) -> Image.Image:
-    """The image as a viewer shows it on a white page, in 8-bit grey or RGB."""
-    ImageOps.exif_transpose(image, in_place=True)
-    if image.mode.startswith("I"):
-        # Pillow's own conversion clips 16-bit values where it should scale them.
-        return Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
-    if image.mode == "F":
-        raise ValueError("floating-point pixels have no known range")
-    mode = "L" if image.mode in _GREY_MODES else "RGB"
-    if image.mode in ("LA", "PA", "RGBA") or "transparency" in image.info:
-        page = Image.new("RGBA", image.size, "white")
-        image = Image.alpha_composite(page, image.convert("RGBA"))
-    return image if image.mode == mode else image.convert(mode)
+            f"{where}/{unknown[0]} is a class that the train folder lacks. "
+            "Give it the same name in both, or remove it."
+        )
+    if untested := sorted(train.keys() - test.keys()):
+        notice(f"{where} has no images of: {', '.join(untested)}.")

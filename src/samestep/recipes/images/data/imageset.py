@@ -1,12 +1,15 @@
-"""What a load returns, and what it raises."""
+"""What a load returns, what it raises, and what the reader of a format hands to the cache."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 import torch
 
 Pixels = npt.NDArray[np.uint8]
+Labels = npt.NDArray[np.integer[Any]]
 
 
 class DataError(Exception):
@@ -31,9 +34,14 @@ class ImageSet:
     test: Split
 
 
-def split_of(images: Pixels, labels: npt.ArrayLike) -> Split:
-    """Wrap arrays as a split, copying only those that torch can't use as they are."""
-    return Split(
-        torch.from_numpy(np.require(images, np.uint8, ["C", "W"])),
-        torch.from_numpy(np.require(np.asarray(labels), np.int64, ["C", "W"])),
-    )
+@dataclass(frozen=True)
+class Contents:
+    """A set whose size is known, and whose images are yet to be read."""
+
+    classes: tuple[str, ...]
+    train_labels: Labels
+    test_labels: Labels
+    shape: tuple[int, ...]
+    """Of one image: channels, height, width."""
+    pixels: Iterable[Pixels]
+    """The training images and then the test images, a few at a time along the first axis."""

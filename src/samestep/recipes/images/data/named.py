@@ -1,16 +1,13 @@
 """The sets that can be asked for by name."""
 
 import os
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
-from .cache import cache_folder
 from .download import download
-from .formats import read_path
-from .imageset import ImageSet
+from .formats import open_path
+from .imageset import Contents
 
 
 @dataclass(frozen=True)
@@ -50,26 +47,10 @@ NAMED = {
 }
 
 
-def read_named(name: str) -> ImageSet:
-    remote = NAMED[name]
+def open_named(name: str, cache: Path) -> AbstractContextManager[Contents]:
+    remote, folder = NAMED[name], cache / "downloads" / name
     base_url = (os.environ.get("SAMESTEP_DATA_MIRROR") or remote.base_url).rstrip("/")
-    with _download_folder(name) as folder:
-        for file_name, md5 in remote.md5s.items():
-            download(f"{base_url}/{file_name}", md5, folder / file_name)
-        first, *others = remote.md5s
-        return read_path(folder if others else folder / first, name)
-
-
-@contextmanager
-def _download_folder(name: str) -> Iterator[Path]:
-    folder = cache_folder() / "downloads" / name
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        is_writable = os.access(folder, os.W_OK)
-    except OSError:
-        is_writable = False
-    if is_writable:
-        yield folder
-    else:
-        with tempfile.TemporaryDirectory(prefix="samestep-") as temporary:
-            yield Path(temporary)
+    for file_name, md5 in remote.md5s.items():
+        download(f"{base_url}/{file_name}", md5, folder / file_name)
+    first, *others = remote.md5s
+    return open_path(folder if others else folder / first, name, cache)

@@ -2,10 +2,12 @@
 
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager
 
 from tqdm import tqdm
+
+from .imageset import Pixels
 
 _LINE_EVERY_S = 5.0
 
@@ -33,3 +35,10 @@ def progress(task: str, total: int | None, unit: str) -> Iterator[Callable[[int]
 
     notice(f"{task}: {total:,} {unit}" if total else task)
     yield advance
+
+
+def counted(task: str, total: int, pieces: Iterable[Pixels]) -> Generator[Pixels, None, None]:
+    with progress(task, total, "images") as advance:
+        for piece in pieces:
+            yield piece
+            advance(len(piece))
