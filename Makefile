@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PEERS := .venv-peers/bin
 
-.PHONY: demo test lint bench gpu launchers
+.PHONY: demo test lint bench chart gpu launchers
 
 .venv/installed: requirements.txt pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -11,6 +12,13 @@ BIN := .venv/bin
 
 .venv/launchers-installed: .venv/installed requirements-launchers.txt
 	$(BIN)/pip install --quiet -r requirements.txt -r requirements-launchers.txt
+	touch $@
+
+# samestep goes in too, so that every contestant runs on the same packages.
+.venv-peers/installed: benchmarks/requirements-peers.txt pyproject.toml
+	$(PYTHON) -m venv .venv-peers
+	$(PEERS)/pip install --quiet -r benchmarks/requirements-peers.txt
+	$(PEERS)/pip install --quiet --no-deps --editable .
 	touch $@
 
 launchers: .venv/launchers-installed
@@ -33,8 +41,12 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/installed
-	$(BIN)/python benchmarks/throughput.py
+# For a part of it: make bench ARGS="A C --contestants samestep tuned limit"
+bench: .venv-peers/installed
+	$(PEERS)/python benchmarks/throughput.py $(ARGS)
+
+chart:
+	$(PYTHON) benchmarks/chart.py runs/bench/throughput.json docs/throughput.svg
 
 gpu: .venv/installed
 	$(BIN)/pytest -q -rs tests/clusters/test_cuda.py

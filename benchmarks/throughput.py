@@ -1,195 +1,125 @@
-"""samestep beside stock DDP, tuned DDP and the limit, on 2 processes of one thread.
+"""samestep beside its peers and the limit, on 2 processes of one thread. `make bench` runs it.
 
-    python benchmarks/throughput.py [A B C D] [--rounds 5] [--json FILE] [--link RATE] [--cuda]
-
-Every measurement is a fresh pair of processes, and the contestants take turns. Each trains one
-pass to warm up and one that is timed. All see the same batches, and must reach the same loss.
-With --link (1gbit or unlimited; needs root) the two are on hosts made of network namespaces.
+Every measurement is a fresh set of processes, and the contestants take turns in a rotating order.
+All train on the same batches for the same number of steps, and must reach the same loss.
+The figures are left in --out as JSON, a Markdown table and a chart.
 """
 
 import argparse
 import contextlib
+import importlib.metadata
+import importlib.util
 import json
 import os
-import statistics
-import sys
-import time
 from pathlib import Path
+from statistics import median
 
+import chart
+import measuring
+import table
 import torch
-import torch.distributed as dist
-from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import DataLoader, DistributedSampler
-from workloads import WORKLOADS, loss
-
-import samestep
-
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-import namespaces
-from processes import results
+from contestants import CONTESTANTS
+from measuring import namespaces
+from rounds import interleave, ratio
+from workloads import WORKLOADS
 
 
-def _processes():
-    return int(os.environ["WORLD_SIZE"])
-
-
-def _device():
-    return torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if os.environ["ON_CUDA"] else "cpu")
-
-
-def with_samestep(workload):
-    run = samestep.Run(lanes=_processes(), threads=1, device=_device().type)
-    model, data = workload.build(run.device)
-    optimizer = workload.optimizer(model.parameters())
-    loader = run.loader(data, workload.batch_size)
-    run.track(model=model, optimizer=optimizer, loader=loader)
-
-    def one_pass():
-        for batch in loader:
-            run.step(lambda part: loss(model, part), batch, optimizer)
-
-    return model, data, one_pass
-
-
-def _join():
-    torch.set_num_threads(1)
-    if _device().type == "cuda":
-        torch.cuda.set_device(_device())
-    dist.init_process_group("nccl" if _device().type == "cuda" else "gloo")
-
-
-def _shares(workload, data):
-    """This process's share of each batch, indexed at once."""
-    for rows in torch.arange(len(data)).split(workload.batch_size):
-        yield data[rows.tensor_split(_processes())[dist.get_rank()]]
-
-
-def _train(wrapped, optimizer, batches):
-    for batch in batches:
-        optimizer.zero_grad()
-        loss(wrapped, batch).backward()
-        optimizer.step()
-
-
-def with_ddp(workload):
-    _join()
-    model, data = workload.build(_device())
-    wrapped, optimizer = DistributedDataParallel(model), workload.optimizer(model.parameters())
-    sampler = DistributedSampler(data, shuffle=False)
-    loader = DataLoader(data, workload.batch_size // _processes(), sampler=sampler)
-    return model, data, lambda: _train(wrapped, optimizer, loader)
-
-
-def with_tuned_ddp(workload):
-    _join()
-    model, data = workload.build(_device())
-    wrapped = DistributedDataParallel(model, static_graph=True, gradient_as_bucket_view=True)
-    optimizer = workload.optimizer(model.parameters(), fused=True)
-    return model, data, lambda: _train(wrapped, optimizer, _shares(workload, data))
-
-
-def limit(workload):
-    """Forward and backward alone, on each process's share."""
-    _join()
-    model, data = workload.build(_device())
-    parameters = list(model.parameters())
-
-    def one_pass():
-        for batch in _shares(workload, data):
-            torch.autograd.grad(loss(model, batch), parameters)
-
-    return model, data, one_pass
-
-
-CONTESTANTS = {
-    "samestep": with_samestep,
-    "DDP": with_ddp,
-    "tuned DDP": with_tuned_ddp,
-    "limit": limit,
-}
-
-
-def _memory_mb(field):
-    lines = Path("/proc/self/status").read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith(field)) / 1024
-
-
-def _settle():
-    if _device().type == "cuda":
-        torch.cuda.synchronize()
-    if _processes() > 1:
-        dist.barrier()
-
-
-def measure(contestant, workload, hosts):
-    if hosts:
-        namespaces.enter(hosts, (1, 1))
-    os.environ["GLOO_SOCKET_IFNAME"] = "wire" if hosts else "lo"
-    model, data, one_pass = contestant(workload)
-    one_pass()
-    _settle()
-    began = time.perf_counter()
-    one_pass()
-    _settle()
-    rate = len(data) / (time.perf_counter() - began)
-    peak = _memory_mb("VmHWM")
-    with torch.no_grad():
-        final = float(loss(model, data[: workload.batch_size]))
-    if contestant is not with_samestep:
-        dist.destroy_process_group()
-    return rate, peak, final
-
-
-def compare(workload, options, hosts):
-    processes = min(2, torch.cuda.device_count()) if options.cuda else 2
-    variables = {"ON_CUDA": "1" * options.cuda}
-    found = {name: [] for name in options.contestants}
-    for _ in range(options.rounds):
-        for name in found:
-            ours = results(
-                processes, measure, CONTESTANTS[name], workload, hosts, environment=variables
-            )
-            found[name].append((ours[0][0], max(each[1] for each in ours), ours[0][2]))
-    losses = [found[name][0][2] for name in found if name != "limit"]
-    if max(losses) - min(losses) > 0.01 * max(losses):
-        raise SystemExit(f"The contestants reached different losses: {losses}")
+def summarise(name, stretches):
+    rates = [each["samples_per_s"] for each in stretches]
     return {
-        name: {
-            "samples_per_s": statistics.median(rate for rate, _, _ in each),
-            "range": [min(each)[0], max(each)[0]],
-            "peak_mb": statistics.median(peak for _, peak, _ in each),
-            "loss": each[0][2],
-        }
-        for name, each in found.items()
+        "title": CONTESTANTS[name].title,
+        "kind": CONTESTANTS[name].kind,
+        "samples_per_s": median(rates),
+        "rounds": rates,
+        "resident_mb": median(each["resident_mb"] for each in stretches),
+        "counted_once_mb": median(each["counted_once_mb"] for each in stretches),
+        "first_loss": stretches[0]["first_loss"],
+        "loss": stretches[0]["losses"][0],
     }
 
 
-def main():
+def compare(workload, options, hosts):
+    def measure(name):
+        where = options.processes, options.cuda, hosts
+        with measuring.start(CONTESTANTS[name], workload, workload.timed_steps, *where) as team:
+            return measuring.stretch(team)
+
+    found = interleave(options.contestants, options.rounds, measure)
+    if trained := [name for name in found if CONTESTANTS[name].kind != "limit"]:
+        for number in range(options.rounds):
+            measuring.check_losses({name: found[name][number] for name in trained})
+    rows = {name: summarise(name, stretches) for name, stretches in found.items()}
+    ratios = {
+        name: ratio(rows["samestep"]["rounds"], row["rounds"])
+        for name, row in rows.items()
+        if "samestep" in rows and name != "samestep"
+    }
+    return {"title": workload.title, "contestants": rows, "samestep_over": ratios}
+
+
+def setting(options):
+    packages = {"torch"} | {
+        module.partition(".")[0]
+        for name in options.contestants
+        for module in CONTESTANTS[name].imports
+    }
+    if options.cuda:
+        hardware = torch.cuda.get_device_name()
+    else:
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+        names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+        hardware = f"{len(os.sched_getaffinity(0))} cores of {next(names, 'a CPU')}"
+    return {
+        "hardware": hardware,
+        "processes": options.processes,
+        "link": options.link,
+        "rounds": options.rounds,
+        "versions": {name: importlib.metadata.version(name) for name in sorted(packages)},
+    }
+
+
+def parse():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=list(WORKLOADS))
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--json", type=Path)
-    parser.add_argument("--link", metavar="RATE")
-    parser.add_argument("--cuda", action="store_true")
+    add = parser.add_argument
+    add("names", nargs="*", default=list(WORKLOADS), metavar="WORKLOAD", help="(default: A B C D)")
+    add("--contestants", nargs="+", choices=CONTESTANTS, help="(default: all that are installed)")
+    add("--rounds", type=int, default=5)
+    add("--out", type=Path, default=Path("runs/bench"), metavar="DIR")
+    add("--link", metavar="RATE", help="1gbit or unlimited: two network namespaces (needs root)")
+    add("--cuda", action="store_true", help="one process for each GPU, and at most 2")
     options = parser.parse_args()
-    options.contestants = ["samestep", "tuned DDP"] if options.link else list(CONTESTANTS)
+    if unknown := set(options.names) - set(WORKLOADS):
+        parser.error(f"there is no workload {min(unknown)}; choose from {', '.join(WORKLOADS)}")
+    options.processes = min(2, torch.cuda.device_count()) if options.cuda else 2
+    if not options.processes:
+        parser.error("--cuda needs a GPU, and torch sees none")
+    wanted = options.contestants or (["samestep", "tuned"] if options.link else list(CONTESTANTS))
+    missing = [n for n in wanted if not all(map(importlib.util.find_spec, CONTESTANTS[n].imports))]
+    if missing:
+        message = f"{' and '.join(missing)}: not in this venv. `make bench` has every peer."
+        if options.contestants:
+            parser.error(message)
+        print(message)
+    options.contestants = [name for name in wanted if name not in missing]
+    return options
+
+
+def main():
+    options = parse()
     rate = None if options.link == "unlimited" else options.link
-    report = {}
+    report = {**setting(options), "workloads": {}}
+    parts = "throughput", options.link, "cuda" if options.cuda else None
+    stem = options.out / "-".join(filter(None, parts))
+    options.out.mkdir(parents=True, exist_ok=True)
     for name in options.names:
         with namespaces.hosts(2, rate) if options.link else contextlib.nullcontext() as hosts:
-            report[name] = table = compare(WORKLOADS[name], options, hosts)
-        print(f"{name}: {WORKLOADS[name].title}")
-        for contestant, row in table.items():
-            print(
-                f"  {contestant:<10} {row['samples_per_s']:>8,.0f} samples/s "
-                f"({row['range'][0]:,.0f} to {row['range'][1]:,.0f})  peak {row['peak_mb']:.0f} MB"
-            )
-        rates = {contestant: row["samples_per_s"] for contestant, row in table.items()}
-        ours, ddp = rates["samestep"], max(rates.get("DDP", 0), rates["tuned DDP"])
-        share = f", {ours / rates['limit']:.0%} of the limit" if "limit" in rates else ""
-        print(f"  {ours / ddp:.2f}× the faster DDP{share}", flush=True)
-    if options.json:
-        options.json.write_text(json.dumps(report, indent=2))
+            report["workloads"][name] = found = compare(WORKLOADS[name], options, hosts)
+        print(table.details(name, found), flush=True)
+        # After each workload, so that a failure in a later one loses nothing.
+        Path(f"{stem}.json").write_text(json.dumps(report, indent=2) + "\n")
+        Path(f"{stem}.md").write_text(table.page(report))
+        Path(f"{stem}.svg").write_text(chart.draw(report))
+    print(f"{table.summary(report)}\nWritten: {stem}.json, .md and .svg")
 
 
 if __name__ == "__main__":

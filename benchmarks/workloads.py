@@ -40,11 +40,14 @@ def mlp():
 
 
 def images(count):
-    return TensorDataset(torch.randn(count, 3, 32, 32), torch.randint(10, (count,)))
+    """Noise with a tint for each class, so that a few steps lower the loss."""
+    labels, tints = torch.randint(10, (count,)), 2 * torch.randn(10, 3, 1, 1)
+    return TensorDataset(torch.randn(count, 3, 32, 32).add_(tints[labels]), labels)
 
 
 def tokens(count):
-    return TensorDataset(torch.randint(256, (count, 64)), torch.randint(256, (count, 64)))
+    inputs = torch.randint(256, (count, 64))
+    return TensorDataset(inputs, (inputs + 1) % 256)
 
 
 def sgd(parameters, **options):
@@ -66,20 +69,23 @@ class Workload:
     data: Callable
     optimizer: Callable
     batch_size: int
-    steps: int
+    # The data set is kept small and read again and again, or it would swamp the memory figures.
+    batches: int
+    warm_steps: int
+    timed_steps: int
 
     def build(self, device="cpu"):
         """The same model and data for everyone."""
         torch.manual_seed(0)
-        model, data = self.model(), self.data(self.batch_size * self.steps)
+        model, data = self.model(), self.data(self.batch_size * self.batches)
         return model.to(device), TensorDataset(*(each.to(device) for each in data.tensors))
 
 
 WORKLOADS = {
-    "A": Workload("LeNet, SGD, batch 8", lenet, images, sgd, 8, 250),
-    "B": Workload("LeNet, SGD, batch 128", lenet, images, sgd, 128, 60),
-    "C": Workload("MLP 3072-2048-2048-10, AdamW, batch 128", mlp, images, adamw, 128, 8),
+    "A": Workload("LeNet, SGD, batch 8", lenet, images, sgd, 8, 250, 30, 300),
+    "B": Workload("LeNet, SGD, batch 128", lenet, images, sgd, 128, 20, 8, 85),
+    "C": Workload("MLP 3072-2048-2048-10, AdamW, batch 128", mlp, images, adamw, 128, 8, 2, 12),
     "D": Workload(
-        "transformer, 4 layers of 256, AdamW, batch 16", Transformer, tokens, adamw, 16, 6
+        "transformer, 4 layers of 256, AdamW, batch 16", Transformer, tokens, adamw, 16, 6, 2, 7
     ),
 }

@@ -1,0 +1,167 @@
+"""The ways to train a workload. All take the same global batches in the same order.
+
+Each takes the workload and this process's device. A peer is imported only where it is used.
+"""
+
+import contextlib
+import os
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+from workloads import loss
+
+import samestep
+
+
+class Training(NamedTuple):
+    model: nn.Module
+    data: TensorDataset
+    one_pass: Callable
+    step: Callable
+
+
+def _processes():
+    return int(os.environ["WORLD_SIZE"])
+
+
+def _join(device):
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+
+
+def _shares(workload, data):
+    """What yields this process's share of each batch, indexed at once."""
+    batches = torch.arange(len(data)).split(workload.batch_size)
+    shares = [rows.tensor_split(_processes())[dist.get_rank()] for rows in batches]
+    return lambda: (data[rows] for rows in shares)
+
+
+def _usual_step(model, optimizer, backward=torch.Tensor.backward):
+    def step(batch):
+        optimizer.zero_grad()
+        backward(loss(model, batch))
+        optimizer.step()
+
+    return step
+
+
+def with_samestep(workload, device, lanes=None):
+    run = samestep.Run(lanes=lanes or _processes(), threads=1, device=device.type)
+    model, data = workload.build(run.device)
+    optimizer = workload.optimizer(model.parameters())
+    loader = run.loader(data, workload.batch_size)
+    run.track(model=model, optimizer=optimizer, loader=loader)
+
+    def step(batch):
+        run.step(lambda part: loss(model, part), batch, optimizer)
+
+    return Training(model, data, lambda: loader, step)
+
+
+def with_ddp(workload, device):
+    _join(device)
+    model, data = workload.build(device)
+    wrapped, optimizer = DistributedDataParallel(model), workload.optimizer(model.parameters())
+    sampler = DistributedSampler(data, shuffle=False)
+    loader = DataLoader(data, workload.batch_size // _processes(), sampler=sampler)
+    return Training(model, data, lambda: loader, _usual_step(wrapped, optimizer))
+
+
+def with_tuned_ddp(workload, device):
+    _join(device)
+    model, data = workload.build(device)
+    wrapped = DistributedDataParallel(model, static_graph=True, gradient_as_bucket_view=True)
+    optimizer = workload.optimizer(model.parameters(), fused=True)
+    return Training(model, data, _shares(workload, data), _usual_step(wrapped, optimizer))
+
+
+def with_accumulation(workload, device, micro_batches):
+    """DDP with `no_sync`, and as much of the tuning as works with it: all but `static_graph`."""
+    _join(device)
+    model, data = workload.build(device)
+    wrapped = DistributedDataParallel(model, gradient_as_bucket_view=True)
+    optimizer = workload.optimizer(model.parameters(), fused=True)
+    count = micro_batches // _processes()
+
+    def step(share):
+        optimizer.zero_grad()
+        for index, part in enumerate(zip(*(each.chunk(count) for each in share), strict=True)):
+            with wrapped.no_sync() if index < count - 1 else contextlib.nullcontext():
+                (loss(wrapped, part) / count).backward()
+        optimizer.step()
+
+    return Training(model, data, _shares(workload, data), step)
+
+
+def with_accelerate(workload, device):
+    from accelerate import Accelerator
+
+    accelerator = Accelerator(cpu=device.type == "cpu")
+    model, data = workload.build(accelerator.device)
+    wrapped, optimizer, loader = accelerator.prepare(
+        model,
+        workload.optimizer(model.parameters()),
+        DataLoader(data, workload.batch_size // accelerator.num_processes),
+    )
+    step = _usual_step(wrapped, optimizer, accelerator.backward)
+    return Training(model, data, lambda: loader, step)
+
+
+def with_fabric(workload, device):
+    import logging
+
+    from lightning_fabric import Fabric
+
+    logging.getLogger("lightning_fabric").setLevel(logging.WARNING)
+    local = int(os.environ["LOCAL_WORLD_SIZE"])
+    hosts = _processes() // local
+    fabric = Fabric(accelerator=device.type, strategy="ddp", devices=local, num_nodes=hosts)
+    fabric.launch()
+    model, data = workload.build(fabric.device)
+    wrapped, optimizer = fabric.setup(model, workload.optimizer(model.parameters()))
+    loader = fabric.setup_dataloaders(DataLoader(data, workload.batch_size // fabric.world_size))
+    return Training(model, data, lambda: loader, _usual_step(wrapped, optimizer, fabric.backward))
+
+
+def one_process(workload, device):
+    torch.set_num_threads(len(os.sched_getaffinity(0)))
+    model, data = workload.build(device)
+    loader = DataLoader(data, workload.batch_size)
+    step = _usual_step(model, workload.optimizer(model.parameters()))
+    return Training(model, data, lambda: loader, step)
+
+
+def limit(workload, device):
+    """Forward and backward alone, on each process's share."""
+    _join(device)
+    model, data = workload.build(device)
+    parameters = list(model.parameters())
+
+    def step(batch):
+        torch.autograd.grad(loss(model, batch), parameters)
+
+    return Training(model, data, _shares(workload, data), step)
+
+
+class Contestant(NamedTuple):
+    title: str
+    # "ours", "peer" (distributed), "alone" (one process) or "limit" (it doesn't train).
+    kind: str
+    prepare: Callable
+    imports: tuple[str, ...] = ()
+
+
+SAMESTEP = ("samestep.run",)
+CONTESTANTS = {
+    "samestep": Contestant("samestep", "ours", with_samestep, SAMESTEP),
+    "ddp": Contestant("DDP", "peer", with_ddp),
+    "tuned": Contestant("Tuned DDP", "peer", with_tuned_ddp),
+    "accelerate": Contestant("Accelerate", "peer", with_accelerate, ("accelerate",)),
+    "fabric": Contestant("Fabric", "peer", with_fabric, ("lightning_fabric",)),
+    "single": Contestant("One process", "alone", one_process),
+    "limit": Contestant("Limit", "limit", limit),
+}
