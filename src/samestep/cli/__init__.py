@@ -6,10 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import samestep
-from samestep import statuses
-from samestep.cli import check, doctor, export, inspect, run, train
+from samestep import errors, statuses
+from samestep.cli import check, doctor, export, inspect, report, run, train
 from samestep.cli.parser import Parser
-from samestep.errors import SamestepError, report
 
 _STATUSES = (
     f"exit status: 0 done; {statuses.FAILED} failed; {statuses.BAD_USAGE} a wrong flag or config "
@@ -34,16 +33,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     # torch.distributed.launch puts this before all other arguments, and sets LOCAL_RANK too.
     parser.add_argument("--local-rank", "--local_rank", help=argparse.SUPPRESS)
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (run, check, train, inspect, export, doctor):
+    commands = parser.add_subparsers(metavar="COMMAND")
+    for command in (run, check, train, inspect, export, report, doctor):
         command.add_to(commands)
     parser.set_defaults(arguments=list(sys.argv[1:] if arguments is None else arguments))
     options = parser.parse_args(arguments)
+    if "command" not in options:  # argparse would say this ahead of a mistyped flag
+        parser.error("the following arguments are required: COMMAND")
     try:
         samestep._require_posix()
         status: int = options.command(options)
-    except SamestepError as error:
-        report(error)
+    except errors.SamestepError as error:
+        errors.report(error)
         return statuses.FAILED
     except KeyboardInterrupt:
         return statuses.INTERRUPTED

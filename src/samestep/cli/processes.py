@@ -1,6 +1,7 @@
 """The flags that `run` and `train` share, and the launch that they describe."""
 
 import argparse
+import logging
 import os
 from collections.abc import Sequence
 
@@ -61,6 +62,8 @@ def launch(options: argparse.Namespace, python_arguments: Sequence[str]) -> int:
     if options.nnodes != (1, 1):
         # Or torch warns of each connection from an address that has no name. It reads this once.
         os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+    # On macOS this module warns, as it is imported, of a feature that samestep doesn't use.
+    logging.getLogger("torch.distributed.elastic.multiprocessing.redirects").disabled = True
     from samestep.launching import agent
 
     processes = options.processes

@@ -7,6 +7,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 import samestep
+from samestep.recipes import settings
 
 
 def open_run(options: argparse.Namespace, default_lanes: int, resume: str | None) -> samestep.Run:
@@ -39,9 +40,11 @@ def keep_flags(run: samestep.Run, options: argparse.Namespace, *names: str) -> N
                 f"{options.out} holds a run whose --{name.replace('_', '-')} was {saved[name]}, "
                 f"and it is now {now}. Change it back to resume, or choose another --out."
             )
+    settings.draft(run, options)
 
 
 def introduce(run: samestep.Run, name: str, model: nn.Module) -> None:
+    settings.confirm(run)
     run.print(f"model: {name}, {sum(p.numel() for p in model.parameters()):,} parameters")
     run.print(
         f"device: {run.device.type}, processes: {run.world_size}, lanes: {run.lanes}, "
