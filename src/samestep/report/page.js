@@ -34,11 +34,12 @@ const dot = (colour) => html("span", { class: "dot", style: `background: ${colou
 const named = (run) => html("span", { class: "run", title: run.name }, dot(run.colour), run.name);
 const faint = (...children) => html("span", { class: "faint" }, children);
 
-function figure(value) {
-  if (value === null || value === undefined) return "NaN";
+function figure(value, digits = 4) {
+  if (value === null) return "NaN";
+  if (value === undefined) return "–";
   const size = Math.abs(value);
-  if (size >= 1e9 || (size && size < 1e-3)) return Number(value.toPrecision(4)).toExponential();
-  return size >= 1000 ? whole(value) : String(Number(value.toPrecision(4)));
+  if (size >= 1e9 || (size && size < 1e-3)) return Number(value.toPrecision(digits)).toExponential();
+  return size >= 1000 ? whole(value) : String(Number(value.toPrecision(digits)));
 }
 
 function brief(value) {
@@ -47,7 +48,7 @@ function brief(value) {
     if (scaled >= 1 && scaled < 1000 && Math.abs(value) >= 1e4)
       return Number((value / size).toPrecision(5)) + unit;
   }
-  return figure(value);
+  return figure(value, 7);
 }
 
 function duration(seconds) {
@@ -166,7 +167,8 @@ function chart(title, series, axis) {
     cursor?.remove();
     drawn.node.append((cursor = drawn.upright(at, { class: "cursor" })));
     readout.replaceChildren();
-    tell(axis.label(at), (each) => nearest(each.points, at)[1]);
+    const reaches = ({ points }) => points[0][0] <= at && at <= points.at(-1)[0];
+    tell(axis.label(at), (each) => (reaches(each) ? nearest(each.points, at)[1] : undefined));
   });
   plot.addEventListener("pointerleave", rest);
   toggle.addEventListener("change", draw);
