@@ -136,6 +136,15 @@ def test_cifar_as_a_folder_and_an_archive(tmp_path, count, form):
         assert data.test.labels.tolist() == [70 % count, 77 % count]
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_class_names_as_an_editor_saves_them(tmp_path, encoding):
+    folder = write_cifar(tmp_path / "cifar", 10, "binary")
+    names = ("avión", "sports car", *"cdefghij")
+    path = (folder / "batches.meta.txt").rename(folder / "batches.meta.TXT")
+    path.write_bytes(" \r\n".join([*names, "", ""]).encode(encoding))
+    assert load(str(folder)).classes == names
+
+
 def test_a_pickle_runs_nothing(tmp_path):
     class MakesFolder:
         def __reduce__(self):

@@ -1,5 +1,6 @@
 """CIFAR-10 and CIFAR-100, in their Python and binary forms."""
 
+import codecs
 import posixpath
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -75,15 +76,18 @@ def _read_batch(files: Files, name: str, form: _Form) -> tuple[Pixels, Labels]:
     return images, labels.astype(np.int64)
 
 
-def _read_classes(files: Files, name: str, form: _Form) -> tuple[str, ...]:
-    if name not in files.names:
+def _read_classes(files: Files, wanted: str, form: _Form) -> tuple[str, ...]:
+    name = next((name for name in files.names if name.lower() == wanted.lower()), None)
+    if name is None:
         return tuple(map(str, range(form.class_count)))
     data = files.read(name)
     with _parsing(files.where(name)):
         if form.label_bytes is None:
             names = unpickle(data)["label_names" if form.class_count == 10 else "fine_label_names"]
         else:
-            names = data.split()
+            is_utf16 = data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+            lines = data.decode("utf-16" if is_utf16 else "utf-8-sig").splitlines()
+            names = [line.strip() for line in lines if line.strip()]
         if len(names) != form.class_count:
             raise ValueError(f"it names {len(names)} classes, not {form.class_count}")
         return tuple(map(as_text, names))
