@@ -54,6 +54,9 @@ def _panel(name, workload):
             f'<path d="M{low:.1f} {y + 5}v6m0 -3H{high:.1f}m0 -3v6" fill="none" '
             f'stroke="{_INK}" stroke-width="1.2"/>'
         )
+        if row["kind"] == "ours":  # grey doesn't show on the accent
+            end = _LABEL_WIDTH + scale * row["samples_per_s"]
+            yield f'<path d="M{low:.1f} {y + 5}v6m0 -3H{end:.1f}" fill="none" stroke="#fff"/>'
         yield _text(high + 7, y + 12, f"{row['samples_per_s']:,.0f}", **style)
 
 

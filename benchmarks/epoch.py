@@ -8,8 +8,8 @@ timed: not start-up, reading the files, evaluation or saving.
 
 import argparse
 import contextlib
+import io
 import math
-import os
 import tempfile
 import time
 from statistics import fmean
@@ -71,8 +71,11 @@ def recipe(pause, ends, source, batch_size, *flags):
     samestep.Run.step = sliced_step
     command = ["train", "images", "--model", "lenet", "--epochs", "1", "--device", "cpu"]
     command += ["--data", source, "--batch-size", str(batch_size), "--lr", str(LR), *flags]
-    with open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere):
-        raise RuntimeError(f"The recipe ended early, with status {main(command)}.")
+    output = io.StringIO()
+    with contextlib.redirect_stdout(output), contextlib.redirect_stderr(output):
+        main(command)
+    # The last slice's pause ends the process, before the recipe evaluates.
+    raise RuntimeError(f"The recipe ended early:\n{output.getvalue()}")
 
 
 def per_image(train, share, workers):

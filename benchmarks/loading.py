@@ -46,7 +46,8 @@ def read(pause, ours, make_data, batch_size, workers, lanes):
     torch.set_num_threads(1)
     data = make_data()
     options = {"shuffle": True, "num_workers": workers, "persistent_workers": workers > 0}
-    make_loader = samestep.Run(lanes=lanes, device="cpu").loader if ours else DataLoader
+    with contextlib.redirect_stderr(io.StringIO()):  # a run of one process mentions idle cores
+        make_loader = samestep.Run(lanes=lanes, device="cpu").loader if ours else DataLoader
     loader = make_loader(data, batch_size, **options)
     while True:
         count, began = 0, time.perf_counter()

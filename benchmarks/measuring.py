@@ -39,8 +39,8 @@ def _forever(one_pass):
 
 
 def _loss(training, workload):
-    # In pieces no larger than a process trains on, so that this doesn't set the memory's peak.
-    pieces = torch.arange(max(32, workload.batch_size)).split(max(1, workload.batch_size // 16))
+    # In small pieces, so that this doesn't set the memory's peak.
+    pieces = torch.arange(max(16, workload.batch_size)).split(workload.batch_size // 8)
     with torch.no_grad():
         losses = [float(loss(training.model, training.data[rows])) for rows in pieces]
     return sum(losses) / len(losses)
