@@ -75,6 +75,7 @@ def test_launched_processes_get_the_values_and_not_the_file(monkeypatch, tmp_pat
     [
         ("batchsize = 8", "no key 'batchsize'. Did you mean batch_size?"),
         ("learning_rate = 0.1", "Did you mean lr?"),
+        ("# lr = 1", "it sets nothing"),
         ("colour = 1", "The keys are the flags in --help."),
         ('model = "lsmt"', "model needs one of transformer, lstm, not 'lsmt'. Did you mean lstm?"),
         ("steps = 0", "steps needs a number above 0"),

@@ -55,6 +55,8 @@ class ConfigParser(Parser):
         return options, []
 
     def _flags_of(self, table: dict[str, Any], winners: list[str]) -> list[str]:
+        if not table:
+            raise _Mistake("it sets nothing. Add lines such as lr = 0.01, or leave --config out.")
         flags: dict[argparse.Action, str] = {}
         keys: dict[argparse.Action, str] = {}
         for key, value in table.items():
