@@ -108,15 +108,15 @@ def alternate():
     optimizer = WORKLOADS["A"].optimizer(model.parameters())
     run.track(model=model, optimizer=optimizer)
     batches = run.loader(data, 8).forever()
-    sign, ratios = drift.sign, []
-    for _ in range(50):
+    sign, ratios = drift.Signer.sign, []
+    for turn in range(1000):
         seconds = {}
-        for watching in (True, False):
-            drift.sign = sign if watching else lambda *_: None
+        for watching in (True, False) if turn % 2 else (False, True):
+            drift.Signer.sign = sign if watching else lambda *_: None
             watches[0]._watcher.send_signal(signal.SIGCONT if watching else signal.SIGSTOP)
             run.reduce(0)
             began = time.perf_counter()
-            for _ in range(100):
+            for _ in range(10):
                 run.step(lambda part: loss(model, part), next(batches), optimizer)
             seconds[watching] = time.perf_counter() - began
         ratios.append(seconds[True] / seconds[False])

@@ -63,14 +63,16 @@ _JOIN: dict[str, Callable[..., torch.Tensor]] = {
 }
 
 
-def pack(values: Mapping[str, Any], samples: int, tensors: list[torch.Tensor]) -> Packed:
-    """One lane's metrics as JSON data. It appends to `tensors`."""
+def pack(
+    values: Mapping[str, Any], samples: int, tensors: list[torch.Tensor], defer: bool = False
+) -> Packed:
+    """One lane's metrics as JSON data. It appends to `tensors`; with `defer`, also the means."""
     packed: Packed = {}
     for name, value in values.items():
         if not isinstance(name, str):
             raise SamestepError(f"A metric's name must be text, not {name!r}.")
         if value is not None:
-            packed[name] = _entry(name, value, samples, tensors)
+            packed[name] = _entry(name, value, samples, tensors, defer)
     return packed
 
 
@@ -86,11 +88,21 @@ def count_of(name: str, mean: Mean) -> float:
     return float(count)
 
 
-def _entry(name: str, value: Any, samples: int, tensors: list[torch.Tensor]) -> list[Any]:
+def _entry(
+    name: str, value: Any, samples: int, tensors: list[torch.Tensor], defer: bool
+) -> list[Any]:
+    def mean(figure: torch.Tensor, factor: float, count: float) -> list[Any]:
+        if not defer:
+            return ["Mean", float(figure) * factor, count]
+        total = figure.double() * factor
+        tensors.append(torch.stack([total, torch.full_like(total, count)]))
+        return ["Mean", len(tensors) - 1, None]
+
     if isinstance(value, Mean):
         count = count_of(name, value)
-        mean = _tensor(name, value.value).double().mean().item() if count else 0.0
-        return ["Mean", mean * count, count]
+        if not count:
+            return ["Mean", 0.0, 0.0]
+        return mean(_tensor(name, value.value).double().mean(), count, count)
     if isinstance(value, Cat):
         items = value.value
         if isinstance(items, list | tuple) and all(isinstance(i, str | int | float) for i in items):
@@ -106,8 +118,8 @@ def _entry(name: str, value: Any, samples: int, tensors: list[torch.Tensor]) -> 
         return [kind, len(tensors) - 1, None]
     tensor = _tensor(name, value)
     if tensor.dim() == 0:
-        return ["Mean", float(tensor) * samples, samples]
-    return ["Mean", tensor.sum(dtype=torch.float64).item(), tensor.numel()]
+        return mean(tensor, samples, samples)
+    return mean(tensor.sum(dtype=torch.float64), 1, tensor.numel())
 
 
 def _tensor(name: str, value: Any) -> torch.Tensor:
@@ -143,7 +155,9 @@ class Tally:
                     f"The metric {name!r} is a {entry[0]} in one lane and a {kind} in another. "
                     "Return the same kind everywhere."
                 )
-            if count is None:
+            if count is None and kind == "Mean":
+                value, count = tensors[value].tolist()
+            elif count is None:
                 value = tensors[value].to("cpu", copy=True)
             if kind == "Cat":
                 entry[1].append(value)

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import warnings
 
 import pytest
 import torch
@@ -73,3 +74,25 @@ def test_an_operation_without_a_deterministic_kernel_names_the_way_out():
         run.backward(lambda x: model(x).mean(), run.split(torch.ones(2, 1, 5, 5)))
 
     assert "deterministic=False" in Job(1, train).wait()[0].error
+
+
+def test_a_step_waits_for_the_gpu_once():
+    def waits():
+        run = samestep.Run(lanes=4)
+        model = nn.Sequential(nn.Linear(6, 7), nn.BatchNorm1d(7)).to(run.device)
+        optimizer = torch.optim.AdamW(model.parameters())
+        run.track(model=model, optimizer=optimizer)
+        batch = run.split(torch.randn(16, 6))
+
+        def loss(x):
+            return {"loss": model(x).square().mean(), "positive": x > 0}
+
+        for _ in range(2):
+            run.step(loss, batch, optimizer, clip=1)
+        torch.cuda.set_sync_debug_mode("warn")
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            run.step(loss, batch, optimizer, clip=1)
+        return sum("synchronizing CUDA operation" in str(each.message) for each in caught)
+
+    assert results(min(GPUS, 2), waits) == [1] * min(GPUS, 2)

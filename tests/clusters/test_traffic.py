@@ -37,7 +37,7 @@ def test_bytes_and_messages_follow_the_formulas(count):
     size = 512 * 512 * 4
     ring = 2 * size * (count - 1) / count
     buckets = math.ceil(size / count / 2**19)
-    expected = (count - 1) * (buckets + 1) + 2 * math.ceil(math.log2(count))
+    expected = (count - 1) * 2 * buckets + 2 * math.ceil(math.log2(count))
     if count == 2:  # a pair swaps a small gradient whole, and meets once
         expected = size // 2**19 + 1
     for sent, messages in results(count, count_a_step, transport="network"):

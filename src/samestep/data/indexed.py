@@ -12,7 +12,7 @@ from samestep import seeds
 from samestep.data import order
 from samestep.data.batch import Hosting
 from samestep.data.loader import Source
-from samestep.data.reader import Job, Reader, unwrap
+from samestep.data.reader import Job, Reader, from_start, unwrap
 from samestep.data.workers import Workers
 from samestep.errors import SamestepError, require_count
 
@@ -87,6 +87,7 @@ class Indexed(Source):
     def _draws(self, key: int, number: int, start: int) -> Iterator[order.Draw]:
         if self._batch_sampler is not None:
             draws = order.by_sampler(self._batch_sampler, key, number)
+            draws = (d._replace(samples=from_start(d.samples, self._size)) for d in draws)
         else:
             assert self.length is not None
             first = 0 if self._may_repeat else start

@@ -29,13 +29,17 @@ def _inherits(dataset: object, base: type) -> bool:
     )
 
 
+def from_start(indices: Indices, size: int) -> Indices:
+    """Without the negative ones, which count from the end."""
+    return np.where(indices < 0, indices + size, indices)
+
+
 def unwrap(dataset: Any) -> tuple[Any, Indices | None]:
     """The dataset under any `Subset`s, and the indices into it."""
     indices = None
     while _inherits(dataset, Subset):
-        inner = np.asarray(dataset.indices, dtype=np.int64)
+        inner = from_start(np.asarray(dataset.indices, dtype=np.int64), len(dataset.dataset))
         dataset = dataset.dataset
-        inner = np.where(inner < 0, inner + len(dataset), inner)
         indices = inner if indices is None else inner[indices]
     return dataset, indices
 
@@ -93,8 +97,6 @@ class Reader:
             return self._collated([sample for each in lists for sample in each], job, 0)
 
     def _index(self, samples: Indices) -> Any:
-        if samples.min() < 0:
-            samples = np.where(samples < 0, samples + len(self.dataset), samples)
         rows = torch.from_numpy(samples)
         if isinstance(self.dataset, torch.Tensor):
             return self.dataset.index_select(0, rows.to(self.dataset.device))

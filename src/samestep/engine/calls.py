@@ -9,6 +9,7 @@ from torch import nn
 from samestep import seeds
 from samestep.clock.stopwatch import COMPUTE, DATA, OTHER, WAITING, Stopwatch
 from samestep.data.batch import Batch, Hosting, describe, parts_of
+from samestep.engine import fetching
 from samestep.engine.compiling import use_static_shapes
 from samestep.errors import SamestepError
 from samestep.lanes.buffers import Buffers
@@ -25,6 +26,8 @@ class Caller:
         self.stopwatch = stopwatch
         self.hosting = hosting
         self.threads = Threads()
+        # Whether values stay tensors until the call ends, since reading one waits for the GPU.
+        self.defers = hosting.device.type != "cpu"
         # The signal that asked this process to stop, and the one that all processes know of.
         self.signal_here = 0
         self.signal_agreed = 0
@@ -45,11 +48,11 @@ class Caller:
         key: int,
         modules: list[nn.Module],
         work: Callable[[Running, Any], None],
-        outcome: Callable[[], tuple[Any, Sequence[torch.Tensor]]],
+        outcome: Callable[[Rounds], tuple[Any, Sequence[torch.Tensor]]],
     ) -> list[Message]:
         """Every process calls this. It runs `work` on each hosted lane's part, seeded from `key`.
 
-        It returns every process's `outcome()`, and leaves lane 0's buffers in all of them.
+        It returns every process's `outcome`, and leaves lane 0's buffers in all of them.
         """
         if not isinstance(batch, Batch):
             raise SamestepError(
@@ -105,10 +108,15 @@ class Caller:
             buffers.restore()
             stopwatch.switch(OTHER)
             raise
-        note, tensors = outcome()
+        busy_us = stopwatch.busy_us()
+        note, tensors = outcome(rounds)
+        tensors = [*tensors, *kept[1]]
+        if self.defers:
+            stopwatch.switch(COMPUTE)
+            tensors = fetching.fetch(tensors)
         stopwatch.switch(WAITING)
-        mine = [note, kept[0], self.signal_here, stopwatch.busy_us()]
-        messages = rounds.finish(mine, [*tensors, *kept[1]])
+        mine = [note, kept[0], self.signal_here, busy_us]
+        messages = rounds.finish(mine, tensors)
         stopwatch.switch(OTHER)
         stopwatch.met([message.note[3] for message in messages])
         if buffers:

@@ -7,21 +7,33 @@ from typing import Any
 
 import torch
 
+from samestep.gradients.flat import is_dense
+
 _SAMPLED_BYTES = 64
 
 
-def sign(parameters: Sequence[torch.Tensor], edited: bool) -> list[Any]:
-    """What the processes compare in each step.
+class Signer:
+    """What the processes compare in each step, for one list of parameters.
 
     Version counters tell of most edits, but not of those through `.data`. On a CPU a checksum
     of each parameter's first bytes finds those that touch the whole tensor.
     """
-    heads = [
-        ctypes.string_at(each.data_ptr(), min(each.nbytes, _SAMPLED_BYTES))
-        for each in parameters
-        if each.is_cpu and each.is_contiguous()
-    ]
-    return [edited, zlib.crc32(b"".join(heads))]
+
+    def __init__(self, parameters: Sequence[torch.Tensor]) -> None:
+        self._parameters = parameters
+        self._addresses: list[int] = []
+        self._heads: list[Any] = []
+
+    def sign(self, edited: bool) -> list[Any]:
+        addresses = list(map(torch.Tensor.data_ptr, self._parameters))
+        if addresses != self._addresses:
+            self._addresses = addresses
+            self._heads = [
+                (ctypes.c_char * min(each.nbytes, _SAMPLED_BYTES)).from_address(each.data_ptr())
+                for each in self._parameters
+                if each.is_cpu and is_dense(each)
+            ]
+        return [edited, zlib.crc32(b"".join(self._heads))]
 
 
 def is_possible(signs: Sequence[Sequence[Any]]) -> bool:

@@ -11,12 +11,14 @@ from samestep.clock import Clock
 from samestep.data.batch import Batch
 from samestep.data.loader import Loader, evaluation_pass
 from samestep.engine.calls import Caller
+from samestep.engine.profiling import named
 from samestep.errors import SamestepError
 from samestep.lanes.lane import Running
 
 Score = Callable[[Any], Mapping[str, Any] | None]
 
 
+@named("samestep.evaluate")
 def evaluate(
     fn: Score, batches: Iterable[Batch], caller: Caller, clock: Clock, modules: list[nn.Module]
 ) -> dict[str, Any]:
@@ -63,9 +65,10 @@ def _score(
                 f"The function given to run.evaluate returned a {type(values).__name__}. Return a "
                 "dict of metrics, as in {'accuracy': predictions == labels}."
             )
-        packed[running.lane.index] = metrics.pack(values or {}, running.lane.size, tensors)
+        index, _, _, size = running.lane
+        packed[index] = metrics.pack(values or {}, size, tensors, caller.defers)
 
-    def outcome() -> tuple[Any, list[torch.Tensor]]:
+    def outcome(_: object) -> tuple[Any, list[torch.Tensor]]:
         return [packed[lane] for lane in sorted(packed)], tensors
 
     for message in caller.call("evaluate", batch, key, modules, work, outcome):

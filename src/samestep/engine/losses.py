@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
+from torch.autograd.graph import _engine_run_backward
 
 from samestep.engine import reentrant
 from samestep.errors import SamestepError
@@ -12,6 +13,9 @@ from samestep.gradients.accumulator import Gradients
 from samestep.gradients.early import EarlySender
 from samestep.lanes.lane import Running
 from samestep.metrics import Mean, count_of
+
+_UNWATCHED = nullcontext()
+_Tensors = tuple[torch.Tensor, ...]
 
 
 class Loss(NamedTuple):
@@ -69,8 +73,8 @@ def differentiate(
             torch.autograd.backward(roots, seeds)
             gradients = [running.caught.pop(id(parameter), None) for parameter in parameters]
         else:
-            with early.watching(roots) if early else nullcontext():
-                found = torch.autograd.grad(roots, inputs, seeds, allow_unused=True)
+            with early.watching(roots) if early else _UNWATCHED:
+                found = _grad(tuple(roots), tuple(inputs), tuple(seeds))
             gradients = [*found[: len(parameters)]]
             if any(each is None for each in gradients) and reentrant.is_in(roots):
                 raise SamestepError(
@@ -88,3 +92,10 @@ def differentiate(
         raise
     is_detached = len(roots) == tokens and all(each is None for each in gradients)
     return None if is_detached else gradients
+
+
+def _grad(roots: _Tensors, inputs: _Tensors, seeds: _Tensors) -> _Tensors:
+    """`torch.autograd.grad` with `allow_unused`, whose checks take 3% of a small model's step."""
+    if torch.overrides.has_torch_function(roots + inputs):
+        return torch.autograd.grad(roots, inputs, seeds, allow_unused=True)
+    return _engine_run_backward(roots, seeds, False, False, inputs, True, accumulate_grad=False)

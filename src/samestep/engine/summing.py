@@ -1,6 +1,7 @@
 """Runs a loss function on every lane of a batch, and sums the gradients."""
 
 import math
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -21,6 +22,7 @@ from samestep.gradients.accumulator import Gradients
 from samestep.gradients.early import EarlySender
 from samestep.gradients.total import Total, norm_of
 from samestep.lanes.lane import Running
+from samestep.lanes.rounds import Rounds
 from samestep.transport import Message
 
 
@@ -30,6 +32,17 @@ class Task(NamedTuple):
     batch: Batch
     total: Total
     modules: list[nn.Module]
+
+
+class Record(NamedTuple):
+    """What all processes learn of one lane."""
+
+    lane: int
+    # The loss; where the caller defers, its position among the message's tensors.
+    value: float
+    samples: float
+    has_graph: bool
+    metrics: metrics.Packed | None
 
 
 class Summed(NamedTuple):
@@ -50,6 +63,7 @@ class Summer:
         self._key = seeds.named(clock.seed, "train")
         # Loss functions whose graph was found to have no reentrant checkpoint.
         self._plain_graphs: set[object] = set()
+        self._signers: weakref.WeakKeyDictionary[Total, drift.Signer] = weakref.WeakKeyDictionary()
         self.trace: Trace | None = None
 
     def sum(self, task: Task, edited: bool) -> Summed:
@@ -57,11 +71,22 @@ class Summer:
 
         `edited` says that the parameters have been written since the last update.
         """
-        total = task.total
-        sign = drift.sign(total.parameters, edited) if self._caller.transport.size > 1 else None
+        total, caller = task.total, self._caller
+        sign = self._signer(total).sign(edited) if caller.transport.size > 1 else None
+
+        def more(rounds: Rounds, records: list[Record], tensors: list[torch.Tensor]) -> Any:
+            if not caller.defers:
+                return [total.note(), sign]
+            # The sum is queued before any loss is read, so its norm is fetched along with them.
+            mine = [total.note(), any(record.has_graph for record in records)]
+            notes = [message.note for message in rounds.finish(mine, ())]
+            self._exchange(total, [note[0] for note in notes], any(note[1] for note in notes))
+            tensors.append(total.squares())
+            return [len(tensors) - 1, sign]
+
         total.local.begin()
         try:
-            messages = self._run(task, total.local.add, lambda: [total.note(), sign], total.early)
+            messages = self._run(task, total.local.add, more, total.early)
         except BaseException:
             total.channel.abandon()
             raise
@@ -69,6 +94,8 @@ class Summer:
         tally, weighted, count, has_graph, bad_lanes = metrics.Tally(), 0.0, 0.0, False, []
         for message in messages:
             for lane, value, lane_count, lane_has_graph, packed in message.note[0]:
+                if caller.defers and lane_count:
+                    value = message.tensors[value].item()
                 weighted += value * lane_count
                 count += lane_count
                 has_graph |= lane_has_graph
@@ -77,11 +104,11 @@ class Summer:
                 if packed:
                     tally.add(packed, message.tensors)
         scale = task.batch.size / count / self._precision.scale if count and not bad_lanes else 0.0
-        if scale and has_graph:
-            self._clock.stopwatch.switch(EXCHANGE)
-            total.sum([message.note[1][0] for message in messages])
+        notes = [message.note[1][0] for message in messages]
+        if caller.defers:
+            total.take_squares([m.tensors[at] for m, at in zip(messages, notes, strict=True)])
         else:
-            total.drop()
+            self._exchange(total, notes, bool(scale and has_graph))
         if count and not has_graph:
             raise SamestepError(
                 "The loss doesn't depend on any parameter that requires a gradient. Check for "
@@ -90,6 +117,18 @@ class Summer:
         if sign and drift.is_possible([message.note[1][1] for message in messages]):
             self._tracked.require_equal(task.what)
         return Summed(weighted / count if count else math.nan, tally.result(), scale, bad_lanes)
+
+    def _signer(self, total: Total) -> drift.Signer:
+        if (signer := self._signers.get(total)) is None:
+            signer = self._signers[total] = drift.Signer(total.parameters)
+        return signer
+
+    def _exchange(self, total: Total, notes: list[Any], wanted: bool) -> None:
+        self._clock.stopwatch.switch(EXCHANGE)
+        if wanted:
+            total.sum(notes)
+        else:
+            total.drop()
 
     def lanes_with_bad_gradients(self, task: Task) -> dict[int, str]:
         """Every process calls this. It runs the lanes again, since the sum hides the guilty one."""
@@ -104,19 +143,19 @@ class Summer:
                     found.append([lane, names[id(parameter)]])
                     return
 
-        messages = self._run(task, examine, lambda: found)
+        messages = self._run(task, examine, lambda *_: found)
         return dict(sorted(tuple(pair) for message in messages for pair in message.note[1]))
 
     def _run(
         self,
         task: Task,
         take: Callable[[int, Gradients | None], None],
-        more: Callable[[], Any],
+        more: Callable[[Rounds, list[Record], list[torch.Tensor]], Any],
         early: EarlySender | None = None,
     ) -> list[Message]:
         what, fn, batch, total, modules = task
-        parameters, trace = total.parameters, self.trace
-        records: list[list[Any]] = []
+        parameters, trace, defers = total.parameters, self.trace, self._caller.defers
+        records: list[Record] = []
         tensors: list[torch.Tensor] = []
         wrapped = self._precision.wrap(fn)
         versions = [parameter._version for parameter in parameters]
@@ -128,21 +167,27 @@ class Summer:
             loss = losses.read(wrapped(part), size)
             if versions != [parameter._version for parameter in parameters]:
                 self._refuse_write(parameters, versions)
-            packed = metrics.pack(loss.metrics, size, tensors) if loss.metrics else None
+            packed = metrics.pack(loss.metrics, size, tensors, defers) if loss.metrics else None
             # The true denominator is known only once all lanes have run. The batch's size stands
             # in for it, and is right unless a lane returns a Mean or None.
             weight = self._precision.scale * loss.count / batch.size
             gradients = losses.differentiate(
                 loss, weight, parameters, running, watch.is_reentrant, early
             )
-            value = 0.0 if loss.value is None else loss.value.item()
+            value: float = 0.0
+            if loss.value is not None and defers:
+                value = len(tensors)
+                tensors.append(loss.value.detach().clone())
+            elif loss.value is not None:
+                value = loss.value.item()
             if trace:
-                trace.lane(running, value, loss.count, parameters, gradients)
+                shown = 0.0 if loss.value is None else loss.value.item()
+                trace.lane(running, shown, loss.count, parameters, gradients)
             take(index, gradients)
-            records.append([index, value, loss.count, gradients is not None, packed])
+            records.append(Record(index, value, loss.count, gradients is not None, packed))
 
-        def outcome() -> tuple[Any, list[torch.Tensor]]:
-            return [sorted(records), more()], tensors
+        def outcome(rounds: Rounds) -> tuple[Any, list[torch.Tensor]]:
+            return [sorted(records), more(rounds, records, tensors)], tensors
 
         key = seeds.derive(self._key, self._clock.calls)
         topic = f"{what} (call {self._clock.calls + 1}, parameters {total.name})"
@@ -150,7 +195,7 @@ class Summer:
         search = shape not in self._plain_graphs
         with reentrant.Watch(lambda: parameters_of(modules), search) as watch:
             messages = self._caller.call(topic, batch, key, modules, work, outcome)
-        if search and not watch.found and any(record[3] for record in records):
+        if search and not watch.found and any(record.has_graph for record in records):
             self._plain_graphs.add(shape)
         return messages
 

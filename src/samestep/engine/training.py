@@ -15,10 +15,11 @@ from samestep.clock.stopwatch import OTHER
 from samestep.data.batch import Batch, mark_trained, samples_of
 from samestep.engine.calls import Caller
 from samestep.engine.precision import Precision
+from samestep.engine.profiling import named
 from samestep.engine.summing import Summed, Summer, Task
 from samestep.engine.tracked import Tracked, parameters_of
 from samestep.errors import SamestepError, numbered
-from samestep.gradients.total import Total, norm_of, signature
+from samestep.gradients.total import Total, signature
 from samestep.gradients.updater import Updater, unshard
 from samestep.partition import share
 
@@ -73,6 +74,7 @@ class Trainer:
         self.on_trace_over: Callable[[], None] = lambda: None
         self.on_new_optimizer: Callable[[Optimizer], None] = lambda optimizer: None
 
+    @named("samestep.step")
     def step(
         self, fn: Callable[[Any], Any], batch: Batch, optimizer: Optimizer, clip: float | None
     ) -> Result:
@@ -95,6 +97,7 @@ class Trainer:
         self._versions[total] = _versions(total)
         return self._conclude(task, summed, norm)
 
+    @named("samestep.backward")
     def backward(self, fn: Callable[[Any], Any], batch: Batch) -> Result:
         self._begin(None)
         modules = self._tracked.modules()
@@ -108,7 +111,7 @@ class Trainer:
         # The user's own update is an edit, and one that hides no difference between processes.
         summed = self.summer.sum(task, edited=False)
         gradients = total.assemble() if summed.scale else []
-        norm = summed.scale * norm_of(gradients)
+        norm = summed.scale * total.norm(gradients) if summed.scale else 0.0
         for parameter, gradient in zip(parameters, gradients, strict=False):
             if gradient is not None and math.isfinite(norm):
                 _accumulate(parameter, gradient if summed.scale == 1 else gradient * summed.scale)

@@ -75,6 +75,16 @@ def deal(segments: Sequence[Segment], processes: int) -> tuple[list[list[Segment
     return owned, slices
 
 
+def stages(segments: Sequence[Segment], min_bytes: int) -> list[range]:
+    """The segments' positions, in consecutive groups of at least `min_bytes` but for the last."""
+    found, first = [], 0
+    for position, segment in enumerate(segments, 1):
+        if segment.stop - segments[first].start >= min_bytes or position == len(segments):
+            found.append(range(first, position))
+            first = position
+    return found
+
+
 def runs(segments: Sequence[Segment], items: Sequence[Item]) -> list[Segment]:
     """The segments of each kind, joined into one."""
     joined: dict[Hashable, Segment] = {}

@@ -3,19 +3,27 @@
 import weakref
 from collections import defaultdict
 from collections.abc import Iterator, MutableMapping
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch.optim import Optimizer
 
 from samestep.clock.stopwatch import EXCHANGE
 from samestep.errors import SamestepError
-from samestep.gradients import flat, kernels
+from samestep.gradients import flat, kernels, layout
 from samestep.gradients.kernels import SCALAR_KEYS, State, Work
 from samestep.gradients.total import Total
 from samestep.transport.relay import Move, relay
 
 WholeState = dict[torch.Tensor, State]
+
+# A slice is updated in stages of this many bytes, and each is sent while the next is computed.
+_STAGE_BYTES = 2 << 20
+
+
+class _Stage(NamedTuple):
+    work: dict[tuple[int, torch.dtype], Work]  # by parameter group and dtype
+    end: int  # how many of the process's segments are done after it
 
 
 def can_cut(whole: WholeState) -> bool:
@@ -40,7 +48,7 @@ class Shards(MutableMapping[torch.Tensor, State]):
         self._optimizer = weakref.ref(optimizer)
         self._rank = total.transport.rank
         self._addresses: list[int] = []
-        self._work: list[tuple[int, Work]] = []
+        self._stages: list[_Stage] = []
         self._unused: set[int] | None = None
         # The state of parameters that are frozen for now.
         self._rest: WholeState = defaultdict(dict, optimizer.state)
@@ -63,11 +71,17 @@ class Shards(MutableMapping[torch.Tensor, State]):
         if addresses != self._addresses or total.unused != self._unused:
             self._addresses, self._unused = addresses, total.unused
             self._plan(optimizer)
-        for group, work in self._work:
-            kernels.update(optimizer, optimizer.param_groups[group], work)
-        if total.transport.size > 1:
+        shares = total.transport.size > 1
+        for stage in self._stages:
+            for (group, _), work in stage.work.items():
+                kernels.update(optimizer, optimizer.param_groups[group], work)
+                if shares:
+                    # The new weights take the gradient's place, while both are still in cache.
+                    flat.copy_all(work.gradients, work.weights)
+            if shares:
+                total.channel.offer(stage.end)
+        if shares:
             total.stopwatch.switch(EXCHANGE)
-            flat.copy_all(*self._outgoing)
             total.channel.publish()
             flat.copy_all(*self._incoming)
             total.channel.release()
@@ -76,26 +90,25 @@ class Shards(MutableMapping[torch.Tensor, State]):
         total = self.total
         group_of = {id(p): i for i, g in enumerate(optimizer.param_groups) for p in g["params"]}
         memories = [flat.memory_of(parameter) for parameter in total.parameters]
-        work: dict[tuple[int, torch.dtype], Work] = defaultdict(lambda: Work([], [], []))
-        self._outgoing: tuple[list[torch.Tensor], list[torch.Tensor]] = ([], [])
         self._incoming: tuple[list[torch.Tensor], list[torch.Tensor]] = ([], [])
         for rank, pieces in enumerate(total.pieces):
-            for position, piece in enumerate(pieces):
-                if piece.parameter in total.unused:
-                    continue
-                weight = memories[piece.parameter][piece.start : piece.stop]
-                result = total.results[rank][position]
-                if rank != self._rank:
-                    self._incoming[0].append(weight)
+            for piece, result in zip(pieces, total.results[rank], strict=True):
+                if rank != self._rank and piece.parameter not in total.unused:
+                    self._incoming[0].append(memories[piece.parameter][piece.start : piece.stop])
                     self._incoming[1].append(result)
-                    continue
-                self._outgoing[0].append(result)
-                self._outgoing[1].append(weight)
-                mine = work[group_of[id(total.parameters[piece.parameter])], weight.dtype]
-                mine.weights.append(weight)
-                mine.gradients.append(result)
-                mine.states.append(self._states[position])
-        self._work = [(group, each) for (group, _), each in work.items()]
+        self._stages = []
+        mine = zip(total.results[self._rank], self._states, strict=True)
+        for run in layout.stages(total.segments, _STAGE_BYTES):
+            stage = _Stage(defaultdict(lambda: Work([], [], [])), run.stop)
+            for piece in (each for number in run for each in total.segments[number].pieces):
+                result, state = next(mine)
+                if piece.parameter not in total.unused:
+                    parameter = total.parameters[piece.parameter]
+                    work = stage.work[group_of[id(parameter)], parameter.dtype]
+                    work.weights.append(memories[piece.parameter][piece.start : piece.stop])
+                    work.gradients.append(result)
+                    work.states.append(state)
+            self._stages.append(stage)
 
     def outline(self, device: str | None = None) -> WholeState:
         """Every process calls this. It gives the whole state, with the large tensors unfilled."""

@@ -19,12 +19,19 @@ from samestep.transport.alone import Alone
 _SEGMENT_BYTES = {"cpu": 1 << 19, "cuda": 1 << 26}
 # Two processes send the same bytes whether they swap halves twice or wholes once. Up to this size
 # the rounds saved are worth more than sharing the update.
-_MIRROR_BYTES = 16 << 20
+_MIRROR_BYTES = {"network": 16 << 20, "shared": 1 << 19}
 
 
 def signature(parameters: Sequence[torch.Tensor]) -> list[Any]:
     """What a `Total` relies on. The layout has to be made anew when this changes."""
     return [(id(p), p.shape, p.stride(), p.dtype) for p in parameters]
+
+
+def _is_mirrored(transport: Transport, lanes: int, size: int) -> bool:
+    if transport.size != 2 or not 0 < size <= _MIRROR_BYTES.get(transport.name, 0):
+        return False
+    # Shared rows have two readers, so there is no room for partial sums.
+    return transport.name == "network" or len(tree.plan(lanes, transport.hosts, 0).merges) == 1
 
 
 class Total:
@@ -49,10 +56,11 @@ class Total:
         items = [layout.Item(p.numel(), p.itemsize, p.dtype) for p in parameters]
         offsets, segments = layout.arrange(items, lanes, _SEGMENT_BYTES[device.type])
         size = segments[-1].stop if segments else 0
-        pair = transport.name == "network" and transport.size == 2 and size <= _MIRROR_BYTES
+        pair = _is_mirrored(transport, lanes, size)
         # Where every process gets the whole sum, each goes on from there as if it were alone.
         self.transport = Alone() if pair or transport.all_reduce else transport
         owned, self._slices = layout.deal(segments, self.transport.size)
+        self.segments = owned[self.transport.rank]
         self.pieces = [[piece for each in mine for piece in each.pieces] for mine in owned]
 
         carrier = self.transport if transport.all_reduce else transport
@@ -91,6 +99,7 @@ class Total:
         runs = layout.runs(segments, items) if self._everyone.all_reduce else []
         self._reduced = [each for (each,) in views(channel.rows[:1], 0, runs)]
         self._squares: list[torch.Tensor] = []
+        self._norm: float | None = None
         self.results = [
             [self._result(rank, piece) for piece in pieces]
             for rank, pieces in enumerate(self.pieces)
@@ -124,20 +133,34 @@ class Total:
                 torch.add(terms[0], terms[merges[-1][1]], out=total)
             wide = total if total.itemsize >= 4 else total.float()
             self._squares.append(torch.dot(wide, wide))
+        self.channel.summed()
 
     def drop(self) -> None:
         """Every process calls this in place of `sum`, since some may have begun to send."""
+        self._squares = []
         self.channel.collect()
 
-    def norm(self) -> float:
-        """Every process calls this after `sum`. It leaves out sparse gradients."""
-        squares = self._squares
-        if squares and squares[0].is_cuda:
-            mine = torch.stack([each.double() for each in squares]).tolist()
-        else:
-            mine = [each.item() for each in squares]
-        messages = self.transport.meet("the gradient's norm", mine)
-        return math.sqrt(sum(square for message in messages for square in message.note))
+    def squares(self) -> torch.Tensor:
+        """The squared norm of each segment that this process has summed."""
+        each = [square.double() for square in self._squares]
+        return torch.stack(each) if each else torch.zeros(0, dtype=torch.double, device="cpu")
+
+    def take_squares(self, by_rank: list[torch.Tensor]) -> None:
+        """Given every process's `squares`, `norm` needs no meeting and no wait for a GPU."""
+        counted = by_rank if self.transport is self._everyone else by_rank[:1]
+        self._norm = math.sqrt(sum(square for each in counted for square in each.tolist()))
+
+    def norm(self, assembled: Sequence[torch.Tensor | None] | None = None) -> float:
+        """Every process calls this after `sum`, with the gradients if it has assembled them."""
+        if self._norm is not None and not self.has_sparse:
+            return self._norm
+        if assembled is not None:
+            return norm_of(assembled)
+        squares = [each.item() for each in self._squares]
+        if self.transport.size > 1:
+            messages = self.transport.meet("the gradient's norm", squares)
+            squares = [square for message in messages for square in message.note]
+        return math.sqrt(sum(squares))
 
     def scale(self, factor: float) -> None:
         if factor != 1.0 and self._sums:

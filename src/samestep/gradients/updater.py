@@ -10,7 +10,7 @@ from samestep.clock.stopwatch import UPDATE
 from samestep.errors import SamestepError
 from samestep.gradients import flat, kernels
 from samestep.gradients.shards import Shards, can_cut
-from samestep.gradients.total import Total, norm_of, signature
+from samestep.gradients.total import Total, signature
 
 
 def shards_of(optimizer: Optimizer) -> Shards | None:
@@ -84,7 +84,7 @@ class Updater:
         in_pieces = in_pieces and not optimizer._optimizer_step_post_hooks
         in_pieces = in_pieces and (shards_of(optimizer) is not None or can_cut(optimizer.state))
         gradients = [] if in_pieces else total.assemble()
-        norm = scale * (total.norm() if in_pieces else norm_of(gradients))
+        norm = scale * total.norm(None if in_pieces else gradients)
         if not math.isfinite(norm):
             return norm
         if clip is not None:

@@ -73,6 +73,6 @@ def _may_differ(tensor: torch.Tensor, values: torch.Tensor) -> bool:
 def _overwrite(tensor: torch.Tensor, values: torch.Tensor) -> None:
     # Through .data, so that a waiting lane's graph doesn't take this for an in-place edit.
     if tensor.shape == values.shape and tensor.dtype == values.dtype and 0 not in tensor.stride():
-        tensor.data.copy_(values)
+        tensor.data.copy_(values, non_blocking=tensor.is_cuda)
     else:
         tensor.data = values.to(tensor.device, copy=True)

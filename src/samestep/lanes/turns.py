@@ -10,11 +10,9 @@ import queue
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import nn
-from torch.jit._fuser import optimized_execution
 
 from samestep.lanes import state
 from samestep.lanes.lane import Lane, Running, current
@@ -95,24 +93,26 @@ class Turns:
             raise self._error
 
     def _run_new(self) -> None:
-        while self._new and not self._error:
-            current.running = running = self._new.popleft()
-            try:
-                # TorchScript rewrites a graph after a few calls, and the hosting decides how many
-                # a process has made. The rewritten one rounds differently.
-                with self._backward_on_this_thread(), optimized_execution(False):
-                    self._work(running)
-            except BaseException as error:
-                self._error = self._error or error
-            finally:
-                current.running = None
-                running.tokens.clear()
-
-    def _backward_on_this_thread(self) -> AbstractContextManager[object]:
+        # TorchScript rewrites a graph after a few calls, and the hosting decides how many a
+        # process has made. The rewritten one rounds differently.
+        optimizes = torch._C._get_graph_executor_optimize()
+        torch._C._set_graph_executor_optimize(False)
         # A collective blocks its thread, and all lanes would share autograd's thread for a GPU.
-        if self._device.type == "cpu":
-            return nullcontext()
-        return torch.autograd.set_multithreading_enabled(False)
+        multithreads = torch._C._is_multithreading_enabled()
+        torch._C._set_multithreading_enabled(False)
+        try:
+            while self._new and not self._error:
+                current.running = running = self._new.popleft()
+                try:
+                    self._work(running)
+                finally:
+                    current.running = None
+                    running.tokens.clear()
+        except BaseException as error:
+            self._error = self._error or error
+        finally:
+            torch._C._set_multithreading_enabled(multithreads)
+            torch._C._set_graph_executor_optimize(optimizes)
 
     def _on_thread(self) -> None:
         try:

@@ -57,8 +57,14 @@ class Channel:
     def collect(self) -> None:
         """Makes `inbox` hold this process's slice of this host's rows and the others' heads."""
 
+    def summed(self) -> None:
+        """Says that this process has read `inbox`."""
+
     def abandon(self) -> None:
         """Every process calls this in place of `collect`, after a step has raised."""
+
+    def offer(self, buckets: int) -> None:
+        """Says before `publish` that the first `buckets` of this process's result are final."""
 
     def publish(self) -> None:
         """Makes each process's result visible to all."""
@@ -104,7 +110,7 @@ class Transport(ABC):
     ) -> Channel:
         """Every process calls this. Process `r` owns the bytes `slices[r]` and has `rows[r]` rows.
 
-        The buffers start as zeros.
+        The buffers start as zeros. Two processes may both own all bytes; they don't `publish`.
         """
 
     def allow_spinning(self, threads: int) -> None:  # noqa: B027

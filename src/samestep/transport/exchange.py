@@ -58,9 +58,17 @@ class Exchange(Channel):
                 for n, b in enumerate(route.buckets[rank])
                 for part in parts
             ]
-        others = (host for host in hosts if host != local)
-        self._outgoing = [Transfer(carrier(host, rank), self.results[rank]) for host in others]
-        self._incoming = [Transfer(owner, self.results[owner]) for owner in carried]
+        others = [carrier(host, rank) for host in hosts if host != local]
+        self._outgoing = [
+            [Transfer(peer, cut(table[0], bucket)) for peer in others]
+            for bucket in route.buckets[rank]
+        ]
+        self._incoming = [
+            Transfer(owner, cut(table[0], bucket))
+            for owner in carried
+            for bucket in route.buckets[owner]
+        ]
+        self._offered = 0
         self._unsent: dict[tuple[int, int], list[Transfer]] | None = None
         self._pending: list[Any] = []
 
@@ -82,8 +90,20 @@ class Exchange(Channel):
         self._peers.abandon(self._pending)
         self._pending, self._unsent = [], None
 
+    def offer(self, buckets: int) -> None:
+        # NCCL runs its calls in order, so receives that are posted ahead would block the sends.
+        if self.results[0].is_cpu:
+            self._start_results(buckets)
+
+    def _start_results(self, buckets: int) -> None:
+        sends = [each for bucket in self._outgoing[self._offered : buckets] for each in bucket]
+        self._pending += self._peers.start(sends, [] if self._offered else self._incoming)
+        self._offered = buckets
+
     def publish(self) -> None:
-        self._peers.transfer(self._outgoing, self._incoming)
+        self._start_results(len(self._outgoing))
+        pending, self._pending, self._offered = self._pending, [], 0
+        self._peers.wait(pending)
         self._barrier()
 
     def release(self) -> None:

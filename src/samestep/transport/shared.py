@@ -84,13 +84,15 @@ class Shared(Transport):
     ) -> Channel:
         every, free_with = self.table(sum(rows), slices[-1].stop)
         first = [sum(rows[:rank]) for rank in range(self.size)]
-        channel = _SharedChannel(
-            every[first[self.rank] : first[self.rank] + rows[self.rank]],
-            [cut(row, slices[self.rank]) for row in every],
+        mine = every[first[self.rank] : first[self.rank] + rows[self.rank]]
+        channel: _Sliced | _Mirrored
+        if self.size == 2 and slices[0] and slices[0] == slices[1]:
+            channel = _Mirrored(mine, every, [torch.zeros_like(every[0])])
+        else:
             # A result replaces bytes that its owner has just read and its neighbour wrote, so
             # two processes touch no further pages for it.
-            [cut(every[first[rank - 1]], part) for rank, part in enumerate(slices)],
-        )
+            results = [cut(every[first[rank - 1]], part) for rank, part in enumerate(slices)]
+            channel = _Sliced(mine, [cut(row, slices[self.rank]) for row in every], results)
         channel.barrier = self.barrier
         free_with(channel)
         return channel
@@ -109,7 +111,16 @@ class Shared(Transport):
             raise SamestepError(f"Process {self.rank} waited {waited_s:.0f} s for the others.")
 
 
-class _SharedChannel(Channel):
+class _Mirrored(Channel):
+    """Both processes read all rows, and keep the sum to themselves."""
+
+    barrier: Barrier
+
+    def summed(self) -> None:
+        self.barrier.wait()
+
+
+class _Sliced(Channel):
     barrier: Barrier
 
     def publish(self) -> None:

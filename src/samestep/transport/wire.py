@@ -71,14 +71,19 @@ class Parcel:
         repeated = type(note) is Repeated
         name = topic.encode(errors="surrogatepass")
         text = _repeated_text(note) if repeated else _encode(note).encode()
-        self._listing = listing = _listing(*[(each.dtype, each.shape) for each in self._tensors])
+        self._listing = listing = b""
+        if self._tensors:
+            self._listing = listing = _listing(*[(t.dtype, t.shape) for t in self._tensors])
         body = name + text + listing
-        self._start = aligned(_LENGTHS.size + len(body))
-        self.size = self._start + _places(listing)[1]
+        self.size = self._start = aligned(_LENGTHS.size + len(body))
+        if listing:
+            self.size += _places(listing)[1]
         self._head = _LENGTHS.pack(self.size, len(name), len(text), len(listing), repeated) + body
 
     def write(self, buffer: Buffer, known: Views | None = None) -> None:
         buffer[: len(self._head)] = self._head
+        if not self._tensors:
+            return
         views = _views(buffer, self._start, self._listing, known)
         for tensor, view in zip(self._tensors, views, strict=True):
             view.copy_(tensor.detach() if tensor.requires_grad else tensor)
@@ -97,7 +102,7 @@ def read(buffer: Buffer, known: Views | None = None) -> Message:
     body = bytes(buffer[_LENGTHS.size : stop])
     data = body[name : name + text]
     note = _repeated_note(data) if repeated else _decode(data.decode())[0]
-    tensors = _views(buffer, aligned(stop), body[name + text :], known)
+    tensors = _views(buffer, aligned(stop), body[name + text :], known) if listing else ()
     return Message(body[:name].decode(errors="surrogatepass"), note, tensors)
 
 
