@@ -10,6 +10,7 @@ import struct
 import sys
 import termios
 import time
+import types
 
 import pytest
 import torch
@@ -81,6 +82,16 @@ def test_progress_false_leaves_only_the_last_line(tmp_path):
     [written] = results(1, script, environment={"TERM": "xterm"})
     assert "loss" not in written
     assert written.count("samestep: 10 steps") == 1
+
+
+def test_a_scripts_own_stand_in_for_stderr_is_enough(tmp_path):
+    def script():
+        written = []
+        sys.stderr = types.SimpleNamespace(write=written.append, flush=lambda: None)
+        play(chatty, tmp_path)
+        return "".join(written)
+
+    assert results(1, script)[0].startswith("samestep: 10 steps in ")
 
 
 def test_without_a_terminal_the_main_process_prints_spaced_lines(tmp_path):

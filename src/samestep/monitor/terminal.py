@@ -7,7 +7,9 @@ _BAR_COLUMNS = range(10, 41)
 
 
 def is_terminal(stream: TextIO | None) -> bool:
-    return stream is not None and stream.isatty() and os.environ.get("TERM") != "dumb"
+    # A script's own stand-in for a stream may have only `write` and `flush`.
+    whole = all(hasattr(stream, name) for name in ("isatty", "fileno", "encoding"))
+    return stream is not None and whole and stream.isatty() and os.environ.get("TERM") != "dumb"
 
 
 class StatusLine:
@@ -41,7 +43,7 @@ class StatusLine:
         """The script is about to write `text`. An unfinished line, such as its own bar, stays."""
         if text:
             self.clear()
-            if stream.isatty():
+            if is_terminal(stream):
                 self._line_is_taken = not text.endswith(("\n", "\r"))
 
     def _write(self, text: str) -> None:

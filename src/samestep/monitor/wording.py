@@ -8,7 +8,7 @@ from samestep.partition import share
 
 def duration(seconds: float) -> str:
     if seconds < 59.5:
-        return f"{seconds:.1f} s" if seconds < 9.95 else f"{seconds:.0f} s"
+        return f"{seconds:.{(seconds < 9.95) + (seconds < 0.095)}f} s"
     minutes, rest = divmod(round(seconds), 60)
     return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
 

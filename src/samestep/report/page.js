@@ -45,8 +45,7 @@ function figure(value, digits = 4) {
 function brief(value) {
   for (const [unit, size] of [["G", 1e9], ["M", 1e6], ["k", 1e3]]) {
     const scaled = Math.abs(value) / size;
-    if (scaled >= 1 && scaled < 1000 && Math.abs(value) >= 1e4)
-      return Number((value / size).toPrecision(5)) + unit;
+    if (scaled >= 1 && scaled < 1000) return Number((value / size).toPrecision(5)) + unit;
   }
   return figure(value, 7);
 }
@@ -126,7 +125,8 @@ function drawing(series, axis, width, height, logarithmic) {
     for (const piece of pieces(points)) {
       if (piece.some((point) => point.length > 2)) {
         const outline = `${path(piece, 2)} ${path([...piece].reverse(), 3)}`;
-        node.append(svg("polygon", { class: "band", fill: run.colour, points: outline }));
+        const paint = { fill: run.colour, stroke: run.colour };
+        node.append(svg("polygon", { class: "band", ...paint, points: outline }));
       }
       node.append(svg("polyline", { class: "curve", stroke: run.colour, points: path(piece, 1) }));
       if (points.length <= 24 || piece.length === 1)
@@ -276,7 +276,7 @@ function matrix({ classes, allClasses, counts, totals }) {
     return html("td", {
       style: `background: rgb(${colour} / ${depth.toFixed(2)})${depth > 0.6 ? "; color: #fff" : ""}`,
       title: `${classes[row]} taken for ${classes[column]}: ${count} of ${totals[row]}`,
-    }, count ? brief(count) : "");
+    }, count ? String(count) : "");
   };
   const some = allClasses > classes.length &&
     ` These are the ${classes.length} of ${allClasses} classes with the commonest mistakes.`;
