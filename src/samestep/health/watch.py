@@ -107,6 +107,8 @@ class Watch:
     def _activity(self) -> tuple[bool, str]:
         """Whether this process waits for the others, and at which of the user's lines it is."""
         frames = sys._current_frames()
+        # Or this frame would refer to itself, and keep the others' tensors until a collection.
+        del frames[threading.get_ident()]
         lanes = [t.ident for t in threading.enumerate() if t.name.startswith("samestep lane")]
         stacks = [frames[ident] for ident in (self._main, *lanes) if ident in frames]
         # A thread whose lane doesn't have the turn is idle in turns.py.
