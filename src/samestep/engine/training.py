@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from samestep.clock import Clock
 from samestep.clock.stopwatch import OTHER
 from samestep.data.batch import Batch, mark_trained, samples_of
+from samestep.engine import allocator
 from samestep.engine.calls import Caller
 from samestep.engine.precision import Precision
 from samestep.engine.profiling import named
@@ -22,6 +23,9 @@ from samestep.errors import SamestepError, numbered
 from samestep.gradients.total import Total, signature
 from samestep.gradients.updater import Updater, unshard
 from samestep.partition import share
+
+# The first calls allocate what stays, such as the optimizer's state, and free what won't recur.
+_SETTLED_AFTER = 3
 
 
 @dataclass(frozen=True)
@@ -63,6 +67,7 @@ class Trainer:
         self._clock = clock
         self._precision = precision
         self._skip_nonfinite = skip_nonfinite
+        self._calls_here = 0
         self.summer = Summer(caller, tracked, clock, precision)
         self.state: dict[str, Any] = {}
         self._updaters: weakref.WeakKeyDictionary[Optimizer, Updater] = weakref.WeakKeyDictionary()
@@ -145,6 +150,9 @@ class Trainer:
 
     def _begin(self, optimizer: Optimizer | None) -> None:
         self._clock.before_training()
+        self._calls_here += 1
+        if self._calls_here == _SETTLED_AFTER and self._caller.hosting.device.type == "cpu":
+            allocator.keep_freed_memory()
         if recorder := self.summer.trace:
             recorder.before_call(self._clock.calls, self._clock.steps, optimizer)
             if recorder.is_over(self._clock.calls):
