@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import socket
+import sys
 from collections.abc import Iterator
 from datetime import timedelta
 
@@ -40,14 +41,15 @@ class Group:
             if name := interface.name_of(self.address):
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
                 os.environ.setdefault("NCCL_SOCKET_IFNAME", name)
-            dist.init_process_group(
-                "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
-                store=store,
-                rank=placement.rank,
-                world_size=placement.size,
-                timeout=limit,
-            )
-        with _polite_threads():
+            with _without_greeting():
+                dist.init_process_group(
+                    "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
+                    store=store,
+                    rank=placement.rank,
+                    world_size=placement.size,
+                    timeout=limit,
+                )
+        with _polite_threads(), _without_greeting():
             self.gloo: dist.ProcessGroup = dist.new_group(backend="gloo", timeout=limit)
 
     def close(self) -> None:
@@ -55,6 +57,22 @@ class Group:
         if dist.is_initialized():
             dist.destroy_process_group(None if self._owns_default else self.gloo)
         del self.gloo
+
+
+@contextlib.contextmanager
+def _without_greeting() -> Iterator[None]:
+    """In some older releases gloo prints a line on standard output for each process and group."""
+    if not (torch.__version__ >= "2.7" and torch.__version__ < "2.13") or sys.__stdout__ is None:
+        yield
+        return
+    kept = os.dup(1)
+    try:
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), 1)
+        yield
+    finally:
+        os.dup2(kept, 1)
+        os.close(kept)
 
 
 @contextlib.contextmanager
