@@ -214,3 +214,11 @@ def test_n_starts_the_processes_and_adds_nothing_to_the_message(folder, tmp_path
     )
     assert (done.returncode, done.stdout) == (1, "")
     assert_one_message(done.stderr, name)
+
+
+def test_the_fast_model_has_one_digest_across_process_counts_and_a_stop(train, folder, tmp_path):
+    flags = ["--data", folder, "--model", "fast", "--batch-size", 8, "--epochs", 2]
+    _, whole = train(tmp_path / "whole", *flags)
+    _, stopped = train(tmp_path / "parts", *flags, "--steps", 4, count=2)
+    _, resumed = train(tmp_path / "parts", *flags, count=3)
+    assert digest_in(resumed) == digest_in(whole) != digest_in(stopped)

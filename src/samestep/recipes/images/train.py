@@ -3,6 +3,7 @@
 import argparse
 import math
 import shutil
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +14,16 @@ from torch.utils.data import TensorDataset
 import samestep
 import samestep.nn
 from samestep.recipes import foreign, outputs
-from samestep.recipes.images import data, models
+from samestep.recipes.images import data, fast, models
 
-# Each model, with the batch size and the learning rate that suit it.
-_MODELS: dict[str, Any] = {"lenet": (models.LeNet, 16, 0.001), "small": (models.small, 64, 0.02)}
+# Each model, with the batch size, the learning rate and the epochs that suit it.
+_MODELS: dict[str, Any] = {
+    "lenet": (models.LeNet, 16, 0.001, 10),
+    "small": (models.small, 64, 0.02, 10),
+    "fast": (partial(fast.Network, widths=(32, 64, 128)), 256, 0.4, 12),
+    "fast-large": (partial(fast.Network, widths=(128, 384, 512)), 512, 0.6, 30),
+}
+_WHITENING_PIXELS = 2_000_000
 
 
 def normalised(images: torch.Tensor) -> torch.Tensor:
@@ -39,16 +46,24 @@ def train(run: samestep.Run, images: data.ImageSet, options: argparse.Namespace)
     count, channels, height, width = images.train.images.shape
     classes = len(images.classes)
     options.model = name = options.model or ("lenet" if min(height, width) >= 16 else "small")
-    build, batch_size, lr = _MODELS[name]
+    build, batch_size, lr, usual_epochs = _MODELS[name]
     model = build(channels, height, width, classes).to(run.device)
     if options.sync_batchnorm:
         samestep.nn.convert_sync_batchnorm(model)
     options.lr = lr = lr if options.lr is None else options.lr
-    optimizer = torch.optim.SGD(model.parameters(), lr=lr, momentum=0.9)
+    options.batch_size = options.batch_size or batch_size
+    if is_fast := isinstance(model, fast.Network):
+        spread = images.train.images[:: max(1, count * height * width // _WHITENING_PIXELS)]
+        model.fit_whitening(normalised(spread))
+        optimizer = fast.make_optimizer(model, lr)
+    else:
+        optimizer = torch.optim.SGD(model.parameters(), lr=lr, momentum=0.9)
     train_set = TensorDataset(images.train.images, images.train.labels)
-    batches = run.loader(train_set, options.batch_size or batch_size, shuffle=True)
+    # A few samples at the peak rate would undo much, and leave batch norm too little to go by.
+    drop_last = is_fast and count >= options.batch_size
+    batches = run.loader(train_set, options.batch_size, shuffle=True, drop_last=drop_last)
     test = run.loader(TensorDataset(images.test.images, images.test.labels), 1000)
-    outputs.keep_flags(run, options, "model", "lr", "sync_batchnorm")
+    outputs.keep_flags(run, options, "model", "lr", "sync_batchnorm", "no_flip")
     run.track(model=model, optimizer=optimizer, train=batches)
     adopted = foreign.adopt(run, options.resume, model, optimizer, len(batches))
 
@@ -63,7 +78,10 @@ def train(run: samestep.Run, images: data.ImageSet, options: argparse.Namespace)
         shutil.copyfile(grid, Path(options.out, "batch.png"))
 
     def loss(part: list[torch.Tensor]) -> torch.Tensor:
-        return F.cross_entropy(model(normalised(part[0])), part[1])
+        if not is_fast:
+            return F.cross_entropy(model(normalised(part[0])), part[1])
+        logits = model(fast.augmented(normalised(part[0]), flip=not options.no_flip))
+        return F.cross_entropy(logits, part[1], label_smoothing=fast.LABEL_SMOOTHING)
 
     def score(part: list[torch.Tensor]) -> dict[str, Any]:
         logits, labels = model(normalised(part[0])), part[1]
@@ -87,10 +105,12 @@ def train(run: samestep.Run, images: data.ImageSet, options: argparse.Namespace)
             run.log_confusion("test/confusion", last["labels"], last["predictions"], images.classes)
             run.log({name: value for name, value in last.items() if name.startswith("test/")})
 
-    epochs = options.epochs or 10
+    epochs = options.epochs or usual_epochs
     if options.steps and not options.epochs:
         epochs = math.ceil((adopted + options.steps) / len(batches))
     last_step = min(epochs * len(batches) - adopted, options.steps or epochs * len(batches))
+    # --steps stops a run and doesn't change its schedule, so the rest can be trained later.
+    planned = max(options.epochs or usual_epochs, epochs) * len(batches)
     run.set_progress(total=max(0, last_step))
     for epoch in run.epochs(epochs):
         for batch in batches:
@@ -98,6 +118,8 @@ def train(run: samestep.Run, images: data.ImageSet, options: argparse.Namespace)
                 break
             if epoch * len(batches) + batch.index < adopted:
                 continue
+            if is_fast:
+                fast.set_rate(optimizer, (adopted + run.steps) / planned)
             result = run.step(loss, batch, optimizer)
             window = run.state.setdefault("losses since the last row", [])
             window.append(result.loss)
