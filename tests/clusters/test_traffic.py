@@ -46,19 +46,24 @@ def test_bytes_and_messages_follow_the_formulas(count):
         assert messages == expected
 
 
-def test_gradients_leave_while_backward_still_runs():
+@pytest.mark.parametrize("lanes", [2, 7, 8])
+def test_gradients_leave_while_backward_still_runs(lanes):
     def train():
-        run = samestep.Run(lanes=2)
+        run = samestep.Run(lanes=lanes)
         model = torch.nn.Sequential(*(torch.nn.Linear(600, 600) for _ in range(4)))
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
         run.track(model=model)
-        peers, seen = run._session.transport.peers, []
-        before = peers.sent_bytes
-        model[0].weight.register_hook(lambda _: seen.append(peers.sent_bytes - before))
-        run.step(lambda x: model(x).mean(), run.split(torch.randn(2, 600)), optimizer)
-        return seen[0]
+        peers, seen = getattr(run._session.transport, "peers", None), []
+        if peers:
+            before = peers.sent_bytes
+            model[0].weight.register_hook(lambda _: seen.append(peers.sent_bytes - before))
+        run.step(lambda x: model(x).mean(), run.split(torch.randn(lanes, 600)), optimizer)
+        return seen[-1:], samestep.digest(model)
 
-    assert all(sent > 1e6 for sent in results(2, train, transport="network"))
+    [(_, expected)] = results(1, train)
+    for [sent], digest in results(2, train, transport="network"):
+        assert sent > 1e6
+        assert digest == expected
 
 
 def test_a_backward_that_differentiates_a_parameter_itself_is_not_sent_early():

@@ -171,8 +171,9 @@ class Summer:
             # The true denominator is known only once all lanes have run. The batch's size stands
             # in for it, and is right unless a lane returns a Mean or None.
             weight = self._precision.scale * loss.count / batch.size
+            sender = early if early and total.local.awaits_only(index) else None
             gradients = losses.differentiate(
-                loss, weight, parameters, running, watch.is_reentrant, early
+                loss, weight, parameters, running, watch.is_reentrant, sender
             )
             value: float = 0.0
             if loss.value is not None and defers:

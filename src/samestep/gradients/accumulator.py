@@ -44,9 +44,17 @@ class Accumulator:
         self._placed: set[int] = set()
         self.sparse: list[tuple[int, torch.Tensor]] = []
 
+    def awaits_only(self, lane: int) -> bool:
+        return lane == self._next == self._hosted.stop - 1
+
     def place(self, index: int, gradient: torch.Tensor) -> None:
-        """For a process with one lane: takes one gradient ahead of `add`."""
-        self._homes[self._next][1][0][index].copy_(gradient)
+        """Takes one gradient of the only awaited lane ahead of `add`, and finishes its sum."""
+        block, stack = self._homes[self._next]
+        offset = self._next - block.start
+        top = (offset >> 1).bit_count()
+        (stack[top][index].add_ if offset % 2 else stack[top][index].copy_)(gradient)
+        for level in range(top, 0, -1):
+            stack[level - 1][index].add_(stack[level][index])
         self._placed.add(index)
 
     def add(self, lane: int, gradients: Gradients | None) -> None:
@@ -80,7 +88,13 @@ class Accumulator:
 
         finished = top if lane + 1 == block.stop else (~offset & (offset + 1)).bit_length() - 2
         for level in range(top, top - finished, -1):
-            torch._foreach_add_(stack[level - 1], stack[level])
+            if lower := self._unplaced(stack[level - 1]):
+                torch._foreach_add_(lower, self._unplaced(stack[level]))
+
+    def _unplaced(self, views: list[torch.Tensor]) -> list[torch.Tensor]:
+        if not self._placed:
+            return views
+        return [view for index, view in enumerate(views) if index not in self._placed]
 
     def _pair(
         self, views: list[torch.Tensor], gradients: Gradients

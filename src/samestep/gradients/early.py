@@ -12,7 +12,7 @@ from samestep.transport import Channel
 
 
 class EarlySender:
-    """For a process with one lane, whose gradients are final as autograd produces them."""
+    """For a process's last lane, with each of whose gradients a sum becomes final."""
 
     def __init__(
         self,

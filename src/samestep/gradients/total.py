@@ -73,7 +73,7 @@ class Total:
             blocks = [partition.share(lanes, transport.size, transport.rank)]
         self.local = Accumulator(parameters, offsets, blocks, channel.rows)
         self.early = None
-        if channel.sends_early and sum(map(len, blocks)) == 1:
+        if channel.sends_early:
             elsewhere = {owner: sent[owner] for owner in channel.carried}
             self.early = EarlySender(parameters, elsewhere, self.local, channel)
 
