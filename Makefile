@@ -33,6 +33,7 @@ demo: .venv/installed
 	@cmp runs/demo/one/model.safetensors runs/demo/two/model.safetensors && echo "The same bits."
 
 test: .venv/installed
+	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest -q -n 3 --dist loadfile
 
 lint: .venv/installed

@@ -4,6 +4,7 @@ Both start 2 fresh interpreters on like scripts. An untimed run of each fills th
 """
 
 import argparse
+import compileall
 import os
 import re
 import socket
@@ -15,6 +16,8 @@ from pathlib import Path
 from statistics import median
 
 from rounds import describe, interleave, ratio
+
+import samestep
 
 _OPENING = """
 import os, time
@@ -89,6 +92,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=7)
     options = parser.parse_args()
+    # pip does this to an installed package, but not to an editable one.
+    compileall.compile_dir(Path(samestep.__file__).parent, quiet=1)
     interleave(SCRIPTS, 1, seconds_to_first_step)
     found = interleave(SCRIPTS, options.rounds, seconds_to_first_step)
     for name, seconds in found.items():

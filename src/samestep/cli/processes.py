@@ -1,6 +1,7 @@
 """The flags that `run` and `train` share, and the launch that they describe."""
 
 import argparse
+import gc
 import logging
 import os
 from collections.abc import Sequence
@@ -64,7 +65,12 @@ def launch(options: argparse.Namespace, python_arguments: Sequence[str]) -> int:
         os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     # On macOS this module warns, as it is imported, of a feature that samestep doesn't use.
     logging.getLogger("torch.distributed.elastic.multiprocessing.redirects").disabled = True
+    # Importing torch makes many objects and no garbage, and the processes wait for it.
+    gc.disable()
     from samestep.launching import agent
+
+    gc.freeze()
+    gc.enable()
 
     processes = options.processes
     if options.lanes:

@@ -110,7 +110,8 @@ class Reader:
         repeats = job.draw.repeats
         read = []
         for row, sample in zip(rows, samples, strict=True):
-            seeds.seed_all(seeds.derive(job.key, sample, repeats[row] if repeats else 0))
+            key = seeds.derive(job.key, sample)
+            seeds.seed_all(seeds.derive(key, repeats[row]) if repeats and repeats[row] else key)
             read.append(self.dataset[sample])
         return read
 
