@@ -132,6 +132,7 @@ def test_slow_frozen_and_absent_processes(tmp_path):
         text = "".join(each.output for each in outcomes)
         if name in ("slow", "gil"):
             assert [each.status for each in outcomes] == [0, 0], text
+            text, _ = text.split("samestep: 8 steps in ")  # a run that ends well says so
             assert "waiting for process 1, alive" in only_report(text)
             assert line("step")[1] in text
             assert (line("slow")[1] if name == "slow" else "in a long call") in text
