@@ -1,6 +1,6 @@
 """samestep beside its peers and the limit, on 2 processes of one thread. `make bench` runs it.
 
-Every measurement is a fresh set of processes, and the contestants take turns in a rotating order.
+Every round has fresh processes, and the contestants take short turns in a rotating order.
 All train on the same batches for the same number of steps, and must reach the same loss.
 The figures are left in --out as JSON, a Markdown table and a chart.
 """
@@ -12,7 +12,7 @@ import importlib.util
 import json
 import os
 from pathlib import Path
-from statistics import median
+from statistics import harmonic_mean, median
 
 import chart
 import measuring
@@ -22,6 +22,8 @@ from contestants import CONTESTANTS
 from measuring import namespaces
 from rounds import interleave, ratio
 from workloads import WORKLOADS
+
+TURNS = 6
 
 
 def summarise(name, stretches):
@@ -38,16 +40,31 @@ def summarise(name, stretches):
     }
 
 
-def compare(workload, options, hosts):
-    def measure(name):
-        where = options.processes, options.cuda, hosts
-        with measuring.start(CONTESTANTS[name], workload, workload.timed_steps, *where) as team:
-            return measuring.stretch(team)
+def one_round(workload, options, hosts, names):
+    """Fresh processes for everyone, which take short turns, since a shared host's speed drifts."""
+    steps, where = -(-workload.timed_steps // TURNS), (options.processes, options.cuda, hosts)
+    with contextlib.ExitStack() as stack:
+        teams = {
+            name: stack.enter_context(measuring.start(CONTESTANTS[name], workload, steps, *where))
+            for name in names
+        }
+        turns = interleave(teams, TURNS, lambda name: measuring.stretch(teams[name]))
+    found = {
+        name: {**each[-1], "samples_per_s": harmonic_mean([turn["samples_per_s"] for turn in each])}
+        for name, each in turns.items()
+    }
+    if trained := [name for name in options.contestants if CONTESTANTS[name].kind != "limit"]:
+        measuring.check_losses({name: found[name] for name in trained})
+    return found
 
-    found = interleave(options.contestants, options.rounds, measure)
-    if trained := [name for name in found if CONTESTANTS[name].kind != "limit"]:
-        for number in range(options.rounds):
-            measuring.check_losses({name: found[name][number] for name in trained})
+
+def compare(workload, options, hosts):
+    names = options.contestants
+    rounds = [
+        one_round(workload, options, hosts, names[turn % len(names) :] + names[: turn % len(names)])
+        for turn in range(options.rounds)
+    ]
+    found = {name: [each[name] for each in rounds] for name in names}
     rows = {name: summarise(name, stretches) for name, stretches in found.items()}
     ratios = {
         name: ratio(rows["samestep"]["rounds"], row["rounds"])
