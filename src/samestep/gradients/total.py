@@ -9,7 +9,7 @@ import torch
 
 from samestep import partition
 from samestep.clock.stopwatch import Stopwatch
-from samestep.gradients import flat, layout, tree
+from samestep.gradients import flat, layout, sparse, tree
 from samestep.gradients.accumulator import Accumulator
 from samestep.gradients.early import EarlySender
 from samestep.transport import Route, Transport
@@ -180,31 +180,11 @@ class Total:
                     flat.memory_of(gradient)[piece.start : piece.stop].copy_(result)
         self.channel.release()
         if self.has_sparse:
-            for index, sparse in self._sparse_sums().items():
+            sums = sparse.sums(self._everyone, self.parameters, self.local.sparse)
+            for index, summed in sums.items():
                 dense = gradients[index]
-                gradients[index] = sparse if dense is None else dense.add_(sparse)
+                gradients[index] = summed if dense is None else dense.add_(summed)
         return gradients
-
-    def _sparse_sums(self) -> dict[int, torch.Tensor]:
-        """Sparse gradients travel lane by lane, and every process adds them in lane order."""
-        mine = [(index, gradient.coalesce()) for index, gradient in self.local.sparse]
-        tensors = [part for _, each in mine for part in (each.indices(), each.values())]
-        found: dict[int, tuple[list[torch.Tensor], list[torch.Tensor]]] = {}
-        for message in self._everyone.meet("sparse gradients", [i for i, _ in mine], tensors):
-            for position, index in enumerate(message.note):
-                device = self.parameters[index].device
-                indices, values = found.setdefault(index, ([], []))
-                indices.append(message.tensors[2 * position].to(device))
-                values.append(message.tensors[2 * position + 1].to(device))
-        return {
-            index: torch.sparse_coo_tensor(
-                torch.cat(indices, 1),
-                torch.cat(values),
-                self.parameters[index].shape,
-                check_invariants=True,
-            ).coalesce()
-            for index, (indices, values) in found.items()
-        }
 
 
 def norm_of(gradients: Sequence[torch.Tensor | None]) -> float:
