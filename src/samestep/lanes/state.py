@@ -48,7 +48,8 @@ class ThreadModes:
     """The caller's settings that torch keeps for each thread, to be passed on to a lane's."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device = device
+        # Lanes read each other's results, which is safe only in the order of one stream.
+        self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
         self._grad = torch.is_grad_enabled()
         self._inference = torch.is_inference_mode_enabled()
         self._autocast = {
@@ -71,6 +72,7 @@ class ThreadModes:
             for mode in self._function_modes:
                 torch.overrides._push_mode(mode)
                 stack.callback(torch.overrides._pop_mode)
-            if self._device.type == "cuda":
-                stack.enter_context(torch.cuda.device(self._device))
+            if self._stream is not None:
+                stack.enter_context(torch.cuda.device(self._stream.device))
+                stack.enter_context(torch.cuda.stream(self._stream))
             yield
