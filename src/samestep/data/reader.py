@@ -30,8 +30,8 @@ def _inherits(dataset: object, base: type) -> bool:
 
 
 def from_start(indices: Indices, size: int) -> Indices:
-    """Without the negative ones, which count from the end."""
-    return np.where(indices < 0, indices + size, indices)
+    """Negative ones count from the end. One that is out of range stays so, for the read to fail."""
+    return np.where((indices < 0) & (indices >= -size), indices + size, indices)
 
 
 def unwrap(dataset: Any) -> tuple[Any, Indices | None]:

@@ -29,9 +29,10 @@ class Signer:
         if addresses != self._addresses:
             self._addresses = addresses
             self._heads = [
-                (ctypes.c_char * min(each.nbytes, _SAMPLED_BYTES)).from_address(each.data_ptr())
-                for each in self._parameters
-                if each.is_cpu and is_dense(each)
+                (ctypes.c_char * min(each.nbytes, _SAMPLED_BYTES)).from_address(address)
+                for each, address in zip(self._parameters, addresses, strict=True)
+                # A subclass that wraps other tensors has a size, and no address.
+                if address and each.is_cpu and is_dense(each)
             ]
         return [edited, zlib.crc32(b"".join(self._heads))]
 

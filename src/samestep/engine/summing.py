@@ -87,14 +87,29 @@ class Summer:
         total.local.begin()
         try:
             messages = self._run(task, total.local.add, more, total.early)
+            # This may raise, so it comes before the sum: a process that left in the middle of that
+            # would fill its rows again while a slower one still writes its result there.
+            summed = self._figures(messages, task.batch.size)
         except BaseException:
             total.channel.abandon()
             raise
 
+        notes = [message.note[1][0] for message in messages]
+        if caller.defers:
+            total.take_squares([m.tensors[at] for m, at in zip(messages, notes, strict=True)])
+        else:
+            self._exchange(total, notes, bool(summed.scale))
+        if sign and drift.is_possible([message.note[1][1] for message in messages]):
+            self._tracked.require_equal(task.what)
+        return summed
+
+    def _figures(self, messages: list[Message], batch_size: int) -> Summed:
+        """Joins all lanes' records, so every process gets the same figures or the same error."""
+        defers = self._caller.defers
         tally, weighted, count, has_graph, bad_lanes = metrics.Tally(), 0.0, 0.0, False, []
         for message in messages:
             for lane, value, lane_count, lane_has_graph, packed in message.note[0]:
-                if caller.defers and lane_count:
+                if defers and lane_count:
                     value = message.tensors[value].item()
                 weighted += value * lane_count
                 count += lane_count
@@ -103,19 +118,12 @@ class Summer:
                     bad_lanes.append(lane)
                 if packed:
                     tally.add(packed, message.tensors)
-        scale = task.batch.size / count / self._precision.scale if count and not bad_lanes else 0.0
-        notes = [message.note[1][0] for message in messages]
-        if caller.defers:
-            total.take_squares([m.tensors[at] for m, at in zip(messages, notes, strict=True)])
-        else:
-            self._exchange(total, notes, bool(scale and has_graph))
         if count and not has_graph:
             raise SamestepError(
                 "The loss doesn't depend on any parameter that requires a gradient. Check for "
                 ".detach(), torch.no_grad() and frozen layers."
             )
-        if sign and drift.is_possible([message.note[1][1] for message in messages]):
-            self._tracked.require_equal(task.what)
+        scale = batch_size / count / self._precision.scale if count and not bad_lanes else 0.0
         return Summed(weighted / count if count else math.nan, tally.result(), scale, bad_lanes)
 
     def _signer(self, total: Total) -> drift.Signer:

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 import torch
 from torch.optim import Optimizer
 
+from samestep import seeds
 from samestep.clock import Clock
 from samestep.clock.stopwatch import OTHER
 from samestep.data.batch import Batch, mark_trained, samples_of
@@ -68,6 +69,8 @@ class Trainer:
         self._precision = precision
         self._skip_nonfinite = skip_nonfinite
         self._calls_here = 0
+        # Where the last call failed, and the seed that followed it.
+        self._failure = "", 0
         self.summer = Summer(caller, tracked, clock, precision)
         self.state: dict[str, Any] = {}
         self._updaters: weakref.WeakKeyDictionary[Optimizer, Updater] = weakref.WeakKeyDictionary()
@@ -97,10 +100,14 @@ class Trainer:
             self.on_new_optimizer(optimizer)
         total = updater.prepare(optimizer)
         task = Task("step", fn, batch, total, self._tracked.modules())
-        summed = self.summer.sum(task, edited=self._versions.get(total) != _versions(total))
-        norm = updater.apply(optimizer, summed.scale, clip) if summed.scale else 0.0
-        self._versions[total] = _versions(total)
-        return self._conclude(task, summed, norm)
+        try:
+            summed = self.summer.sum(task, edited=self._versions.get(total) != _versions(total))
+            norm = updater.apply(optimizer, summed.scale, clip) if summed.scale else 0.0
+            self._versions[total] = _versions(total)
+            return self._conclude(task, summed, norm)
+        except Exception:
+            self._seed_after_error()
+            raise
 
     @named("samestep.backward")
     def backward(self, fn: Callable[[Any], Any], batch: Batch) -> Result:
@@ -113,14 +120,30 @@ class Trainer:
             total = self._new_total(parameters)
             self._backward_totals = [total, *self._backward_totals[:1]]
         task = Task("backward", fn, batch, total, modules)
-        # The user's own update is an edit, and one that hides no difference between processes.
-        summed = self.summer.sum(task, edited=False)
-        gradients = total.assemble() if summed.scale else []
-        norm = summed.scale * total.norm(gradients) if summed.scale else 0.0
-        for parameter, gradient in zip(parameters, gradients, strict=False):
-            if gradient is not None and math.isfinite(norm):
-                _accumulate(parameter, gradient if summed.scale == 1 else gradient * summed.scale)
-        return self._conclude(task, summed, norm)
+        try:
+            # The user's own update is an edit, and one that hides no difference between processes.
+            summed = self.summer.sum(task, edited=False)
+            scale = summed.scale
+            gradients = total.assemble() if scale else []
+            norm = scale * total.norm(gradients) if scale else 0.0
+            for parameter, gradient in zip(parameters, gradients, strict=False):
+                if gradient is not None and math.isfinite(norm):
+                    _accumulate(parameter, gradient if scale == 1 else gradient * scale)
+            return self._conclude(task, summed, norm)
+        except Exception:
+            self._seed_after_error()
+            raise
+
+    def _seed_after_error(self) -> None:
+        """Or a script that goes on would draw from the generators of whichever lane ran last.
+
+        Each error in a row gets a new seed, so that a retry doesn't draw the same batch again.
+        """
+        place = f"after an error in {self._clock.context} call {self._clock.calls}"
+        last_place, key = self._failure
+        key = seeds.named(key if place == last_place else self._clock.seed, place)
+        self._failure = place, key
+        seeds.seed_all(key, self._caller.hosting.device)
 
     def unshard_all(self) -> None:
         for optimizer in list(self._updaters):

@@ -48,9 +48,10 @@ class EarlySender:
                     if not missing[bucket]:
                         self._channel.send(*bucket)
 
-        # Registered in each step, so that they run after any hook of the user's.
-        hooks = [self._parameters[i].register_hook(partial(arrived, i)) for i in self._buckets]
-        hooks += [root.register_hook(began) for root in roots]
+        # Registered in each step, so that they run after any hook of the user's. The roots come
+        # first, since one may be a parameter.
+        hooks = [root.register_hook(began) for root in roots]
+        hooks += [self._parameters[i].register_hook(partial(arrived, i)) for i in self._buckets]
         try:
             yield
         finally:
