@@ -166,5 +166,5 @@ def test_one_file_is_not_a_set(repository):
 
 def test_without_pyarrow_the_message_names_the_extra(repository, monkeypatch):
     monkeypatch.setitem(sys.modules, "pyarrow.parquet", None)
-    with pytest.raises(DataError, match=re.escape("pip install 'samestep[parquet]'")):
+    with pytest.raises(DataError, match=re.escape("pip install '.[parquet]'")):
         load(str(repository))

@@ -112,7 +112,7 @@ def test_wrong_options_name_the_fix(tmp_path, monkeypatch):
     with pytest.raises(samestep.SamestepError, match="tensorboard needs a folder"):
         samestep.Run(tensorboard=True)
     monkeypatch.setitem(sys.modules, "tensorboard", None)
-    with pytest.raises(samestep.SamestepError, match=r"pip install 'samestep\[tensorboard\]'"):
+    with pytest.raises(samestep.SamestepError, match=r"pip install '\.\[tensorboard\]'"):
         samestep.Run(tmp_path, tensorboard=True)
 
 

@@ -15,8 +15,8 @@ from samestep.errors import SamestepError
 def require_tensorboard() -> None:
     if importlib.util.find_spec("tensorboard") is None:
         raise SamestepError(
-            "TensorBoard isn't installed. Run pip install 'samestep[tensorboard]', or leave out "
-            "tensorboard=True (in a recipe, --tensorboard)."
+            "TensorBoard isn't installed. Run pip install '.[tensorboard]' in samestep's clone, or "
+            "leave out tensorboard=True (in a recipe, --tensorboard)."
         )
 
 

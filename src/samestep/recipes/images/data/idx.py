@@ -16,7 +16,7 @@ from .files import Files
 from .imageset import Contents, DataError, Pixels
 
 _STEMS = ("train-images-idx3", "train-labels-idx1", "t10k-images-idx3", "t10k-labels-idx1")
-_PIECE_BYTES = 2**22
+_PIECE_BYTES = 2**20
 
 # IDX holds no class names, and Fashion-MNIST uses MNIST's file names: its labels tell it apart.
 _FASHION_LABELS_SHA256 = "657fbd221bfc9f4198cc14b5619cc33ec57c58dd0e47af4d99d6650759e869a7"

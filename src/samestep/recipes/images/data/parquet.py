@@ -17,7 +17,8 @@ from .imageset import Contents, DataError, Labels
 
 _IMAGE_COLUMNS = ("img", "image")
 _LABEL_COLUMNS = ("label", "fine_label", "labels")
-_ROWS_AT_ONCE = 8
+# Large batches of changing size fragment the heap, to several times what they hold.
+_ROWS_AT_ONCE, _BYTES_AT_ONCE = 8, 2**18
 # train-00000-of-00002.parquet, train.parquet, cifar10-train.parquet, or train/0000.parquet.
 _SHARD = re.compile(
     rf"(?P<folder>(.*/)?)([^/]*[-_])?(?P<split>{'|'.join(TRAIN_SPLITS + TEST_SPLITS)})"
@@ -88,7 +89,7 @@ def _open_parquet(files: Files, name: str) -> Iterator[Any]:
         except ImportError as error:
             raise DataError(
                 f"Reading {files.where(name)} needs pyarrow. "
-                "Install it with: pip install 'samestep[parquet]'"
+                "In a clone of samestep, run: pip install '.[parquet]'"
             ) from error
         try:
             # Without a buffer size, or with pre_buffer, a whole row group is read at once.
@@ -150,11 +151,18 @@ def _classes(files: Files, shards: list[_Shard]) -> tuple[str, ...]:
     return shards[0].classes or tuple(map(str, range(highest + 1)))
 
 
+def _rows_at_once(metadata: Any) -> int:
+    size = sum(metadata.row_group(i).total_byte_size for i in range(metadata.num_row_groups))
+    fitting: int = _BYTES_AT_ONCE * metadata.num_rows // max(1, size)
+    return max(1, min(fitting, _ROWS_AT_ONCE))
+
+
 def _read_images(files: Files, shard: _Shard) -> Iterator[tuple[str, bytes]]:
     where, count = files.where(shard.name), 0
     with _open_parquet(files, shard.name) as table:
         columns = [f"{shard.image_column}.bytes"]
-        for batch in table.iter_batches(_ROWS_AT_ONCE, columns=columns, use_threads=False):
+        rows = _rows_at_once(table.metadata)
+        for batch in table.iter_batches(rows, columns=columns, use_threads=False):
             for image in batch.column(0).to_pylist():
                 if not (image and image["bytes"]):
                     raise DataError(

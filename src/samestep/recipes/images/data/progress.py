@@ -33,7 +33,8 @@ def progress(task: str, total: int | None, unit: str) -> Iterator[Callable[[int]
             shown_at = time.monotonic()
             notice(f"{task}: {done:,}{f' of {total:,}' if total else ''} {unit}")
 
-    notice(f"{task}: {total:,} {unit}" if total else task)
+    if total:  # a task of unknown size may be over at once
+        notice(f"{task}: {total:,} {unit}")
     yield advance
 
 
