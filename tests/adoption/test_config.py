@@ -155,3 +155,19 @@ def test_only_a_command_that_is_accepted_changes_the_saved_settings(text, tmp_pa
     lock.release()
     assert run_recipe("text", "--config", path, "--steps", 3)[0] == 0
     assert path.read_text() == before.replace("steps = 2", "steps = 3") != before
+
+
+@pytest.mark.parametrize("recipe", ["images", "text", "relu"])
+def test_precision_changes_the_bits_and_the_processes_do_not(recipe, text, tmp_path):
+    # The ReLU's sums over 8 lanes overflow fp16 in the first step, whose gradient is compared.
+    own = {"images": [], "relu": ["--inputs", "ones", "--lanes", 8]}
+    flags = text if recipe == "text" else [recipe, *own[recipe]]
+    weights = []
+    for precision, count in [("fp32", 1), ("bf16", 1), ("fp16", 1), ("fp16", 2)]:
+        out = tmp_path / f"{precision}-{count}"
+        more = ["--steps", 8, "--precision", precision, "--out", out]
+        status, output = run_recipe(*flags, *more, count=count)
+        assert status == 0, output
+        assert f'precision = "{precision}"' in (out / "settings.toml").read_text()
+        weights.append((out / "model.safetensors").read_bytes())
+    assert len(set(weights)) == 3 and weights[2] == weights[3]

@@ -38,4 +38,10 @@ def add_common(parser: argparse.ArgumentParser, recipe: str) -> None:
     add("--threads", type=positive, help="for each process; it changes the bits (default: 1)")
     add("--device", choices=["auto", "cpu", "cuda"], default="auto")
     add("--transport", choices=["auto", "shared", "network", "backend"], default="auto")
+    add(
+        "--precision",
+        choices=["fp32", "bf16", "fp16"],
+        default="fp32",
+        help="bf16 and fp16 run the model under autocast (default: fp32)",
+    )
     add("--tensorboard", action="store_true", help="also write the metrics as TensorBoard events")

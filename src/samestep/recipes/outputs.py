@@ -21,6 +21,7 @@ def open_run(options: argparse.Namespace, default_lanes: int, resume: str | None
         resume=resume,
         device=options.device,
         transport=options.transport,
+        precision=options.precision,
         log_every=None,  # the recipes write their own rows of the loss
         tensorboard=options.tensorboard,
     )
@@ -40,11 +41,11 @@ def keep_flags(run: samestep.Run, options: argparse.Namespace, *names: str) -> N
                 f"{options.out} holds a run whose --{name.replace('_', '-')} was {saved[name]}, "
                 f"and it is now {now}. Change it back to resume, or choose another --out."
             )
-    settings.draft(run, options)
 
 
-def introduce(run: samestep.Run, name: str, model: nn.Module) -> None:
-    settings.confirm(run)
+def introduce(run: samestep.Run, options: argparse.Namespace, name: str, model: nn.Module) -> None:
+    """Call it after `run.track`, so that a resume that is refused leaves settings.toml alone."""
+    settings.write(run, options)
     run.print(f"model: {name}, {sum(p.numel() for p in model.parameters()):,} parameters")
     run.print(
         f"device: {run.device.type}, processes: {run.world_size}, lanes: {run.lanes}, "

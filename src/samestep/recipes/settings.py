@@ -8,13 +8,12 @@ import re
 import samestep
 
 FILE = "settings.toml"
-_DRAFT = ".settings.partial"
 # Control characters, and the stand-ins for a path's bytes that aren't UTF-8.
 _UNWRITABLE = re.compile("[\x00-\x1f\x7f\ud800-\udfff]")
 
 
-def draft(run: "samestep.Run", options: argparse.Namespace) -> None:
-    """Notes the flags as the recipe has resolved them. The run may yet be refused."""
+def write(run: samestep.Run, options: argparse.Namespace) -> None:
+    """The flags as the recipe has resolved them."""
     if run.is_main and run.dir:
         values = {**vars(options), "lanes": run.lanes, "threads": run.threads}
         lines = [
@@ -22,13 +21,9 @@ def draft(run: "samestep.Run", options: argparse.Namespace) -> None:
             f"# Relative paths start from {_UNWRITABLE.sub('?', os.getcwd())}",
             *(_line(key, values[key], meaning) for key, meaning in options.settings.items()),
         ]
-        (run.dir / _DRAFT).write_text("\n".join(lines) + "\n", encoding="utf-8")
-
-
-def confirm(run: "samestep.Run") -> None:
-    """Makes the draft the run's file. Call it after `run.track` has accepted the checkpoint."""
-    if run.is_main and run.dir:
-        (run.dir / _DRAFT).replace(run.dir / FILE)
+        unfinished = run.dir / ".settings.partial"
+        unfinished.write_text("\n".join(lines) + "\n", encoding="utf-8")
+        unfinished.replace(run.dir / FILE)
 
 
 def _line(key: str, value: object, meaning: str) -> str:

@@ -71,7 +71,7 @@ def train(run: samestep.Run, images: data.ImageSet, options: argparse.Namespace)
         f"data: {images.name}, {count:,} training and {len(images.test.labels):,} test images of "
         f"{width}×{height}, {classes} classes"
     )
-    outputs.introduce(run, name, model)
+    outputs.introduce(run, options, name, model)
     if run.is_main and run.steps == 0:
         grid = run.log_image("train/batch", next(iter(batches)).whole()[0])
         assert grid, "a recipe's run has a folder"

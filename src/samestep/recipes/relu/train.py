@@ -54,7 +54,7 @@ def train(run: samestep.Run, options: argparse.Namespace) -> None:
     inputs, targets = inputs.to(run.device), torch.randn(rows, 5).to(run.device)
     run.track(model=model, optimizer=optimizer)
     outputs.keep_flags(run, options, "first_sum", "inputs", "batch_size", "lr")
-    outputs.introduce(run, "relu", model)
+    outputs.introduce(run, options, "relu", model)
     batch = run.split((inputs, targets))
 
     def loss(part: tuple[torch.Tensor, torch.Tensor]) -> torch.Tensor:
@@ -67,7 +67,10 @@ def train(run: samestep.Run, options: argparse.Namespace) -> None:
             plain_loss = F.mse_loss(model.plain(inputs, run.lanes), targets)
             expected = torch.autograd.grad(plain_loss, list(model.parameters()))
             result = run.backward(loss, batch)
-            report_error(run, model, expected)
+            if result.skipped:
+                run.print("no gradient to compare: the first one overflowed in fp16")
+            else:
+                report_error(run, model, expected)
             optimizer.step()
             optimizer.zero_grad()
         else:

@@ -84,6 +84,8 @@ class LSTM(nn.Module):
         x, states = self.embed(tokens), list(past or [None] * len(self.layers))
         for index, layer in enumerate(self.layers):
             if index not in dropped:
-                output, states[index] = layer(x, states[index])
+                # Under autocast, torch's LSTM raises on a CPU that has no kernel for the type.
+                with torch.autocast("cpu", enabled=False):
+                    output, states[index] = layer(x, states[index])
                 x = x + output
         return self.head(x), states if self.memory else None

@@ -61,7 +61,7 @@ def train(run: samestep.Run, text: corpus.Corpus, options: argparse.Namespace) -
     run.track(model=model, optimizer=optimizer, schedule=schedule, train=blocks)
     memory = run.carry("memory")
     introduce(run, text, options)
-    outputs.introduce(run, options.model, model)
+    outputs.introduce(run, options, options.model, model)
     dropped: list[int] = []
 
     def loss(part: tuple[torch.Tensor, torch.Tensor]) -> dict[str, Any]:
