@@ -150,6 +150,17 @@ def write_rows(folder, rows):
     return folder
 
 
+@pytest.mark.parametrize(("name", "is_added"), [("test/loss", True), ("train/loss", False)])
+def test_the_smoothed_loss_stands_in_for_a_training_loss_only(tmp_path, name, is_added):
+    def script(s):
+        for batch in s.batches(1):
+            s.run.log({name: s.step(batch).loss})
+
+    results(1, play, script, tmp_path / "run")
+    (run,) = runs_in(page_of(tmp_path / "run"))
+    assert [curve["name"] for curve in run["curves"]] == ["loss (smoothed)"] * is_added + [name]
+
+
 def test_a_long_run_gives_a_light_page_without_torch_and_keeps_its_spike(tmp_path):
     rows = ({"step": n, "loss": 99 if n == 12_345 else 1 / n} for n in range(1, 50_001))
     script = "import sys, samestep.cli; samestep.cli.main(); assert 'torch' not in sys.modules"

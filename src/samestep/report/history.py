@@ -78,7 +78,7 @@ def _describe(start: Row, last: Row) -> dict[str, Any]:
 
 
 def _loss(stretches: list[list[Row]]) -> dict[str, Any] | None:
-    """The bar's loss, for a run that has logged none."""
+    """The bar's loss, for a run that has logged no training loss."""
     losses: dict[float, float] = {}
     for start, *samples in stretches:
         losses = {step: loss for step, loss in losses.items() if step <= start["step"]}

@@ -60,9 +60,13 @@ def _read(folder: Path, name: str) -> dict[str, Any]:
             f"Can't read {error.filename}: {error.strerror}. Fix that, or leave this run out."
         ) from None
     loss = run.pop("loss")
-    if loss and not any("loss" in curve["name"].lower() for curve in run["curves"]):
+    if loss and not any(_is_training_loss(curve["name"]) for curve in run["curves"]):
         run["curves"].insert(0, loss)
     return run
+
+
+def _is_training_loss(name: str) -> bool:
+    return "loss" in name.lower() and not name.lower().startswith(("test", "val", "eval"))
 
 
 def _not_a_run(folder: Path) -> str:
