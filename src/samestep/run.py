@@ -1,10 +1,7 @@
 """`Run`, the front of the library. The work is done in `engine`."""
 
-import atexit
 import builtins
 import os
-import sys
-import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,16 +10,16 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from samestep import statuses
-from samestep.data.batch import Batch, split
+from samestep.data.batch import Batch
 from samestep.data.loader import Loader
 from samestep.engine import evaluation, journal, values
 from samestep.engine.carry import Carry
+from samestep.engine.ending import Ending
 from samestep.engine.output import Wanted
 from samestep.engine.session import Options, Session
 from samestep.engine.settings import Asked
 from samestep.engine.training import Result
-from samestep.errors import SamestepError, report
+from samestep.errors import SamestepError
 from samestep.lanes.lane import require_outside
 from samestep.monitor import pictures
 
@@ -80,32 +77,28 @@ class Run:
         start = None if resume is None else Path(resume).expanduser().absolute()
         if transport == "auto":
             transport = os.environ.get("SAMESTEP_TRANSPORT") or transport
-        session = Session(
-            Asked(seed, lanes, threads, default_lanes, save_every, folder is not None),
-            Options(
-                folder,
-                start,
-                keep,
-                best,
-                device,
-                transport,
-                precision,
-                skip_nonfinite,
-                timeout_s,
-                deterministic,
-                Wanted(progress, log_every, tensorboard),
-            ),
+        options = Options(
+            folder=folder,
+            resume=start,
+            keep=keep,
+            best=best,
+            device=device,
+            transport=transport,
+            precision=precision,
+            skip_nonfinite=skip_nonfinite,
+            timeout_s=timeout_s,
+            deterministic=deterministic,
+            output=Wanted(progress, log_every, tensorboard),
         )
-        self._session, self._closed = session, False
+        asked = Asked(seed, lanes, threads, default_lanes, save_every, folder is not None)
+        self._session = session = Session(asked, options)
         self.rank, self.world_size = session.transport.rank, session.transport.size
         self.dir = session.folder
         self.is_main = self.rank == 0
         self.device, self.devices = session.hosting.device, session.devices
         self.lanes, self.threads = session.settings.lanes, session.settings.threads
         self.transport = session.transport.name
-        self._state = session.trainer.state
-        self._pid, self._earlier_error = os.getpid(), getattr(sys, "last_value", None)
-        atexit.register(self._at_exit)
+        self._ending = Ending(session.close)
 
     @property
     def steps(self) -> int:
@@ -115,11 +108,11 @@ class Run:
     @property
     def state(self) -> dict[str, Any]:
         """The loop's own values, saved with the run. Give them a first value with `setdefault`."""
-        return self._state
+        return self._session.trainer.state
 
     def _open(self, call: str) -> Session:
         require_outside(f"run.{call}")
-        if self._closed:
+        if self._ending.has_come:
             raise SamestepError(f"run.{call} was called after the run's `with` block had ended.")
         return self._session
 
@@ -137,17 +130,11 @@ class Run:
 
     def carry(self, name: str = "carry") -> Carry:
         """State that each lane keeps from batch to batch, in `.value`. It is tracked as `name`."""
-        session = self._open("carry")
-        if name in session.tracked.objects:
-            raise SamestepError(f"{name!r} is tracked already. Give each carry its own name.")
-        session.track({name: (carry := Carry(session.caller))})
-        return carry
+        return self._open("carry").carry(name)
 
     def split(self, batch: Any) -> Batch:
         """Cuts into lanes a batch that every process holds: any nest of tensors, by rows."""
-        session = self._open("split")
-        session.clock.request_split()
-        return split(batch, session.hosting)
+        return self._open("split").split(batch)
 
     def track(self, **objects: Any) -> None:
         """Keeps these equal across processes, saves them, and restores them from a checkpoint."""
@@ -249,22 +236,4 @@ class Run:
     def __exit__(
         self, kind: type | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        self._close(None if isinstance(error, SystemExit) and not error.code else error, False)
-
-    def _close(self, error: BaseException | None, at_exit: bool) -> None:
-        if not self._closed and os.getpid() == self._pid:
-            self._closed = True
-            atexit.unregister(self._at_exit)
-            self._session.close(error, at_exit)
-
-    def _at_exit(self) -> None:
-        try:
-            uncaught = getattr(sys, "last_value", None)
-            self._close(None if uncaught is self._earlier_error else uncaught, True)
-        except Exception as error:
-            # Python would print this and still exit with 0.
-            report(
-                error if isinstance(error, SamestepError) else SamestepError(traceback.format_exc())
-            )
-            sys.stdout.flush()
-            os._exit(statuses.FAILED)
+        self._ending.after_block(error)

@@ -9,6 +9,7 @@ import samestep
 from samestep import errors, statuses
 from samestep.cli import check, doctor, export, inspect, report, run, train
 from samestep.cli.parser import Parser
+from samestep.launching.flags import add_launcher_flags
 
 _STATUSES = (
     f"exit status: 0 done; {statuses.FAILED} failed; {statuses.BAD_USAGE} a wrong flag or config "
@@ -31,8 +32,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         epilog=_STATUSES,
     )
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
-    # torch.distributed.launch puts this before all other arguments, and sets LOCAL_RANK too.
-    parser.add_argument("--local-rank", "--local_rank", help=argparse.SUPPRESS)
+    add_launcher_flags(parser)
     commands = parser.add_subparsers(metavar="COMMAND")
     for command in (run, check, train, inspect, export, report, doctor):
         command.add_to(commands)

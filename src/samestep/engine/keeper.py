@@ -26,8 +26,6 @@ from samestep.engine.window import LossWindow
 from samestep.engine.writer import Writer
 from samestep.errors import notice
 
-__all__ = ["Folder", "Keeper", "Policy"]
-
 
 @dataclass(frozen=True)
 class Policy:

@@ -16,7 +16,7 @@ from samestep.clock import Clock
 from samestep.cluster import devices, placement
 from samestep.cluster.group import Group
 from samestep.cluster.parent import die_with_launcher, mark_finished
-from samestep.data.batch import Batch, Hosting
+from samestep.data.batch import Batch, Hosting, split
 from samestep.data.indexed import Indexed
 from samestep.data.iterable import Streamed, StreamedLoader
 from samestep.data.loader import Loader
@@ -56,6 +56,19 @@ class Options:
     deterministic: bool
     output: Wanted
 
+    def check(self, save_every: int | None) -> None:
+        if not self.timeout_s > 0:
+            raise SamestepError(f"timeout_s must be above 0, not {self.timeout_s}.")
+        if self.keep != "all":
+            require_count("keep, if not 'all',", self.keep)
+        if not self.folder and (save_every or self.resume or self.best):
+            raise SamestepError(
+                "save_every, best and resume need a folder, as in samestep.Run('runs/name', ...)."
+            )
+        if not self.folder and self.output.tensorboard:
+            raise SamestepError("tensorboard needs a folder, as in samestep.Run('runs/name', ...).")
+        self.output.check()
+
 
 class Session:
     def __init__(self, asked: settings.Asked, options: Options) -> None:
@@ -63,17 +76,7 @@ class Session:
         if self._orders:
             asked, options = _for_check(asked, options, self._orders)
         asked.check()
-        if not options.timeout_s > 0:
-            raise SamestepError(f"timeout_s must be above 0, not {options.timeout_s}.")
-        if options.keep != "all":
-            require_count("keep, if not 'all',", options.keep)
-        if not options.folder and (asked.save_every or options.resume or options.best):
-            raise SamestepError(
-                "save_every, best and resume need a folder, as in samestep.Run('runs/name', ...)."
-            )
-        if not options.folder and options.output.tensorboard:
-            raise SamestepError("tensorboard needs a folder, as in samestep.Run('runs/name', ...).")
-        options.output.check()
+        options.check(asked.save_every)
         self.folder = options.folder
         self.best = Best(options.best)
         self.keeper: Keeper | None = None
@@ -83,19 +86,8 @@ class Session:
 
     def _open(self, asked: settings.Asked, options: Options, stack: ExitStack) -> None:
         place = _without_surplus(placement.detect(), asked)
-        die_with_launcher()
-        self.devices = devices.choose_devices(options.device, place, torch.cuda.device_count())
-        device = self.devices[0]
-        devices.activate(device, options.deterministic)
-        group = Group(place, device, options.timeout_s) if place.size > 1 else None
-        if group:
-            stack.callback(group.close)
-        self.transport = transport = connect(options.transport, group, device)
-        stack.callback(transport.close)
-        watch = None
-        if group:
-            watch = Watch(transport, group.address, options.timeout_s)
-            stack.push(lambda kind, error, trace: watch.close(error))
+        watch = self._join(place, options, stack)
+        transport, device = self.transport, self.devices[0]
         asked.require_same(transport)
 
         home = options.folder and Folder(options.folder)
@@ -125,16 +117,7 @@ class Session:
         )
         self.output = Output(options.output, self.clock)
         if home:
-            keep = None if options.keep == "all" else int(options.keep)
-            conditions = {**restoring.conditions(chosen, device), "precision": options.precision}
-            policy = Policy(asked.save_every, keep, self.best, self.output.window, conditions)
-            self.keeper = Keeper(home, policy, self.clock, self.tracked, self.caller)
-            stack.callback(self.keeper.close)
-            if place.rank == 0:
-                layout = Layout(place.size, chosen.lanes, transport.name, device)
-                self.output.attach(self.keeper, self.trainer, log, layout, stack)
-            self.trainer.on_new_optimizer = self._mention_if_untracked
-            self.trainer.state = self.keeper.state
+            self._keep(home, log, options, asked.save_every, stack)
         if watch:
             watch.count(self.clock.steps)
             self.trainer.after_call.append(lambda *_: watch.count(self.clock.steps))
@@ -144,6 +127,39 @@ class Session:
             self.track({"loss scale": self.precision})
         if place.rank == 0 and asked.threads is None:
             settings.mention_idle_cores(chosen, place.local_size, device)
+
+    def _join(self, place: placement.Placement, options: Options, stack: ExitStack) -> Watch | None:
+        """Takes a device and joins the other processes. A lone process needs no watch."""
+        die_with_launcher()
+        self.devices = devices.choose_devices(options.device, place, torch.cuda.device_count())
+        device = self.devices[0]
+        devices.activate(device, options.deterministic)
+        group = Group(place, device, options.timeout_s) if place.size > 1 else None
+        if group:
+            stack.callback(group.close)
+        self.transport = connect(options.transport, group, device)
+        stack.callback(self.transport.close)
+        if not group:
+            return None
+        watch = Watch(self.transport, group.address, options.timeout_s)
+        stack.push(lambda kind, error, trace: watch.close(error))
+        return watch
+
+    def _keep(
+        self, home: Folder, log: Log, options: Options, save_every: int | None, stack: ExitStack
+    ) -> None:
+        """Adds what a run with a folder has: checkpoints, rows and progress."""
+        transport, device = self.transport, self.hosting.device
+        keep = None if options.keep == "all" else int(options.keep)
+        conditions = {**restoring.conditions(self.settings, device), "precision": options.precision}
+        policy = Policy(save_every, keep, self.best, self.output.window, conditions)
+        self.keeper = Keeper(home, policy, self.clock, self.tracked, self.caller)
+        stack.callback(self.keeper.close)
+        if transport.rank == 0:
+            layout = Layout(transport.size, self.settings.lanes, transport.name, device)
+            self.output.attach(self.keeper, self.trainer, log, layout, stack)
+        self.trainer.on_new_optimizer = self._mention_if_untracked
+        self.trainer.state = self.keeper.state
 
     def _record(self, orders: dict[str, Any]) -> None:
         def leave() -> None:
@@ -172,6 +188,16 @@ class Session:
     def stream(self, tokens: Any, rows: int, block: int) -> Loader:
         source = Stream(tokens, self.hosting, rows, block)
         return self.output.know(Loader(source, source.tokens, self.clock, self.hosting))
+
+    def carry(self, name: str) -> Carry:
+        if name in self.tracked.objects:
+            raise SamestepError(f"{name!r} is tracked already. Give each carry its own name.")
+        self.track({name: (carry := Carry(self.caller))})
+        return carry
+
+    def split(self, batch: Any) -> Batch:
+        self.clock.request_split()
+        return split(batch, self.hosting)
 
     def evaluate(self, fn: evaluation.Score, batches: Iterable[Batch]) -> dict[str, Any]:
         fn, modules = self.precision.wrap(fn), self.tracked.modules()

@@ -27,7 +27,7 @@ class Watcher:
     def __init__(self, own: Link, settings: dict[str, Any]) -> None:
         self._own: Link | None = own
         self._settings = settings
-        self._pid, self._rank = settings["pid"], settings["rank"]
+        self._pid, rank = settings["pid"], settings["rank"]
         self._process = Process(self._pid)
         self._now = self._heard_at = 0.0
         self._finished = self._warned = False
@@ -35,12 +35,12 @@ class Watcher:
         self._judge: Judge | None = None
         self._listener: socket.socket | None = None
         self._members: dict[Link, int | None] = {}
-        if self._rank == 0:
+        if rank == 0:
             self._judge = Judge(settings["hosts"], settings["timeout_s"])
             self._listener = socket.socket(fileno=settings["listener"])
         else:
             self._hub = Link(socket.create_connection(tuple(settings["hub"]), timeout=30))
-            self._hub.send(kind="hello", rank=self._rank, token=settings["token"])
+            self._hub.send(kind="hello", rank=rank, token=settings["token"])
 
     def run(self) -> None:
         last, pulsed_at = time.monotonic(), -_PULSE_S

@@ -110,9 +110,9 @@ class _Agent(LocalElasticAgent):
     def _explain(self) -> None:
         reported, deadline = self.notes / "reported", time.monotonic() + _REPORT_S
         killed = {rank: status for rank, status in self.exits.items() if status < 0}
-        while killed and len(self._processes()) > 1 and time.monotonic() < deadline:
+        watched = killed and len(self._processes()) > 1
+        while watched and not reported.exists() and time.monotonic() < deadline:
             time.sleep(0.02)
-            deadline *= not reported.exists()
         for rank, status in killed.items():
             if not reported.exists():
                 name = signal.Signals(-status).name
