@@ -126,13 +126,17 @@ def test_segments_tile_the_row_and_pieces_tile_the_parameters(items, counts, max
         end = segment.stop
     assert covered == [item.numel for item in items]
 
-    owned, slices = layout.deal(segments, processes)
-    assert list(itertools.chain(*owned)) == segments
-    assert [each.start for each in slices] + [end] == [0] + [each.stop for each in slices]
+    owned = layout.deal(segments, processes)
+    assert sorted(itertools.chain(*owned)) == segments
     longest = max((each.stop - each.start for each in segments), default=0)
-    for mine, part in zip(owned, slices, strict=True):
-        assert len(part) == sum(each.stop - each.start for each in mine)
-        assert len(part) <= end / processes + longest
+    for mine in owned:
+        assert sum(each.stop - each.start for each in mine) <= end / processes + longest
+        assert list(itertools.chain(*layout.stages(mine, 1000))) == list(range(len(mine)))
+
+
+def test_every_part_of_a_large_row_is_spread_over_all_processes():
+    _, segments = layout.arrange([layout.Item(1 << 20, 4, "float")], 4, 1 << 16)
+    assert layout.deal(segments, 3) == [segments[0::3], segments[1::3], segments[2::3]]
 
 
 @settings(quick, max_examples=25)

@@ -12,7 +12,7 @@ from processes import Job, failure, results
 
 import samestep
 from samestep.errors import PeerError
-from samestep.transport import arena, relay
+from samestep.transport import Route, arena, relay
 
 EVERY = pytest.mark.parametrize(("count", "name"), [(1, "alone"), (3, "shared"), (3, "network")])
 SEVERAL = pytest.mark.parametrize("name", ["shared", "network"])
@@ -88,14 +88,18 @@ def test_the_barrier_keeps_many_quick_meetings_apart(spin):
 
 
 @EVERY
-def test_a_channel_brings_each_slice_to_its_owner_and_each_result_to_all(count, name):
-    slices = [range(192), range(192, 192), range(192, 70_400)][:count]
-    rows, size = [2, 1, 3][:count], slices[-1].stop
+def test_a_channel_brings_each_bucket_to_its_owner_and_each_result_to_all(count, name):
+    buckets = [[range(192), range(640, 704)], [], [range(192, 640), range(704, 70_400)]][:count]
+    rows, size = [2, 1, 3][:count], 70_400
+
+    def parts(row, owner):
+        return [row[bucket.start : bucket.stop] for bucket in buckets[owner]]
 
     def script():
         transport = connect(name)
         me = transport.rank
-        channel = transport.channel(slices, rows, torch.device("cpu"))
+        route = Route(size, rows, buckets, [list(range(each)) for each in rows])
+        channel = transport.channel(route, torch.device("cpu"))
         assert [row.count_nonzero() for row in channel.rows] == [0] * rows[me]
         for turn in range(5):
             for index, row in enumerate(channel.rows):
@@ -103,12 +107,18 @@ def test_a_channel_brings_each_slice_to_its_owner_and_each_result_to_all(count, 
             transport.meet("filled")
             channel.collect()
             every = [noise(size, turn, r, i) for r in range(count) for i in range(rows[r])]
-            assert_equal(channel.inbox, [row[slices[me].start : slices[me].stop] for row in every])
-            channel.results[me].copy_(noise(len(slices[me]), turn, me))
+            assert len(channel.inbox) == len(buckets[me])
+            for number, terms in enumerate(channel.inbox):
+                assert_equal(terms, [parts(row, me)[number] for row in every])
+            for number, part in enumerate(parts(channel.results[me], me)):
+                part.copy_(parts(noise(size, turn, me), me)[number])
+                if turn % 2:
+                    channel.offer(number + 1)
             channel.publish()
             if turn % count == me:
                 time.sleep(0.01)
-            assert_equal(channel.results, [noise(len(s), turn, r) for r, s in enumerate(slices)])
+            for rank, row in enumerate(channel.results):
+                assert_equal(parts(row, rank), parts(noise(size, turn, rank), rank))
             channel.release()
 
     results(count, script, transport=name)
@@ -203,7 +213,8 @@ def test_forced_shared_memory_does_not_fall_back():
 def test_shared_memory_is_private_and_has_no_name_that_could_outlive_a_kill(tmp_path):
     def script():
         transport = connect("shared")
-        channel = transport.channel([range(64), range(64, 128)], [1, 1], torch.device("cpu"))
+        route = Route(128, [1, 1], [[range(64)], [range(64, 128)]], [[0, 1]])
+        channel = transport.channel(route, torch.device("cpu"))
         transport.meet("ready", None, [channel.rows[0], torch.zeros(100_000)])
         (tmp_path / str(transport.rank)).touch()
         time.sleep(60)

@@ -37,10 +37,9 @@ def shaped_views(
     return views
 
 
-def piece_view(part: torch.Tensor, start: int, piece: Piece, dtype: torch.dtype) -> torch.Tensor:
-    """`piece` within `part`, which begins at byte `start` of its row."""
-    offset = piece.offset - start
-    return part[offset : offset + (piece.stop - piece.start) * dtype.itemsize].view(dtype)
+def piece_view(row: torch.Tensor, piece: Piece, dtype: torch.dtype) -> torch.Tensor:
+    size = (piece.stop - piece.start) * dtype.itemsize
+    return row[piece.offset : piece.offset + size].view(dtype)
 
 
 def copy_all(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:

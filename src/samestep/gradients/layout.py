@@ -4,6 +4,7 @@ The row is cut into *segments* that depend on the parameters and the lane count 
 own whole segments, so the same kernels run on the same pieces whatever the process count.
 """
 
+import heapq
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
@@ -62,26 +63,29 @@ def arrange(items: Sequence[Item], lanes: int, max_bytes: int) -> tuple[list[int
     return offsets, segments
 
 
-def deal(segments: Sequence[Segment], processes: int) -> tuple[list[list[Segment]], list[range]]:
-    """Each process's consecutive segments, and the bytes that they cover."""
-    total = segments[-1].stop if segments else 0
+def deal(segments: Sequence[Segment], processes: int) -> list[list[Segment]]:
+    """Each process's segments. Each segment goes to the process that has the fewest bytes so far.
+
+    So every layer is spread over all processes, and whichever gradient the backward pass has just
+    finished can leave on all links at once.
+    """
     owned: list[list[Segment]] = [[] for _ in range(processes)]
+    loads = [(0, process) for process in range(processes)]
     for segment in segments:
-        owned[(segment.start + segment.stop) * processes // (2 * total)].append(segment)
-    slices, start = [], 0
-    for mine in owned:
-        slices.append(range(start, mine[-1].stop if mine else start))
-        start = slices[-1].stop
-    return owned, slices
+        size, process = loads[0]
+        owned[process].append(segment)
+        heapq.heapreplace(loads, (size + segment.stop - segment.start, process))
+    return owned
 
 
 def stages(segments: Sequence[Segment], min_bytes: int) -> list[range]:
     """The segments' positions, in consecutive groups of at least `min_bytes` but for the last."""
-    found, first = [], 0
+    found, first, size = [], 0, 0
     for position, segment in enumerate(segments, 1):
-        if segment.stop - segments[first].start >= min_bytes or position == len(segments):
+        size += segment.stop - segment.start
+        if size >= min_bytes or position == len(segments):
             found.append(range(first, position))
-            first = position
+            first, size = position, 0
     return found
 
 

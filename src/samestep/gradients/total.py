@@ -1,8 +1,8 @@
-"""The gradient of the whole batch: every lane's, summed in one tree, each process doing a slice."""
+"""The gradient of the whole batch: every lane's, summed in one tree, each process doing a share."""
 
 import math
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -59,15 +59,16 @@ class Total:
         pair = _is_mirrored(transport, lanes, size)
         # Where every process gets the whole sum, each goes on from there as if it were alone.
         self.transport = Alone() if pair or transport.all_reduce else transport
-        owned, self._slices = layout.deal(segments, self.transport.size)
+        owned = layout.deal(segments, self.transport.size)
         self.segments = owned[self.transport.rank]
         self.pieces = [[piece for each in mine for piece in each.pieces] for mine in owned]
 
         carrier = self.transport if transport.all_reduce else transport
-        sent, slices = (owned * 2, self._slices * 2) if pair else (owned, self._slices)
+        sent = owned * 2 if pair else owned
         self._plan = plan = tree.plan(lanes, carrier.hosts, carrier.rank)
-        route = Route([[range(s.start, s.stop) for s in mine] for mine in sent], plan.heads)
-        self.channel = channel = carrier.channel(slices, list(map(len, plan.blocks)), device, route)
+        buckets = [[range(each.start, each.stop) for each in mine] for mine in sent]
+        route = Route(size, list(map(len, plan.blocks)), buckets, plan.heads)
+        self.channel = channel = carrier.channel(route, device)
         blocks = plan.blocks[carrier.rank]
         if transport.all_reduce:
             blocks = [partition.share(lanes, transport.size, transport.rank)]
@@ -77,44 +78,32 @@ class Total:
             elsewhere = {owner: sent[owner] for owner in channel.carried}
             self.early = EarlySender(parameters, elsewhere, self.local, channel)
 
-        def views(
-            parts: list[torch.Tensor], owner: int, runs: list[layout.Segment]
-        ) -> list[list[torch.Tensor]]:
-            """For each run of `owner`'s slice, its numbers in each of `parts`."""
-            start = slices[owner].start
-            dtypes = [parameters[run.pieces[0].parameter].dtype.to_real() for run in runs]
-            return [
-                [part[run.start - start : run.stop - start].view(dtype) for part in parts]
-                for run, dtype in zip(runs, dtypes, strict=True)
-            ]
+        def numbers(data: torch.Tensor, segment: layout.Segment) -> torch.Tensor:
+            return data.view(parameters[segment.pieces[0].parameter].dtype.to_real())
 
-        rank = self.transport.rank
-        self._terms = views(channel.inbox, rank, owned[rank])
-        self._sums = [each for (each,) in views([channel.results[rank]], rank, owned[rank])]
-        self._carried = [
-            terms
-            for owner, parts in channel.carried.items()
-            for terms in views(parts, owner, sent[owner])
-        ]
-        runs = layout.runs(segments, items) if self._everyone.all_reduce else []
-        self._reduced = [each for (each,) in views(channel.rows[:1], 0, runs)]
+        def typed(inbox: list[list[torch.Tensor]], owner: int) -> list[list[torch.Tensor]]:
+            pairs = zip(inbox, sent[owner], strict=True)
+            return [[numbers(term, segment) for term in terms] for terms, segment in pairs]
+
+        result = channel.results[self.transport.rank]
+        self._terms = typed(channel.inbox, carrier.rank)
+        self._sums = [numbers(result[each.start : each.stop], each) for each in self.segments]
+        self._carried = [each for o, inbox in channel.carried.items() for each in typed(inbox, o)]
+        runs = layout.runs(segments, items) if transport.all_reduce else []
+        self._reduced = [numbers(channel.rows[0][run.start : run.stop], run) for run in runs]
         self._squares: list[torch.Tensor] = []
         self._norm: float | None = None
         self.results = [
-            [self._result(rank, piece) for piece in pieces]
-            for rank, pieces in enumerate(self.pieces)
+            [flat.piece_view(row, piece, parameters[piece.parameter].dtype) for piece in pieces]
+            for row, pieces in zip(channel.results, self.pieces, strict=False)
         ]
-
-    def _result(self, rank: int, piece: layout.Piece) -> torch.Tensor:
-        dtype = self.parameters[piece.parameter].dtype
-        return flat.piece_view(self.channel.results[rank], self._slices[rank].start, piece, dtype)
 
     def note(self) -> list[Any]:
         """What the others must know once this process's lanes are done."""
         return [self.local.finish(), bool(self.local.sparse)]
 
     def sum(self, notes: Sequence[Sequence[Any]]) -> None:
-        """Sums this process's slice, given every process's note."""
+        """Sums this process's segments, given every process's note."""
         self.unused = set(notes[0][0]).intersection(*(note[0] for note in notes[1:]))
         self.has_sparse = any(note[1] for note in notes)
         for terms in self._carried:
@@ -148,7 +137,7 @@ class Total:
     def take_squares(self, by_rank: list[torch.Tensor]) -> None:
         """Given every process's `squares`, `norm` needs no meeting and no wait for a GPU."""
         counted = by_rank if self.transport is self._everyone else by_rank[:1]
-        self._norm = math.sqrt(sum(square for each in counted for square in each.tolist()))
+        self._norm = _root(square for each in counted for square in each.tolist())
 
     def norm(self, assembled: Sequence[torch.Tensor | None] | None = None) -> float:
         """Every process calls this after `sum`, with the gradients if it has assembled them."""
@@ -160,7 +149,7 @@ class Total:
         if self.transport.size > 1:
             messages = self.transport.meet("the gradient's norm", squares)
             squares = [square for message in messages for square in message.note]
-        return math.sqrt(sum(squares))
+        return _root(squares)
 
     def scale(self, factor: float) -> None:
         if factor != 1.0 and self._sums:
@@ -185,6 +174,11 @@ class Total:
                 dense = gradients[index]
                 gradients[index] = summed if dense is None else dense.add_(summed)
         return gradients
+
+
+def _root(squares: Iterable[float]) -> float:
+    # Sorted, since the order in which they arrive depends on who owns which segment.
+    return math.sqrt(sum(sorted(squares)))
 
 
 def norm_of(gradients: Sequence[torch.Tensor | None]) -> float:

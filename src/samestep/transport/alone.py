@@ -2,7 +2,7 @@
 
 import torch
 
-from samestep.transport.base import Channel, Message, Route, Transport
+from samestep.transport.base import Channel, Message, Route, Transport, terms
 
 
 class Alone(Transport):
@@ -14,9 +14,9 @@ class Alone(Transport):
     def _exchange(self, message: Message) -> list[Message]:
         return [message]
 
-    def channel(
-        self, slices: list[range], rows: list[int], device: torch.device, route: Route | None = None
-    ) -> Channel:
-        size = slices[0].stop
-        mine = [torch.zeros(size, dtype=torch.uint8, device=device) for _ in range(rows[0])]
-        return Channel(mine, mine, mine[:1])
+    def channel(self, route: Route, device: torch.device) -> Channel:
+        mine = [
+            torch.zeros(route.row_bytes, dtype=torch.uint8, device=device)
+            for _ in range(route.rows[0])
+        ]
+        return Channel(mine, terms(mine, route.buckets[0]), mine[:1])

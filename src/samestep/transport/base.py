@@ -25,37 +25,42 @@ class Message(NamedTuple):
 
 
 class Route(NamedTuple):
-    """How rows cross the network."""
+    """The rows of a channel, and who sums which of their bytes."""
 
-    # For each process, the parts in which its slice is sent.
+    row_bytes: int
+    # For each process, how many rows it fills.
+    rows: list[int]
+    # For each process, the parts of a row that it owns. Two processes may both own all of it.
     buckets: list[list[range]]
-    # For each host, which of its processes' rows are sent.
+    # For each host, which of its processes' rows are sent to the others.
     heads: list[list[int]]
 
 
 class Channel:
-    """Buffers for summing rows of bytes, of which each process owns one slice.
+    """Buffers for summing rows of bytes, of which each process owns some buckets.
 
-    In each round a process fills its `rows`, goes to a meeting, calls `collect`, and computes
-    `results[rank]` from `inbox`. It calls `publish`, reads all `results`, and calls `release`.
-    `results` may share memory with `rows` and `inbox`. This class serves a process that is alone.
+    In each round a process fills its `rows`, goes to a meeting, calls `collect`, and computes its
+    buckets of the row `results[rank]` from `inbox`. It calls `publish`, reads each process's
+    buckets of `results`, and calls `release`. `results` may share memory with `rows` and `inbox`.
+    This class serves a process that is alone.
     """
 
     def __init__(
-        self, rows: list[torch.Tensor], inbox: list[torch.Tensor], results: list[torch.Tensor]
+        self, rows: list[torch.Tensor], inbox: list[list[torch.Tensor]], results: list[torch.Tensor]
     ) -> None:
         self.rows = rows
+        # For each of this process's buckets, the terms of its sum.
         self.inbox = inbox
         self.results = results
-        # For each process elsewhere that this one sends to: its slice of all this host's rows.
-        self.carried: dict[int, list[torch.Tensor]] = {}
+        # For each process elsewhere that this one sends to: its buckets of all this host's rows.
+        self.carried: dict[int, list[list[torch.Tensor]]] = {}
         self.sends_early = False
 
     def send(self, owner: int, bucket: int) -> None:
         """With `sends_early`, starts on one bucket before `collect`."""
 
     def collect(self) -> None:
-        """Makes `inbox` hold this process's slice of this host's rows and the others' heads."""
+        """Makes `inbox` hold this process's buckets of this host's rows and the others' heads."""
 
     def summed(self) -> None:
         """Says that this process has read `inbox`."""
@@ -105,13 +110,8 @@ class Transport(ABC):
     def _exchange(self, message: Message) -> list[Message]: ...
 
     @abstractmethod
-    def channel(
-        self, slices: list[range], rows: list[int], device: torch.device, route: Route | None = None
-    ) -> Channel:
-        """Every process calls this. Process `r` owns the bytes `slices[r]` and has `rows[r]` rows.
-
-        The buffers start as zeros. Two processes may both own all bytes; they don't `publish`.
-        """
+    def channel(self, route: Route, device: torch.device) -> Channel:
+        """Every process calls this. The buffers start as zeros."""
 
     def allow_spinning(self, threads: int) -> None:  # noqa: B027
         """Lets waits spin, if there are cores for `threads` threads in every process."""
@@ -140,3 +140,7 @@ def _out_of_step(topics: list[str], lines: list[str]) -> SamestepError:
 
 def cut(row: torch.Tensor, part: range) -> torch.Tensor:
     return row[part.start : part.stop]
+
+
+def terms(rows: list[torch.Tensor], buckets: list[range]) -> list[list[torch.Tensor]]:
+    return [[cut(row, bucket) for row in rows] for bucket in buckets]

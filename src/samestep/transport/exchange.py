@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from samestep.transport.base import Channel, Route, cut
+from samestep.transport.base import Channel, Route, cut, terms
 from samestep.transport.peers import Peers, Transfer
 
 
@@ -13,7 +13,7 @@ class Exchange(Channel):
     """`table` holds the rows of all processes of this host, and `barrier` waits for those.
 
     For each process elsewhere, one process here is the *carrier*: it sends the host's part of that
-    process's slice, and receives its result.
+    process's buckets, and receives its result.
     """
 
     def __init__(
@@ -22,23 +22,22 @@ class Exchange(Channel):
         hosts: list[range],
         table: list[torch.Tensor],
         barrier: Callable[[], None],
-        slices: list[range],
-        rows: list[int],
         route: Route,
     ) -> None:
         rank = peers.rank
         here = next(index for index, host in enumerate(hosts) if rank in host)
-        local, own = hosts[here], slices[rank]
-        first = sum(rows[local.start : rank])
-        super().__init__(table[first : first + rows[rank]], [], [cut(table[0], s) for s in slices])
+        local, own, owners = hosts[here], route.buckets[rank], range(len(route.rows))
+        first = sum(route.rows[local.start : rank])
+        mine = table[first : first + route.rows[rank]]
+        super().__init__(mine, [[] for _ in own], [table[0] for _ in owners])
         self._peers, self._barrier = peers, barrier
         self.sends_early = len(local) == 1 and table[0].is_cpu
 
         def carrier(host: range, owner: int) -> int:
             return host[owner % len(host)]
 
-        carried = [o for o in range(len(slices)) if o not in local and carrier(local, o) == rank]
-        self.carried = {owner: [cut(row, slices[owner]) for row in table] for owner in carried}
+        carried = [o for o in owners if o not in local and carrier(local, o) == rank]
+        self.carried = {owner: terms(table, route.buckets[owner]) for owner in carried}
         self._sends = {
             (owner, number): [
                 Transfer(owner, cut(table[head], bucket), 1 + number) for head in route.heads[here]
@@ -48,20 +47,16 @@ class Exchange(Channel):
         }
         self._receives: list[Transfer] = []
         for host, heads in zip(hosts, route.heads, strict=True):
-            if host == local:
-                self.inbox += [cut(row, own) for row in table]
-                continue
-            parts = [torch.zeros_like(cut(table[0], own)) for _ in heads]
-            self.inbox += parts
-            self._receives += [
-                Transfer(carrier(host, rank), part[b.start - own.start : b.stop - own.start], 1 + n)
-                for n, b in enumerate(route.buckets[rank])
-                for part in parts
-            ]
+            for number, (bucket, inbox) in enumerate(zip(own, self.inbox, strict=True)):
+                if host == local:
+                    inbox += [cut(row, bucket) for row in table]
+                    continue
+                parts = [torch.zeros_like(cut(table[0], bucket)) for _ in heads]
+                inbox += parts
+                self._receives += [Transfer(carrier(host, rank), p, 1 + number) for p in parts]
         others = [carrier(host, rank) for host in hosts if host != local]
         self._outgoing = [
-            [Transfer(peer, cut(table[0], bucket)) for peer in others]
-            for bucket in route.buckets[rank]
+            [Transfer(peer, cut(table[0], bucket)) for peer in others] for bucket in own
         ]
         self._incoming = [
             Transfer(owner, cut(table[0], bucket))

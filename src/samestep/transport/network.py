@@ -77,25 +77,21 @@ class Network(Transport):
             start = stop
         return arrived
 
-    def channel(
-        self, slices: list[range], rows: list[int], device: torch.device, route: Route | None = None
-    ) -> Channel:
+    def channel(self, route: Route, device: torch.device) -> Channel:
         if device.type == "cuda":
             # NCCL's first call must come from every process, also one that owns no bytes.
             self.peers.all_reduce(torch.zeros(1, device=device))
-        counts = [sum(rows[host.start : host.stop]) for host in self.hosts]
-        route = route or Route([[each] for each in slices], [list(range(n)) for n in counts])
-        count = next(n for n, host in zip(counts, self.hosts, strict=True) if self.rank in host)
+        here = next(host for host in self.hosts if self.rank in host)
+        count = sum(route.rows[here.start : here.stop])
         if self._local:
-            table, free_with = self._local.table(count, slices[-1].stop)
-            barrier = self._local.barrier.wait
-            channel = Exchange(self.peers, self.hosts, table, barrier, slices, rows, route)
+            table, free_with = self._local.table(count, route.row_bytes)
+            channel = Exchange(self.peers, self.hosts, table, self._local.barrier.wait, route)
             free_with(channel)
             return channel
         table = [
-            torch.zeros(slices[-1].stop, dtype=torch.uint8, device=device) for _ in range(count)
+            torch.zeros(route.row_bytes, dtype=torch.uint8, device=device) for _ in range(count)
         ]
-        return Exchange(self.peers, self.hosts, table, lambda: None, slices, rows, route)
+        return Exchange(self.peers, self.hosts, table, lambda: None, route)
 
     def close(self) -> None:
         if self._local:

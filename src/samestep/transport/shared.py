@@ -4,7 +4,7 @@ import mmap
 import os
 import socket
 from collections.abc import Callable
-from itertools import groupby
+from itertools import accumulate, groupby
 from pathlib import Path
 
 import torch
@@ -15,7 +15,7 @@ from samestep.errors import PeerError, SamestepError
 from samestep.transport import wire
 from samestep.transport.arena import REGION_BYTES, Arena, free_together
 from samestep.transport.barrier import Barrier
-from samestep.transport.base import Channel, Message, Route, Transport, cut
+from samestep.transport.base import Channel, Message, Route, Transport, terms
 
 
 class _Slot:
@@ -79,20 +79,19 @@ class Shared(Transport):
         every = [flat[i * row_bytes : (i + 1) * row_bytes] for i in range(rows)]
         return every, lambda owner: free_together(owner, memory)
 
-    def channel(
-        self, slices: list[range], rows: list[int], device: torch.device, route: Route | None = None
-    ) -> Channel:
-        every, free_with = self.table(sum(rows), slices[-1].stop)
-        first = [sum(rows[:rank]) for rank in range(self.size)]
-        mine = every[first[self.rank] : first[self.rank] + rows[self.rank]]
+    def channel(self, route: Route, device: torch.device) -> Channel:
+        every, free_with = self.table(sum(route.rows), route.row_bytes)
+        first = [0, *accumulate(route.rows)]
+        mine = every[first[self.rank] : first[self.rank + 1]]
+        inbox = terms(every, route.buckets[self.rank])
         channel: _Sliced | _Mirrored
-        if self.size == 2 and slices[0] and slices[0] == slices[1]:
-            channel = _Mirrored(mine, every, [torch.zeros_like(every[0])])
+        if self.size == 2 and inbox and route.buckets[0] == route.buckets[1]:
+            channel = _Mirrored(mine, inbox, [torch.zeros_like(every[0])])
         else:
             # A result replaces bytes that its owner has just read and its neighbour wrote, so
             # two processes touch no further pages for it.
-            results = [cut(every[first[rank - 1]], part) for rank, part in enumerate(slices)]
-            channel = _Sliced(mine, [cut(row, slices[self.rank]) for row in every], results)
+            neighbours = ((rank - 1) % self.size for rank in range(self.size))
+            channel = _Sliced(mine, inbox, [every[first[each]] for each in neighbours])
         channel.barrier = self.barrier
         free_with(channel)
         return channel
