@@ -73,7 +73,7 @@ class Batch:
     def _refuse(self, *_: object) -> NoReturn:
         raise SamestepError(
             "A Batch can't be unpacked or indexed, because each process holds only its lanes' "
-            "parts. Unpack it inside the function that you give to run.step:\n"
+            "parts. Unpack it inside the function that you give to run.step or run.evaluate:\n"
             "    def loss(batch):\n"
             "        inputs, targets = batch\n"
             "        ...\n"

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 from samestep import seeds
 from samestep.clock import Clock, Pass, Place, callers
@@ -49,6 +49,13 @@ class Loader:
     def position(self) -> int:
         """How many batches of the current pass were trained on; 0 between passes."""
         return self._place.shown_position(self._clock.context)
+
+    @property
+    def sampler(self) -> NoReturn:
+        raise AttributeError(
+            "A loader from run.loader has no sampler to set. Delete the call to set_epoch: each "
+            "pass that was trained on is followed by a new shuffle."
+        )
 
     def __len__(self) -> int:
         if self._source.length is None:

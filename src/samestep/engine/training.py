@@ -44,6 +44,9 @@ class Result:
     def __float__(self) -> float:
         return self.loss
 
+    def item(self) -> float:
+        return self.loss
+
     def backward(self) -> NoReturn:
         raise SamestepError(
             "run.step and run.backward have differentiated the loss already. Remove .backward(): "
