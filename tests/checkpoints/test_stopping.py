@@ -21,23 +21,23 @@ from pathlib import Path
 from loop_shapes import epochs, play
 
 run_folder, *orders = sys.argv[1:]
+# Chosen before the processes meet, or one could see the other's mark and go on to the next order.
+left = [n for n in range(len(orders)) if not Path(run_folder, f"order {n}").exists()]
 
 def stop(run):
-    for number, order in enumerate(orders):
-        done = Path(run_folder, f"order {number}")
-        if run.steps == 4 and run.rank == number % 2 and not done.exists():
-            done.touch()
-            if order == "kill":
-                os.kill(os.getpid(), signal.SIGKILL)
-            if order == "raise":
-                raise ValueError("planted")
-            arrived, wakeup = os.pipe()
-            os.set_blocking(wakeup, False)
-            signal.set_wakeup_fd(wakeup)
-            os.kill(os.getppid(), signal.SIGUSR1)
-            os.read(arrived, 1)
-        if not done.exists():
-            return
+    if left and run.steps == 4 and run.rank == left[0] % 2:
+        number = left[0]
+        left.clear()
+        Path(run_folder, f"order {number}").touch()
+        if orders[number] == "kill":
+            os.kill(os.getpid(), signal.SIGKILL)
+        if orders[number] == "raise":
+            raise ValueError("planted")
+        arrived, wakeup = os.pipe()
+        os.set_blocking(wakeup, False)
+        signal.set_wakeup_fd(wakeup)
+        os.kill(os.getppid(), signal.SIGUSR1)
+        os.read(arrived, 1)
 
 play(epochs, run_folder, stop if orders else None, save_every=2)
 """
