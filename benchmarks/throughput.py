@@ -123,6 +123,8 @@ def parse():
 
 def main():
     options = parse()
+    # Or torch warns of each connection from a namespace's address, which has no name.
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     rate = None if options.link == "unlimited" else options.link
     report = {**setting(options), "workloads": {}}
     parts = "throughput", options.link, "cuda" if options.cuda else None

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import cloudpickle
 
+from samestep.gradients import early
 from samestep.launching.rendezvous import LOOPBACK, OneHost
 
 _CONTEXT = multiprocessing.get_context("forkserver")
@@ -43,6 +44,9 @@ def _child(folder, environment, payload):
     os.dup2(log, 1)
     os.dup2(log, 2)
     multiprocessing.set_start_method("fork", force=True)
+    if int(rank) % 2 == 0:
+        # Tests' gradients are too small for early sends to pay. This covers them, and a mixture.
+        early._WORTH_S = early._WORTH_SHARE = 0
     value, error, status = None, "", 0
     try:
         function, arguments = cloudpickle.loads(payload)

@@ -15,7 +15,7 @@ from processes import Job, results, same_everywhere
 
 import samestep
 from samestep import partition
-from samestep.gradients import tree
+from samestep.gradients import early, tree
 
 
 def count_a_step():
@@ -64,6 +64,17 @@ def test_gradients_leave_while_backward_still_runs(lanes):
     for [sent], digest in results(2, train, transport="network"):
         assert sent > 1e6
         assert digest == expected
+
+
+@pytest.mark.parametrize(
+    ("lanes_s", "transfer_s", "pays"), [(0.2, 0.1, True), (0.2, 0.01, False), (0.002, 0.001, False)]
+)
+def test_early_sends_go_on_only_where_a_transfer_takes_long(lanes_s, transfer_s, pays):
+    trial, said = early.Trial(), []
+    for step in range(4):
+        said.append(trial.says_early)
+        trial.observe(lanes_s, transfer_s if step == 1 else 0.0)
+    assert said == [True, False, pays, pays]
 
 
 def test_a_backward_that_differentiates_a_parameter_itself_is_not_sent_early():

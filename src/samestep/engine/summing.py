@@ -84,9 +84,9 @@ class Summer:
             tensors.append(total.squares())
             return [len(tensors) - 1, sign]
 
-        total.local.begin()
+        early = total.begin()
         try:
-            messages = self._run(task, total.local.add, more, total.early)
+            messages = self._run(task, total.local.add, more, early)
             # This may raise, so it comes before the sum: a process that left in the middle of that
             # would fill its rows again while a slower one still writes its result there.
             summed = self._figures(messages, task.batch.size)

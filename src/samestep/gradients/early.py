@@ -10,6 +10,29 @@ from samestep.gradients.accumulator import Accumulator
 from samestep.gradients.layout import Segment
 from samestep.transport import Channel
 
+# Sending early disturbs the backward pass, so it is done only where a transfer takes this long,
+# both in seconds and as a share of the lanes' time.
+_WORTH_S, _WORTH_SHARE = 0.005, 0.15
+
+
+class Trial:
+    """Finds out whether sending early pays, by timing the second step without it.
+
+    It changes no bit, and processes may decide differently.
+    """
+
+    def __init__(self) -> None:
+        self._steps, self._pays = 0, True
+
+    @property
+    def says_early(self) -> bool:
+        return self._pays and self._steps != 1
+
+    def observe(self, lanes_s: float, transfer_s: float) -> None:
+        if self._steps == 1:
+            self._pays = transfer_s > max(_WORTH_S, _WORTH_SHARE * lanes_s)
+        self._steps += 1
+
 
 class EarlySender:
     """For a process's last lane, with each of whose gradients a sum becomes final."""

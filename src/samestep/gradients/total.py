@@ -1,6 +1,7 @@
 """The gradient of the whole batch: every lane's, summed in one tree, each process doing a share."""
 
 import math
+import time
 import zlib
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -11,7 +12,7 @@ from samestep import partition
 from samestep.clock.stopwatch import Stopwatch
 from samestep.gradients import flat, layout, sparse, tree
 from samestep.gradients.accumulator import Accumulator
-from samestep.gradients.early import EarlySender
+from samestep.gradients.early import EarlySender, Trial
 from samestep.transport import Route, Transport
 from samestep.transport.alone import Alone
 
@@ -35,7 +36,7 @@ def _is_mirrored(transport: Transport, lanes: int, size: int) -> bool:
 
 
 class Total:
-    """A step calls `local`, then `note`, a meeting, `sum`, and `assemble` or a sharded update."""
+    """A step is `begin`, `local`, `note`, a meeting, `sum`, and `assemble` or a sharded update."""
 
     def __init__(
         self,
@@ -73,10 +74,10 @@ class Total:
         if transport.all_reduce:
             blocks = [partition.share(lanes, transport.size, transport.rank)]
         self.local = Accumulator(parameters, offsets, blocks, channel.rows)
-        self.early = None
+        self._early, self._trial, self._began = None, Trial(), 0.0
         if channel.sends_early:
             elsewhere = {owner: sent[owner] for owner in channel.carried}
-            self.early = EarlySender(parameters, elsewhere, self.local, channel)
+            self._early = EarlySender(parameters, elsewhere, self.local, channel)
 
         def numbers(data: torch.Tensor, segment: layout.Segment) -> torch.Tensor:
             return data.view(parameters[segment.pieces[0].parameter].dtype.to_real())
@@ -98,6 +99,14 @@ class Total:
             for row, pieces in zip(channel.results, self.pieces, strict=False)
         ]
 
+    def begin(self) -> EarlySender | None:
+        """Starts a step, and returns what sends its gradients during the backward pass."""
+        self.local.begin()
+        if not self._early:
+            return None
+        self._began = time.perf_counter()
+        return self._early if self._trial.says_early else None
+
     def note(self) -> list[Any]:
         """What the others must know once this process's lanes are done."""
         return [self.local.finish(), bool(self.local.sparse)]
@@ -109,7 +118,10 @@ class Total:
         for terms in self._carried:
             for left, right in self._plan.host_merges:
                 terms[left].add_(terms[right])
+        met = time.perf_counter()
         self.channel.collect()
+        if self._early:
+            self._trial.observe(met - self._began, time.perf_counter() - met)
         if all_reduce := self._everyone.all_reduce:
             for run in self._reduced:
                 all_reduce(run)
