@@ -23,7 +23,7 @@ from torch import nn
 
 import samestep
 from samestep import cli
-from samestep.recipes.images.models import LeNet
+from samestep.recipes.images.models import LeNet, TunedLeNet
 
 
 @pytest.fixture(scope="module")
@@ -75,6 +75,17 @@ def test_lenet_is_the_tutorials_network():
     assert torch.equal(model(images), tutorial(images))
     assert sum(each.numel() for each in model.parameters()) == 62_006
     assert LeNet(1, 19, 30, 7)(torch.zeros(2, 1, 19, 30)).shape == (2, 7)
+
+
+@pytest.mark.parametrize("count", [1, 4, 5])
+def test_the_tuned_lenet_has_the_plain_ones_outputs_and_gradients(count):
+    plain, tuned = LeNet(3, 32, 29, 10).double(), TunedLeNet(3, 32, 29, 10).double()
+    tuned.load_state_dict(plain.state_dict())
+    images, found = torch.randn(count, 3, 32, 29, dtype=torch.float64), []
+    for model in (plain, tuned):
+        logits = model(images)
+        found.append([logits, *torch.autograd.grad(logits.square().sum(), [*model.parameters()])])
+    torch.testing.assert_close(*found, rtol=0, atol=1e-10)
 
 
 def test_the_digits_pass_95_percent_with_no_flags(train, tmp_path):

@@ -31,6 +31,26 @@ class LeNet(nn.Module):
         return logits
 
 
+class TunedLeNet(LeNet):
+    """The same function of the same weights, with the CPU kernels that are quickest for it."""
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        x = _convolved_and_pooled(self.conv2, _convolved_and_pooled(self.conv1, images))
+        logits: torch.Tensor = self.fc3(F.relu(self.fc2(F.relu(self.fc1(x.flatten(1))))))
+        return logits
+
+
+def _convolved_and_pooled(layer: nn.Conv2d, x: torch.Tensor) -> torch.Tensor:
+    if x.is_cpu and len(x) <= 4:
+        # oneDNN takes longer to set up than torch's own kernel takes for so few images.
+        x = torch.ops.aten.thnn_conv2d(x, layer.weight, layer.kernel_size, layer.bias)
+    else:
+        # Pooling is vectorised over the channels only when they come last.
+        x = layer(x).contiguous(memory_format=torch.channels_last)
+    # The two commute, and this way round ReLU has a quarter of the work.
+    return F.relu(F.max_pool2d(x, 2))
+
+
 def small(channels: int, height: int, width: int, classes: int) -> nn.Module:
     """Two convolutions with batch norm, for images of any size."""
     return nn.Sequential(

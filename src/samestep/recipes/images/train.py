@@ -18,7 +18,7 @@ from samestep.recipes.images import data, fast, models
 
 # Each model, with the batch size, the learning rate and the epochs that suit it.
 _MODELS: dict[str, Any] = {
-    "lenet": (models.LeNet, 16, 0.001, 10),
+    "lenet": (models.TunedLeNet, 16, 0.001, 10),
     "small": (models.small, 64, 0.02, 10),
     "fast": (partial(fast.Network, widths=(32, 64, 128)), 256, 0.4, 12),
     "fast-large": (partial(fast.Network, widths=(128, 384, 512)), 512, 0.6, 30),
