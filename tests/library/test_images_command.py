@@ -233,3 +233,5 @@ def test_the_fast_model_has_one_digest_across_process_counts_and_a_stop(train, f
     _, stopped = train(tmp_path / "parts", *flags, "--steps", 4, count=2)
     _, resumed = train(tmp_path / "parts", *flags, count=3)
     assert digest_in(resumed) == digest_in(whole) != digest_in(stopped)
+    assert "schedule" not in resumed
+    assert "schedule now spans 9 steps" in train(tmp_path / "parts", *flags, "--epochs", 3)[1]

@@ -111,6 +111,9 @@ def train(run: samestep.Run, images: data.ImageSet, options: argparse.Namespace)
     last_step = min(epochs * len(batches) - adopted, options.steps or epochs * len(batches))
     # --steps stops a run and doesn't change its schedule, so the rest can be trained later.
     planned = max(options.epochs or usual_epochs, epochs) * len(batches)
+    if is_fast and run.state.setdefault("planned steps", planned) != planned:
+        run.print(f"note: the rate's schedule now spans {planned:,} steps, so the rate jumps here")
+        run.state["planned steps"] = planned
     run.set_progress(total=max(0, last_step))
     for epoch in run.epochs(epochs):
         for batch in batches:
