@@ -136,7 +136,7 @@ def _resident_mb(pid):
 
 
 def keep_training(seconds, folder):
-    run = samestep.Run(folder, lanes=4, threads=1, save_every=1000)
+    run = samestep.Run(folder, lanes=4, threads=1, save_every=1000, progress=False)
     model, data = WORKLOADS["A"].build()
     optimizer = WORKLOADS["A"].optimizer(model.parameters())
     loader = run.loader(data, 8, shuffle=True)
