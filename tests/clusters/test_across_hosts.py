@@ -1,6 +1,7 @@
 """Several hosts, as network namespaces."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -21,7 +22,7 @@ pytestmark = pytest.mark.skipif(
 SCRIPT = """
 import pathlib, sys, time, torch, samestep
 folder = pathlib.Path(sys.argv[1])
-run = samestep.Run(folder / "run", lanes=5, threads=1, save_every=5, timeout_s=20)
+run = samestep.Run(folder / "run", lanes=5, threads=1, save_every=5, timeout_s=20, progress=False)
 model = torch.nn.Sequential(torch.nn.Linear(8, 64), torch.nn.Dropout(), torch.nn.Linear(64, 1))
 optimizer = torch.optim.Adam(model.parameters())
 run.track(model=model, optimizer=optimizer)
@@ -135,14 +136,16 @@ def undisturbed(tmp_path_factory):
         exec(SCRIPT, {})
 
     (outcome,) = Job(1, run, str(tmp_path_factory.mktemp("alone"))).wait()
-    return " ".join(outcome.output.split()[:2])
+    return re.search(r"^digest \w{16}", outcome.output, re.MULTILINE)[0]
 
 
 def test_samestep_run_on_two_hosts(launchers, undisturbed):
     where = ["--master_addr", namespaces.address(0), "--nnodes", "2"]
     second = launchers.start(1, *where, "--node_rank", "1", "--nproc_per_node", "1")
     first = launchers.start(0, *where, "--node-rank", "0", "--nproc-per-node", "2")
-    assert first.communicate(timeout=120)[0] == f"{undisturbed} shared+network\n"
+    result, last = first.communicate(timeout=120)[0].splitlines()
+    assert result == f"{undisturbed} shared+network"
+    assert last.startswith("samestep: 600 steps in ")
     assert second.communicate(timeout=60)[0] == ""
     assert (first.returncode, second.returncode) == (0, 0)
 
