@@ -29,7 +29,9 @@ def main(name, folder, timeout_s=60, in_block=False, **options):
     if name == "absent" and guilty:
         return None
     settings = {"seed": 7 * (name == "seed" and guilty), "lanes": 4 + (name == "lanes" and guilty)}
-    run = samestep.Run(folder, save_every=2, timeout_s=timeout_s, threads=1, **settings, **options)
+    run = samestep.Run(
+        folder, save_every=2, timeout_s=timeout_s, threads=1, progress=False, **settings, **options
+    )
     with run if in_block else contextlib.nullcontext():
         return train(run, name, guilty)
 

@@ -67,7 +67,7 @@ class Summer:
         self.trace: Trace | None = None
 
     def sum(self, task: Task, edited: bool) -> Summed:
-        """Every process calls this. It leaves this process's slice of the sum in `task.total`.
+        """Every process calls this. It leaves this process's share of the sum in `task.total`.
 
         `edited` says that the parameters have been written since the last update.
         """

@@ -1,4 +1,4 @@
-"""The sharded update: each process keeps the optimizer's state for its own slice alone."""
+"""The sharded update: each process keeps the optimizer's state for its own segments alone."""
 
 import weakref
 from collections import defaultdict
@@ -17,7 +17,7 @@ from samestep.transport.relay import Move, relay
 
 WholeState = dict[torch.Tensor, State]
 
-# A slice is updated in stages of this many bytes, and each is sent while the next is computed.
+# The update goes in stages of this many bytes, and each is sent while the next is computed.
 _STAGE_BYTES = 2 << 20
 
 
