@@ -17,6 +17,7 @@ from processes import Job, results, same_everywhere
 
 import samestep
 from samestep.checkpoint.reading import inspect
+from samestep.health import watch
 
 SCRIPT = mishaps.__file__
 TRANSPORTS = ["shared", "network"]
@@ -97,6 +98,18 @@ def test_one_report(name, transport, tmp_path):
 def test_a_with_block_gives_the_same_report(name, tmp_path):
     report = report_of(Job(3, mishaps.main, name, tmp_path, 60, True).wait(30))
     assert all(text in report for text in EXPECTED[name])
+
+
+def test_a_process_that_dies_before_its_watcher_is_up_has_its_signal_named():
+    def main():
+        if os.environ["RANK"] == "1":
+            watch._START = f"import time; time.sleep(1); {watch._START}"
+        run = samestep.Run(lanes=2)
+        if run.rank == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        run.reduce(1)
+
+    assert "killed by SIGKILL" in report_of(Job(2, main).wait(30))
 
 
 def test_each_process_keeps_its_full_log(tmp_path):

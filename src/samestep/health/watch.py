@@ -64,15 +64,18 @@ class Watch:
         self._watcher = subprocess.Popen(
             [sys.executable, "-I", "-S", "-c", _START, str(_PACKAGE.parent)],
             stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
             pass_fds=[each.fileno() for each in passed],
             start_new_session=True,
         )
-        assert self._watcher.stdin
+        assert self._watcher.stdin and self._watcher.stdout
         with self._watcher.stdin as pipe:
             pipe.write(json.dumps(settings).encode())
         for each in passed:
             each.close()
+        # Until the watcher has hold of this process, a death would leave no exit status to report.
+        with self._watcher.stdout as pipe:
+            pipe.readline()
         os.register_at_fork(after_in_child=ours.close)
         self._earlier_hook, sys.excepthook = sys.excepthook, self._on_uncaught
         threading.Thread(target=self._serve, name="samestep status", daemon=True).start()

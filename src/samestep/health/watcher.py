@@ -1,4 +1,7 @@
-"""The watcher process. Its settings come as JSON on standard input."""
+"""The watcher process. Its settings come as JSON on standard input.
+
+It prints one empty line when it has hold of its process, which waits for that.
+"""
 
 import contextlib
 import json
@@ -29,6 +32,8 @@ class Watcher:
         self._settings = settings
         self._pid, rank = settings["pid"], settings["rank"]
         self._process = Process(self._pid)
+        with contextlib.suppress(BrokenPipeError):
+            os.write(sys.stdout.fileno(), b"\n")
         self._now = self._heard_at = 0.0
         self._finished = self._warned = False
         self._hub: Link | None = None
