@@ -44,7 +44,7 @@ class Batch:
         self,
         size: int,
         index: int,
-        origin: str,
+        pass_name: str,
         hosting: Hosting,
         read_parts: Callable[[], list[Any]],
         read_whole: Callable[[], Any],
@@ -53,7 +53,8 @@ class Batch:
     ) -> None:
         self.size = size
         self.index = index
-        self._origin = origin
+        self._pass_name = pass_name
+        self._remark = ""
         self._hosting = hosting
         self._read_parts = read_parts
         self._read_whole = read_whole
@@ -91,8 +92,20 @@ def parts_of(batch: Batch) -> list[Any]:
     return batch._parts
 
 
+def pass_of(batch: Batch) -> str:
+    """The loader's pass that made the batch, or "" for a split one. Checkpoints store this."""
+    return batch._pass_name
+
+
+def remark_on(batch: Batch, remark: str) -> None:
+    batch._remark = f" {remark}"
+
+
 def describe(batch: Batch) -> str:
-    return f"{batch._origin} ({batch.size} samples)"
+    """The processes compare this text when they meet."""
+    if not batch._pass_name:
+        return f"a split batch ({batch.size} samples)"
+    return f"batch {batch.index}{batch._remark} of {batch._pass_name} ({batch.size} samples)"
 
 
 def samples_of(batch: Batch, rows: range) -> list[int]:
@@ -144,4 +157,4 @@ def split(whole: Any, hosting: Hosting) -> Batch:
         return map_leaves(cut, whole, _has_rows)
 
     parts = [part(lane) for lane in hosting.filled(sizes[0])]
-    return Batch(sizes[0], 0, "a split batch", hosting, lambda: parts, lambda: whole)
+    return Batch(sizes[0], 0, "", hosting, lambda: parts, lambda: whole)

@@ -19,7 +19,7 @@ from torch.utils.data import default_collate
 
 from samestep import seeds
 from samestep.clock import Clock, Pass
-from samestep.data.batch import Batch, Hosting
+from samestep.data.batch import Batch, Hosting, remark_on
 from samestep.data.indexed import check_options
 from samestep.data.loader import Loader, Source
 from samestep.data.order import batch_count
@@ -210,10 +210,7 @@ class StreamedLoader(Loader):
         with closing(super()._batches(number, start, current)) as batches:
             for batch in batches:
                 if batch.index == start:
-                    # The processes compare this text when they meet.
-                    batch._origin = batch._origin.replace(
-                        " of ", f" {_MUST_AGREE.format(self._streamed.checksum)} of ", 1
-                    )
+                    remark_on(batch, _MUST_AGREE.format(self._streamed.checksum))
                 yield batch
 
     def state_dict(self) -> dict[str, Any]:

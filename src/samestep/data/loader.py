@@ -139,11 +139,11 @@ class Loader:
         key = seeds.derive(seeds.named(self._clock.seed, self._name), number)
         length = self._source.settings.get("dataset length")
         extent = "" if length is None else f" with dataset length {length}"
+        pass_name = f"pass {number} of {self._name}{extent}"
         with closing(self._source.batches(key, number, start)) as made:
             for index, (size, parts, whole, samples) in enumerate(made, start):
-                origin = f"batch {index} of pass {number} of {self._name}{extent}"
                 trained = partial(self._trained, current, number, index) if current else None
-                yield Batch(size, index, origin, self._hosting, parts, whole, trained, samples)
+                yield Batch(size, index, pass_name, self._hosting, parts, whole, trained, samples)
 
     def _trained(self, current: Pass, number: int, index: int) -> None:
         self._place.settings = self._source.settings

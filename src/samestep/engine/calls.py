@@ -8,7 +8,7 @@ from torch import nn
 
 from samestep import seeds
 from samestep.clock.stopwatch import COMPUTE, DATA, OTHER, WAITING, Stopwatch
-from samestep.data.batch import Batch, Hosting, describe, parts_of
+from samestep.data.batch import Batch, Hosting, describe, parts_of, pass_of
 from samestep.engine import fetching
 from samestep.engine.compiling import use_static_shapes
 from samestep.errors import SamestepError
@@ -62,7 +62,7 @@ class Caller:
             )
         self.settle(succeeded=False)  # what a call that raised has left
         self.training = what != "evaluate"
-        self.pass_name = batch._origin.partition(" of ")[2]
+        self.pass_name = pass_of(batch)
         count, _, device = self.hosting
         indices = self.hosting.filled(batch.size)
         stopwatch = self.stopwatch
