@@ -44,6 +44,8 @@ def _child(folder, environment, payload):
     os.dup2(log, 1)
     os.dup2(log, 2)
     multiprocessing.set_start_method("fork", force=True)
+    # A shell's background job inherits an ignored SIGINT, which a terminal's job doesn't.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     if int(rank) % 2 == 0:
         # Tests' gradients are too small for early sends to pay. This covers them, and a mixture.
         early._WORTH_S = early._WORTH_SHARE = 0
