@@ -1,0 +1,74 @@
+"""The released commit beside today's code: the same scripts, digests and checkpoints.
+
+As a script, this file is one side. It runs on whichever samestep and harness its path has.
+"""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from processes import Job, results
+from released_scripts import SCRIPTS, play
+
+import samestep
+
+RELEASE = "2e0373b"
+ROOT = Path(__file__).parents[2]
+
+
+def play_all(folder, stop_at=None):
+    """Under a name, what the script gave. One lane allows one process only."""
+    several = os.environ["WORLD_SIZE"] != "1"
+    names = [name for name, each in SCRIPTS.items() if not several or each[1]["lanes"] > 1]
+    return {name: play(name, folder / name, stop_at) for name in names}
+
+
+def one_side(folder, source):
+    assert Path(samestep.__file__).is_relative_to(source)
+    torch.save(results(1, play_all, folder / "unbroken")[0], folder / "unbroken.pt")
+    assert not any(results(1, play_all, folder / "stopped", 5)[0].values())
+
+
+@pytest.fixture(scope="module")
+def sides(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("release")
+    archive = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, capture_output=True)
+    if archive.returncode:
+        pytest.skip(f"this copy's history doesn't reach the release, {RELEASE}")
+    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+    path = os.pathsep.join(str(folder / each) for each in ("src", "tests"))
+    command = [sys.executable, __file__, folder]
+    with subprocess.Popen(command, env={**os.environ, "PYTHONPATH": path}) as release:
+        today = results(1, play_all, folder / "today")[0]
+    assert release.returncode == 0
+    several = Job(3, play_all, folder / "stopped").wait()[0]
+    assert several.status == 0, several.output
+    resumed = {"one lane": results(1, play, "one lane", folder / "stopped/one lane")[0]}
+    return torch.load(folder / "unbroken.pt"), today, resumed | several.value, several.output
+
+
+def losses(outcome):
+    rows = map(json.loads, outcome["rows"].splitlines())
+    return [row["loss"] for row in rows if "loss" in row]
+
+
+@pytest.mark.parametrize("side", [1, 2], ids=["from the start", "from the release's checkpoint"])
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_a_script_ends_as_under_the_release(sides, name, side):
+    released, found = sides[0][name], sides[side][name]
+    assert len(losses(found)) == 8
+    if SCRIPTS[name][2] is None:
+        assert samestep.digest(found["weights"]) == samestep.digest(released["weights"])
+        assert found["rows"] == released["rows"]
+        return
+    tolerance = 0.01 if "16" in name else 1e-5
+    torch.testing.assert_close(found["weights"], released["weights"], rtol=0, atol=tolerance)
+    assert losses(found) == pytest.approx(losses(released), abs=tolerance)
+
+
+if __name__ == "__main__":
+    one_side(Path(sys.argv[1]), sys.argv[1])
