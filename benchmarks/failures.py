@@ -22,7 +22,8 @@ from torch import nn
 from workloads import WORKLOADS, loss
 
 import samestep
-from samestep.engine import drift, session
+from samestep import session
+from samestep.step import desync as drift
 
 TESTS = Path(__file__).parents[1] / "tests"
 sys.path.insert(0, str(TESTS))

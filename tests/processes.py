@@ -14,8 +14,8 @@ from pathlib import Path
 
 import cloudpickle
 
-from samestep.gradients import early
 from samestep.launching.rendezvous import LOOPBACK, OneHost
+from samestep.parallel import early
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(

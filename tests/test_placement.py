@@ -7,7 +7,7 @@ import test_same_bits
 import torch.distributed as dist
 from processes import results
 
-from samestep.cluster.placement import detect, first_host, tasks_on_node
+from samestep.comm.placement import detect, first_host, tasks_on_node
 
 SRUN = {
     "SLURM_JOB_ID": "41",

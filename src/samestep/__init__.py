@@ -7,9 +7,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from samestep import nn
     from samestep.data.batch import Batch
-    from samestep.data.loader import Loader
     from samestep.digests import digest
-    from samestep.engine.training import Result
     from samestep.errors import SamestepError
     from samestep.lanes.collectives import (
         all_gather,
@@ -21,8 +19,10 @@ if TYPE_CHECKING:
     from samestep.lanes.lane import lane
     from samestep.launching.flags import add_launcher_flags
     from samestep.launching.function import launch
+    from samestep.loop.loader import Loader
     from samestep.metrics import Cat, Max, Mean, Min, Sum
     from samestep.run import Run
+    from samestep.step.training import Result
 
 __all__ = [
     "Batch",
@@ -50,9 +50,9 @@ __all__ = [
 # Names are imported on first use, so that the command line starts without torch.
 _HOMES = {
     "data.batch": ["Batch"],
-    "data.loader": ["Loader"],
+    "loop.loader": ["Loader"],
     "digests": ["digest"],
-    "engine.training": ["Result"],
+    "step.training": ["Result"],
     "errors": ["SamestepError"],
     "lanes.collectives": ["all_gather", "all_reduce", "all_to_all", "broadcast", "reduce_scatter"],
     "lanes.lane": ["lane"],

@@ -10,18 +10,20 @@ from typing import Any
 
 from torch.optim import Optimizer
 
+from samestep.comm import values
+from samestep.config import Asked
 from samestep.data.batch import Batch
-from samestep.data.loader import Loader
-from samestep.engine import evaluation, journal, values
-from samestep.engine.carry import Carry
-from samestep.engine.ending import Ending
-from samestep.engine.output import Wanted
-from samestep.engine.session import Options, Session
-from samestep.engine.settings import Asked
-from samestep.engine.training import Result
+from samestep.ending import Ending
 from samestep.errors import SamestepError
 from samestep.lanes.lane import require_outside
-from samestep.monitor import pictures
+from samestep.logs import pictures
+from samestep.logs import rows as journal
+from samestep.logs.output import Wanted
+from samestep.loop.loader import Loader
+from samestep.session import Options, Session
+from samestep.step import evaluation
+from samestep.step.carry import Carry
+from samestep.step.training import Result
 
 
 class Run:
@@ -95,7 +97,7 @@ class Run:
         self.rank, self.world_size = session.transport.rank, session.transport.size
         self.dir = session.folder
         self.is_main = self.rank == 0
-        self.device, self.devices = session.hosting.device, session.devices
+        self.device, self.devices = session.assignment.device, session.devices
         self.lanes, self.threads = session.settings.lanes, session.settings.threads
         self.transport = session.transport.name
         self._ending = Ending(session.close)
@@ -103,7 +105,7 @@ class Run:
     @property
     def steps(self) -> int:
         """The batches trained on so far, across resumes."""
-        return self._session.clock.steps
+        return self._session.train_state.steps
 
     @property
     def state(self) -> dict[str, Any]:
@@ -161,11 +163,11 @@ class Run:
 
     def epochs(self, count: int, *, name: str = "epochs") -> Iterator[int]:
         """Like `range(count)`, but it goes on from the checkpoint, and saves after each epoch."""
-        return self._open("epochs").clock.loop(count, name, is_epochs=True)
+        return self._open("epochs").train_state.loop(count, name, is_epochs=True)
 
     def range(self, count: int, *, name: str = "steps") -> Iterator[int]:
         """Like `range(count)`, but it goes on from the checkpoint. Each iteration is one step."""
-        return self._open("range").clock.loop(count, name, is_epochs=False)
+        return self._open("range").train_state.loop(count, name, is_epochs=False)
 
     def log(self, values: Mapping[str, Any], *, show: bool = True) -> None:
         """Adds a row to metrics.jsonl and, with `show`, prints it, on the main process alone."""
@@ -202,21 +204,21 @@ class Run:
 
     def save(self) -> None:
         """Saves now. It counts the current step or epoch as done, so call it last in the body."""
-        keeper = self._open("save").keeper
-        if keeper is None:
+        checkpoints = self._open("save").checkpoints
+        if checkpoints is None:
             raise SamestepError("run.save() needs a folder, as in samestep.Run('runs/name').")
-        keeper.save()
+        checkpoints.save()
 
     @contextmanager
     def main_first(self) -> Iterator[None]:
         """The main process runs the block, and then the others do: for a download or a cache."""
         transport = self._open("main_first").transport
-        transport.meet("main_first")
+        transport.all_gather("main_first")
         if not self.is_main:
-            transport.meet("the end of main_first")
+            transport.all_gather("the end of main_first")
         yield
         if self.is_main:
-            transport.meet("the end of main_first")
+            transport.all_gather("the end of main_first")
 
     def gather(self, value: Any) -> list[Any]:
         """Every process's `value`, in order of rank. It takes what a checkpoint can store."""

@@ -13,8 +13,8 @@ from processes import Job, results
 
 import samestep
 from samestep import cli
-from samestep.cluster import parent
-from samestep.health import watch
+from samestep.comm import parent
+from samestep.watchdog import client as watch
 
 # As text, because the watchers and the launcher's scripts need it too.
 TAKE_AWAY = """
@@ -117,7 +117,7 @@ def test_the_launcher_passes_on_a_status(tmp_path):
 def test_a_process_ends_with_its_launcher():
     launcher = "import subprocess, sys; subprocess.run([sys.executable, '-c', sys.argv[1]])"
     script = (
-        f"import time; from samestep.cluster import parent\n{TAKE_AWAY}\n"
+        f"import time; from samestep.comm import parent\n{TAKE_AWAY}\n"
         "parent.die_with_launcher(); print('ready', flush=True); time.sleep(20); print('alive')"
     )
     with subprocess.Popen(

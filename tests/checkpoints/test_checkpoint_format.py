@@ -16,7 +16,8 @@ from safetensors.torch import load
 from torch import nn
 
 import samestep
-from samestep.checkpoint import codec, files, reading
+from samestep import codec
+from samestep.checkpoint import files, reading
 from samestep.checkpoint.tensors import DTYPES, Image
 from samestep.seeds import CPU
 

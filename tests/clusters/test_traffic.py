@@ -15,7 +15,8 @@ from processes import Job, results, same_everywhere
 
 import samestep
 from samestep import partition
-from samestep.gradients import early, tree
+from samestep.parallel import early
+from samestep.parallel import topology as tree
 
 
 def count_a_step():

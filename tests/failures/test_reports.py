@@ -17,7 +17,7 @@ from processes import Job, results, same_everywhere
 
 import samestep
 from samestep.checkpoint.reading import inspect
-from samestep.health import watch
+from samestep.watchdog import client as watch
 
 SCRIPT = mishaps.__file__
 TRANSPORTS = ["shared", "network"]

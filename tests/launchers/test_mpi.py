@@ -16,7 +16,7 @@ from launcher_checks import (
 )
 from processes import results
 
-from samestep.cluster.placement import detect
+from samestep.comm.placement import detect
 
 
 @pytest.fixture

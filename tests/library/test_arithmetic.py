@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from samestep import partition, seeds
 from samestep.data import order
-from samestep.gradients import flat, layout
-from samestep.gradients.accumulator import Accumulator
+from samestep.parallel import flat, layout
+from samestep.parallel.accumulator import Accumulator
 
 quick = settings(derandomize=True, deadline=None, max_examples=60, database=None)
 keys = st.integers(0, 2**64 - 1)

@@ -8,7 +8,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 import samestep
-from samestep.engine import fetching
+from samestep.step import fetching
 
 READS = {"item", "tolist", "numpy", "equal", "__float__", "__int__", "__bool__"}
 

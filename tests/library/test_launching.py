@@ -18,7 +18,7 @@ from processes import Job
 
 import samestep
 from samestep import cli
-from samestep.cluster.devices import usable_cores
+from samestep.comm.devices import usable_cores
 
 TRAIN = """
 import torch, samestep

@@ -15,8 +15,8 @@ from torch import nn
 
 import samestep
 from samestep import Cat, SamestepError
-from samestep.cluster import devices, placement
-from samestep.engine import settings
+from samestep import config as settings
+from samestep.comm import devices, placement
 
 
 def draws():

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.data import Subset
 
 import samestep
-from samestep.gradients.total import Total
+from samestep.parallel.reducer import Total
 
 
 def mixed_kinds(index):
@@ -81,7 +81,7 @@ def test_a_parameter_may_be_the_loss():
 
 def test_a_parameter_without_memory_of_its_own_is_not_read_by_address():
     def sign():
-        from samestep.engine.drift import Signer
+        from samestep.step.desync import Signer
 
         class Wrapper(torch.Tensor):
             @classmethod

@@ -11,8 +11,8 @@ import torch
 from processes import Job, failure, results
 
 import samestep
+from samestep.comm import Route, arena, relay
 from samestep.errors import PeerError
-from samestep.transport import Route, arena, relay
 
 EVERY = pytest.mark.parametrize(("count", "name"), [(1, "alone"), (3, "shared"), (3, "network")])
 SEVERAL = pytest.mark.parametrize("name", ["shared", "network"])
@@ -47,10 +47,10 @@ def test_a_meeting_gives_everyone_every_note_and_tensor(count, name):
 
     def script():
         transport = connect(name)
-        messages = transport.meet("hello", *brought(transport.rank))
+        messages = transport.all_gather("hello", *brought(transport.rank))
         assert len(messages) == transport.size == count
         for rank, message in enumerate(messages):
-            assert message.note == brought(rank)[0]
+            assert message.payload == brought(rank)[0]
             assert_equal(message.tensors, brought(rank)[1])
 
     results(count, script, transport=name)
@@ -65,11 +65,11 @@ def test_messages_of_any_size_survive_a_slow_reader(count, name):
         for turn in range(2 * len(sizes)):
             size = [sizes[(turn + rank * turn) % len(sizes)] for rank in range(count)]
             mine = noise(size[transport.rank], turn, transport.rank)
-            messages = transport.meet("bytes", turn, [mine])
+            messages = transport.all_gather("bytes", turn, [mine])
             if turn % count == transport.rank:
                 time.sleep(0.005)
             for rank, message in enumerate(messages):
-                assert message.note == turn
+                assert message.payload == turn
                 assert torch.equal(message.tensors[0], noise(size[rank], turn, rank))
 
     results(count, script, transport=name)
@@ -81,7 +81,7 @@ def test_the_barrier_keeps_many_quick_meetings_apart(spin):
         transport = connect("shared")
         transport.barrier.spin = spin
         for turn in range(200):
-            notes = [each.note for each in transport.meet("turn", [turn, transport.rank])]
+            notes = [each.payload for each in transport.all_gather("turn", [turn, transport.rank])]
             assert notes == [[turn, rank] for rank in range(5)]
 
     results(5, script)
@@ -104,7 +104,7 @@ def test_a_channel_brings_each_bucket_to_its_owner_and_each_result_to_all(count,
         for turn in range(5):
             for index, row in enumerate(channel.rows):
                 row.copy_(noise(size, turn, me, index))
-            transport.meet("filled")
+            transport.all_gather("filled")
             channel.collect()
             every = [noise(size, turn, r, i) for r in range(count) for i in range(rows[r])]
             assert len(channel.inbox) == len(buckets[me])
@@ -158,7 +158,7 @@ def test_different_calls_are_listed_by_process(name):
     def script():
         transport = connect(name)
         with pytest.raises(samestep.SamestepError, match=r"process 0: step.*\n  process 1: save"):
-            transport.meet("save" if transport.rank == 1 else "step")
+            transport.all_gather("save" if transport.rank == 1 else "step")
 
     results(2, script, transport=name)
 
@@ -167,11 +167,11 @@ def test_different_calls_are_listed_by_process(name):
 def test_a_dead_peer_is_named_by_those_who_wait(name):
     def script():
         transport = connect(name)
-        transport.meet("ready")
+        transport.all_gather("ready")
         if transport.rank == 1:
             os.kill(os.getpid(), signal.SIGKILL)
         with pytest.raises(PeerError, match=r"(?i)process 1"):
-            transport.meet("step")
+            transport.all_gather("step")
         os._exit(7)
 
     statuses = [each.status for each in Job(2, script, transport=name).wait(30)]
@@ -215,7 +215,7 @@ def test_shared_memory_is_private_and_has_no_name_that_could_outlive_a_kill(tmp_
         transport = connect("shared")
         route = Route(128, [1, 1], [[range(64)], [range(64, 128)]], [[0, 1]])
         channel = transport.channel(route, torch.device("cpu"))
-        transport.meet("ready", None, [channel.rows[0], torch.zeros(100_000)])
+        transport.all_gather("ready", None, [channel.rows[0], torch.zeros(100_000)])
         (tmp_path / str(transport.rank)).touch()
         time.sleep(60)
 

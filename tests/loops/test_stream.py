@@ -10,12 +10,12 @@ from processes import results
 from torch import nn
 
 import samestep
-from samestep.data.batch import Hosting
+from samestep.data.batch import LaneAssignment
 from samestep.data.stream import Stream
 
 
 def stream(tokens, rows=2, block=3, lanes=2):
-    return Stream(tokens, Hosting(lanes, range(lanes), torch.device("cpu")), rows, block)
+    return Stream(tokens, LaneAssignment(lanes, range(lanes), torch.device("cpu")), rows, block)
 
 
 @given(st.integers(2, 90), st.integers(1, 100), st.integers(1, 12), st.integers(1, 7))

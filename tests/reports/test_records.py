@@ -14,7 +14,7 @@ from processes import Job, results
 from watched import play, rows, signal_after
 
 import samestep
-from samestep.monitor import pictures
+from samestep.logs import pictures
 
 
 def training(s, stop=None, number=signal.SIGTERM):

@@ -8,8 +8,8 @@ from collections.abc import Callable
 
 import torch
 
-from samestep.cluster import placement
-from samestep.cluster.devices import usable_cores
+from samestep.comm import placement
+from samestep.comm.devices import usable_cores
 from samestep.run import Run
 
 _LARGE_BYTES = 8 << 20

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from safetensors import safe_open
 
-from samestep.checkpoint import codec
+from samestep import codec
 from samestep.errors import SamestepError
 from samestep.seeds import CPU
 

@@ -53,7 +53,7 @@ def must_launch(options: argparse.Namespace) -> bool:
     """For a command that is its own script: False inside the processes that it has launched."""
     if options.processes == 1 and not options.max_restarts and options.nnodes == (1, 1):
         return False
-    from samestep.cluster.placement import detect
+    from samestep.comm.placement import detect
 
     # A lone task of a scheduler may start processes of its own.
     return "RANK" not in os.environ and detect().size == 1

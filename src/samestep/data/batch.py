@@ -12,7 +12,7 @@ from samestep.nests import map_leaves
 from samestep.partition import share
 
 
-class Hosting(NamedTuple):
+class LaneAssignment(NamedTuple):
     """The run's lanes, those of this process, and where their parts go."""
 
     lanes: int
@@ -45,7 +45,7 @@ class Batch:
         size: int,
         index: int,
         pass_name: str,
-        hosting: Hosting,
+        assignment: LaneAssignment,
         read_parts: Callable[[], list[Any]],
         read_whole: Callable[[], Any],
         on_trained: Callable[[], None] | None = None,
@@ -55,7 +55,7 @@ class Batch:
         self.index = index
         self._pass_name = pass_name
         self._remark = ""
-        self._hosting = hosting
+        self._assignment = assignment
         self._read_parts = read_parts
         self._read_whole = read_whole
         self._on_trained = on_trained
@@ -66,7 +66,7 @@ class Batch:
     def whole(self) -> Any:
         """All the samples, collated as one batch. One process may call this alone."""
         with seeds.preserved():
-            return self._hosting.place(self._read_whole())
+            return self._assignment.place(self._read_whole())
 
     def __repr__(self) -> str:
         return f"Batch(size={self.size}, index={self.index})"
@@ -88,7 +88,7 @@ class Batch:
 def parts_of(batch: Batch) -> list[Any]:
     """The parts of the hosted lanes that aren't empty. The first call may reseed the generators."""
     if batch._parts is None:
-        batch._parts = [batch._hosting.place(part) for part in batch._read_parts()]
+        batch._parts = [batch._assignment.place(part) for part in batch._read_parts()]
     return batch._parts
 
 
@@ -134,7 +134,7 @@ def _has_rows(value: object) -> bool:
     return isinstance(value, tuple) and bool(value) and all(isinstance(i, str) for i in value)
 
 
-def split(whole: Any, hosting: Hosting) -> Batch:
+def split(whole: Any, assignment: LaneAssignment) -> Batch:
     sizes: list[int] = []
     map_leaves(lambda leaf: sizes.append(len(leaf)), whole, _has_rows)
     if len(set(sizes)) != 1 or not sizes[0]:
@@ -145,7 +145,7 @@ def split(whole: Any, hosting: Hosting) -> Batch:
         )
 
     def part(lane: int) -> Any:
-        rows = share(sizes[0], hosting.lanes, lane)
+        rows = share(sizes[0], assignment.lanes, lane)
 
         def cut(leaf: Any) -> Any:
             # A copy, or an in-place edit in `fn` would reach only this process's batch.
@@ -156,5 +156,5 @@ def split(whole: Any, hosting: Hosting) -> Batch:
 
         return map_leaves(cut, whole, _has_rows)
 
-    parts = [part(lane) for lane in hosting.filled(sizes[0])]
-    return Batch(sizes[0], 0, "", hosting, lambda: parts, lambda: whole)
+    parts = [part(lane) for lane in assignment.filled(sizes[0])]
+    return Batch(sizes[0], 0, "", assignment, lambda: parts, lambda: whole)

@@ -10,11 +10,11 @@ from torch.utils.data import BatchSampler, DistributedSampler
 
 from samestep import seeds
 from samestep.data import order
-from samestep.data.batch import Hosting
-from samestep.data.loader import Source
+from samestep.data.batch import LaneAssignment
 from samestep.data.reader import Job, Reader, from_start, unwrap
 from samestep.data.workers import Workers
 from samestep.errors import SamestepError, require_count
+from samestep.loop.loader import Source
 
 _WORKER_OPTIONS = {
     "num_workers",
@@ -33,7 +33,7 @@ class Indexed(Source):
     def __init__(
         self,
         dataset: Any,
-        hosting: Hosting,
+        assignment: LaneAssignment,
         batch_size: int | None,
         *,
         shuffle: bool = False,
@@ -46,7 +46,7 @@ class Indexed(Source):
         _check_arguments(dataset, batch_size, shuffle, sampler, batch_sampler, options)
         if drop_last and batch_sampler is not None:
             raise SamestepError("A batch_sampler sizes the batches itself. Leave drop_last out.")
-        self._hosting = hosting
+        self._assignment = assignment
         self._size, self._batch_size, self._shuffle = len(dataset), batch_size or 0, shuffle
         if sampler is not None:
             batch_sampler = BatchSampler(sampler, self._batch_size, drop_last)
@@ -55,7 +55,7 @@ class Indexed(Source):
         self._may_repeat = batch_sampler is not None or (
             self._subset is not None and not np.diff(np.sort(self._subset)).all()
         )
-        self._reader = Reader(inner, collate_fn, hosting.lanes)
+        self._reader = Reader(inner, collate_fn, assignment.lanes)
         options = {name: value for name, value in options.items() if name in _WORKER_OPTIONS}
         self._workers = Workers(self._reader, options) if options.get("num_workers") else None
         self.settings = {
@@ -71,16 +71,16 @@ class Indexed(Source):
             self.length = len(batch_sampler) if known else None  # type: ignore[arg-type]
 
     def batches(self, key: int, number: int, start: int) -> Generator[Any, None, None]:
-        reader, hosting = self._reader, self._hosting
+        reader, assignment = self._reader, self._assignment
         jobs = (
-            Job(key, draw, hosting.filled(len(draw.samples)))
+            Job(key, draw, assignment.filled(len(draw.samples)))
             for draw in self._draws(seeds.named(key, "order"), number, start)
         )
         # Without workers a part is read when it is first needed, so a preview costs nothing.
         ahead = self._workers.read(jobs) if self._workers else ((job, None) for job in jobs)
         for job, parts in ahead:
             size = len(job.draw.samples)
-            everything = Job(key, job.draw, range(min(size, hosting.lanes)))
+            everything = Job(key, job.draw, range(min(size, assignment.lanes)))
             read = partial(reader.parts, job) if parts is None else parts.copy
             yield size, read, partial(reader.whole, everything), job.draw.samples
 

@@ -18,13 +18,13 @@ import torch
 from torch.utils.data import default_collate
 
 from samestep import seeds
-from samestep.clock import Clock, Pass
-from samestep.data.batch import Batch, Hosting, remark_on
+from samestep.data.batch import Batch, LaneAssignment, remark_on
 from samestep.data.indexed import check_options
-from samestep.data.loader import Loader, Source
 from samestep.data.order import batch_count
 from samestep.digests import bytes_of
 from samestep.errors import SamestepError, notice, require_count
+from samestep.loop import LoaderIterator, TrainState
+from samestep.loop.loader import Loader, Source
 from samestep.nests import map_leaves
 from samestep.partition import share
 
@@ -71,7 +71,7 @@ class Streamed(Source):
     def __init__(
         self,
         dataset: Any,
-        hosting: Hosting,
+        assignment: LaneAssignment,
         batch_size: int | None,
         *,
         drop_last: bool = False,
@@ -96,9 +96,9 @@ class Streamed(Source):
                     "it: the global generators are seeded for each pass."
                 )
         check_options(options)
-        if options.get("num_workers") and hosting.hosted.start == 0:
+        if options.get("num_workers") and assignment.hosted.start == 0:
             notice("an IterableDataset is read without workers, which would change its order.")
-        self._hosting = hosting
+        self._assignment = assignment
         self._batch_size, self._drop_last = int(batch_size), drop_last
         self._collate = collate_fn or default_collate
         self._dataset, steps = _with_own_steps(dataset)
@@ -116,7 +116,7 @@ class Streamed(Source):
         saved = self.states.get((number, start))
         if saved and saved["ended"]:
             return  # a dataset that has run out may have gone back to its beginning
-        if start and not saved and self._hosting.hosted.start == 0:
+        if start and not saved and self._assignment.hosted.start == 0:
             notice(f"reading {start} batches of an IterableDataset again, to get to its place.")
         cursor = _Cursor(self._dataset, key, number, saved["state"] if saved else self._first_state)
         for index in itertools.count(start if saved else 0):
@@ -139,8 +139,8 @@ class Streamed(Source):
 
     def _parts(self, batch: list[Any], seed: int) -> list[Any]:
         parts = []
-        for lane in self._hosting.filled(len(batch)):
-            rows = share(len(batch), self._hosting.lanes, lane)
+        for lane in self._assignment.filled(len(batch)):
+            rows = share(len(batch), self._assignment.lanes, lane)
             parts.append(self._collated(batch[rows.start : rows.stop], seeds.derive(seed, lane)))
         return parts
 
@@ -195,8 +195,10 @@ def _checksum(samples: list[Any]) -> int:
 class StreamedLoader(Loader):
     """When tracked, it saves the dataset's own state, so that a resume needn't replay the pass."""
 
-    def __init__(self, source: Streamed, dataset: Any, clock: Clock, hosting: Hosting) -> None:
-        super().__init__(source, dataset, clock, hosting)
+    def __init__(
+        self, source: Streamed, dataset: Any, train_state: TrainState, assignment: LaneAssignment
+    ) -> None:
+        super().__init__(source, dataset, train_state, assignment)
         self._streamed = source
 
     def __len__(self) -> int:
@@ -205,7 +207,7 @@ class StreamedLoader(Loader):
         return batch_count(len(self.dataset), settings["batch size"], settings["drop_last"])
 
     def _batches(
-        self, number: int, start: int, current: Pass | None
+        self, number: int, start: int, current: LoaderIterator | None
     ) -> Generator[Batch, None, None]:
         with closing(super()._batches(number, start, current)) as batches:
             for batch in batches:

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from samestep.data.batch import Hosting
-from samestep.data.loader import Source
+from samestep.data.batch import LaneAssignment
 from samestep.errors import SamestepError, require_count
+from samestep.loop.loader import Source
 from samestep.partition import share
 
 # The target of a row that has ended. It is the default ignore_index of cross_entropy.
@@ -21,11 +21,11 @@ IGNORE = -100
 class Stream(Source):
     """Every token but the first is a target exactly once in a pass."""
 
-    def __init__(self, tokens: Any, hosting: Hosting, rows: int, block: int) -> None:
+    def __init__(self, tokens: Any, assignment: LaneAssignment, rows: int, block: int) -> None:
         require_count("rows", rows)
         require_count("block", block)
         self.tokens = _as_array(tokens)
-        self._hosting, self._block = hosting, int(block)
+        self._assignment, self._block = assignment, int(block)
         targets = len(self.tokens) - 1
         spans = [share(targets, min(rows, targets), row) for row in range(min(rows, targets))]
         self._starts = np.array([span.start for span in spans])
@@ -45,8 +45,10 @@ class Stream(Source):
             yield size, partial(self._parts, index), partial(self._read, index, range(size)), None
 
     def _parts(self, index: int) -> list[Any]:
-        size, lanes = len(self._starts), self._hosting.lanes
-        return [self._read(index, share(size, lanes, lane)) for lane in self._hosting.filled(size)]
+        size, lanes = len(self._starts), self._assignment.lanes
+        return [
+            self._read(index, share(size, lanes, lane)) for lane in self._assignment.filled(size)
+        ]
 
     def _read(self, index: int, rows: range) -> tuple[torch.Tensor, torch.Tensor]:
         columns = np.arange(index * self._block, min((index + 1) * self._block, self._longest))

@@ -14,7 +14,8 @@ import torch
 
 from samestep import sites
 from samestep.errors import SamestepError
-from samestep.lanes import operations, turns
+from samestep.lanes import operations
+from samestep.lanes import scheduler as turns
 from samestep.lanes.autograd import Call, perform
 from samestep.lanes.lane import current
 

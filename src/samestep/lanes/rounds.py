@@ -12,9 +12,9 @@ from typing import Any, NoReturn
 import torch
 
 from samestep import sites
+from samestep.comm import Communicator, Message, Repeated
 from samestep.errors import SamestepError, numbered
 from samestep.lanes.lane import Request, Running
-from samestep.transport import Message, Repeated, Transport
 
 _SAME_CALLS = (
     "Every lane of a group must make the same calls in the same order. Under an autograd.grad in "
@@ -23,17 +23,19 @@ _SAME_CALLS = (
 
 
 class Rounds:
-    def __init__(self, transport: Transport, topic: str, filled: int) -> None:
+    def __init__(self, transport: Communicator, operation: str, filled: int) -> None:
         self._transport = transport
-        self._topic = topic
+        self._operation = operation
         self._filled = filled
 
     def serve(self, waiting: list[Running]) -> list[Running]:
         """One round. It returns the lanes that now have their result."""
         # Processes host consecutive lanes, so this puts every group's requests in lane order.
         mine = sorted(each.request for each in waiting if each.request)
-        note = Repeated((tuple([request[:-1] for request in mine]), None))
-        messages = self._transport.meet(self._topic, note, [request.tensor for request in mine])
+        payload = Repeated((tuple([request[:-1] for request in mine]), None))
+        messages = self._transport.all_gather(
+            self._operation, payload, [request.tensor for request in mine]
+        )
         here = {each.lane.index: each for each in waiting}
         served = []
         for requests in self._complete(messages, waiting):
@@ -50,16 +52,16 @@ class Rounds:
     def finish(self, outcome: Any, tensors: Sequence[torch.Tensor]) -> list[Message]:
         """Every process calls this when its lanes are done, and gets every process's outcome."""
         while True:
-            messages = self._transport.meet(self._topic, [(), outcome], tensors)
-            if not any(message.note[0] for message in messages):
-                return [Message(each.topic, each.note[1], each.tensors) for each in messages]
+            messages = self._transport.all_gather(self._operation, [(), outcome], tensors)
+            if not any(message.payload[0] for message in messages):
+                return [Message(each.operation, each.payload[1], each.tensors) for each in messages]
             self._complete(messages, [])
 
     def _complete(self, messages: list[Message], waiting: list[Running]) -> list[list[Request]]:
         """The requests of each collective whose members are all there. All processes agree."""
         groups: dict[tuple[int, ...], list[Request]] = {}
         for message in messages:
-            for fields, tensor in zip(message.note[0], message.tensors, strict=False):
+            for fields, tensor in zip(message.payload[0], message.tensors, strict=False):
                 groups.setdefault(tuple(fields[2]), []).append(Request(*fields, tensor))  # type: ignore[call-arg]
         complete = [each for members, each in groups.items() if len(each) == len(members)]
         for requests in groups.values():
@@ -79,7 +81,9 @@ class Rounds:
         mine = [
             [each.lane.index, each.site and f", at {sites.describe(each.site)}"] for each in waiting
         ]
-        lines = dict(pair for m in self._transport.meet(self._topic, mine) for pair in m.note)
+        lines = dict(
+            pair for m in self._transport.all_gather(self._operation, mine) for pair in m.payload
+        )
         calls = dict.fromkeys(range(self._filled), "has returned")
         for members, requests in groups.items():
             over = "" if len(members) == self._filled else f" over {numbered('lane', members)}"

@@ -17,7 +17,7 @@ from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElas
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
 
 from samestep import statuses
-from samestep.cluster.devices import usable_cores
+from samestep.comm.devices import usable_cores
 from samestep.errors import notice
 from samestep.launching.rendezvous import Rendezvous
 

@@ -10,7 +10,7 @@ from torch.distributed.elastic.rendezvous import (
     RendezvousStoreInfo,
 )
 
-from samestep.cluster.store import open_store
+from samestep.comm.store import open_store
 from samestep.errors import SamestepError
 
 LOOPBACK = "127.0.0.1"

@@ -1,0 +1,161 @@
+"""Hands a checkpoint's state to the objects as they are tracked."""
+
+import platform
+from contextlib import suppress
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from samestep.checkpoint import changes, entries, files
+from samestep.checkpoint.tracked import Tracked
+from samestep.config import Settings
+from samestep.errors import SamestepError, notice
+
+
+def conditions(settings: Settings, device: torch.device) -> dict[str, Any]:
+    """All that the bits depend on, besides the script."""
+    if device.type == "cuda":
+        kind = torch.cuda.get_device_name(device)
+    else:
+        kind = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
+    return {**asdict(settings), "torch": str(torch.__version__), "device": f"{device.type} {kind}"}
+
+
+def compare(saved: dict[str, Any], now: dict[str, Any], speak: bool) -> None:
+    if saved["seed"] != now["seed"]:
+        raise SamestepError(
+            f"The seed was {saved['seed']} and is now {now['seed']}. Change it back to resume, "
+            "or start a new run folder."
+        )
+    for name, old in saved.items():
+        if old != now.get(name, old) and speak:
+            notice(
+                f"{name} was {old} and is now {now[name]}. The samples and their order stay the "
+                "same, but the bits will differ from those of a run without this change."
+            )
+
+
+class Restorer:
+    """Holds a checkpoint until the first step after the resume."""
+
+    def __init__(
+        self, checkpoint: files.Checkpoint, tracked: Tracked, device: torch.device, speak: bool
+    ) -> None:
+        self._checkpoint = checkpoint
+        self._tracked = tracked
+        self._device = device
+        self._say = notice if speak else lambda text: None
+        self._saved: dict[str, Any] = checkpoint.state["objects"]
+        self._marks: dict[str, list[Any]] = checkpoint.state["tracked_at"]
+        self.waiting = set(self._saved)
+        self.edited_after_loop: list[str] = checkpoint.state["edited_after_loop"]
+        # Whether the script has yet to repeat the `run.save` that wrote the checkpoint.
+        self.awaits_save = bool(checkpoint.state["clock"]["point"]["saves"])
+        # The fingerprint of each object, as it was just after it was restored.
+        self._restored: dict[str, str | None] = {}
+
+    def restore_state(self, state: dict[str, Any]) -> list[str]:
+        """Puts the saved values into `run.state`, and names those that it had to replace."""
+        saved = self._checkpoint.decode(self._checkpoint.state["state"], self._device)
+        replaced = []
+        for key, value in saved.items():
+            name, held = f"run.state[{key!r}]", state.setdefault(key, value)
+            if changes.fingerprint(held, name) == changes.fingerprint(value, name):
+                continue
+            replaced.append(name)
+            # In place, since the script may hold on to what `setdefault` gave it.
+            if type(held) is type(value) is list:
+                held[:] = value
+            elif type(held) is type(value) and isinstance(held, dict):
+                held.clear()
+                held.update(value)
+            else:
+                state[key] = value
+        return replaced
+
+    def on_track(self, names: list[str], catching_up: bool) -> None:
+        """A script may track a name several times, as for an optimizer in each phase.
+
+        The saved state goes to the object that is tracked at the same point as the saved one.
+        """
+        for name in names:
+            value = self._tracked.objects[name]
+            self._restored.pop(name, None)
+            if name not in self._saved:
+                if catching_up:
+                    self._say(f"{name!r} is not in the checkpoint, so it starts as it was built.")
+            elif self._marks[name] == self._tracked.marks[name]:
+                self._restore_if_ready(name, catching_up)
+            elif not catching_up and name in self.waiting:
+                self.waiting.discard(name)
+                self._say(f"{name!r} is tracked anew, so it starts as it was built.")
+            # A scheduler sets the learning rate when it is built, which may be after `track`.
+            for other in sorted(self._restored.keys() - set(names)):
+                if self._tracked.objects[other] is getattr(value, "optimizer", None):
+                    self._restore(other)
+
+    def _restore_if_ready(self, name: str, catching_up: bool) -> None:
+        """The code between two phases may still add a head or a parameter group."""
+        if catching_up and entries.lacks_groups(self._tracked.objects[name], self._saved[name]):
+            return
+        try:
+            self._restore(name)
+        except entries.Mismatch:
+            loops = self._checkpoint.state["clock"]["loops"].values()
+            if not (catching_up and any(loop["sealed"] for loop in loops)):
+                raise
+
+    def keep_settings(self) -> None:
+        """A learning rate that is set after `track` stands, unless a scheduler is in charge."""
+        objects = self._tracked.objects
+        scheduled = [getattr(each, "optimizer", None) for each in objects.values()]
+        for name, before in self._restored.items():
+            if isinstance(objects[name], Optimizer) and objects[name] not in scheduled:
+                self._restored[name] = changes.of_object(name, self._tracked)
+                if self._restored[name] != before:
+                    self._say(f"going on with the script's changes to {name!r} since run.track.")
+
+    def put_back(self, state: dict[str, Any], context: str, expected: bool) -> None:
+        """Undoes what the script changed on its way here, where the checkpoint has it already."""
+        changed = [
+            name
+            for name, before in self._restored.items()
+            if changes.of_object(name, self._tracked) != before
+        ]
+        for name in self._tracked.objects:
+            waiting = name in self.waiting
+            if name in changed or (waiting and self._marks[name] == self._tracked.marks[name]):
+                self._restore(name)
+            elif waiting and not context.startswith(self._marks[name][0]):
+                # It was tracked in an iteration that is over. The next one may track another.
+                with suppress(entries.Mismatch):
+                    self._restore(name)
+        undone = [*map(repr, changed), *self.restore_state(state)]
+        if undone and not expected:
+            self._say(
+                f"put {', '.join(undone)} back as saved, since the code on the way to the "
+                "checkpoint's place has run twice. A change inside the batch loop would stand."
+            )
+
+    def finish(self) -> None:
+        if missing := sorted(self.waiting.difference(self._tracked.objects)):
+            raise SamestepError(
+                f"The checkpoint has {', '.join(map(repr, missing))}, which this script hasn't "
+                "tracked before its first step. Pass the same names to run.track as before, or "
+                "start a new run folder."
+            )
+        for name in sorted(self.waiting):
+            self._restore(name)
+        if self.edited_after_loop:
+            self._say(
+                f"{', '.join(map(repr, self.edited_after_loop))} changed between the end of the "
+                "loop and this checkpoint, so the bits will differ from those of one longer run."
+            )
+
+    def _restore(self, name: str) -> None:
+        entry = self._checkpoint.decode(self._saved[name], self._device)
+        entries.load(name, self._tracked.objects[name], entry, self._tracked)
+        self.waiting.discard(name)
+        self._restored[name] = changes.of_object(name, self._tracked)

@@ -1,0 +1,79 @@
+"""Values that pass between processes, outside the lanes."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from samestep import codec
+from samestep.comm import Communicator, Message
+from samestep.errors import SamestepError
+
+_REDUCTIONS: dict[str, Callable[[Any, Any], Any]] = {
+    "sum": torch.add,
+    "mean": torch.add,
+    "max": torch.maximum,
+    "min": torch.minimum,
+}
+
+
+def _meet(transport: Communicator, operation: str, value: Any) -> list[Message]:
+    encoder = codec.Encoder()
+    payload = [encoder.encode(value, "The value"), list(encoder.tensors)]
+    return transport.all_gather(operation, payload, list(encoder.tensors.values()))
+
+
+def _read(message: Message, device: torch.device) -> Any:
+    data, keys = message.payload
+    return codec.decode(data, dict(zip(keys, message.tensors, strict=True)).__getitem__, device)
+
+
+def gather(
+    transport: Communicator, device: torch.device, value: Any, operation: str = "gather"
+) -> list[Any]:
+    return [_read(message, device) for message in _meet(transport, operation, value)]
+
+
+def broadcast(
+    transport: Communicator, device: torch.device, value: Any, operation: str = "broadcast"
+) -> Any:
+    return _read(_meet(transport, operation, None if transport.rank else value)[0], device)
+
+
+def reduce(transport: Communicator, device: torch.device, value: Any, op: str) -> Any:
+    if op not in _REDUCTIONS:
+        raise SamestepError(f"op must be one of {', '.join(_REDUCTIONS)}, not {op!r}.")
+    is_tensor = isinstance(value, torch.Tensor)
+    try:
+        # NumPy, unlike torch, keeps all digits of Python's floats.
+        mine = value if is_tensor else torch.from_numpy(np.array(value))
+    except (TypeError, ValueError):
+        raise SamestepError(
+            f"run.reduce needs a number or a tensor, not {value!r:.60}. Use run.gather."
+        ) from None
+    parts = gather(
+        transport, device, mine.long() if mine.dtype is torch.bool else mine, f"reduce({op})"
+    )
+    if len({part.shape for part in parts}) > 1:
+        shapes = ", ".join(f"{list(part.shape)} on process {r}" for r, part in enumerate(parts))
+        raise SamestepError(f"run.reduce needs equal shapes and got {shapes}. Use run.gather.")
+    total = functools.reduce(_REDUCTIONS[op], parts)
+    if op == "mean":
+        total = (total if total.is_floating_point() else total.double()) / len(parts)
+    return total if is_tensor else total.tolist()
+
+
+def from_main(transport: Communicator, operation: str, compute: Callable[[], Any]) -> Any:
+    """Every process calls this. The main one computes, and all get its JSON data or its error."""
+    payload = None
+    if transport.rank == 0:
+        try:
+            payload = [compute(), None]
+        except SamestepError as error:
+            payload = [None, str(error)]
+    result, problem = transport.all_gather(operation, payload)[0].payload
+    if problem:
+        raise SamestepError(problem)
+    return result

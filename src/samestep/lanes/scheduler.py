@@ -1,0 +1,175 @@
+"""Runs a process's lanes, one at a time.
+
+Lanes run one after the other on the caller's thread until one meets a collective. That lane then
+has to wait with its stack intact, so the next gets a thread, and the turn is passed between them.
+"""
+
+import contextvars
+import functools
+import queue
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import nn
+
+from samestep.lanes import state
+from samestep.lanes.lane import Lane, Running, current
+from samestep.lanes.rounds import Rounds
+
+
+class _Unwind(BaseException):
+    """Ends a waiting lane after another has failed. `except Exception` in `fn` lets it pass."""
+
+
+class Threads:
+    """Threads that are started when first needed, and kept from step to step."""
+
+    def __init__(self) -> None:
+        self._inboxes: list[queue.SimpleQueue[Callable[[], None] | None]] = []
+
+    def start(self, number: int, job: Callable[[], None]) -> None:
+        if number == len(self._inboxes):
+            self._inboxes.append(queue.SimpleQueue())
+            name = f"samestep lane thread {number}"
+            threading.Thread(
+                target=_serve, args=[self._inboxes[-1]], name=name, daemon=True
+            ).start()
+        self._inboxes[number].put(job)
+
+    def close(self) -> None:
+        while self._inboxes:
+            self._inboxes.pop().put(None)
+
+
+def _serve(inbox: "queue.SimpleQueue[Callable[[], None] | None]") -> None:
+    while job := inbox.get():
+        job()
+        del job
+
+
+def _closed_gate() -> threading.Lock:
+    gate = threading.Lock()
+    gate.acquire()
+    return gate
+
+
+class Scheduler:
+    """One call's lanes. Only the thread that has the turn touches this."""
+
+    def __init__(
+        self, rounds: Rounds, threads: Threads, modules: Sequence[nn.Module], device: torch.device
+    ) -> None:
+        self._rounds = rounds
+        self._threads = threads
+        self._modules = modules
+        self._device = device
+        self._new: deque[Running] = deque()
+        self._waiting: list[Running] = []
+        self._ready: deque[Running] = deque()
+        self._threads_used = 0
+        self._error: BaseException | None = None
+
+    def run(self, lanes: list[Lane], filled: int, work: Callable[[Running], None]) -> None:
+        """Calls `work` for each lane, and raises the first error once all have unwound."""
+        self._work = work
+        self._several = len(lanes) > 1
+        if self._several:
+            self._modes = state.ThreadModes(self._device)
+            self._context = contextvars.copy_context()  # has NumPy's and torch.compile's settings
+            self._first_attributes = state.Attributes(self._modules)
+            self._all_done = _closed_gate()
+        self._new.extend(Running(lane, filled, self._wait) for lane in lanes)
+        try:
+            self._run_new()
+            if self._threads_used:
+                self._pass_on()
+                self._sleep_at(self._all_done)
+        except BaseException as error:  # a second Ctrl-C
+            self._error = error
+        del self._work
+        if self._error:
+            raise self._error
+
+    def _run_new(self) -> None:
+        # TorchScript rewrites a graph after a few calls, and the hosting decides how many a
+        # process has made. The rewritten one rounds differently.
+        optimizes = torch._C._get_graph_executor_optimize()
+        torch._C._set_graph_executor_optimize(False)
+        # A collective blocks its thread, and all lanes would share autograd's thread for a GPU.
+        multithreads = torch._C._is_multithreading_enabled()
+        torch._C._set_multithreading_enabled(False)
+        try:
+            while self._new and not self._error:
+                current.running = running = self._new.popleft()
+                try:
+                    self._work(running)
+                finally:
+                    current.running = None
+                    running.tokens.clear()
+        except BaseException as error:
+            self._error = self._error or error
+        finally:
+            torch._C._set_multithreading_enabled(multithreads)
+            torch._C._set_graph_executor_optimize(optimizes)
+
+    def _on_thread(self) -> None:
+        try:
+            with self._modes.applied():
+                self._run_new()
+        except BaseException as error:
+            self._error = self._error or error
+        self._pass_on()
+
+    def _pass_on(self) -> None:
+        """Gives up the turn for good."""
+        following = self._next()
+        gate = following.gate if following else self._all_done
+        assert gate is not None
+        gate.release()
+
+    def _next(self) -> Running | None:
+        """The started lane that goes on next, after as many rounds as that takes."""
+        while self._waiting and not self._ready and not self._error:
+            try:
+                self._ready.extend(self._rounds.serve(self._waiting))
+            except BaseException as error:
+                self._error = error
+            self._waiting = [each for each in self._waiting if each.request is not None]
+        if self._ready:
+            return self._ready.popleft()
+        return self._waiting.pop() if self._waiting else None
+
+    def _sleep_at(self, gate: threading.Lock) -> None:
+        try:
+            gate.acquire()
+        except BaseException as error:
+            # Ctrl-C reaches the caller's thread, which may unwind only when it has the turn.
+            self._error = self._error or error
+            gate.acquire()
+
+    def _wait(self, running: Running) -> None:
+        # Autocast reuses a weight's cast until some lane leaves its block. Whether a second use
+        # shares the first one's cast changes the gradient's rounding, so it never does here.
+        torch.clear_autocast_cache()
+        if not self._several:
+            while not self._rounds.serve([running]):
+                pass
+            return
+        assert running.request is not None
+        # The tensor may be a buffer, which the next lane overwrites before the round.
+        running.request = running.request._replace(tensor=running.request.tensor.clone())
+        running.gate = running.gate or _closed_gate()
+        self._waiting.append(running)
+        with state.set_aside(self._modules, self._device):
+            if self._new and not self._error:
+                self._first_attributes.restore()
+                self._threads_used += 1
+                job = functools.partial(self._context.copy().run, self._on_thread)
+                self._threads.start(self._threads_used - 1, job)
+            else:
+                self._pass_on()
+            self._sleep_at(running.gate)
+        if self._error:
+            raise _Unwind

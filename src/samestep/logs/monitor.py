@@ -1,0 +1,121 @@
+"""Counts the main process's steps, and now and then tells the terminal and the timeline."""
+
+import contextlib
+import math
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from time import perf_counter
+from typing import Any, NamedTuple, Protocol
+
+import torch
+
+from samestep.errors import notice
+from samestep.logs import timeline, wording
+from samestep.logs.progress import Progress, Reading
+from samestep.loop import TrainState
+
+_LOSS_KEPT = 0.98
+# A sample follows after a twentieth of the time so far, so that short runs have a curve too.
+_SAMPLE_EVERY_S = 0.25, 10.0
+
+
+class Figures(Protocol):
+    @property
+    def loss(self) -> float: ...
+    @property
+    def skipped(self) -> bool: ...
+    @property
+    def metrics(self) -> Mapping[str, Any]: ...
+
+
+class Layout(NamedTuple):
+    processes: int
+    lanes: int
+    transport: str
+    device: torch.device
+
+
+class Monitor:
+    def __init__(
+        self,
+        folder: Path,
+        train_state: TrainState,
+        layout: Layout,
+        progress: Progress | None,
+        forecast: Callable[[], int | None],
+    ) -> None:
+        # What `run.set_progress` says: the last step, and the metric to count in place of samples.
+        self.total: int | None = None
+        self.unit: str | None = None
+        self._path = folder / "timeline.jsonl"
+        self._train_state, self._layout = train_state, layout
+        self._progress, self._forecast = progress, forecast
+        self._start_step = train_state.steps
+        self._first: Reading | None = None
+        self._amount = self._loss_sum = self._loss_weight = 0.0
+        self._due = self._sample_due_s = 0.0
+        self._bar_ends_at: int | None = None
+
+    def after_call(self, result: Figures, samples: int) -> None:
+        """This is on every step's path."""
+        if not result.skipped:
+            self._loss_sum = _LOSS_KEPT * self._loss_sum + result.loss
+            self._loss_weight = _LOSS_KEPT * self._loss_weight + 1
+        self._amount += samples if self.unit is None else float(result.metrics.get(self.unit, 0))
+        if perf_counter() >= self._due or self._train_state.steps == self._bar_ends_at:
+            self._tell()
+
+    def _read(self) -> Reading:
+        loss = self._loss_sum / self._loss_weight if self._loss_weight else math.nan
+        seconds = perf_counter() - self._train_state.stopwatch.started
+        return Reading(seconds, self._train_state.steps, self._amount, loss)
+
+    def _tell(self) -> None:
+        now, progress = self._read(), self._progress
+        total = self._forecast() if self.total is None else max(self.total, now.step)
+        if self._first is None:
+            self._first = now
+            facts = {**self._layout._asdict(), "device": self._layout.device.type}
+            timeline.append(self._path, "start", step=self._start_step, **facts)
+        if now.seconds >= self._sample_due_s:
+            self._record("sample", now, total=total)
+            least, most = _SAMPLE_EVERY_S
+            self._sample_due_s = now.seconds + min(max(least, now.seconds / 20), most)
+        if progress and (now.seconds >= progress.due_s or now.step == self._bar_ends_at):
+            progress.show(self._first, now, total, self.unit or "samples")
+            self._bar_ends_at = total if progress.is_bar and total != now.step else None
+        due_s = min(self._sample_due_s, progress.due_s if progress else math.inf)
+        self._due = self._train_state.stopwatch.started + due_s
+
+    def _record(self, event: str, now: Reading, **more: Any) -> None:
+        seconds = self._train_state.stopwatch.seconds()
+        timeline.append(
+            self._path,
+            event,
+            step=now.step,
+            **more,
+            loss=now.loss if math.isfinite(now.loss) else None,
+            count=now.amount if math.isfinite(now.amount) else None,
+            unit=self.unit or "samples",
+            seconds={phase: round(spent, 6) for phase, spent in seconds.items()},
+            **timeline.memory(self._layout.device),
+        )
+
+    def close(self, stopped: bool, error: BaseException | None) -> None:
+        if self._progress:
+            self._progress.close()
+        if self._first is None:
+            return
+        now, stopwatch = self._read(), self._train_state.stopwatch
+        if error is not None and not stopped:
+            self._record("end", now, how="failed", error=type(error).__name__)
+            return  # the failure's report has the last word
+        slow = stopwatch.straggler()
+        how = "stopped" if stopped else "finished"
+        self._record("end", now, how=how, straggler=slow and slow._asdict())
+        speed = wording.rate(now.amount / now.seconds, self.unit or "samples")
+        text = wording.time_split(now.step - self._start_step, speed, stopwatch.seconds())
+        if slow:
+            text += " " + wording.blame(slow, self._layout.lanes, self._layout.processes)
+        with contextlib.suppress(OSError):  # the run is saved, whether or not anyone still reads
+            notice(text)

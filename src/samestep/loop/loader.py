@@ -1,0 +1,189 @@
+"""Loaders: passes over a dataset in global batches."""
+
+import inspect
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
+from functools import partial
+from typing import Any, NoReturn
+
+from samestep import seeds
+from samestep.data.batch import Batch, LaneAssignment
+from samestep.errors import SamestepError
+from samestep.loop import LoaderIterator, LoaderState, TrainState
+from samestep.loop import previews as callers
+from samestep.stopwatch import DATA
+
+
+class Source(ABC):
+    """Makes the batches of any pass, from any place in it."""
+
+    # What fixes the order of the samples. A resume refuses a change to these.
+    settings: dict[str, Any]
+    # Batches in a pass, if that is known.
+    length: int | None
+
+    @abstractmethod
+    def batches(
+        self, key: int, number: int, start: int
+    ) -> Generator[tuple[int, Callable[[], list[Any]], Callable[[], Any], Any], None, None]:
+        """For each batch: its size, what reads its parts and its whole, and its sample indices."""
+
+
+class Loader:
+    """What `run.loader` returns. Each `iter` is a pass, and only training moves `position`."""
+
+    def __init__(
+        self, source: Source, dataset: Any, train_state: TrainState, assignment: LaneAssignment
+    ) -> None:
+        self.dataset = dataset
+        self._source = source
+        self._train_state = train_state
+        self._assignment = assignment
+        # The same after a resume, also for a loader that is made inside a loop.
+        self._name = f"{train_state.context}loader {train_state.iterators.number(train_state.context, 'loader')}"
+
+    @property
+    def _place(self) -> LoaderState:
+        return self._train_state.iterators.place(self._name)
+
+    @property
+    def position(self) -> int:
+        """How many batches of the current pass were trained on; 0 between passes."""
+        return self._place.shown_position(self._train_state.context)
+
+    @property
+    def sampler(self) -> NoReturn:
+        raise AttributeError(
+            "A loader from run.loader has no sampler to set. Delete the call to set_epoch: each "
+            "pass that was trained on is followed by a new shuffle."
+        )
+
+    def __len__(self) -> int:
+        if self._source.length is None:
+            raise TypeError("This loader's source doesn't say how long it is.")
+        return self._source.length
+
+    def __iter__(self) -> Iterator[Batch]:
+        caller = sys._getframe(1)
+        in_generator = bool(caller.f_code.co_flags & inspect.CO_GENERATOR)
+        current = LoaderIterator(self._name, self._train_state.context, in_generator)
+        if callers.is_next_of_iter(caller):
+            # One batch is all that is wanted, so a resume must neither skip nor use up a pass.
+            current.made = self._train_state.iterators.tick()
+            current.number, current.start = self._place.upcoming(self._source.length)
+            return self._iterate(current)
+        return self._iterate(current) if self._begin(current) else self._skip()
+
+    def forever(self) -> Iterator[Batch]:
+        """Pass after pass, without end."""
+        context = self._train_state.context
+        cycle = self._train_state.iterators.number(context, f"forever of {self._name}")
+        return self._forever(LoaderIterator(self._name, context, cycle=cycle))
+
+    def _forever(self, current: LoaderIterator) -> Iterator[Batch]:
+        yield from self._iterate(current) if self._begin(current) else self._skip()
+
+    def _begin(self, current: LoaderIterator) -> bool:
+        """False for a pass that had ended when the run was saved."""
+        train_state, place, cycles = self._train_state, self._place, current.cycle is not None
+        self._check(place.settings)
+        if place.skips(current.context):
+            return False
+        current.made = train_state.iterators.tick()
+        current.follows = place.carried and place.exhausted_at == train_state.now
+        # An iterator made anew inside the lead's loop stands in for one that has run out.
+        renewed = train_state.iterators.lead(train_state.context) and not (
+            current.in_generator or cycles
+        )
+        if renewed and place.position == self._source.length:
+            current.number = place.passes
+        else:
+            place.begin(current, train_state.replaying, self._source.length)
+        return True
+
+    def _skip(self) -> Iterator[Batch]:
+        if self._train_state.catching_up:
+            self._train_state.seed_after_pass(self._name)
+        yield from ()
+
+    def _iterate(self, current: LoaderIterator) -> Iterator[Batch]:
+        exhausted = False
+        try:
+            while (yield from self._once(current)) or current.start or current.cycle is None:
+                if current.cycle is None:
+                    exhausted = True
+                    return
+                current.number, current.start = self._place.passes, 0
+            raise SamestepError(
+                "forever() found no batch in this loader. Use a dataset that isn't empty, and with "
+                "drop_last a batch_size that is no larger than it."
+            )
+        finally:
+            self._train_state.end_pass(current, exhausted)
+
+    def _once(self, current: LoaderIterator) -> Generator[Batch, None, int]:
+        """Goes through the data once, and returns how many batches that gave."""
+        index = current.start
+        with closing(self._batches(current.number, current.start, current)) as batches:
+            while True:
+                at_end = index == self._source.length and current.cycle is None
+                self._train_state.request_batch(current, index, at_end)
+                outer = self._train_state.stopwatch.switch(DATA)
+                batch = next(batches, None)
+                self._train_state.stopwatch.switch(outer)
+                if batch is None:
+                    return index - current.start
+                current.pending, index = True, index + 1
+                yield batch
+
+    def _batches(
+        self, number: int, start: int, current: LoaderIterator | None
+    ) -> Generator[Batch, None, None]:
+        key = seeds.derive(seeds.named(self._train_state.seed, self._name), number)
+        length = self._source.settings.get("dataset length")
+        extent = "" if length is None else f" with dataset length {length}"
+        pass_name = f"pass {number} of {self._name}{extent}"
+        with closing(self._source.batches(key, number, start)) as made:
+            for index, (size, parts, whole, samples) in enumerate(made, start):
+                trained = partial(self._trained, current, number, index) if current else None
+                yield Batch(
+                    size, index, pass_name, self._assignment, parts, whole, trained, samples
+                )
+
+    def _trained(self, current: LoaderIterator, number: int, index: int) -> None:
+        self._place.settings = self._source.settings
+        self._train_state.iterators.trained(current, number, index, self._train_state.context)
+
+    def state_dict(self) -> dict[str, Any]:
+        place = {**self._place.saved(), "settings": self._source.settings}
+        return {"name": self._name, "place": place}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        place = LoaderState(**state["place"])
+        if place.passes:
+            self._check(place.settings)
+            # The name seeds the order, and would shift if the script gained an earlier loader.
+            self._name = state["name"]
+            # An iterator that was made before `track` holds on to the place that the clock has.
+            if self._place.saved() != place.saved():
+                self._train_state.iterators.places[self._name] = place
+
+    def _check(self, saved: dict[str, Any]) -> None:
+        now = self._source.settings
+        changes = [
+            f"{name} was {old!r} and is now {now.get(name)!r}"
+            for name, old in saved.items()
+            if old != now.get(name)
+        ]
+        if changes:
+            raise SamestepError(
+                f"This loader doesn't match the saved one: {'; '.join(changes)}. Set it back to "
+                "resume, or start a new run folder."
+            )
+
+
+def evaluation_pass(loader: Loader) -> Generator[Batch, None, None]:
+    """A whole pass that is no request, and leaves the loader's place as it is."""
+    return loader._batches(loader._place.passes, 0, None)
