@@ -70,5 +70,9 @@ def test_a_script_ends_as_under_the_release(sides, name, side):
     assert losses(found) == pytest.approx(losses(released), abs=tolerance)
 
 
+def test_a_resume_from_the_release_says_that_rounding_has_changed(sides):
+    assert sides[3].count("rounds differently") == sides[3].count("resuming from") > 0
+
+
 if __name__ == "__main__":
     one_side(Path(sys.argv[1]), sys.argv[1])

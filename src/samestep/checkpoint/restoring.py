@@ -13,6 +13,9 @@ from samestep.checkpoint.tracked import Tracked
 from samestep.config import Settings
 from samestep.errors import SamestepError, notice
 
+# It rises with each release that changes the bits of some script. docs/compatibility.md says which.
+_ROUNDING = 2
+
 
 def conditions(settings: Settings, device: torch.device) -> dict[str, Any]:
     """All that the bits depend on, besides the script."""
@@ -20,7 +23,8 @@ def conditions(settings: Settings, device: torch.device) -> dict[str, Any]:
         kind = torch.cuda.get_device_name(device)
     else:
         kind = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
-    return {**asdict(settings), "torch": str(torch.__version__), "device": f"{device.type} {kind}"}
+    versions = {"torch": str(torch.__version__), "rounding": _ROUNDING}
+    return {**asdict(settings), **versions, "device": f"{device.type} {kind}"}
 
 
 def compare(saved: dict[str, Any], now: dict[str, Any], speak: bool) -> None:
@@ -29,8 +33,13 @@ def compare(saved: dict[str, Any], now: dict[str, Any], speak: bool) -> None:
             f"The seed was {saved['seed']} and is now {now['seed']}. Change it back to resume, "
             "or start a new run folder."
         )
+    if saved.get("rounding", 1) != now["rounding"] and speak:
+        notice(
+            "the checkpoint is from a release of samestep that rounds differently in some cases. "
+            "The samples and their order stay the same, but the bits may differ from that release's."
+        )
     for name, old in saved.items():
-        if old != now.get(name, old) and speak:
+        if old != now.get(name, old) and name != "rounding" and speak:
             notice(
                 f"{name} was {old} and is now {now[name]}. The samples and their order stay the "
                 "same, but the bits will differ from those of a run without this change."

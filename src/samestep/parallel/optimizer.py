@@ -84,7 +84,7 @@ class Updater:
         in_pieces = in_pieces and not optimizer._optimizer_step_post_hooks
         in_pieces = in_pieces and (shards_of(optimizer) is not None or can_cut(optimizer.state))
         gradients = [] if in_pieces else total.assemble()
-        norm = scale * total.norm(None if in_pieces else gradients)
+        norm = scale * total.norm(gradients if total.has_sparse else None)
         if not math.isfinite(norm):
             return norm
         if clip is not None:

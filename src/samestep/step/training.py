@@ -128,7 +128,7 @@ class Trainer:
             summed = self.summer.sum(task, edited=False)
             scale = summed.scale
             gradients = total.assemble() if scale else []
-            norm = scale * total.norm(gradients) if scale else 0.0
+            norm = scale * total.norm(gradients if total.has_sparse else None) if scale else 0.0
             for parameter, gradient in zip(parameters, gradients, strict=False):
                 if gradient is not None and math.isfinite(norm):
                     _accumulate(parameter, gradient if scale == 1 else gradient * scale)
