@@ -6,7 +6,7 @@ stall: training's pause for a save of 400 MB, and torch.save plus fsync of as mu
 resume: from `Run()` to the end of the first step, at step 100 and at step 100,000.
 restart: from a SIGKILL to the end of the next step, and from a cold start to that of the first.
 
-The first two fork their processes from a server that has imported torch (tests/processes.py).
+The first two fork their processes from a server that has imported torch, as the tests do.
 """
 
 import os
@@ -25,7 +25,7 @@ from torch import nn
 
 import samestep
 
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
+sys.path.append(str(Path(__file__).parents[1] / "tests/support"))
 from processes import results
 
 WIDTH, LAYERS = 2040, 8  # with AdamW's two moments, 400 MB

@@ -22,11 +22,10 @@ from torch import nn
 from workloads import WORKLOADS, loss
 
 import samestep
-from samestep import session
-from samestep.step import desync as drift
+from samestep.step.desync import DesyncCheck
 
 TESTS = Path(__file__).parents[1] / "tests"
-sys.path.insert(0, str(TESTS))
+sys.path.insert(0, str(TESTS / "support"))
 from processes import Job, results  # noqa: E402
 
 MISHAPS = ["exception", "kill", "call", "shape", "exit", "nan", "drift"]
@@ -34,7 +33,7 @@ PATIENCE_S = 20
 
 
 def ddp_mishap(name, folder):
-    """The same mishaps as in tests/failures/mishaps.py, in a plain DDP script."""
+    """The same mishaps as in tests/watchdog/mishaps.py, in a plain DDP script."""
     dist.init_process_group("gloo")
     model = nn.parallel.DistributedDataParallel(nn.Linear(4, 8))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
@@ -88,7 +87,7 @@ def fail(command):
 def reports(options):
     for name in MISHAPS:
         ours, output = fail(
-            ["samestep", "run", "-n", "2", str(TESTS / "failures/mishaps.py"), name]
+            ["samestep", "run", "-n", "2", str(TESTS / "watchdog/mishaps.py"), name]
         )
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = str(probe.getsockname()[1])
@@ -100,28 +99,27 @@ def reports(options):
 
 
 def alternate():
-    """Workload A in short passes, with the watchers and the drift check on and off in turn."""
-    watches = []
-    start = session.Watch
-    session.Watch = lambda *arguments: watches.append(start(*arguments)) or watches[-1]
+    """Workload A in short passes, with the watchdog and the desync check on and off in turn."""
     run = samestep.Run(lanes=2, threads=1, timeout_s=3600)
     model, data = WORKLOADS["A"].build()
     optimizer = WORKLOADS["A"].optimizer(model.parameters())
     run.track(model=model, optimizer=optimizer)
     batches = run.loader(data, 8).forever()
-    sign, ratios = drift.Signer.sign, []
+    sign, ratios = DesyncCheck.sign, []
     for turn in range(1000):
         seconds = {}
         for watching in (True, False) if turn % 2 else (False, True):
-            drift.Signer.sign = sign if watching else lambda *_: None
-            watches[0]._watcher.send_signal(signal.SIGCONT if watching else signal.SIGSTOP)
+            DesyncCheck.sign = sign if watching else lambda *_: None
+            run._session._watchdog._daemon.send_signal(
+                signal.SIGCONT if watching else signal.SIGSTOP
+            )
             run.reduce(0)
             began = time.perf_counter()
             for _ in range(10):
                 run.step(lambda part: loss(model, part), next(batches), optimizer)
             seconds[watching] = time.perf_counter() - began
         ratios.append(seconds[True] / seconds[False])
-    watches[0]._watcher.send_signal(signal.SIGCONT)
+    run._session._watchdog._daemon.send_signal(signal.SIGCONT)
     return ratios
 
 

@@ -26,7 +26,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import samestep
 
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
+sys.path.append(str(Path(__file__).parents[1] / "tests/support"))
 
 # samestep's least speed, as a share of deterministic DDP's.
 TARGET = 0.97
@@ -220,7 +220,12 @@ def show(found):
 def parse():
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--device", choices=["cuda", "cpu", "sim"], default="cuda", help="sim: tests/simulation")
+    add(
+        "--device",
+        choices=["cuda", "cpu", "sim"],
+        default="cuda",
+        help="sim: tests/support/simulation",
+    )
     add("--processes", type=int, metavar="N", help="(default: one for each device)")
     add("--small", action="store_true", help="tiny models and a few steps, to try the script")
     add("--out", type=Path, default=Path("runs/bench/gpu.json"), metavar="FILE")

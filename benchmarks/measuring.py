@@ -12,7 +12,7 @@ from forks import Team
 from memory import Peak
 from workloads import loss
 
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
+sys.path.append(str(Path(__file__).parents[1] / "tests/support"))
 import namespaces
 
 # Training must lower the loss by this share of it, and all must agree to this share of the fall.

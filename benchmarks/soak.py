@@ -3,7 +3,7 @@
     python benchmarks/soak.py --kills 100
 
 The processes are real, and get SIGKILL. To stay under three minutes they are forked from a server
-that has imported torch (tests/processes.py), so "start-up" begins at `samestep.Run()`.
+that has imported torch (tests/support/processes.py), so "start-up" begins at `samestep.Run()`.
 """
 
 import argparse
@@ -20,7 +20,7 @@ from torch import nn
 
 import samestep
 
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
+sys.path.append(str(Path(__file__).parents[1] / "tests/support"))
 from processes import Job, results
 
 BATCHES = 5

@@ -1,6 +1,7 @@
 """Data-parallel PyTorch training with the same bits on any number of processes."""
 
 import importlib
+import os
 import sys
 from typing import TYPE_CHECKING, Any
 
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
     from samestep.loop.loader import Loader
     from samestep.metrics import Cat, Max, Mean, Min, Sum
     from samestep.run import Run
-    from samestep.step.training import Result
+    from samestep.step.result import Result
 
 __all__ = [
     "Batch",
@@ -52,7 +53,7 @@ _HOMES = {
     "data.batch": ["Batch"],
     "loop.loader": ["Loader"],
     "digests": ["digest"],
-    "step.training": ["Result"],
+    "step.result": ["Result"],
     "errors": ["SamestepError"],
     "lanes.collectives": ["all_gather", "all_reduce", "all_to_all", "broadcast", "reduce_scatter"],
     "lanes.lane": ["lane"],
@@ -78,6 +79,8 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module("importlib.metadata").version("samestep")
     if name == "nn":
         return importlib.import_module("samestep.nn")
+    if name == "Run" and os.environ.get("SAMESTEP_CHECK"):
+        return importlib.import_module("samestep.check.observer").ObservedRun
     for home, names in _HOMES.items():
         if name in names:
             if home != "errors":

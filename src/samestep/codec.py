@@ -13,9 +13,27 @@ from typing import Any
 import numpy as np
 import torch
 
-from samestep.checkpoint.tensors import DTYPES
+from samestep import _torch
 from samestep.errors import SamestepError
 
+# The dtypes that can be stored, with their names in a safetensors file.
+DTYPES = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e5m2: "F8_E5M2",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.int16: "I16",
+    torch.int8: "I8",
+    torch.uint64: "U64",
+    torch.uint32: "U32",
+    torch.uint16: "U16",
+    torch.uint8: "U8",
+    torch.bool: "BOOL",
+}
 _SEQUENCES: dict[str, Any] = {c.__name__: c for c in (tuple, set, frozenset, torch.Size)}
 _MAPPINGS: dict[str, Any] = {c.__name__: c for c in (dict, OrderedDict, Counter, defaultdict)}
 _FACTORIES: dict[str, Any] = {c.__name__: c for c in (int, float, list, dict, set)}
@@ -71,15 +89,14 @@ class Encoder:
             if factory not in _FACTORIES.values():
                 raise _unstorable(path, "a defaultdict with a factory of its own")
             fields["factory"] = factory.__name__
-        # A module's state dict carries its layers' versions in this attribute.
-        if hasattr(value, "_metadata"):
-            fields["metadata"] = self.encode(dict(value._metadata), path)
+        if (versions := getattr(value, _torch.STATE_DICT_METADATA, None)) is not None:
+            fields["metadata"] = self.encode(dict(versions), path)
         return fields
 
     def _tensor(self, tensor: torch.Tensor, path: str) -> dict[str, Any]:
         if tensor.is_sparse:
             # Coalescing would add up repeated entries, and so change how later sums round.
-            parts = [tensor._indices(), tensor._values(), [*tensor.shape], tensor.is_coalesced()]
+            parts = [*_torch.uncoalesced(tensor), [*tensor.shape], tensor.is_coalesced()]
             return {"$": "sparse tensor", "items": self.encode(parts, path)}
         if tensor.is_complex():
             real = torch.view_as_real(tensor.resolve_conj())
@@ -94,7 +111,7 @@ class Encoder:
                 key += "'"
             self.tensors[key], self._keys[identity] = tensor, key
         fields: dict[str, Any] = {"$": "tensor", "key": key}
-        if tensor.is_cuda:
+        if not (tensor.is_cpu or tensor.is_meta):
             fields["gpu"] = True
         if not tensor.is_contiguous():
             # Kernels round by the order in memory, and fused ones need it to match the weights'.
@@ -144,7 +161,7 @@ def _mapping(fields: dict[str, Any]) -> Any:
     if "factory" in fields:
         mapping.default_factory = _FACTORIES[fields["factory"]]
     if "metadata" in fields:
-        mapping._metadata = OrderedDict(fields["metadata"])
+        setattr(mapping, _torch.STATE_DICT_METADATA, OrderedDict(fields["metadata"]))
     return mapping
 
 

@@ -1,12 +1,14 @@
-"""The settings that the bits depend on, and where each comes from."""
+"""`Run`'s arguments, and the settings that the bits depend on."""
 
 import os
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from samestep.comm import Communicator
+from samestep.comm.communicator import Communicator
+from samestep.comm.connect import TRANSPORTS
 from samestep.comm.devices import usable_cores
 from samestep.comm.placement import number
 from samestep.errors import SamestepError, notice, require_count
@@ -20,63 +22,93 @@ class Settings:
 
 
 @dataclass(frozen=True)
-class Asked:
-    """The script's arguments to `Run`."""
+class Options:
+    """As the script gave them. `Run` says what each means."""
 
+    folder: Path | None
     seed: int
     lanes: int | None
     threads: int | str | None
-    default_lanes: int | None
     save_every: int | None
-    has_folder: bool
+    keep: int | str
+    best: tuple[str, str] | None
+    resume: Path | None
+    default_lanes: int | None
+    device: str
+    transport: str
+    precision: str
+    skip_nonfinite: bool
+    timeout_s: float
+    deterministic: bool
+    progress: bool
+    log_every: int | None
+    tensorboard: bool
 
-    def check(self) -> None:
+    def __post_init__(self) -> None:
         require_count("seed", self.seed, minimum=0)
         for name in ("lanes", "default_lanes", "save_every"):
             if getattr(self, name) is not None:
                 require_count(name, getattr(self, name))
         if self.threads not in (None, "auto"):
             require_count("threads, if not 'auto',", self.threads)
+        if self.keep != "all":
+            require_count("keep, if not 'all',", self.keep)
+        if self.log_every is not None:
+            require_count("log_every, if not None,", self.log_every)
+        if not self.timeout_s > 0:
+            raise SamestepError(f"timeout_s must be above 0, not {self.timeout_s}.")
+        if self.transport not in TRANSPORTS:
+            raise SamestepError(
+                f"transport must be one of {', '.join(TRANSPORTS)}, not {self.transport!r}."
+            )
+        if not self.folder and (self.save_every or self.resume or self.best):
+            raise SamestepError(
+                "save_every, best and resume need a folder, as in samestep.Run('runs/name', ...)."
+            )
+        if not self.folder and self.tensorboard:
+            raise SamestepError("tensorboard needs a folder, as in samestep.Run('runs/name', ...).")
 
-    def require_same(self, transport: Communicator) -> None:
+    def require_same(self, comm: Communicator) -> None:
         """Every process calls this."""
-        mine = {name: str(value) for name, value in asdict(self).items()}
+        names = "seed", "lanes", "threads", "default_lanes", "save_every", "skip_nonfinite"
+        mine = {name: str(getattr(self, name)) for name in names}
+        mine["has_folder"] = str(self.folder is not None)
         mine["--lanes"] = os.environ.get("SAMESTEP_LANES", "not given")
-        notes = [message.payload for message in transport.all_gather("Run()", mine)]
-        for name, first in notes[0].items():
-            for rank, payload in enumerate(notes):
-                if payload[name] != first:
+        everyone = comm.payloads("Run()", mine)
+        for name, first in everyone[0].items():
+            for rank, theirs in enumerate(everyone):
+                if theirs[name] != first:
                     raise SamestepError(
-                        f"The processes differ in {name}: {first} on process 0 and {payload[name]} "
+                        f"The processes differ in {name}: {first} on process 0 and {theirs[name]} "
                         f"on process {rank}. Give Run the same arguments everywhere; each lane "
                         "gets random numbers of its own by itself."
                     )
 
 
-def settle(asked: Asked, saved: dict[str, Any], transport: Communicator) -> Settings:
+def settle(options: Options, saved: dict[str, Any], comm: Communicator) -> Settings:
     """Every process calls this. `saved` has the checkpoint's settings, if there is one."""
     flag = number(os.environ, "SAMESTEP_LANES", 0)
-    if flag and asked.lanes and flag != asked.lanes and transport.rank == 0:
-        notice(f"the script sets lanes={asked.lanes}, so --lanes {flag} has no effect.")
-    lanes = asked.lanes or flag or saved.get("lanes") or asked.default_lanes
-    if lanes is None and transport.size > 1:
+    if flag and options.lanes and flag != options.lanes and comm.rank == 0:
+        notice(f"the script sets lanes={options.lanes}, so --lanes {flag} has no effect.")
+    lanes = options.lanes or flag or saved.get("lanes") or options.default_lanes
+    if lanes is None and comm.size > 1:
         raise SamestepError(
-            f"There are {transport.size} processes, but the run has no lane count. The result "
+            f"There are {comm.size} processes, but the run has no lane count. The result "
             "depends on it, so it is never derived from the process count. Pass the most "
             "processes that you will ever use, as in samestep.Run(..., lanes=8) or "
             "`samestep run --lanes 8`."
         )
     lanes = int(lanes or 1)
-    if transport.size > lanes:
+    if comm.size > lanes:
         raise SamestepError(
-            f"There are {transport.size} processes but only {lanes} lane(s) for them. Start at "
-            f"most {lanes}, or raise lanes to {transport.size} or more, which changes the bits."
+            f"There are {comm.size} processes but only {lanes} lane(s) for them. Start at "
+            f"most {lanes}, or raise lanes to {comm.size} or more, which changes the bits."
         )
-    threads = asked.threads
+    threads = options.threads
     if threads is None or threads == "auto":
-        cores = min(message.payload for message in transport.all_gather("Run()", usable_cores()))
+        cores = min(comm.payloads("Run()", usable_cores()))
         threads = saved.get("threads") or (max(1, cores // lanes) if threads else 1)
-    return Settings(int(asked.seed), lanes, int(threads))
+    return Settings(int(options.seed), lanes, int(threads))
 
 
 def mention_idle_cores(settings: Settings, processes: int, device: torch.device) -> None:

@@ -12,6 +12,10 @@ class PeerError(SamestepError):
     """Another process failed or left; this one is a bystander."""
 
 
+class BackendError(PeerError):
+    """NCCL has failed, for a reason of its own or because another process has."""
+
+
 def notice(text: str) -> None:
     print(f"samestep: {text}", file=sys.stderr, flush=True)
 

@@ -3,12 +3,14 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from samestep import scalars
 from samestep.errors import SamestepError
+from samestep.scalars import Scalar
 
 
 @dataclass(frozen=True)
@@ -47,9 +49,26 @@ class Cat:
     value: Any
 
 
-# An entry is [kind, value, count]. Where `count` is None, `value` is a position in a list of
-# tensors that travels beside the entries.
-Packed = dict[str, list[Any]]
+class Entry(NamedTuple):
+    """One lane's value of one metric, as JSON data. That of a Mean is multiplied by its count.
+
+    Where `count` is None, `value` is a position in a list of tensors that travels beside it.
+    """
+
+    kind: str
+    value: Any
+    count: float | None  # type: ignore[assignment]
+
+    def read(self, name: str, tensors: Sequence[torch.Tensor]) -> "Entry":
+        if self.count is not None:
+            return self
+        if self.kind != "Mean":
+            return Entry(self.kind, tensors[self.value].to("cpu", copy=True), None)
+        value, count = tensors[self.value].tolist()
+        return Entry("Mean", value, _checked(name, count))
+
+
+Packed = dict[str, Entry]
 
 _REDUCE: dict[str, Callable[..., torch.Tensor]] = {
     "Sum": torch.sum,
@@ -63,63 +82,75 @@ _JOIN: dict[str, Callable[..., torch.Tensor]] = {
 }
 
 
-def pack(
-    values: Mapping[str, Any], samples: int, tensors: list[torch.Tensor], defer: bool = False
-) -> Packed:
-    """One lane's metrics as JSON data. It appends to `tensors`; with `defer`, also the means."""
+def pack(values: Mapping[str, Any], samples: int, tensors: list[torch.Tensor]) -> Packed:
+    """One lane's metrics. It appends to `tensors`, and reads no tensor that is on a GPU."""
     packed: Packed = {}
     for name, value in values.items():
         if not isinstance(name, str):
             raise SamestepError(f"A metric's name must be text, not {name!r}.")
         if value is not None:
-            packed[name] = _entry(name, value, samples, tensors, defer)
+            packed[name] = _entry(name, value, samples, tensors)
     return packed
 
 
-def count_of(name: str, mean: Mean) -> float:
-    count = _tensor(name, mean.count).detach() if not isinstance(mean.count, int) else mean.count
-    if isinstance(count, torch.Tensor) and count.numel() != 1:
+def _checked(name: str, count: float) -> float:
+    if not 0 <= count < math.inf:
+        raise SamestepError(f"The count of {name!r} is {count}. It must be 0 or more.")
+    return count
+
+
+def count_of(name: str, mean: Mean) -> Scalar:
+    if isinstance(mean.count, int):
+        return _checked(name, float(mean.count))
+    count = _tensor(name, mean.count)
+    if count.numel() != 1:
         raise SamestepError(
             f"The count of {name!r} has shape {tuple(count.shape)}. It must be one number, as in "
             "Mean(value, mask.sum())."
         )
-    if not 0 <= float(count) < math.inf:
-        raise SamestepError(f"The count of {name!r} is {float(count)}. It must be 0 or more.")
-    return float(count)
+    return _checked(name, float(count)) if count.is_cpu else count.double().view(())
 
 
-def _entry(
-    name: str, value: Any, samples: int, tensors: list[torch.Tensor], defer: bool
-) -> list[Any]:
-    def mean(figure: torch.Tensor, factor: float, count: float) -> list[Any]:
-        if not defer:
-            return ["Mean", float(figure) * factor, count]
-        total = figure.double() * factor
-        tensors.append(torch.stack([total, torch.full_like(total, count)]))
-        return ["Mean", len(tensors) - 1, None]
+def mean(
+    value: torch.Tensor | None, count: Scalar, tensors: list[torch.Tensor], is_sum: bool = False
+) -> Entry:
+    """The entry for a mean over `count` things, or for their sum."""
+    if value is None or (not isinstance(count, torch.Tensor) and not count):
+        return Entry("Mean", 0.0, 0.0)
+    if value.is_cpu:
+        count = float(count)
+        return Entry("Mean", float(value) * (1 if is_sum else count) if count else 0.0, count)
+    total = value.double().view(())
+    total = total if is_sum else total * scalars.on(total, count)
+    if isinstance(count, torch.Tensor):
+        total = total.masked_fill(scalars.on(total, count) == 0, 0.0)
+    tensors.append(torch.stack([total, scalars.like(total, count)]))
+    return Entry("Mean", len(tensors) - 1, None)
 
+
+def _entry(name: str, value: Any, samples: int, tensors: list[torch.Tensor]) -> Entry:
     if isinstance(value, Mean):
         count = count_of(name, value)
-        if not count:
-            return ["Mean", 0.0, 0.0]
-        return mean(_tensor(name, value.value).double().mean(), count, count)
+        if value.value is None or (isinstance(count, float) and not count):
+            return mean(None, 0, tensors)
+        return mean(_tensor(name, value.value).double().mean(), count, tensors)
     if isinstance(value, Cat):
         items = value.value
         if isinstance(items, list | tuple) and all(isinstance(i, str | int | float) for i in items):
-            return ["Cat", list(items), len(items)]
+            return Entry("Cat", list(items), len(items))
         tensors.append(torch.atleast_1d(_tensor(name, items)).clone())
-        return ["Cat", len(tensors) - 1, None]
+        return Entry("Cat", len(tensors) - 1, None)
     if isinstance(value, _Reduction):
         kind, tensor = type(value).__name__, _tensor(name, value.value)
         if kind != "Sum" and not tensor.numel():
-            return [kind, None, 0]
+            return Entry(kind, None, 0)
         wide = tensor.double() if tensor.is_floating_point() else tensor.long()
         tensors.append(_REDUCE[kind](wide, dim=() if value.dim is None else value.dim))
-        return [kind, len(tensors) - 1, None]
+        return Entry(kind, len(tensors) - 1, None)
     tensor = _tensor(name, value)
     if tensor.dim() == 0:
-        return mean(tensor, samples, samples)
-    return mean(tensor.sum(dtype=torch.float64), 1, tensor.numel())
+        return mean(tensor, samples, tensors)
+    return mean(tensor.sum(dtype=torch.float64), tensor.numel(), tensors, is_sum=True)
 
 
 def _tensor(name: str, value: Any) -> torch.Tensor:
@@ -145,31 +176,29 @@ class Tally:
     """Adds up packed metrics. Given them in the same order, it gives the same bits."""
 
     def __init__(self) -> None:
-        self._entries: dict[str, list[Any]] = {}
+        self._totals: Packed = {}
 
     def add(self, packed: Packed, tensors: Sequence[torch.Tensor]) -> None:
-        for name, (kind, value, count) in packed.items():
-            entry = self._entries.setdefault(name, [kind, [] if kind == "Cat" else None, 0])
-            if entry[0] != kind:
+        for name, entry in packed.items():
+            kind, value, count = Entry(*entry).read(name, tensors)
+            total = self._totals.setdefault(name, Entry(kind, [] if kind == "Cat" else None, 0))
+            if total.kind != kind:
                 raise SamestepError(
-                    f"The metric {name!r} is a {entry[0]} in one lane and a {kind} in another. "
+                    f"The metric {name!r} is a {total.kind} in one lane and a {kind} in another. "
                     "Return the same kind everywhere."
                 )
-            if count is None and kind == "Mean":
-                value, count = tensors[value].tolist()
-            elif count is None:
-                value = tensors[value].to("cpu", copy=True)
             if kind == "Cat":
-                entry[1].append(value)
-            elif count == 0:
-                continue
-            elif kind == "Mean":
-                entry[1:] = (entry[1] or 0.0) + value, entry[2] + count
-            else:
-                entry[1] = value if entry[1] is None else _join(name, kind, entry[1], value)
+                total.value.append(value)
+            elif kind == "Mean" and count:
+                self._totals[name] = Entry(
+                    kind, (total.value or 0.0) + value, (total.count or 0) + count
+                )
+            elif count is None:
+                joined = value if total.value is None else _join(name, kind, total.value, value)
+                self._totals[name] = Entry(kind, joined, None)
 
     def result(self) -> dict[str, Any]:
-        return {name: _finish(name, *entry) for name, entry in self._entries.items()}
+        return {name: _finish(name, *total) for name, total in self._totals.items()}
 
 
 def _join(name: str, kind: str, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
@@ -181,7 +210,7 @@ def _join(name: str, kind: str, left: torch.Tensor, right: torch.Tensor) -> torc
     return _JOIN[kind](left, right)
 
 
-def _finish(name: str, kind: str, value: Any, count: float) -> Any:
+def _finish(name: str, kind: str, value: Any, count: float | None) -> Any:
     if value is None:
         return math.nan
     if kind == "Mean":

@@ -6,8 +6,8 @@ from typing import TypeVar
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
+from samestep import _torch
 from samestep.errors import SamestepError
 from samestep.lanes.collectives import all_gather, all_reduce
 
@@ -33,7 +33,7 @@ class AllReduceReLU(nn.Module):
         return f"group={self.group}, inplace={self.inplace}"
 
 
-class SyncBatchNorm(_BatchNorm):
+class SyncBatchNorm(_torch.BatchNorm):
     """Batch norm over the samples of all lanes of `group`, for inputs of shape (N, C, ...).
 
     Its arguments and `state_dict` are those of torch's batch norm.

@@ -46,3 +46,10 @@ def merges(cover: Sequence[range]) -> list[tuple[int, int]]:
     index = {block.start: position for position, block in enumerate(cover)}
     rights = sorted(range(1, len(cover)), key=height)
     return [(index[cover[right].start - height(right)], right) for right in rights]
+
+
+def rails(hosts: Sequence[range]) -> list[Sequence[int]]:
+    """The ranks that exchange between hosts: those of one local rank, or all if hosts differ."""
+    if len({len(host) for host in hosts}) > 1:
+        return [range(hosts[-1].stop)]
+    return list(zip(*hosts, strict=True))

@@ -1,4 +1,4 @@
-"""`Run`, the front of the library. The work is done in `engine`."""
+"""`Run`, the front of the library. `session` builds the parts behind it."""
 
 import builtins
 import os
@@ -11,19 +11,17 @@ from typing import Any
 from torch.optim import Optimizer
 
 from samestep.comm import values
-from samestep.config import Asked
-from samestep.data.batch import Batch
+from samestep.config import Options
+from samestep.data.batch import Batch, split
 from samestep.ending import Ending
 from samestep.errors import SamestepError
 from samestep.lanes.lane import require_outside
-from samestep.logs import pictures
-from samestep.logs import rows as journal
-from samestep.logs.output import Wanted
+from samestep.logs import pictures, rows
 from samestep.loop.loader import Loader
-from samestep.session import Options, Session
+from samestep.session import Session
 from samestep.step import evaluation
 from samestep.step.carry import Carry
-from samestep.step.training import Result
+from samestep.step.result import Result
 
 
 class Run:
@@ -47,7 +45,8 @@ class Run:
         precision: "bf16" or "fp16" runs `fn` under autocast; "fp16" also scales the loss.
         skip_nonfinite: Leave out a step whose loss or gradient is NaN or infinite, and don't raise.
             `state["skipped_steps"]` counts them.
-        timeout_s: How long a process may be frozen, cut off or yet to join. A slow one is no error.
+        timeout_s: How long a process may be frozen, stuck, cut off or yet to join.
+            A slow one is no error.
         progress: With a folder, show a bar on a terminal, and a line every 5 s anywhere else.
         log_every: Steps between the rows of `loss/mean` in metrics.jsonl, or None for no such rows.
         tensorboard: Also write what is logged as TensorBoard's event files, in `dir`/tensorboard.
@@ -81,25 +80,31 @@ class Run:
             transport = os.environ.get("SAMESTEP_TRANSPORT") or transport
         options = Options(
             folder=folder,
-            resume=start,
+            seed=seed,
+            lanes=lanes,
+            threads=threads,
+            save_every=save_every,
             keep=keep,
             best=best,
+            resume=start,
+            default_lanes=default_lanes,
             device=device,
             transport=transport,
             precision=precision,
             skip_nonfinite=skip_nonfinite,
             timeout_s=timeout_s,
             deterministic=deterministic,
-            output=Wanted(progress, log_every, tensorboard),
+            progress=progress,
+            log_every=log_every,
+            tensorboard=tensorboard,
         )
-        asked = Asked(seed, lanes, threads, default_lanes, save_every, folder is not None)
-        self._session = session = Session(asked, options)
-        self.rank, self.world_size = session.transport.rank, session.transport.size
-        self.dir = session.folder
+        self._session = session = Session(options)
+        self.rank, self.world_size = session.comm.rank, session.comm.size
+        self.dir = folder
         self.is_main = self.rank == 0
-        self.device, self.devices = session.assignment.device, session.devices
+        self.device, self.devices = session.comm.device, session.devices
         self.lanes, self.threads = session.settings.lanes, session.settings.threads
-        self.transport = session.transport.name
+        self.transport = session.comm.transport
         self._ending = Ending(session.close)
 
     @property
@@ -110,7 +115,7 @@ class Run:
     @property
     def state(self) -> dict[str, Any]:
         """The loop's own values, saved with the run. Give them a first value with `setdefault`."""
-        return self._session.trainer.state
+        return self._session.state
 
     def _open(self, call: str) -> Session:
         require_outside(f"run.{call}")
@@ -136,7 +141,8 @@ class Run:
 
     def split(self, batch: Any) -> Batch:
         """Cuts into lanes a batch that every process holds: any nest of tensors, by rows."""
-        return self._open("split").split(batch)
+        self._open("split").train_state.request_split()
+        return split(batch, self._session.assignment)
 
     def track(self, **objects: Any) -> None:
         """Keeps these equal across processes, saves them, and restores them from a checkpoint."""
@@ -151,11 +157,13 @@ class Run:
         clip: float | None = None,
     ) -> Result:
         """Calls `fn` on each lane's part and updates the weights once, after clipping to `clip`."""
-        return self._open("step").trainer.step(fn, batch, optimizer, clip)
+        session = self._open("step")
+        return session.record(session.stepper.step(fn, batch, optimizer, clip), batch)
 
     def backward(self, fn: Callable[[Any], Any], batch: Batch) -> Result:
         """Adds the whole batch's gradient to `.grad` of the tracked models."""
-        return self._open("backward").trainer.backward(fn, batch)
+        session = self._open("backward")
+        return session.record(session.stepper.backward(fn, batch), batch)
 
     def evaluate(self, fn: evaluation.Score, loader: Iterable[Batch]) -> dict[str, Any]:
         """The metrics that `fn` returns, over the whole set, in eval mode and without gradients."""
@@ -174,7 +182,7 @@ class Run:
         if self.is_main:
             row = self._session.output.log(values)
             if show:
-                self.print(journal.line(row))
+                self.print(rows.line(row))
 
     def log_image(self, name: str, image: Any) -> Path | None:
         """Logs [H, W], [C, H, W] or a batch of those as a grid: bytes, or floats from 0 to 1.
@@ -212,25 +220,25 @@ class Run:
     @contextmanager
     def main_first(self) -> Iterator[None]:
         """The main process runs the block, and then the others do: for a download or a cache."""
-        transport = self._open("main_first").transport
-        transport.all_gather("main_first")
+        comm = self._open("main_first").comm
+        comm.all_gather("main_first")
         if not self.is_main:
-            transport.all_gather("the end of main_first")
+            comm.all_gather("the end of main_first")
         yield
         if self.is_main:
-            transport.all_gather("the end of main_first")
+            comm.all_gather("the end of main_first")
 
     def gather(self, value: Any) -> list[Any]:
         """Every process's `value`, in order of rank. It takes what a checkpoint can store."""
-        return values.gather(self._open("gather").transport, self.device, value)
+        return values.gather(self._open("gather").comm, value)
 
     def broadcast(self, value: Any) -> Any:
         """The main process's `value`."""
-        return values.broadcast(self._open("broadcast").transport, self.device, value)
+        return values.broadcast(self._open("broadcast").comm, value)
 
     def reduce(self, value: Any, op: str = "sum") -> Any:
         """The sum, mean, max or min of every process's number or tensor."""
-        return values.reduce(self._open("reduce").transport, self.device, value, op)
+        return values.reduce(self._open("reduce").comm, value, op)
 
     def __enter__(self) -> "Run":
         return self

@@ -32,9 +32,10 @@ def seed_all(key: int, device: torch.device = CPU) -> None:
     """Seeds torch, NumPy and `random`."""
     # torch.manual_seed visits every backend, which costs more than a small model's update.
     torch.default_generator.manual_seed(key)
-    if device is not CPU and device.type == "cuda":
+    if device is not CPU and device.type != "cpu":
         # A model may span several GPUs, whose numbers on this host must not affect their draws.
-        for offset, generator in enumerate(torch.cuda.default_generators[device.index :]):
+        generators = torch.get_device_module(device).default_generators
+        for offset, generator in enumerate(generators[device.index :]):
             generator.manual_seed(derive(key, offset))
     # torch's CPU generator and NumPy's are the same twister, and each takes 32 bits. They get
     # different halves of the key, or they would draw the same numbers.
@@ -48,7 +49,8 @@ class RandomState:
     def __init__(self, device: torch.device = CPU) -> None:
         self._device = device
         self._torch = torch.get_rng_state()
-        self._cuda = torch.cuda.get_rng_state(device) if device.type == "cuda" else None
+        self._module = None if device.type == "cpu" else torch.get_device_module(device)
+        self._on_device = self._module.get_rng_state(device) if self._module else self._torch
         self._numpy = np.random.get_state(legacy=False)
         words = self._numpy["state"]
         if "key" in words:
@@ -58,10 +60,22 @@ class RandomState:
 
     def restore(self) -> None:
         torch.set_rng_state(self._torch)
-        if self._cuda is not None:
-            torch.cuda.set_rng_state(self._cuda, self._device)
+        if self._module:
+            self._module.set_rng_state(self._on_device, self._device)
         np.random.set_state(self._numpy)
         random.setstate(self._python)
+
+    def is_like(self, other: "RandomState") -> bool:
+        pairs = (self._torch, other._torch), (self._on_device, other._on_device)
+        same_words = repr((self._numpy, self._python)) == repr((other._numpy, other._python))
+        return same_words and all(torch.equal(*pair) for pair in pairs)
+
+
+def has_drawn(key: int, device: torch.device) -> bool:
+    """Whether any generator has moved since it was seeded with `key`. It seeds them anew."""
+    now = RandomState(device)
+    seed_all(key, device)
+    return not now.is_like(RandomState(device))
 
 
 @contextmanager

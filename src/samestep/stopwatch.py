@@ -58,11 +58,11 @@ class Stopwatch:
         return dict(self._seconds)
 
     def busy_us(self) -> int:
-        """Since the last call's meeting. Hosts share no clock, but all left that one together."""
+        """Since the last call's all-gather. Hosts share no clock, but all left that together."""
         return int((perf_counter() - self._met) * 1e6)
 
     def met(self, busy_us: list[int]) -> None:
-        """Takes each process's `busy_us` at the meeting that ends a call."""
+        """Takes each process's `busy_us` at the all-gather that ends a call."""
         self._met = perf_counter()
         if len(busy_us) > 1:
             second, longest = sorted(busy_us)[-2:]

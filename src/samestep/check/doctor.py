@@ -12,14 +12,15 @@ from samestep.comm import placement
 from samestep.comm.devices import usable_cores
 from samestep.run import Run
 
-_LARGE_BYTES = 8 << 20
+_GRADIENT_BYTES = 32 << 20
 
 
 def examine(device: str, transport: str) -> None:
     """Every process calls this."""
     place = placement.detect()
     with Run(lanes=place.size, threads=1, device=device, transport=transport) as run:
-        name = torch.cuda.get_device_name(run.device) if run.device.type == "cuda" else ""
+        device_module = torch.get_device_module(run.device)
+        name = "" if run.device.type == "cpu" else device_module.get_device_name(run.device)
         mine = (
             f"host {socket.gethostname()}, device {run.device} {name}".rstrip()
             + f", {run.threads} thread of {usable_cores()} cores, Python "
@@ -32,10 +33,24 @@ def examine(device: str, transport: str) -> None:
         if run.world_size == 1:
             run.print("There is no link to measure. Use `samestep doctor -n 2`.")
             return
-        large = torch.zeros(_LARGE_BYTES if run.is_main else 0, dtype=torch.uint8)
-        run.print(f"latency: {_seconds(lambda: run.gather(0), 200) * 1e6:,.0f} µs for all to meet")
-        rate = _LARGE_BYTES / _seconds(lambda: run.broadcast(large), 9) / 1e6
-        run.print(f"bandwidth: {rate:,.0f} MB/s from process 0 to each of the others")
+        links = run._session.comm.links
+        if links and run.transport != "shared":
+            run.print(f"backend: {links.transfers.backend}")
+        latency_us = _seconds(lambda: run.gather(0), 200) * 1e6
+        run.print(f"latency: {latency_us:,.0f} µs for an all-gather between the hosts' CPUs")
+        rate = _GRADIENT_BYTES / _seconds(_summing(run), 7) / 1e6
+        run.print(f"bandwidth: {rate:,.0f} MB/s of gradient summed and shared, as in training")
+
+
+def _summing(run: Run) -> Callable[[], None]:
+    weights = torch.nn.Parameter(torch.zeros(_GRADIENT_BYTES // 4, device=run.device))
+    run.track(weights=weights)
+
+    def backward() -> None:
+        run.backward(lambda _: weights.sum(), run.split(torch.zeros(run.lanes))).item()
+        weights.grad = None
+
+    return backward
 
 
 def _seconds(action: Callable[[], object], repeats: int) -> float:

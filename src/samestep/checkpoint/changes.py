@@ -6,22 +6,24 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from samestep.checkpoint import entries, snapshot
-from samestep.checkpoint.tensors import word_sum
 from samestep.checkpoint.tracked import Tracked
 from samestep.codec import Encoder
+from samestep.digests import word_sums
 from samestep.errors import SamestepError
 from samestep.loop.loader import Loader
+from samestep.seeds import CPU
 
 
 def fingerprint(value: Any, name: str) -> str:
     """A text that changes when `value` does."""
     encoder = Encoder()
     text = json.dumps(encoder.encode(value, name))
-    return text + repr([(each.shape, word_sum(each)) for each in encoder.tensors.values()])
+    tensors = list(encoder.tensors.values())
+    return text + repr([[each.shape for each in tensors], word_sums(tensors, CPU).tolist()])
 
 
 def of_object(name: str, tracked: Tracked) -> str | None:
-    """None for what one process can't look at alone, and for a loader, which the clock follows."""
+    """None for what one process can't look at alone, and for a loader, which has its place."""
     value = tracked.objects[name]
     if isinstance(value, Loader) or snapshot.is_sharded(value) or hasattr(value, "gather_state"):
         return None

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from samestep.checkpoint import files, folder
 from samestep.checkpoint.lock import Lock
-from samestep.comm import Communicator
+from samestep.comm.communicator import Communicator
 from samestep.comm.values import from_main
 from samestep.errors import SamestepError
 
@@ -21,7 +21,7 @@ class RunDirectory:
     # The checkpoint here that `resume` names. It is kept, so that the same command works again.
     named: str | None = None
 
-    def open(self, resume: Path | None, transport: Communicator) -> None:
+    def open(self, resume: Path | None, comm: Communicator) -> None:
         """Every process calls this."""
 
         def choose() -> list[str | None]:
@@ -32,13 +32,13 @@ class RunDirectory:
 
         if resume and is_in(resume, self.path):
             self.named = resume.resolve().name
-        start, self.origin = from_main(transport, "Run()", choose)
+        start, self.origin = from_main(comm, "Run()", choose)
         if start:
             try:
                 self.checkpoint = files.Checkpoint(Path(start))
             except OSError as error:
                 raise SamestepError(
-                    f"Process {transport.rank} can't read {start} ({error.strerror}). To resume, "
+                    f"Process {comm.rank} can't read {start} ({error.strerror}). To resume, "
                     "every host must see the run's folder under the same path."
                 ) from None
             self.origin = self.origin or self.checkpoint.state["origin"]

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from samestep import _torch
 from samestep.checkpoint.tracked import Tracked
 from samestep.errors import SamestepError
 
@@ -24,10 +25,10 @@ def capture(value: Any, tracked: Tracked) -> dict[str, Any]:
             "frozen": [name for name, each in parameters.items() if not each.requires_grad],
             "gradients": {k: p.grad for k, p in parameters.items() if p.grad is not None},
             "buffers": {
-                f"{prefix}.{name}".lstrip("."): module._buffers[name]
+                f"{prefix}.{name}".lstrip("."): _torch.buffers_of(module)[name]
                 for prefix, module in value.named_modules()
-                for name in sorted(module._non_persistent_buffers_set)
-                if module._buffers.get(name) is not None
+                for name in sorted(_torch.unsaved_buffers_of(module))
+                if _torch.buffers_of(module).get(name) is not None
             },
         }
     elif isinstance(value, Optimizer):
@@ -91,12 +92,15 @@ def _load_module(name: str, model: nn.Module, state: dict[str, Any], extra: dict
             gradient = torch.empty_like(parameter).copy_(gradient)
         parameter.grad = gradient
     for prefix, module in model.named_modules():
-        for key in module._non_persistent_buffers_set:
-            saved, held = extra["buffers"].get(f"{prefix}.{key}".lstrip(".")), module._buffers[key]
+        for key in _torch.unsaved_buffers_of(module):
+            saved, held = (
+                extra["buffers"].get(f"{prefix}.{key}".lstrip(".")),
+                _torch.buffers_of(module)[key],
+            )
             if saved is not None and held is not None:
                 held.data = saved.to(held.device)
             elif saved is not None:
-                module._buffers[key] = saved
+                _torch.buffers_of(module)[key] = saved
 
 
 def _match_optimizer(

@@ -1,7 +1,7 @@
 """Looks after a run's folder: resumes from it, decides when to save, and stops on a signal."""
 
 import signal
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from pathlib import Path
@@ -18,58 +18,57 @@ from samestep.checkpoint.tensors import Image
 from samestep.checkpoint.tracked import Tracked
 from samestep.checkpoint.writer import Writer
 from samestep.codec import Encoder
+from samestep.config import Options
 from samestep.errors import notice
 from samestep.logs.rows import MetricsLogger
 from samestep.logs.window import LossWindow
-from samestep.loop import Listener, Point, TrainState
-from samestep.step.calls import Caller
-from samestep.stopwatch import SAVING
+from samestep.loop.point import Observer, Point
+from samestep.loop.state import TrainState
+from samestep.stopwatch import SAVING, Stopwatch
 
 
 @dataclass(frozen=True)
 class Policy:
-    save_every: int | None
-    keep: int | None
+    options: Options
     best: Best
     window: LossWindow
+    # All that the bits depend on, besides the script.
     conditions: dict[str, Any]
 
 
-class CheckpointManager(Listener):
+class CheckpointManager(Observer):
+    """It owns the run's `train_state`. `settle` raises what the last step has yet to raise."""
+
     def __init__(
         self,
         directory: RunDirectory,
         policy: Policy,
-        train_state: TrainState,
         tracked: Tracked,
-        caller: Caller,
+        state: dict[str, Any],
+        signals: Signals,
+        stopwatch: Stopwatch,
+        settle: Callable[[], None],
     ) -> None:
         self._path, self._origin, self._named = directory.path, directory.origin, directory.named
-        self._policy, self._train_state, self._tracked, self._caller = (
-            policy,
-            train_state,
-            tracked,
-            caller,
-        )
-        self._is_main = caller.transport.rank == 0
+        self._policy, self._tracked, self._comm = policy, tracked, tracked.comm
+        self._state, self._signals, self._settle = state, signals, settle
+        self.train_state = TrainState(policy.conditions["seed"], self._comm.device, stopwatch, self)
+        self._is_main = self._comm.rank == 0
         self._image = Image() if self._is_main else None
         self._writer = Writer(directory.path)
         self._restorer: restoring.Restorer | None = None
         self._started_from: Path | None = None
         self._departures: dict[str, changes.Departure] = {}
         self._said: set[str] = set()
-        self.state: dict[str, Any] = {}
         self.stopped = False
         self._kept_bytes = 0
         if directory.checkpoint:
-            self._resume(directory.checkpoint, caller.assignment.device)
+            self._resume(directory.checkpoint, self._comm.device)
             directory.checkpoint = None
-        self.journal = MetricsLogger(directory.path / "metrics.jsonl", self._kept_bytes)
+        rows = directory.path / "metrics.jsonl"
+        self._rows = MetricsLogger(rows, self._kept_bytes, policy.options.tensorboard)
         self._note_saved()
-        self._signals = Signals(
-            lambda number: setattr(caller, "signal_here", number), self._is_main
-        )
-        train_state.listener = self
+        signals.install(speak=self._is_main)
 
     def _say(self, text: str) -> None:
         if self._is_main and text not in self._said:
@@ -77,12 +76,12 @@ class CheckpointManager(Listener):
             notice(text)
 
     def _resume(self, checkpoint: files.Checkpoint, device: torch.device) -> None:
-        saved, train_state = checkpoint.state, self._train_state
+        saved, train_state = checkpoint.state, self.train_state
         restoring.compare(saved["settings"], self._policy.conditions, self._is_main)
         train_state.load_state_dict(saved["clock"])
         self._policy.window.restore(saved)
         self._restorer = restoring.Restorer(checkpoint, self._tracked, device, self._is_main)
-        self._restorer.restore_state(self.state)
+        self._restorer.restore_state(self._state)
         if is_in(checkpoint.folder, self._path):
             self._started_from = checkpoint.folder
             self._kept_bytes = saved["metrics_bytes"]
@@ -98,26 +97,26 @@ class CheckpointManager(Listener):
             value = self._tracked.objects[name]
             if not snapshot.is_sharded(value):
                 snapshot.encode(name, value, self._tracked, Encoder())  # to refuse it now
-        Encoder().encode(self.state, "run.state")
+        Encoder().encode(self._state, "run.state")
         if self._restorer:
-            self._restorer.on_track(names, self._train_state.catching_up)
+            self._restorer.on_track(names, self.train_state.catching_up)
 
     def log(self, row: dict[str, Any]) -> None:
-        if self._train_state.replaying or (self._restorer and self._restorer.awaits_save):
-            self.journal.held.append(row)
+        if self.train_state.replaying or (self._restorer and self._restorer.awaits_save):
+            self._rows.held.append(row)
         else:
             self._take_over()
-            self.journal.write(row)
+            self._rows.write(row)
 
     def set_up(self) -> None:
         if self._restorer:
             self._restorer.keep_settings()
 
     def caught_up(self, skipped_loops: bool) -> None:
-        self.journal.held.clear()  # the file has them from the first time
+        self._rows.held.clear()  # the file has them from the first time
         self._policy.best.forget_unsaved()
         if self._restorer:
-            self._restorer.put_back(self.state, self._train_state.context, expected=skipped_loops)
+            self._restorer.put_back(self._state, self.train_state.context, expected=skipped_loops)
 
     def first_step(self) -> None:
         self._signals.training = True
@@ -132,10 +131,10 @@ class CheckpointManager(Listener):
             if self._started_from:
                 folder.set_aside_after(self._path, self._started_from)
                 self._started_from = None
-            self.journal.open()
+            self._rows.open(self.train_state.steps)
 
     def left(self, kind: str) -> None:
-        calls, size = self._train_state.calls, self.journal.size
+        calls, size = self.train_state.calls, self._rows.size
         self._departures[kind] = changes.Departure(self._tracked, calls, size)
 
     def saved_too_early(self) -> None:
@@ -157,13 +156,13 @@ class CheckpointManager(Listener):
     def save_point(self, point: Point, due: bool) -> None:
         if self._writer.error:
             self._writer.wait()
-        every, steps = self._policy.save_every, self._train_state.steps
-        if self._caller.signal_agreed:
-            self._stop(point, self._caller.signal_agreed)
+        every, steps = self._policy.options.save_every, self.train_state.steps
+        if self._signals.agreed:
+            self._stop(point, self._signals.agreed)
         elif (
             due
             or (every and steps // every > self._saved_steps // every)
-            or self._policy.best.is_due(self._train_state.calls)
+            or self._policy.best.is_due(self.train_state.calls)
         ):
             self._save(point, wait=False)
 
@@ -171,34 +170,32 @@ class CheckpointManager(Listener):
         self._save(point, wait=True)
         self.stopped = True
         self._say(
-            f"stopped by {signal.Signals(number).name} after step {self._train_state.steps}, and saved "
-            f"in {self._path}. Run the same command to go on, on any number of processes up to "
-            f"{self._caller.assignment.lanes}."
+            f"stopped by {signal.Signals(number).name} after step {self.train_state.steps}, "
+            f"and saved in {self._path}. Run the same command to go on, on any number of "
+            f"processes up to {self._policy.conditions['lanes']}."
         )
         raise SystemExit(statuses.STOPPED)
 
     def save(self) -> None:
         """`run.save`. Every process calls this."""
-        point, target = self._train_state.point_of_call(), self._train_state.target
+        point, target = self.train_state.point_of_call(), self.train_state.target
         if self._restorer and target and point.saves and point[:3] == target[:3]:
             if point.saves == target.saves:  # the call that wrote the checkpoint, once more
                 self.caught_up(skipped_loops=True)
                 self._restorer.awaits_save, self._restorer.edited_after_loop = False, []
             if point.saves <= target.saves:
                 return
-        if self._restorer and self._restorer.waiting and not self._train_state.catching_up:
+        if self._restorer and self._restorer.waiting and not self.train_state.catching_up:
             lacking = ", ".join(map(repr, sorted(self._restorer.waiting)))
             self._say(f"run.save() wrote nothing, since the checkpoint's {lacking} would be lost.")
-        departure = (
-            self._departure(point) if point.saves and not self._train_state.context else None
-        )
+        departure = self._departure(point) if point.saves and not self.train_state.context else None
         self._save(point, wait=True, edited=departure.edited() if departure else [])
         if departure:
-            departure.metrics_bytes = self.journal.size
+            departure.metrics_bytes = self._rows.size
 
     def _departure(self, point: Point) -> changes.Departure | None:
         found = self._departures.get(point.kind)
-        return found if found and found.calls == self._train_state.calls else None
+        return found if found and found.calls == self.train_state.calls else None
 
     def _save(
         self, point: Point, wait: bool, metrics_bytes: int | None = None, edited: Sequence[str] = ()
@@ -207,22 +204,23 @@ class CheckpointManager(Listener):
 
         The rows after `metrics_bytes` are those that a resumed script will log again.
         """
-        train_state = self._train_state
+        train_state = self.train_state
         on_its_way = train_state.catching_up and train_state.target != Point("none")
         if self._restorer and (self._restorer.waiting or on_its_way):
             return  # the checkpoint that is being restored has more than this one would
         with train_state.stopwatch.timing(SAVING):
             self._start_writing(point, wait, metrics_bytes, edited)
             if wait:
-                self._caller.transport.all_gather("save")
+                self._comm.all_gather("save")
 
     def _start_writing(
         self, point: Point, wait: bool, metrics_bytes: int | None, edited: Sequence[str]
     ) -> None:
-        train_state, best = self._train_state, self._policy.best
+        train_state, best = self.train_state, self._policy.best
+        self._settle()
         self._writer.wait()
-        self._tracked.require_equal("save")
-        data = snapshot.take(self._tracked, self.state, self._image)
+        self._tracked.require_equal("save", train_state.steps)
+        data = snapshot.take(self._tracked, self._state, self._image)
         self._note_saved()
         self._take_over()
         name = folder.next_name(self._path, train_state.steps) if self._is_main else ""
@@ -234,7 +232,7 @@ class CheckpointManager(Listener):
                 "clock": train_state.state_dict(point),
                 "tracked_at": dict(self._tracked.marks),
                 "edited_after_loop": list(edited),
-                "metrics_bytes": self.journal.size if metrics_bytes is None else metrics_bytes,
+                "metrics_bytes": self._rows.size if metrics_bytes is None else metrics_bytes,
                 "best": best.record,
                 "origin": self._origin,
                 **self._policy.window.saved(),
@@ -243,28 +241,28 @@ class CheckpointManager(Listener):
             self._writer.start(lambda: self._write(name, data, tensors), background=not wait)
 
     def _note_saved(self) -> None:
-        self._saved_steps, self._saved_calls = self._train_state.steps, self._train_state.calls
-        self._saved_state = changes.fingerprint(self.state, "run.state")
+        self._saved_steps, self._saved_calls = self.train_state.steps, self.train_state.calls
+        self._saved_state = changes.fingerprint(self._state, "run.state")
 
     def _write(self, name: str, data: dict[str, Any], tensors: memoryview) -> None:
-        self.journal.sync()
+        self._rows.sync()
         folder.add(self._path, name, data, tensors)
-        if self._policy.keep:
+        if (keep := self._policy.options.keep) != "all":
             spared = {self._named, data["best"] and data["best"]["name"]}
-            folder.prune(self._path, self._policy.keep, spared)
+            folder.prune(self._path, int(keep), spared)
 
     def finish(self) -> None:
         """Every process calls this when the script has ended well."""
-        train_state = self._train_state
-        if self.journal.held:
+        train_state = self.train_state
+        if self._rows.held:
             self._take_over()
         due = (
             train_state.calls != self._saved_calls
-            or changes.fingerprint(self.state, "run.state") != self._saved_state
+            or changes.fingerprint(self._state, "run.state") != self._saved_state
             or train_state.was_left
             or self._policy.best.is_due(train_state.calls)
         )
-        if self._caller.transport.all_gather("the end of the script", due)[0].payload:
+        if self._comm.payloads("the end of the script", due)[0]:
             point = train_state.point_of_end()
             if departure := self._departure(point):
                 with departure.modes():
@@ -275,10 +273,10 @@ class CheckpointManager(Listener):
             self._writer.wait()
 
     def close(self) -> None:
-        self._train_state.listener = Listener()
+        self.train_state.detach()
         self._signals.restore()
         try:
             self._writer.wait()
         finally:
-            self.journal.close()
+            self._rows.close()
             self._image = None

@@ -19,8 +19,8 @@ _ROUNDING = 2
 
 def conditions(settings: Settings, device: torch.device) -> dict[str, Any]:
     """All that the bits depend on, besides the script."""
-    if device.type == "cuda":
-        kind = torch.cuda.get_device_name(device)
+    if device.type != "cpu":
+        kind = torch.get_device_module(device).get_device_name(device)
     else:
         kind = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
     versions = {"torch": str(torch.__version__), "rounding": _ROUNDING}
@@ -36,7 +36,7 @@ def compare(saved: dict[str, Any], now: dict[str, Any], speak: bool) -> None:
     if saved.get("rounding", 1) != now["rounding"] and speak:
         notice(
             "the checkpoint is from a release of samestep that rounds differently in some cases. "
-            "The samples and their order stay the same, but the bits may differ from that release's."
+            "The samples and their order stay the same, but the bits may differ."
         )
     for name, old in saved.items():
         if old != now.get(name, old) and name != "rounding" and speak:

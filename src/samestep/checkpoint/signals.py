@@ -3,18 +3,19 @@
 import os
 import signal
 import threading
-from collections.abc import Callable
 from typing import Any
 
 
 class Signals:
-    def __init__(self, on_signal: Callable[[int], None], speak: bool) -> None:
-        self.training = False
-        self._on_signal = on_signal
-        self._speak = speak
-        self._interrupted = False
+    def __init__(self) -> None:
+        # The signal that asked this process to stop, and the one that all processes know of.
+        self.received = self.agreed = 0
+        self.training = self._interrupted = False
         self._pid = os.getpid()
         self._previous: dict[int, Any] = {}
+
+    def install(self, speak: bool) -> None:
+        self._speak = speak
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT):
                 self._previous[number] = signal.signal(number, self._handle)
@@ -32,7 +33,7 @@ class Signals:
             self._interrupted = True
             if self._speak:
                 os.write(2, b"\nsamestep: saving after this step; Ctrl-C again quits at once.\n")
-        self._on_signal(number)
+        self.received = number
 
     def restore(self) -> None:
         while self._previous:

@@ -3,14 +3,13 @@
 from typing import Any
 
 import torch
-from torch.optim import Optimizer
 
+from samestep import _torch
 from samestep.checkpoint import entries
 from samestep.checkpoint.tensors import Image
 from samestep.checkpoint.tracked import Tracked
 from samestep.codec import Encoder
-from samestep.parallel.optimizer import shards_of
-from samestep.parallel.state import Shards, WholeState
+from samestep.parallel.state import ShardedState, WholeState, sharded_state
 
 
 def take(tracked: Tracked, state: dict[str, Any], image: Image | None) -> dict[str, Any]:
@@ -19,11 +18,11 @@ def take(tracked: Tracked, state: dict[str, Any], image: Image | None) -> dict[s
     Sharded optimizer state goes straight into the image, so the whole is copied only once.
     An object whose state is spread over the processes collects it in its own `gather_state()`.
     """
-    sharded: dict[str, tuple[Shards, WholeState]] = {}
+    sharded: dict[str, tuple[ShardedState, WholeState]] = {}
     for name, value in tracked.objects.items():
         if hasattr(value, "gather_state"):
             value.gather_state()
-        if isinstance(value, Optimizer) and (shards := shards_of(value)) is not None:
+        if (shards := sharded_state(value)) is not None:
             sharded[name] = shards, shards.outline("meta")
     if image is None:
         for shards, outline in sharded.values():
@@ -46,14 +45,14 @@ def take(tracked: Tracked, state: dict[str, Any], image: Image | None) -> dict[s
         if not tensor.is_meta:
             views[key].copy_(tensor)
     # An outline's tensors have no memory, so their storage objects are what tells them apart.
-    places = {t.untyped_storage()._cdata: views[k] for k, t in encoder.tensors.items() if t.is_meta}
+    places = {_torch.storage_id(t): views[k] for k, t in encoder.tensors.items() if t.is_meta}
     for shards, outline in sharded.values():
         _fill(shards, outline, places)
     return data
 
 
 def is_sharded(value: Any) -> bool:
-    return isinstance(value, Optimizer) and shards_of(value) is not None
+    return sharded_state(value) is not None
 
 
 def encode(name: str, value: Any, tracked: Tracked, encoder: Encoder) -> dict[str, Any]:
@@ -63,12 +62,12 @@ def encode(name: str, value: Any, tracked: Tracked, encoder: Encoder) -> dict[st
     }
 
 
-def _fill(shards: Shards, outline: WholeState, places: dict[int, torch.Tensor]) -> None:
+def _fill(shards: ShardedState, outline: WholeState, places: dict[int, torch.Tensor]) -> None:
     reordered = []
     for state in outline.values():
         for key, tensor in state.items():
             if isinstance(tensor, torch.Tensor) and tensor.is_meta:
-                place = places[tensor.untyped_storage()._cdata]
+                place = places[_torch.storage_id(tensor)]
                 state[key] = place = torch.view_as_complex(place) if tensor.is_complex() else place
                 if not tensor.is_contiguous():
                     state[key] = torch.empty_like(tensor, device="cpu")

@@ -10,36 +10,9 @@ import mmap
 import struct
 from collections.abc import Mapping
 
-import numpy as np
 import torch
 
-from samestep.digests import bytes_of
-
-DTYPES = {
-    torch.float64: "F64",
-    torch.float32: "F32",
-    torch.float16: "F16",
-    torch.bfloat16: "BF16",
-    torch.float8_e4m3fn: "F8_E4M3",
-    torch.float8_e5m2: "F8_E5M2",
-    torch.int64: "I64",
-    torch.int32: "I32",
-    torch.int16: "I16",
-    torch.int8: "I8",
-    torch.uint64: "U64",
-    torch.uint32: "U32",
-    torch.uint16: "U16",
-    torch.uint8: "U8",
-    torch.bool: "BOOL",
-}
-
-
-def word_sum(tensor: torch.Tensor) -> int:
-    """The wrapping sum of a tensor's words. It shows an edit, many times as fast as a hash."""
-    data = np.frombuffer(bytes_of(tensor.to_dense()), dtype=np.uint8)
-    whole = len(data) // 8 * 8
-    tail = int.from_bytes(data[whole:].tobytes(), "little")
-    return (int(data[:whole].view(np.uint64).sum()) + tail) % (1 << 64)
+from samestep.codec import DTYPES
 
 
 class Image:

@@ -7,30 +7,26 @@ from typing import Any
 import torch
 from torch import nn
 
-from samestep.checkpoint.tensors import word_sum
+from samestep import _torch
 from samestep.codec import Encoder
-from samestep.comm import Communicator, values
-from samestep.comm.relay import broadcast
-from samestep.digests import digest
+from samestep.comm import values
+from samestep.comm.communicator import Communicator
+from samestep.digests import digest, word_sums
 from samestep.errors import SamestepError
-from samestep.loop import TrainState
 from samestep.loop.loader import Loader
-from samestep.step import compiling
 
 
 class Tracked:
-    def __init__(
-        self, transport: Communicator, train_state: TrainState, device: torch.device
-    ) -> None:
-        self._transport, self._train_state, self._device = transport, train_state, device
+    def __init__(self, comm: Communicator) -> None:
+        self.comm = comm
         # Where each name was last tracked: the context, and how often before in that context.
         self.marks: dict[str, list[Any]] = {}
         self.objects: dict[str, Any] = {}
         self._models: list[nn.Module] = []
 
-    def add(self, objects: dict[str, Any]) -> None:
+    def add(self, objects: dict[str, Any], context: str) -> None:
         """Every process calls this. Models end up with process 0's weights and buffers."""
-        compiling.use_static_shapes()
+        _torch.use_static_shapes()
         objects = {name: _trackable(name, value) for name, value in objects.items()}
         tensors = {
             f"{name}.{key}": tensor
@@ -47,30 +43,29 @@ class Tracked:
                 )
         operation = f"track({', '.join(objects)})"
         self._require_alike(operation, tensors)
-        broadcast(self._transport, operation, list(tensors.values()))
+        self.comm.broadcast(list(tensors.values()))
         for name, value in objects.items():
             if not isinstance(value, nn.Module):
                 self._equalise(operation, name, value)
-            context, count = self.marks.get(name, (None, 0))
-            self.marks[name] = [
-                self._train_state.context,
-                (count + 1) * (context == self._train_state.context),
-            ]
+            before, count = self.marks.get(name, (None, 0))
+            self.marks[name] = [context, (count + 1) * (before == context)]
         self.objects.update(objects)
         self._models = [each for each in self.objects.values() if isinstance(each, nn.Module)]
 
     def _require_alike(self, operation: str, tensors: dict[str, torch.Tensor]) -> None:
         mine = {name: f"{list(t.shape)} {str(t.dtype)[6:]}" for name, t in tensors.items()}
-        checksums = self._transport.all_gather(operation, zlib.crc32(repr(mine).encode()))
-        if len({message.payload for message in checksums}) == 1:
+        checksums = self.comm.payloads(operation, zlib.crc32(repr(mine).encode()))
+        if len(set(checksums)) == 1:
             return
-        notes = [message.payload for message in self._transport.all_gather(operation, mine)]
+        listings = self.comm.payloads(operation, mine)
         rank, other = next(
-            (r, n) for r, n in enumerate(notes) if list(n.items()) != list(notes[0].items())
+            (r, n) for r, n in enumerate(listings) if list(n.items()) != list(listings[0].items())
         )
-        name = next((key for key in notes[0] | other if notes[0].get(key) != other.get(key)), None)
+        name = next(
+            (key for key in listings[0] | other if listings[0].get(key) != other.get(key)), None
+        )
         difference = (
-            f"{name} is {notes[0].get(name, 'missing')} on process 0 and "
+            f"{name} is {listings[0].get(name, 'missing')} on process 0 and "
             f"{other.get(name, 'missing')} on process {rank}"
             if name
             else f"the tensors of processes 0 and {rank} come in different orders"
@@ -81,7 +76,7 @@ class Tracked:
         )
 
     def _equalise(self, operation: str, name: str, value: Any) -> None:
-        if self._transport.size == 1:
+        if self.comm.size == 1:
             return
         encoder = Encoder()
         try:
@@ -90,33 +85,33 @@ class Tracked:
         except SamestepError:
             # Sharded state is one whole already, and what can't be stored can't be sent.
             return
-        checksums = self._transport.all_gather(operation, zlib.crc32(text.encode()))
-        if len({message.payload for message in checksums}) == 1:
+        checksums = self.comm.payloads(operation, zlib.crc32(text.encode()))
+        if len(set(checksums)) == 1:
             return
         if isinstance(value, Loader):
-            all_settings = values.gather(self._transport, self._device, state["place"]["settings"])
+            all_settings = values.gather(self.comm, state["place"]["settings"])
             table = "".join(f"\n  process {r}: {each}" for r, each in enumerate(all_settings))
             raise SamestepError(
                 f"The processes differ in the loader {name!r}:{table}\nMake the same loaders, in "
                 "the same order, from the whole dataset on every process."
             )
-        state = values.broadcast(self._transport, self._device, state, operation)
-        if self._transport.rank:
+        state = values.broadcast(self.comm, state, operation)
+        if self.comm.rank:
             value.load_state_dict(state)
 
-    def require_equal(self, operation: str) -> None:
+    def require_equal(self, operation: str, steps: int) -> None:
         """Every process calls this. It raises if any weight differs between them."""
-        if self._transport.size == 1:
+        if self.comm.size == 1:
             return
         named = self.parameters()
-        sums = [word_sum(parameter) for parameter in named.values()]
-        notes = [message.payload for message in self._transport.all_gather(operation, sums)]
-        for rank, payload in enumerate(notes):
-            for name, ours, theirs in zip(named, notes[0], payload, strict=False):
+        mine = word_sums(list(named.values()), self.comm.device).tolist()
+        everyone = self.comm.payloads(operation, mine)
+        for rank, sums in enumerate(everyone):
+            for name, ours, theirs in zip(named, everyone[0], sums, strict=False):
                 if ours != theirs:
                     raise SamestepError(
                         f"{name} differs between processes 0 and {rank} after step "
-                        f"{self._train_state.steps}. Make any edit to the weights on every process, and "
+                        f"{steps}. Make any edit to the weights on every process, and "
                         "not under `if run.is_main`."
                     )
 
@@ -134,7 +129,7 @@ class Tracked:
         found = list(dict.fromkeys(self._models))
         seen = set(map(id, found))
         for module in found:
-            for child in module._modules.values():
+            for child in _torch.children_of(module).values():
                 if child is not None and id(child) not in seen:
                     seen.add(id(child))
                     found.append(child)
@@ -145,13 +140,8 @@ class Tracked:
         return {id(parameter): name for name, parameter in reversed(self.parameters().items())}
 
 
-def parameters_of(modules: list[nn.Module]) -> list[torch.Tensor]:
-    found = {id(p): p for module in modules for p in module._parameters.values() if p is not None}
-    return list(found.values())
-
-
 def _trackable(name: str, value: Any) -> Any:
-    value = compiling.uncompiled(value)
+    value = _torch.uncompiled(value)
     if isinstance(value, nn.Parameter):
         return nn.ParameterDict({"value": value})
     if isinstance(value, nn.parallel.DistributedDataParallel | nn.DataParallel):

@@ -1,12 +1,21 @@
-"""This process's device and cores."""
+"""This process's devices and cores."""
 
 import os
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
-from samestep.comm.placement import Placement
+from samestep import _torch
 from samestep.errors import SamestepError
 from samestep.seeds import CPU
+
+
+class Visible(NamedTuple):
+    """The devices that a process sees, by names that are the same in every process."""
+
+    names: list[str]
+    current: int = 0
 
 
 def usable_cores() -> int:
@@ -15,34 +24,64 @@ def usable_cores() -> int:
     return os.cpu_count() or 1
 
 
-def choose_devices(wanted: str, placement: Placement, gpus: int) -> list[torch.device]:
-    """The share of a process that sees `gpus` GPUs. It follows from the local rank alone."""
-    if wanted not in ("auto", "cpu", "cuda"):
+def resolve(wanted: str) -> str:
+    """The type of device that `Run(device=wanted)` means."""
+    if wanted == "auto":
+        return "cuda" if torch.cuda.device_count() else "cpu"
+    if wanted not in ("cpu", "cuda", _torch.plugged_in_device_type()):
         raise SamestepError(f"device must be 'auto', 'cpu' or 'cuda', not {wanted!r}.")
-    if wanted == "cpu" or (wanted == "auto" and not gpus):
-        return [CPU]
-    if not gpus:
-        raise SamestepError("device='cuda' was asked for, but torch sees no GPU. Use 'cpu'.")
-    # A scheduler may show each task only the GPU that is its own.
-    if gpus == 1 and placement.launcher == "srun":
-        return [torch.device("cuda", 0)]
-    if placement.local_rank >= gpus:
-        raise SamestepError(
-            f"Process {placement.rank} is number {placement.local_rank} on its host, which shows "
-            f"{gpus} GPU(s). Start at most {gpus} process(es) a host, or pass device='cpu'."
-        )
-    # A launcher that doesn't say how many processes the host has leaves that at 1.
-    known = placement.local_size > 1 or placement.size == 1
-    each = max(1, gpus // placement.local_size) if known else 1
-    return [torch.device("cuda", placement.local_rank * each + i) for i in range(each)]
+    if wanted != "cpu" and not torch.get_device_module(wanted).device_count():
+        raise SamestepError(f"device={wanted!r} was asked for, but torch sees no GPU. Use 'cpu'.")
+    return wanted
+
+
+def look(kind: str) -> Visible:
+    if kind == "cpu":
+        return Visible([])
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    module = torch.get_device_module(kind)
+    # NCCL takes processes whose NCCL_HOSTID differs for different hosts, even on one GPU.
+    host = os.environ.get("NCCL_HOSTID", "")
+    names = [f"{host}{module.get_device_properties(i).uuid}" for i in range(module.device_count())]
+    return Visible(names, module.current_device())
+
+
+def assign(seen: Sequence[Visible]) -> list[range]:
+    """Each process's devices. Processes that see the same ones divide them, in order of rank.
+
+    No launcher's variable is needed, and `mp.spawn` and some `srun` scripts set none.
+    """
+    neighbours: dict[tuple[str, ...], list[int]] = {}
+    for rank, visible in enumerate(seen):
+        neighbours.setdefault(tuple(visible.names), []).append(rank)
+    shares: dict[int, range] = {}
+    for names, ranks in neighbours.items():
+        each = max(1, len(names) // len(ranks))
+        firsts = [position * each % len(names) for position in range(len(ranks))]
+        # Device 0 is also the default, so only another shows that the script has chosen.
+        current = [seen[rank].current for rank in ranks]
+        if any(current) and current != firsts:
+            firsts, each = current, 1
+        shares |= {r: range(first, first + each) for r, first in zip(ranks, firsts, strict=True)}
+    return [shares[rank] for rank in range(len(seen))]
+
+
+def choose(kind: str, seen: Sequence[Visible], rank: int) -> tuple[list[torch.device], bool]:
+    """This process's devices, and whether any two processes share one."""
+    if kind == "cpu":
+        return [CPU], False
+    shares = assign(seen)
+    used = {visible.names[share.start] for visible, share in zip(seen, shares, strict=True)}
+    return [torch.device(kind, index) for index in shares[rank]], len(used) < len(seen)
 
 
 def activate(device: torch.device, deterministic: bool) -> None:
     """Makes `device` the current one, with kernels that are chosen the same way in every run."""
-    if device.type == "cuda":
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        torch.cuda.set_device(device)
-        torch.cuda.init()
-        if deterministic:
-            torch.backends.cudnn.benchmark = False
-            torch.use_deterministic_algorithms(True)
+    if device.type == "cpu":
+        return
+    torch.get_device_module(device).set_device(device)
+    if deterministic:
+        torch.backends.cudnn.benchmark = False
+        torch.use_deterministic_algorithms(True)
+        # It would cost a kernel for each new tensor, and only code that reads garbage needs it.
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]

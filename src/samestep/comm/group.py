@@ -1,62 +1,100 @@
 """Joins the launcher's processes in a torch.distributed group."""
 
 import contextlib
+import ctypes
 import functools
 import os
 import socket
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from samestep import _torch
 from samestep.comm import interface
 from samestep.comm.placement import Placement
 from samestep.comm.roll_call import roll_call
 from samestep.comm.store import open_store
-from samestep.errors import SamestepError
+from samestep.errors import BackendError, PeerError, SamestepError
 
 _CONNECT_LIMIT_S = 300.0
 # A live process may keep the others waiting for long: a download, an evaluation, a debugger.
+# It is the watchdog that ends a run which is stuck.
 WAIT_LIMIT_S = 24 * 3600.0
+_WAIT_LIMIT = timedelta(seconds=WAIT_LIMIT_S)
 
 
-class Group:
-    """A gloo group for samestep's own traffic, beside a default group that the script may use.
+class Groups:
+    """samestep's own process groups, beside a default group that the script may use.
 
     A default group that exists already is used, and left alive.
     """
 
-    def __init__(self, placement: Placement, device: torch.device, timeout_s: float) -> None:
-        self.placement = placement
+    def __init__(self, placement: Placement, kind: str, timeout_s: float) -> None:
+        """`kind` is the type of the run's device."""
+        self.everyone = range(placement.size)
         # Where the other processes reach this one; empty if that isn't known.
         self.address = ""
-        self._owns_default = not dist.is_initialized()
-        limit = timedelta(seconds=WAIT_LIMIT_S)
+        self._owns_default, self._kind = not dist.is_initialized(), kind
+        self._groups: dict[tuple[int, ...], tuple[Any, str]] = {}
         if self._owns_default:
             server = _connect(placement)
             store = dist.PrefixStore(roll_call(server, placement, timeout_s), server)
             self.address = "127.0.0.1" if placement.one_host else _own_address(placement, store)
             if name := interface.name_of(self.address):
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
-                os.environ.setdefault("NCCL_SOCKET_IFNAME", name)
             with _without_greeting():
                 dist.init_process_group(
-                    "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
+                    "cpu:gloo,cuda:nccl" if kind == "cuda" else "gloo",
                     store=store,
                     rank=placement.rank,
                     world_size=placement.size,
-                    timeout=limit,
+                    timeout=_WAIT_LIMIT,
                 )
-        with _polite_threads(), _without_greeting():
-            self.gloo: dist.ProcessGroup = dist.new_group(backend="gloo", timeout=limit)
+        # For the hosts' own messages, which must not queue behind the device's.
+        self.control: Any = _new_group(self.everyone, "gloo")
 
-    def close(self) -> None:
-        # A process that exits with a live gloo group sometimes dies of SIGABRT.
-        if dist.is_initialized():
-            dist.destroy_process_group(None if self._owns_default else self.gloo)
-        del self.gloo
+    def add(self, members: Sequence[int], backend: str) -> None:
+        """Every process calls this, also one that is no member."""
+        if tuple(members) not in self._groups:
+            self._groups[tuple(members)] = _new_group(members, backend), backend
+
+    def __getitem__(self, members: Sequence[int]) -> Any:
+        return self._groups[tuple(members)][0]
+
+    def leave_behind(self, work: Any) -> None:
+        """gloo can't cancel a transfer, and a group's destructor would wait for it."""
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object([work, *self._groups.values()]))
+
+    def close(self, failed: bool) -> None:
+        """To destroy an NCCL group is a collective, so after a failure it is aborted.
+
+        gloo's are destroyed either way: a process that exits with one may die of SIGABRT.
+        """
+        groups = [*self._groups.values(), (self.control, "gloo")]
+        if self._owns_default:
+            groups.append((None, "nccl" if self._kind == "cuda" else "gloo"))
+        self._groups, self.control = {}, None
+        for group, backend in groups if dist.is_initialized() else ():
+            if group is None or isinstance(group, dist.ProcessGroup):
+                aborts = failed and backend != "gloo"
+                (_torch.abort_process_group if aborts else dist.destroy_process_group)(group)
+
+
+def lost(peer: int | None, error: RuntimeError) -> PeerError:
+    """gloo's errors say only that a peer has gone. NCCL's may be the cause itself."""
+    whom = "another process" if peer is None else f"process {peer}"
+    if isinstance(error, dist.DistBackendError) or "gloo" not in str(error):
+        return BackendError(f"A transfer failed, and its backend says:\n{error}")
+    return PeerError(f"The connection to {whom} was lost. See its output.")
+
+
+def _new_group(members: Sequence[int], backend: str) -> Any:
+    with _polite_threads() if backend == "gloo" else contextlib.nullcontext(), _without_greeting():
+        return dist.new_group(list(members), _WAIT_LIMIT, backend)
 
 
 @contextlib.contextmanager

@@ -1,52 +1,24 @@
-"""The transport over torch.distributed, with shared memory within each host where there is some.
-
-It uses only send and receive, because the sums of gloo and NCCL depend on the process count.
-"""
+"""The hosts' all-gather over gloo."""
 
 import struct
-from collections.abc import Sequence
-from typing import Any
 
 import torch
 
 from samestep.comm import wire
-from samestep.comm.base import END, Channel, Communicator, Message, Route
-from samestep.comm.exchange import Exchange
-from samestep.comm.group import Group
-from samestep.comm.peers import Peers, Transfer
-from samestep.comm.shared import Shared
+from samestep.comm.group import Groups, lost
+from samestep.comm.wire import Message
 
 # A message up to this size takes one trip in each round, and a longer one two.
 _FIRST_BYTES = 512
 _LENGTH = struct.Struct("<Q")
 
 
-class Network(Communicator):
-    name = "network"
+class Network:
+    def __init__(self, groups: Groups, rank: int) -> None:
+        self._groups, self.rank, self.size = groups, rank, len(groups.everyone)
 
-    def __init__(self, group: Group) -> None:
-        super().__init__(group.placement.rank, group.placement.size)
-        self.peers = Peers(group)
-        self._local: Shared | None = None
-
-    def share_memory(self, hosts: list[range], local: Shared | None) -> None:
-        self.hosts, self._local, self.name = hosts, local, "shared+network"
-
-    def use_backend_sums(self) -> None:
-        self.all_reduce, self.name = self.peers.all_reduce, "backend"
-
-    def all_gather(
-        self, operation: str, payload: Any = None, tensors: Sequence[torch.Tensor] = ()
-    ) -> list[Message]:
-        # Processes that have caught different errors use different tags, and would wait for ever.
-        if self.peers.abandons and operation != END:
-            operation += f" after {self.peers.abandons} caught error(s)"
-        return super().all_gather(operation, payload, tensors)
-
-    def _exchange(self, message: Message) -> list[Message]:
+    def exchange(self, message: Message) -> list[Message]:
         """Bruck's all-gather: in round k a process passes all that it has to the one 2**k back."""
-        if self._local:
-            self._local.barrier.wait()  # orders the shared rows, which the network doesn't promise
         parcel = wire.Parcel(message)
         held = [bytearray(parcel.size)]
         parcel.write(held[0])
@@ -64,7 +36,18 @@ class Network(Communicator):
 
         def swap(part: slice) -> None:
             sent, received = (torch.frombuffer(b, dtype=torch.uint8)[part] for b in (mine, theirs))
-            self.peers.transfer([Transfer(target, sent)], [Transfer(source, received)])
+            control, pending = self._groups.control, []
+            try:
+                for peer, begin, data in (
+                    (source, control.recv, received),
+                    (target, control.send, sent),
+                ):
+                    if len(data):
+                        pending.append((peer, begin([data], peer, 0)))
+                for peer, work in pending:  # noqa: B007
+                    work.wait()
+            except RuntimeError as error:
+                raise lost(peer, error) from error
 
         swap(slice(first))
         theirs = theirs + bytes(max(0, _LENGTH.unpack_from(theirs)[0] - first))
@@ -76,23 +59,3 @@ class Network(Communicator):
             arrived.append(theirs[start:stop])
             start = stop
         return arrived
-
-    def channel(self, route: Route, device: torch.device) -> Channel:
-        if device.type == "cuda":
-            # NCCL's first call must come from every process, also one that owns no bytes.
-            self.peers.all_reduce(torch.zeros(1, device=device))
-        here = next(host for host in self.hosts if self.rank in host)
-        count = sum(route.rows[here.start : here.stop])
-        if self._local:
-            table, free_with = self._local.table(count, route.row_bytes)
-            channel = Exchange(self.peers, self.hosts, table, self._local.barrier.wait, route)
-            free_with(channel)
-            return channel
-        table = [
-            torch.zeros(route.row_bytes, dtype=torch.uint8, device=device) for _ in range(count)
-        ]
-        return Exchange(self.peers, self.hosts, table, lambda: None, route)
-
-    def close(self) -> None:
-        if self._local:
-            self._local.close()

@@ -1,20 +1,19 @@
-"""The transport through shared memory, for processes on one host."""
+"""Shared memory, for the CPU processes of one host."""
 
 import mmap
 import os
-import socket
-from collections.abc import Callable
-from itertools import accumulate, groupby
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 
 from samestep.comm import wire
 from samestep.comm.arena import REGION_BYTES, Arena, free_together
 from samestep.comm.barrier import Barrier
-from samestep.comm.base import Channel, Communicator, Message, Route, terms
 from samestep.comm.devices import usable_cores
 from samestep.comm.group import WAIT_LIMIT_S
+from samestep.comm.network import Network
+from samestep.comm.wire import Message
 from samestep.errors import PeerError, SamestepError
 
 
@@ -34,32 +33,32 @@ class _Slot:
         return self.memory
 
 
-class Shared(Communicator):
-    """No process may use this until all have built theirs."""
+class SharedMemory:
+    """What the processes of one host share. None may use it until all have built theirs."""
 
-    name = "shared"
-
-    def __init__(self, arena: Arena, rank: int, pids: list[int], first_rank: int = 0) -> None:
-        super().__init__(rank, len(pids))
-        self._first_rank = first_rank
-        self.hosts = [range(self.size)]
-        self._arena = arena
-        self._pids = pids
-        self._left = arena.map(arena.reserve(self.size), self.size)
-        size = Barrier.bytes_for(self.size)
-        self.barrier = Barrier(arena.map(arena.reserve(size), size), rank, self.size, self._check)
-        # Meetings use two sets of slots in turn, so a quick process can write its next message
+    def __init__(self, arena: Arena, host: range, rank: int, pids: list[int]) -> None:
+        self._arena, self._host, self._pids = arena, host, pids
+        self._local_rank, size = rank - host.start, len(host)
+        self._left = arena.map(arena.reserve(size), size)
+        room = Barrier.bytes_for(size)
+        # One for the main thread, and one for the thread that moves buckets during backward.
+        self.barrier, self.bucket_barrier = (
+            Barrier(arena.map(arena.reserve(room), room), self._local_rank, size, self._check)
+            for _ in range(2)
+        )
+        # All-gathers use two sets of slots in turn, so a quick process can write its next message
         # while a slow one still reads the last.
         self._slots, self._other_slots = ([_Slot(arena) for _ in pids] for _ in range(2))
 
     def allow_spinning(self, threads: int) -> None:
-        self.barrier.spin = self.size * threads <= usable_cores()
+        """Lets waits spin, if there are cores for `threads` threads in every process."""
+        self.barrier.spin = len(self._host) * threads <= usable_cores()
 
-    def _exchange(self, message: Message) -> list[Message]:
+    def exchange(self, message: Message) -> list[Message]:
         slots = self._slots
         self._slots, self._other_slots = self._other_slots, slots
         parcel = wire.Parcel(message)
-        mine = slots[self.rank]
+        mine = slots[self._local_rank]
         parcel.write(mine.holding(parcel.size), mine.views)
         self.barrier.wait()
         return [
@@ -69,64 +68,26 @@ class Shared(Communicator):
             for slot in slots
         ]
 
-    def table(
-        self, rows: int, row_bytes: int
-    ) -> tuple[list[torch.Tensor], Callable[[object], None]]:
-        """Rows that all processes see, and a function that ties their life to an object's."""
-        size = max(row_bytes * rows, 1)
-        memory = self._arena.map(self._arena.reserve(size), size)
+    def allocate(self, count: int, size: int, owner: object) -> list[torch.Tensor]:
+        """`count` buffers of `size` zero bytes that all processes see, until `owner` is garbage."""
+        total = max(count * size, 1)
+        memory = self._arena.map(self._arena.reserve(total), total)
+        free_together(owner, memory)
         flat = torch.frombuffer(memory, dtype=torch.uint8)
-        every = [flat[i * row_bytes : (i + 1) * row_bytes] for i in range(rows)]
-        return every, lambda owner: free_together(owner, memory)
-
-    def channel(self, route: Route, device: torch.device) -> Channel:
-        every, free_with = self.table(sum(route.rows), route.row_bytes)
-        first = [0, *accumulate(route.rows)]
-        mine = every[first[self.rank] : first[self.rank + 1]]
-        inbox = terms(every, route.buckets[self.rank])
-        channel: _Sliced | _Mirrored
-        if self.size == 2 and inbox and route.buckets[0] == route.buckets[1]:
-            channel = _Mirrored(mine, inbox, [torch.zeros_like(every[0])])
-        else:
-            # A result replaces bytes that its owner has just read and its neighbour wrote, so
-            # two processes touch no further pages for it.
-            neighbours = ((rank - 1) % self.size for rank in range(self.size))
-            channel = _Sliced(mine, inbox, [every[first[each]] for each in neighbours])
-        channel.barrier = self.barrier
-        free_with(channel)
-        return channel
+        return [flat[i * size : (i + 1) * size] for i in range(count)]
 
     def close(self) -> None:
-        self._left[self.rank] = 1
+        self._left[self._local_rank] = 1
 
     def _check(self, waited_s: float) -> None:
         for rank, pid in enumerate(self._pids):
             # A process that has passed the last barrier may leave before a slower one is through.
             if (self._left[rank] or not _is_running(pid)) and waited_s > 0.5:
                 raise PeerError(
-                    f"Process {self._first_rank + rank} ended while the others still needed it."
+                    f"Process {self._host[rank]} ended while the others still needed it."
                 )
         if waited_s > WAIT_LIMIT_S:
-            raise SamestepError(f"Process {self.rank} waited {waited_s:.0f} s for the others.")
-
-
-class _Mirrored(Channel):
-    """Both processes read all rows, and keep the sum to themselves."""
-
-    barrier: Barrier
-
-    def summed(self) -> None:
-        self.barrier.wait()
-
-
-class _Sliced(Channel):
-    barrier: Barrier
-
-    def publish(self) -> None:
-        self.barrier.wait()
-
-    def release(self) -> None:
-        self.barrier.wait()
+            raise SamestepError(f"This process has waited {waited_s:.0f} s for the others.")
 
 
 def _is_running(pid: int) -> bool:
@@ -137,35 +98,35 @@ def _is_running(pid: int) -> bool:
     return status.rpartition(b")")[2].split()[0] not in (b"Z", b"X")
 
 
-def find_hosts(network: Communicator) -> list[range]:
-    """Every process calls this, and gets the runs of consecutive processes on one host."""
-    namespace = os.path.realpath("/proc/self/ns/net").rpartition("/")[2]
-    mine = f"{socket.gethostname()} {namespace} {os.environ.get('GROUP_RANK')}"
-    hosts, start = [], 0
-    for _, members in groupby(message.payload for message in network.all_gather("Run()", mine)):
-        hosts.append(range(start, start := start + len(list(members))))
-    return hosts
+class _Offer(NamedTuple):
+    pid: int
+    arena: list[Any] | None
 
 
-def over(network: Communicator, host: range) -> Shared | str | None:
+def connect(network: Network, host: range) -> SharedMemory | str | None:
     """Every process calls this with its host. If one host has no shared memory, all get the reason.
 
     A process that is alone on its host needs none.
     """
-    made: Shared | str | None = None
+
+    def all_gather(payload: Any) -> list[Any]:
+        return [each.payload for each in network.exchange(Message("Run()", payload, ()))]
+
+    made: SharedMemory | str | None = None
     arena = None
     if network.rank == host.start and len(host) > 1:
         try:
             arena = Arena.create()
         except OSError as error:
             made = str(error)
-    messages = network.all_gather("Run()", [os.getpid(), arena and arena.address])
-    pids, addresses = zip(*(messages[rank].payload for rank in host), strict=True)
-    if addresses[0]:
+    offers = [
+        _Offer(*each) for each in all_gather(_Offer(os.getpid(), arena.address if arena else None))
+    ]
+    if address := offers[host.start].arena:
         try:
-            arena = arena or Arena.attach(addresses[0])
-            made = Shared(arena, network.rank - host.start, list(pids), host.start)
+            pids = [offers[rank].pid for rank in host]
+            made = SharedMemory(arena or Arena.attach(address), host, network.rank, pids)
         except OSError as error:
             made = str(error)
-    reasons = network.all_gather("Run()", made if isinstance(made, str) else "")
-    return next((f"process {r}: {m.payload}" for r, m in enumerate(reasons) if m.payload), made)
+    reasons = all_gather(made if isinstance(made, str) else "")
+    return next((f"process {rank}: {why}" for rank, why in enumerate(reasons) if why), made)

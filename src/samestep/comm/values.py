@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from samestep import codec
-from samestep.comm import Communicator, Message
+from samestep.comm.communicator import Communicator
+from samestep.comm.wire import Message
 from samestep.errors import SamestepError
 
 _REDUCTIONS: dict[str, Callable[[Any, Any], Any]] = {
@@ -19,30 +20,31 @@ _REDUCTIONS: dict[str, Callable[[Any, Any], Any]] = {
 }
 
 
-def _meet(transport: Communicator, operation: str, value: Any) -> list[Message]:
+class _Encoded(NamedTuple):
+    data: Any
+    tensor_keys: list[str]
+
+
+def _all_gather(comm: Communicator, operation: str, value: Any) -> list[Message]:
     encoder = codec.Encoder()
-    payload = [encoder.encode(value, "The value"), list(encoder.tensors)]
-    return transport.all_gather(operation, payload, list(encoder.tensors.values()))
+    payload = _Encoded(encoder.encode(value, "The value"), list(encoder.tensors))
+    return comm.all_gather(operation, payload, list(encoder.tensors.values()))
 
 
 def _read(message: Message, device: torch.device) -> Any:
-    data, keys = message.payload
+    data, keys = _Encoded(*message.payload)
     return codec.decode(data, dict(zip(keys, message.tensors, strict=True)).__getitem__, device)
 
 
-def gather(
-    transport: Communicator, device: torch.device, value: Any, operation: str = "gather"
-) -> list[Any]:
-    return [_read(message, device) for message in _meet(transport, operation, value)]
+def gather(comm: Communicator, value: Any, operation: str = "gather") -> list[Any]:
+    return [_read(message, comm.device) for message in _all_gather(comm, operation, value)]
 
 
-def broadcast(
-    transport: Communicator, device: torch.device, value: Any, operation: str = "broadcast"
-) -> Any:
-    return _read(_meet(transport, operation, None if transport.rank else value)[0], device)
+def broadcast(comm: Communicator, value: Any, operation: str = "broadcast") -> Any:
+    return _read(_all_gather(comm, operation, None if comm.rank else value)[0], comm.device)
 
 
-def reduce(transport: Communicator, device: torch.device, value: Any, op: str) -> Any:
+def reduce(comm: Communicator, value: Any, op: str) -> Any:
     if op not in _REDUCTIONS:
         raise SamestepError(f"op must be one of {', '.join(_REDUCTIONS)}, not {op!r}.")
     is_tensor = isinstance(value, torch.Tensor)
@@ -53,9 +55,7 @@ def reduce(transport: Communicator, device: torch.device, value: Any, op: str) -
         raise SamestepError(
             f"run.reduce needs a number or a tensor, not {value!r:.60}. Use run.gather."
         ) from None
-    parts = gather(
-        transport, device, mine.long() if mine.dtype is torch.bool else mine, f"reduce({op})"
-    )
+    parts = gather(comm, mine.long() if mine.dtype is torch.bool else mine, f"reduce({op})")
     if len({part.shape for part in parts}) > 1:
         shapes = ", ".join(f"{list(part.shape)} on process {r}" for r, part in enumerate(parts))
         raise SamestepError(f"run.reduce needs equal shapes and got {shapes}. Use run.gather.")
@@ -65,15 +65,15 @@ def reduce(transport: Communicator, device: torch.device, value: Any, op: str) -
     return total if is_tensor else total.tolist()
 
 
-def from_main(transport: Communicator, operation: str, compute: Callable[[], Any]) -> Any:
+def from_main(comm: Communicator, operation: str, compute: Callable[[], Any]) -> Any:
     """Every process calls this. The main one computes, and all get its JSON data or its error."""
-    payload = None
-    if transport.rank == 0:
+    outcome: dict[str, Any] = {}
+    if comm.rank == 0:
         try:
-            payload = [compute(), None]
+            outcome["value"] = compute()
         except SamestepError as error:
-            payload = [None, str(error)]
-    result, problem = transport.all_gather(operation, payload)[0].payload
-    if problem:
-        raise SamestepError(problem)
-    return result
+            outcome["error"] = str(error)
+    outcome = comm.payloads(operation, outcome)[0]
+    if "error" in outcome:
+        raise SamestepError(outcome["error"])
+    return outcome["value"]

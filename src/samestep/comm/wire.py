@@ -1,6 +1,6 @@
-"""A message as bytes: lengths, topic, note, a listing, then each tensor at a multiple of 64.
+"""A message as bytes: lengths, operation, payload, a listing, then tensors at multiples of 64.
 
-The note and the listing of the tensors are JSON, and nothing is pickled. Steps repeat the same
+The payload and the listing of the tensors are JSON, and nothing is pickled. Steps repeat the same
 collectives, so what is derived from those is cached.
 """
 
@@ -9,11 +9,10 @@ import json
 import math
 import mmap
 import struct
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
-
-from samestep.comm.base import Message, Repeated
 
 Buffer = mmap.mmap | bytearray
 # The views of one buffer, by where its tensors start and by their listing.
@@ -23,6 +22,18 @@ _LENGTHS = struct.Struct("<QQQQ?")
 _DTYPES = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 _decode = json.JSONDecoder().raw_decode
+
+
+class Message(NamedTuple):
+    """What one process gives to an all-gather: JSON data, and tensors."""
+
+    operation: str
+    payload: Any
+    tensors: Sequence[torch.Tensor]
+
+
+class Repeated(tuple[Any, ...]):
+    """A payload of nested tuples that comes again and again. Its readers must not change it."""
 
 
 def aligned(size: int) -> int:
@@ -59,8 +70,34 @@ def _repeated_text(payload: Repeated) -> bytes:
 
 
 @functools.lru_cache(maxsize=1024)
-def _repeated_note(text: bytes) -> object:
+def _repeated_payload(text: bytes) -> object:
     return json.loads(text)
+
+
+def pack(tensors: Sequence[torch.Tensor], device: torch.device) -> tuple[str, torch.Tensor]:
+    """A listing of tensors, and their bytes on `device`, joined by one kernel."""
+    parts = [_padding(device)[:0]]
+    for tensor in tensors:
+        flat = tensor.detach().to(device).resolve_conj().contiguous().view(-1)
+        parts.append(flat.as_strided(flat.shape, (1,)).view(torch.uint8))
+        parts.append(_padding(device)[: -flat.nbytes % 64])
+    return _listing(*[(t.dtype, t.shape) for t in tensors]).decode(), torch.cat(parts)
+
+
+def packed_bytes(listing: str) -> int:
+    return _places(listing.encode())[1]
+
+
+def unpack(listing: str, data: torch.Tensor) -> list[torch.Tensor]:
+    return [
+        data[offset : offset + elements * dtype.itemsize].view(dtype).view(shape)
+        for offset, dtype, shape, elements in _places(listing.encode())[0]
+    ]
+
+
+@functools.cache
+def _padding(device: torch.device) -> torch.Tensor:
+    return torch.zeros(64, dtype=torch.uint8, device=device)
 
 
 class Parcel:
@@ -101,7 +138,7 @@ def read(buffer: Buffer, known: Views | None = None) -> Message:
     stop = _LENGTHS.size + name + text + listing
     body = bytes(buffer[_LENGTHS.size : stop])
     data = body[name : name + text]
-    payload = _repeated_note(data) if repeated else _decode(data.decode())[0]
+    payload = _repeated_payload(data) if repeated else _decode(data.decode())[0]
     tensors = _views(buffer, aligned(stop), body[name + text :], known) if listing else ()
     return Message(body[:name].decode(errors="surrogatepass"), payload, tensors)
 

@@ -102,7 +102,7 @@ def remark_on(batch: Batch, remark: str) -> None:
 
 
 def describe(batch: Batch) -> str:
-    """The processes compare this text when they meet."""
+    """The processes compare this text in each call."""
     if not batch._pass_name:
         return f"a split batch ({batch.size} samples)"
     return f"batch {batch.index}{batch._remark} of {batch._pass_name} ({batch.size} samples)"

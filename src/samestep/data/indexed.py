@@ -12,9 +12,9 @@ from samestep import seeds
 from samestep.data import order
 from samestep.data.batch import LaneAssignment
 from samestep.data.reader import Job, Reader, from_start, unwrap
+from samestep.data.source import Source
 from samestep.data.workers import Workers
 from samestep.errors import SamestepError, require_count
-from samestep.loop.loader import Source
 
 _WORKER_OPTIONS = {
     "num_workers",

@@ -9,7 +9,6 @@ import itertools
 import weakref
 import zlib
 from collections.abc import Callable, Generator, Iterator
-from contextlib import closing
 from functools import partial
 from typing import Any
 
@@ -18,19 +17,16 @@ import torch
 from torch.utils.data import default_collate
 
 from samestep import seeds
-from samestep.data.batch import Batch, LaneAssignment, remark_on
+from samestep.data.batch import LaneAssignment
 from samestep.data.indexed import check_options
-from samestep.data.order import batch_count
+from samestep.data.source import Source
 from samestep.digests import bytes_of
 from samestep.errors import SamestepError, notice, require_count
-from samestep.loop import LoaderIterator, TrainState
-from samestep.loop.loader import Loader, Source
 from samestep.nests import map_leaves
 from samestep.partition import share
 
 # How many batches a wrapper may read ahead of training before a save falls back to replaying.
 _STATES_KEPT = 16
-_MUST_AGREE = "(content {:08x}; an IterableDataset must yield the same on every process)"
 
 
 class _Cursor:
@@ -190,40 +186,3 @@ def _checksum(samples: list[Any]) -> int:
     kinds = torch.Tensor | np.ndarray | np.generic | bytes | str | int | float
     map_leaves(add, samples, lambda each: isinstance(each, kinds))
     return total
-
-
-class StreamedLoader(Loader):
-    """When tracked, it saves the dataset's own state, so that a resume needn't replay the pass."""
-
-    def __init__(
-        self, source: Streamed, dataset: Any, train_state: TrainState, assignment: LaneAssignment
-    ) -> None:
-        super().__init__(source, dataset, train_state, assignment)
-        self._streamed = source
-
-    def __len__(self) -> int:
-        """An estimate, as DataLoader's is, so nothing else relies on it."""
-        settings = self._streamed.settings
-        return batch_count(len(self.dataset), settings["batch size"], settings["drop_last"])
-
-    def _batches(
-        self, number: int, start: int, current: LoaderIterator | None
-    ) -> Generator[Batch, None, None]:
-        with closing(super()._batches(number, start, current)) as batches:
-            for batch in batches:
-                if batch.index == start:
-                    remark_on(batch, _MUST_AGREE.format(self._streamed.checksum))
-                yield batch
-
-    def state_dict(self) -> dict[str, Any]:
-        state = super().state_dict()
-        return {**state, "dataset": self._streamed.states.get(_where(state))}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        super().load_state_dict(state)
-        if state.get("dataset") is not None:
-            self._streamed.states[_where(state)] = state["dataset"]
-
-
-def _where(state: dict[str, Any]) -> tuple[int, int]:
-    return state["place"]["passes"] - 1, state["place"]["position"]

@@ -99,8 +99,10 @@ class Reader:
     def _index(self, samples: Indices) -> Any:
         rows = torch.from_numpy(samples)
         if isinstance(self.dataset, torch.Tensor):
-            return self.dataset.index_select(0, rows.to(self.dataset.device))
-        return [t.index_select(0, rows) if t.is_cpu else t[rows] for t in self.dataset.tensors]
+            return self.dataset.index_select(0, rows.to(self.dataset.device, non_blocking=True))
+        return [
+            t.index_select(0, rows.to(t.device, non_blocking=True)) for t in self.dataset.tensors
+        ]
 
     def _samples(self, job: Job, lane: int, rows: range) -> Any:
         samples = job.draw.samples[rows.start : rows.stop].tolist()

@@ -10,8 +10,8 @@ import torch
 from numpy.typing import NDArray
 
 from samestep.data.batch import LaneAssignment
+from samestep.data.source import Source
 from samestep.errors import SamestepError, require_count
-from samestep.loop.loader import Source
 from samestep.partition import share
 
 # The target of a row that has ended. It is the default ignore_index of cross_entropy.

@@ -1,1 +1,1 @@
-"""Runs a process's lanes in turn, keeps their state apart, and lets them meet in collectives."""
+"""Runs a process's lanes in turn, keeps their state apart, and carries out their collectives."""

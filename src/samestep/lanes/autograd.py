@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from samestep import _torch
 from samestep.errors import SamestepError
 from samestep.lanes.lane import Request, Running, current
 from samestep.lanes.operations import Operation
@@ -27,7 +28,7 @@ class Call(NamedTuple):
 
 def perform(running: Running, call: Call, tensor: torch.Tensor) -> torch.Tensor:
     # A forward call during a backward pass is activation checkpointing's second run.
-    result = _perform(running, call, tensor, False, torch._C._current_graph_task_id() < 0)
+    result = _perform(running, call, tensor, False, not _torch.in_backward())
     assert result is not None
     return result
 
@@ -100,7 +101,7 @@ class _Recorded(torch.autograd.Function):
             )
         # Under activation checkpointing this runs the block again, in every lane at this point.
         ctx.saved_tensors  # noqa: B018
-        if not torch._C._autograd._get_current_graph_task_keep_graph():
+        if not _torch.backward_keeps_graph():
             running.tokens.pop(id(call), None)  # its graph is being freed
         shape, dtype, device = ctx.like
         if gradient is None:

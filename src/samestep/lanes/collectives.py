@@ -14,8 +14,7 @@ import torch
 
 from samestep import sites
 from samestep.errors import SamestepError
-from samestep.lanes import operations
-from samestep.lanes import scheduler as turns
+from samestep.lanes import operations, scheduler
 from samestep.lanes.autograd import Call, perform
 from samestep.lanes.lane import current
 
@@ -127,7 +126,7 @@ def _call(
 def _site() -> sites.Site | None:
     """The user's innermost line in this lane. What lies above depends on the lane's thread."""
     frame: FrameType | None = sys._getframe(3)
-    while frame and (filename := frame.f_code.co_filename) != turns.__file__:
+    while frame and (filename := frame.f_code.co_filename) != scheduler.__file__:
         if sites.is_users(filename):
             return filename, frame.f_lineno
         frame = frame.f_back

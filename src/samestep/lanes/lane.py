@@ -36,9 +36,20 @@ Combine = Callable[[list[Request], list[int]], list[Any]]
 class Running:
     """A lane during one call of `fn` and its backward pass."""
 
-    def __init__(self, lane: Lane, filled: int, wait: Callable[["Running"], None]) -> None:
+    def __init__(
+        self,
+        lane: Lane,
+        filled: int,
+        training: bool,
+        pass_name: str,
+        wait: Callable[["Running"], None],
+    ) -> None:
         self.lane = lane
         self.filled = filled  # how many lanes have samples; they are the first ones
+        self.training, self.pass_name = training, pass_name
+        # By carry, the value that this lane has set or read.
+        self.carried: dict[Any, Any] = {}
+        self._wait = wait
         self.request: Request | None = None
         self.combine: Combine | None = None
         self.site: Any = None
@@ -48,9 +59,8 @@ class Running:
         # backward pass starts from these too, so it joins the others even if the loss doesn't.
         self.tokens: dict[object, torch.Tensor] = {}
         self.anchor: torch.Tensor | None = None
-        # Gradients by the id of their parameter, where they are taken from `.grad`.
-        self.caught: dict[int, torch.Tensor] = {}
-        self._wait = wait
+        # During the backward pass, what takes a parameter and its gradient.
+        self.take_gradient: Callable[[torch.Tensor, torch.Tensor], None] | None = None
 
     def exchange(self, request: Request, combine: Combine, site: Any) -> Any:
         """Waits until all members have made their request, and returns this lane's result."""

@@ -7,12 +7,13 @@ that wait for each other in vain are found at once.
 """
 
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
 from samestep import sites
-from samestep.comm import Communicator, Message, Repeated
+from samestep.comm.communicator import Communicator
+from samestep.comm.wire import Message, Repeated
 from samestep.errors import SamestepError, numbered
 from samestep.lanes.lane import Request, Running
 
@@ -22,9 +23,16 @@ _SAME_CALLS = (
 )
 
 
+class _Round(NamedTuple):
+    """A process's lanes' requests, less their tensors; or its outcome, once they are done."""
+
+    requests: Sequence[Sequence[Any]]
+    outcome: Any = None
+
+
 class Rounds:
-    def __init__(self, transport: Communicator, operation: str, filled: int) -> None:
-        self._transport = transport
+    def __init__(self, comm: Communicator, operation: str, filled: int) -> None:
+        self._comm = comm
         self._operation = operation
         self._filled = filled
 
@@ -32,8 +40,8 @@ class Rounds:
         """One round. It returns the lanes that now have their result."""
         # Processes host consecutive lanes, so this puts every group's requests in lane order.
         mine = sorted(each.request for each in waiting if each.request)
-        payload = Repeated((tuple([request[:-1] for request in mine]), None))
-        messages = self._transport.all_gather(
+        payload = Repeated(_Round(tuple([request[:-1] for request in mine])))
+        messages = self._comm.all_gather(
             self._operation, payload, [request.tensor for request in mine]
         )
         here = {each.lane.index: each for each in waiting}
@@ -52,17 +60,22 @@ class Rounds:
     def finish(self, outcome: Any, tensors: Sequence[torch.Tensor]) -> list[Message]:
         """Every process calls this when its lanes are done, and gets every process's outcome."""
         while True:
-            messages = self._transport.all_gather(self._operation, [(), outcome], tensors)
-            if not any(message.payload[0] for message in messages):
-                return [Message(each.operation, each.payload[1], each.tensors) for each in messages]
+            messages = self._comm.all_gather(self._operation, _Round((), outcome), tensors)
+            rounds = [_Round(*each.payload) for each in messages]
+            if not any(each.requests for each in rounds):
+                pairs = zip(rounds, messages, strict=True)
+                return [Message(m.operation, each.outcome, m.tensors) for each, m in pairs]
             self._complete(messages, [])
 
     def _complete(self, messages: list[Message], waiting: list[Running]) -> list[list[Request]]:
         """The requests of each collective whose members are all there. All processes agree."""
         groups: dict[tuple[int, ...], list[Request]] = {}
         for message in messages:
-            for fields, tensor in zip(message.payload[0], message.tensors, strict=False):
-                groups.setdefault(tuple(fields[2]), []).append(Request(*fields, tensor))  # type: ignore[call-arg]
+            for fields, tensor in zip(
+                _Round(*message.payload).requests, message.tensors, strict=False
+            ):
+                request = Request._make([*fields, tensor])
+                groups.setdefault(tuple(request.members), []).append(request)
         complete = [each for members, each in groups.items() if len(each) == len(members)]
         for requests in groups.values():
             if fix := _disagreement(requests):
@@ -81,9 +94,7 @@ class Rounds:
         mine = [
             [each.lane.index, each.site and f", at {sites.describe(each.site)}"] for each in waiting
         ]
-        lines = dict(
-            pair for m in self._transport.all_gather(self._operation, mine) for pair in m.payload
-        )
+        lines = dict(pair for each in self._comm.payloads(self._operation, mine) for pair in each)
         calls = dict.fromkeys(range(self._filled), "has returned")
         for members, requests in groups.items():
             over = "" if len(members) == self._filled else f" over {numbered('lane', members)}"

@@ -14,8 +14,10 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import nn
 
+from samestep import _torch
 from samestep.lanes import state
-from samestep.lanes.lane import Lane, Running, current
+from samestep.lanes.buffers import Buffers
+from samestep.lanes.lane import Running, current
 from samestep.lanes.rounds import Rounds
 
 
@@ -59,28 +61,28 @@ class Scheduler:
     """One call's lanes. Only the thread that has the turn touches this."""
 
     def __init__(
-        self, rounds: Rounds, threads: Threads, modules: Sequence[nn.Module], device: torch.device
+        self, rounds: Rounds, threads: Threads, modules: Sequence[nn.Module], buffers: Buffers
     ) -> None:
         self._rounds = rounds
         self._threads = threads
         self._modules = modules
-        self._device = device
+        self._buffers = buffers
         self._new: deque[Running] = deque()
         self._waiting: list[Running] = []
         self._ready: deque[Running] = deque()
         self._threads_used = 0
         self._error: BaseException | None = None
 
-    def run(self, lanes: list[Lane], filled: int, work: Callable[[Running], None]) -> None:
+    def run(self, lanes: list[Running], work: Callable[[Running], None]) -> None:
         """Calls `work` for each lane, and raises the first error once all have unwound."""
         self._work = work
         self._several = len(lanes) > 1
         if self._several:
-            self._modes = state.ThreadModes(self._device)
+            self._modes = state.ThreadModes(self._buffers.device)
             self._context = contextvars.copy_context()  # has NumPy's and torch.compile's settings
             self._first_attributes = state.Attributes(self._modules)
             self._all_done = _closed_gate()
-        self._new.extend(Running(lane, filled, self._wait) for lane in lanes)
+        self._new.extend(lanes)
         try:
             self._run_new()
             if self._threads_used:
@@ -95,11 +97,8 @@ class Scheduler:
     def _run_new(self) -> None:
         # TorchScript rewrites a graph after a few calls, and the hosting decides how many a
         # process has made. The rewritten one rounds differently.
-        optimizes = torch._C._get_graph_executor_optimize()
-        torch._C._set_graph_executor_optimize(False)
         # A collective blocks its thread, and all lanes would share autograd's thread for a GPU.
-        multithreads = torch._C._is_multithreading_enabled()
-        torch._C._set_multithreading_enabled(False)
+        modes = _torch.set_engine_modes(optimizes_scripts=False, uses_threads=False)
         try:
             while self._new and not self._error:
                 current.running = running = self._new.popleft()
@@ -111,8 +110,7 @@ class Scheduler:
         except BaseException as error:
             self._error = self._error or error
         finally:
-            torch._C._set_multithreading_enabled(multithreads)
-            torch._C._set_graph_executor_optimize(optimizes)
+            _torch.set_engine_modes(*modes)
 
     def _on_thread(self) -> None:
         try:
@@ -149,7 +147,8 @@ class Scheduler:
             self._error = self._error or error
             gate.acquire()
 
-    def _wait(self, running: Running) -> None:
+    def wait(self, running: Running) -> None:
+        """Returns when the lane's request has its result."""
         # Autocast reuses a weight's cast until some lane leaves its block. Whether a second use
         # shares the first one's cast changes the gradient's rounding, so it never does here.
         torch.clear_autocast_cache()
@@ -162,7 +161,7 @@ class Scheduler:
         running.request = running.request._replace(tensor=running.request.tensor.clone())
         running.gate = running.gate or _closed_gate()
         self._waiting.append(running)
-        with state.set_aside(self._modules, self._device):
+        with state.set_aside(self._modules, self._buffers):
             if self._new and not self._error:
                 self._first_attributes.restore()
                 self._threads_used += 1

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 from torch import nn
 
+from samestep import _torch
 from samestep.lanes.buffers import Buffers
 from samestep.seeds import RandomState
 
@@ -18,7 +20,7 @@ class Attributes:
 
     def __init__(self, modules: Sequence[nn.Module]) -> None:
         # A TorchScript module keeps its parameters in C++, where functional_call can't swap them.
-        slots = (each._parameters for each in modules if isinstance(each._parameters, dict))
+        slots = (each for each in map(_torch.parameters_of, modules) if isinstance(each, dict))
         self._live = [*map(vars, modules), *slots]
         self._saved = [each.copy() for each in self._live]
 
@@ -28,16 +30,16 @@ class Attributes:
 
 
 @contextmanager
-def set_aside(modules: Sequence[nn.Module], device: torch.device) -> Iterator[None]:
+def set_aside(modules: Sequence[nn.Module], at_first: Buffers) -> Iterator[None]:
     """Gives a lane back its generators, buffers and module attributes after the block."""
-    random_state = RandomState(device)
-    buffers = Buffers(modules)
+    random_state = RandomState(at_first.device)
+    buffers = Buffers(modules, at_first.device, at_first)
     attributes = Attributes(modules)
     with ExitStack() as stack:
         # The other lanes' in-place edits must not invalidate the buffers that this graph saved.
         for tensor in buffers.tensors():
             if not tensor.is_inference():
-                stack.enter_context(torch.autograd._unsafe_preserve_version_counter(tensor))
+                stack.enter_context(_torch.preserve_version(tensor))
         yield
     random_state.restore()
     buffers.restore()
@@ -49,7 +51,8 @@ class ThreadModes:
 
     def __init__(self, device: torch.device) -> None:
         # Lanes read each other's results, which is safe only in the order of one stream.
-        self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+        self._module = None if device.type == "cpu" else torch.get_device_module(device)
+        self._stream: Any = self._module and self._module.current_stream(device)
         self._grad = torch.is_grad_enabled()
         self._inference = torch.is_inference_mode_enabled()
         self._autocast = {
@@ -59,7 +62,7 @@ class ThreadModes:
         }
         self._autocast_cache = torch.is_autocast_cache_enabled()
         # torch.set_default_device is one of these.
-        self._function_modes = torch.overrides._get_current_function_mode_stack()
+        self._function_modes = _torch.function_modes()
 
     @contextmanager
     def applied(self) -> Iterator[None]:
@@ -70,9 +73,9 @@ class ThreadModes:
             for kind, dtype in self._autocast.items():
                 stack.enter_context(torch.autocast(kind, dtype, True, self._autocast_cache))
             for mode in self._function_modes:
-                torch.overrides._push_mode(mode)
-                stack.callback(torch.overrides._pop_mode)
-            if self._stream is not None:
-                stack.enter_context(torch.cuda.device(self._stream.device))
-                stack.enter_context(torch.cuda.stream(self._stream))
+                _torch.push_function_mode(mode)
+                stack.callback(_torch.pop_function_mode)
+            if self._module:
+                stack.enter_context(self._module.device(self._stream.device))
+                stack.enter_context(self._module.stream(self._stream))
             yield

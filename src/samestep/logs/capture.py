@@ -3,9 +3,10 @@
 import contextlib
 import faulthandler
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TextIO
+
+from samestep.logs.progress import Progress
 
 
 class _Tee:
@@ -13,7 +14,8 @@ class _Tee:
         self.stream, self._log = stream, log
 
     def write(self, text: str) -> int:
-        self._log.before_write(self.stream, text)
+        if self._log.progress:
+            self._log.progress.give_way(self.stream, text)
         if "\r" not in text:  # a progress bar
             self._log.write(text)
         return self.stream.write(text)
@@ -23,11 +25,9 @@ class _Tee:
 
 
 class Log:
-    def __init__(self, folder: Path, rank: int) -> None:
-        self.folder = folder
-        self._path = folder / f"process-{rank}.log"
-        self.stderr: TextIO | None = sys.stderr  # what is written here isn't copied
-        self.before_write: Callable[[TextIO, str], None] = lambda stream, text: None
+    def __init__(self, folder: Path, rank: int, progress: Progress | None) -> None:
+        self.progress = progress
+        self.path = folder / f"process-{rank}.log"
         self._tees = {name: _Tee(getattr(sys, name), self) for name in ("stdout", "stderr")}
         for name, tee in self._tees.items():
             if tee.stream is not None:
@@ -36,12 +36,12 @@ class Log:
         with contextlib.suppress(OSError):
             folder.mkdir(parents=True, exist_ok=True)
             if not faulthandler.is_enabled():
-                self._crashes = self._path.open("ab")
+                self._crashes = self.path.open("ab")
                 faulthandler.enable(self._crashes)
 
     def write(self, text: str) -> None:
         # A full disk is reported by the next save, and must not make `print` fail before that.
-        with contextlib.suppress(OSError), self._path.open("a", errors="backslashreplace") as file:
+        with contextlib.suppress(OSError), self.path.open("a", errors="backslashreplace") as file:
             file.write(text)
 
     def close(self) -> None:

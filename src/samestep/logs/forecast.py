@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from samestep.loop import TrainState
 from samestep.loop.loader import Loader
+from samestep.loop.state import TrainState
 
 
 def last_step(train_state: TrainState, loaders: Iterable[Loader]) -> int | None:

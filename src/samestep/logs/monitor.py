@@ -2,30 +2,22 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from time import perf_counter
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 
 from samestep.errors import notice
 from samestep.logs import timeline, wording
 from samestep.logs.progress import Progress, Reading
-from samestep.loop import TrainState
+from samestep.logs.window import Figures
+from samestep.loop.state import TrainState
 
 _LOSS_KEPT = 0.98
 # A sample follows after a twentieth of the time so far, so that short runs have a curve too.
 _SAMPLE_EVERY_S = 0.25, 10.0
-
-
-class Figures(Protocol):
-    @property
-    def loss(self) -> float: ...
-    @property
-    def skipped(self) -> bool: ...
-    @property
-    def metrics(self) -> Mapping[str, Any]: ...
 
 
 class Layout(NamedTuple):
@@ -55,15 +47,24 @@ class Monitor:
         self._amount = self._loss_sum = self._loss_weight = 0.0
         self._due = self._sample_due_s = 0.0
         self._bar_ends_at: int | None = None
+        self._unread: Figures | None = None
 
     def after_call(self, result: Figures, samples: int) -> None:
         """This is on every step's path."""
-        if not result.skipped:
-            self._loss_sum = _LOSS_KEPT * self._loss_sum + result.loss
-            self._loss_weight = _LOSS_KEPT * self._loss_weight + 1
-        self._amount += samples if self.unit is None else float(result.metrics.get(self.unit, 0))
+        self._amount += samples if self.unit is None else 0
+        self._take_in(result)
+        if self._layout.device.type == "cpu":
+            self._take_in(None)
         if perf_counter() >= self._due or self._train_state.steps == self._bar_ends_at:
             self._tell()
+
+    def _take_in(self, result: Figures | None) -> None:
+        last, self._unread = self._unread, result
+        if last is not None and not last.skipped:
+            self._loss_sum = _LOSS_KEPT * self._loss_sum + last.loss
+            self._loss_weight = _LOSS_KEPT * self._loss_weight + 1
+        if last is not None and self.unit is not None:
+            self._amount += float(last.metrics.get(self.unit, 0))
 
     def _read(self) -> Reading:
         loss = self._loss_sum / self._loss_weight if self._loss_weight else math.nan
@@ -106,6 +107,8 @@ class Monitor:
             self._progress.close()
         if self._first is None:
             return
+        if error is None or stopped:
+            self._take_in(None)
         now, stopwatch = self._read(), self._train_state.stopwatch
         if error is not None and not stopped:
             self._record("end", now, how="failed", error=type(error).__name__)

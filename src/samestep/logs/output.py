@@ -1,100 +1,74 @@
 """What the main process writes for people: rows, pictures, progress and the last line."""
 
 import weakref
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from samestep.checkpoint.manager import CheckpointManager
 from samestep.errors import require_count
-from samestep.logs import events, forecast, pictures
-from samestep.logs import rows as journal
-from samestep.logs.capture import Log
+from samestep.logs import forecast, pictures, rows
 from samestep.logs.monitor import Layout, Monitor
 from samestep.logs.progress import Progress
-from samestep.logs.window import LossWindow
-from samestep.loop import TrainState
+from samestep.logs.window import Figures, LossWindow
 from samestep.loop.loader import Loader
-from samestep.step.training import Result, Trainer
+from samestep.loop.state import TrainState
 
 
-class Wanted(NamedTuple):
-    progress: bool
-    log_every: int | None
-    tensorboard: bool
+class Recording(NamedTuple):
+    """Where output goes, on the main process of a run with a folder."""
 
-    def check(self) -> None:
-        if self.log_every is not None:
-            require_count("log_every, if not None,", self.log_every)
-        if self.tensorboard:
-            events.require_tensorboard()
+    folder: Path
+    write_row: Callable[[dict[str, Any]], None]
+    window: LossWindow
+    layout: Layout
+    progress: Progress | None
 
 
 class Output:
-    """Until `attach`, and so on other processes and without a folder, it stores nothing."""
-
-    def __init__(self, wanted: Wanted, train_state: TrainState) -> None:
-        self.window = LossWindow()
-        self._loaders: weakref.WeakSet[Loader] = weakref.WeakSet()
-        self._wanted, self._train_state = wanted, train_state
-        self._folder: Path | None = None
-        self._keeper: CheckpointManager | None = None
-        self._monitor: Monitor | None = None
-
-    def attach(
-        self,
-        checkpoints: CheckpointManager,
-        trainer: Trainer,
-        log: Log,
-        layout: Layout,
-        stack: ExitStack,
+    def __init__(
+        self, train_state: TrainState, log_every: int | None, recording: Recording | None
     ) -> None:
-        self._keeper, self._folder = checkpoints, checkpoints.journal.path.parent
-        if self._wanted.tensorboard:
-            checkpoints.journal.open_copy = lambda path: events.EventFile(
-                path, self._train_state.steps
-            )
-        if self._wanted.log_every:
-            trainer.after_call.append(partial(self._log_loss, self._wanted.log_every))
-        progress = Progress(log.stderr) if self._wanted.progress else None
-        if progress:
-            log.before_write = progress.give_way
-        last_step = partial(forecast.last_step, self._train_state, self._loaders)
-        self._monitor = monitor = Monitor(
-            self._folder, self._train_state, layout, progress, last_step
+        self._train_state, self._log_every, self._recording = train_state, log_every, recording
+        self._loaders: weakref.WeakSet[Loader] = weakref.WeakSet()
+        last_step = partial(forecast.last_step, train_state, self._loaders)
+        self._monitor = recording and Monitor(
+            recording.folder, train_state, recording.layout, recording.progress, last_step
         )
-        trainer.after_call.append(monitor.after_call)
-        stack.push(lambda kind, error, trace: monitor.close(checkpoints.stopped, error))
 
     def know(self, loader: Loader) -> Loader:
         """Its length may tell how many steps are to come."""
         self._loaders.add(loader)
         return loader
 
-    def _log_loss(self, every: int, result: Result, new_samples: int) -> None:
-        if not result.skipped:
-            self.window.add(result.loss)
-        if new_samples and self._train_state.steps % every == 0:
-            self.log({"loss/mean": self.window.take_mean()})
+    def after_call(self, result: Figures, new_samples: int) -> None:
+        if self._recording and self._log_every:
+            self._recording.window.add(result)
+            if new_samples and self._train_state.steps % self._log_every == 0:
+                self.log({"loss/mean": self._recording.window.take_mean()})
+        if self._monitor:
+            self._monitor.after_call(result, new_samples)
 
     def log(self, values: Mapping[str, Any]) -> dict[str, Any]:
         epoch = {} if self._train_state.epoch is None else {"epoch": self._train_state.epoch}
-        row: dict[str, Any] = journal.plain({"step": self._train_state.steps, **epoch, **values})
-        if self._keeper:
-            self._keeper.log(row)
+        row: dict[str, Any] = rows.plain({"step": self._train_state.steps, **epoch, **values})
+        if self._recording:
+            self._recording.write_row(row)
         return row
 
     def log_file(self, name: str, kind: str, data: bytes, suffix: str) -> Path | None:
-        if self._folder is None:
+        if self._recording is None:
             return None
-        file = pictures.store(self._folder, data, suffix)
+        file = pictures.store(self._recording.folder, data, suffix)
         self.log({name: {kind: file}})
-        return self._folder / file
+        return self._recording.folder / file
 
     def set_progress(self, total: int | None, unit: str | None) -> None:
         if total is not None:
             require_count("The total of run.set_progress", total, minimum=0)
         if self._monitor:
             self._monitor.total, self._monitor.unit = total and int(total), unit
+
+    def close(self, stopped: bool, error: BaseException | None) -> None:
+        if self._monitor:
+            self._monitor.close(stopped, error)

@@ -3,12 +3,13 @@
 import json
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from samestep.errors import SamestepError
+from samestep.logs.events import EventFile
 
 
 def plain(value: Any) -> Any:
@@ -46,32 +47,25 @@ def _stepless(text: str) -> str:
     return text.partition(", ")[2]
 
 
-class Copy(Protocol):
-    def write(self, row: dict[str, Any]) -> None: ...
-    def close(self) -> None: ...
-
-
 class MetricsLogger:
     """The file of rows. A resume cuts it back to the length that it had at the checkpoint."""
 
-    def __init__(self, path: Path, size: int) -> None:
-        self.path = path
+    def __init__(self, path: Path, size: int, tensorboard: bool) -> None:
+        self.path, self._tensorboard = path, tensorboard
         self.size = min(size, path.stat().st_size) if path.exists() else 0
         self._descriptor: int | None = None
         # Rows of a resumed script that may be logging for the second time.
         self.held: list[dict[str, Any]] = []
-        # Makes a second home for the rows, once the file has been cut back.
-        self.open_copy: Callable[[Path], Copy | None] = lambda path: None
-        self._copy: Copy | None = None
+        self._copy: EventFile | None = None
 
-    def open(self) -> None:
+    def open(self, step: int) -> None:
         """Cuts the file back, and adds the held rows that it doesn't have."""
         with self._explained():
             if self._descriptor is None:
                 flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
                 self._descriptor = os.open(self.path, flags, 0o666)
                 os.ftruncate(self._descriptor, self.size)
-                self._copy = self.open_copy(self.path)
+                self._copy = EventFile(self.path, step) if self._tensorboard else None
             if self.held:
                 held, self.held = self.held, []
                 known = set(map(_stepless, self.path.read_text(errors="replace").splitlines()))

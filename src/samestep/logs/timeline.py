@@ -30,5 +30,7 @@ def memory(device: torch.device) -> dict[str, int]:
     except OSError:  # other systems tell only the peak
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         resident = peak if sys.platform == "darwin" else peak * 1024
-    on_gpu = {"gpu_bytes": torch.cuda.memory_reserved(device)} if device.type == "cuda" else {}
-    return {"memory_bytes": resident, **on_gpu}
+    if device.type == "cpu":
+        return {"memory_bytes": resident}
+    reserved = torch.get_device_module(device).memory_reserved(device)
+    return {"memory_bytes": resident, "gpu_bytes": reserved}

@@ -3,9 +3,3 @@
 That position is all that a resume needs, because every seed is derived from it. A *context* names
 the loop iterations that are open, as in `"epochs"=3/"inner"=7/`. It is empty outside all loops.
 """
-
-from samestep.loop.loader_state import LoaderIterator, LoaderState
-from samestep.loop.point import Listener, Point
-from samestep.loop.state import TrainState
-
-__all__ = ["Listener", "LoaderIterator", "LoaderState", "Point", "TrainState"]

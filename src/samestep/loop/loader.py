@@ -2,33 +2,23 @@
 
 import inspect
 import sys
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
 from contextlib import closing
 from functools import partial
 from typing import Any, NoReturn
 
 from samestep import seeds
-from samestep.data.batch import Batch, LaneAssignment
+from samestep.data.batch import Batch, LaneAssignment, remark_on
+from samestep.data.iterable import Streamed
+from samestep.data.order import batch_count
+from samestep.data.source import Source
 from samestep.errors import SamestepError
-from samestep.loop import LoaderIterator, LoaderState, TrainState
-from samestep.loop import previews as callers
+from samestep.loop import previews
+from samestep.loop.loader_state import LoaderIterator, LoaderState
+from samestep.loop.state import TrainState
 from samestep.stopwatch import DATA
 
-
-class Source(ABC):
-    """Makes the batches of any pass, from any place in it."""
-
-    # What fixes the order of the samples. A resume refuses a change to these.
-    settings: dict[str, Any]
-    # Batches in a pass, if that is known.
-    length: int | None
-
-    @abstractmethod
-    def batches(
-        self, key: int, number: int, start: int
-    ) -> Generator[tuple[int, Callable[[], list[Any]], Callable[[], Any], Any], None, None]:
-        """For each batch: its size, what reads its parts and its whole, and its sample indices."""
+_MUST_AGREE = "(content {:08x}; an IterableDataset must yield the same on every process)"
 
 
 class Loader:
@@ -42,7 +32,8 @@ class Loader:
         self._train_state = train_state
         self._assignment = assignment
         # The same after a resume, also for a loader that is made inside a loop.
-        self._name = f"{train_state.context}loader {train_state.iterators.number(train_state.context, 'loader')}"
+        context = train_state.context
+        self._name = f"{context}loader {train_state.iterators.number(context, 'loader')}"
 
     @property
     def _place(self) -> LoaderState:
@@ -69,7 +60,7 @@ class Loader:
         caller = sys._getframe(1)
         in_generator = bool(caller.f_code.co_flags & inspect.CO_GENERATOR)
         current = LoaderIterator(self._name, self._train_state.context, in_generator)
-        if callers.is_next_of_iter(caller):
+        if previews.is_next_of_iter(caller):
             # One batch is all that is wanted, so a resume must neither skip nor use up a pass.
             current.made = self._train_state.iterators.tick()
             current.number, current.start = self._place.upcoming(self._source.length)
@@ -166,7 +157,7 @@ class Loader:
             self._check(place.settings)
             # The name seeds the order, and would shift if the script gained an earlier loader.
             self._name = state["name"]
-            # An iterator that was made before `track` holds on to the place that the clock has.
+            # An iterator that was made before `track` holds on to the train state's place.
             if self._place.saved() != place.saved():
                 self._train_state.iterators.places[self._name] = place
 
@@ -187,3 +178,40 @@ class Loader:
 def evaluation_pass(loader: Loader) -> Generator[Batch, None, None]:
     """A whole pass that is no request, and leaves the loader's place as it is."""
     return loader._batches(loader._place.passes, 0, None)
+
+
+class StreamedLoader(Loader):
+    """When tracked, it saves the dataset's own state, so that a resume needn't replay the pass."""
+
+    def __init__(
+        self, source: Streamed, dataset: Any, train_state: TrainState, assignment: LaneAssignment
+    ) -> None:
+        super().__init__(source, dataset, train_state, assignment)
+        self._streamed = source
+
+    def __len__(self) -> int:
+        """An estimate, as DataLoader's is, so nothing else relies on it."""
+        settings = self._streamed.settings
+        return batch_count(len(self.dataset), settings["batch size"], settings["drop_last"])
+
+    def _batches(
+        self, number: int, start: int, current: LoaderIterator | None
+    ) -> Generator[Batch, None, None]:
+        with closing(super()._batches(number, start, current)) as batches:
+            for batch in batches:
+                if batch.index == start:
+                    remark_on(batch, _MUST_AGREE.format(self._streamed.checksum))
+                yield batch
+
+    def state_dict(self) -> dict[str, Any]:
+        state = super().state_dict()
+        return {**state, "dataset": self._streamed.states.get(_where(state))}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        if state.get("dataset") is not None:
+            self._streamed.states[_where(state)] = state["dataset"]
+
+
+def _where(state: dict[str, Any]) -> tuple[int, int]:
+    return state["place"]["passes"] - 1, state["place"]["position"]

@@ -1,4 +1,4 @@
-"""What the clock tells whoever saves the run."""
+"""What the train state tells whoever saves the run."""
 
 from typing import NamedTuple
 
@@ -22,8 +22,8 @@ class Point(NamedTuple):
         return f"a pass over {self.name}" + f" in {self.context[:-1]}" * bool(self.context)
 
 
-class Listener:
-    """This one, for a run without a folder, is deaf."""
+class Observer:
+    """Hears of the script's progress. This one, for a run without a folder, does nothing."""
 
     def save_point(self, point: Point, due: bool) -> None:
         """The user's code for a step has finished, and no loader has advanced."""

@@ -11,16 +11,17 @@ import torch
 
 from samestep import seeds
 from samestep.errors import SamestepError, require_count
-from samestep.loop.draws import has_drawn
 from samestep.loop.iterators import Iterators
 from samestep.loop.loader_state import LoaderIterator
 from samestep.loop.loops import Iteration, Loop, Numbers
-from samestep.loop.point import Listener, Point
+from samestep.loop.point import Observer, Point
 from samestep.stopwatch import Stopwatch
 
 
 class TrainState:
-    def __init__(self, seed: int, device: torch.device) -> None:
+    def __init__(
+        self, seed: int, device: torch.device, stopwatch: Stopwatch, observer: Observer
+    ) -> None:
         self.seed = seed
         self.steps = 0
         self.calls = 0  # to step and backward
@@ -29,8 +30,8 @@ class TrainState:
         self.iterations = 0  # begun by this process; it tells one from the next
         self.just_evaluated = False
         self.iterators = Iterators()
-        self.listener = Listener()
-        self.stopwatch = Stopwatch()
+        self._observer = observer
+        self.stopwatch = stopwatch
         # The checkpoint's point, until the first step; and whether the script has yet to reach it.
         self.target: Point | None = None
         self.catching_up = False
@@ -71,6 +72,10 @@ class TrainState:
         """Whether a resumed script may still be on its way to the checkpoint's point."""
         return self.catching_up or (self.target is not None and self.target.kind == "pass")
 
+    def detach(self) -> None:
+        """After the run's end, a loop that is still open must not save."""
+        self._observer = Observer()
+
     def _seed(self, key: int) -> None:
         seeds.seed_all(key, self._device)
 
@@ -84,7 +89,7 @@ class TrainState:
                 "run.epochs or run.range and keep the loops' names. Above a batch loop, train only "
                 "`if loader.position == 0`."
             )
-        self.listener.first_step()
+        self._observer.first_step()
         self.stopwatch.restart()
         self._has_trained, self.catching_up, self.target = True, False, None
 
@@ -97,7 +102,7 @@ class TrainState:
             iteration.trained = True
             if iteration.counted_as_done:
                 iteration.counted_as_done = False
-                self.listener.saved_too_early()
+                self._observer.saved_too_early()
         if self._ended:
             for key in self._ended:
                 self._loops[key].sealed = True
@@ -111,14 +116,14 @@ class TrainState:
         if self.target == Point("split"):
             self._catch_up()
             if self._draws_between_splits:
-                self.listener.resumed_inexactly()
+                self._observer.resumed_inexactly()
         elif self._just_trained and not self._ended and not self.iterators.lead(""):
             self._just_trained = False
             # Looking costs as much as a small step, so it is done ever more seldom.
             if not self._draws_between_splits and self.calls.bit_count() <= 2:
                 key = seeds.derive(self._after_key, self.calls)
-                self._draws_between_splits = has_drawn(key, self._device)
-            self.listener.save_point(Point("split"), due=False)
+                self._draws_between_splits = seeds.has_drawn(key, self._device)
+            self._observer.save_point(Point("split"), due=False)
         else:
             return
         self._seed(seeds.derive(self._request_key, self.calls))
@@ -138,7 +143,7 @@ class TrainState:
                     iteration.trained = True
                 self._catch_up()
         elif current is self.iterators.lead(self.context) and self._may_save(at_end):
-            self.listener.save_point(here, due=False)
+            self._observer.save_point(here, due=False)
         if not self.catching_up and (not at_end or current is self.iterators.lead(self.context)):
             self._seed(seeds.derive(self._request_key, self.calls, index))
 
@@ -156,7 +161,7 @@ class TrainState:
         place.end(current, exhausted, self.now)
         if led:
             if not exhausted:
-                self.listener.left("pass")
+                self._observer.left("pass")
             self.seed_after_pass(current.loader)
 
     def seed_after_pass(self, loader: str) -> None:
@@ -176,9 +181,9 @@ class TrainState:
 
     def _catch_up(self) -> None:
         if self.catching_up and not self._begun:
-            self.listener.set_up()
+            self._observer.set_up()
         self.catching_up = False
-        self.listener.caught_up(self._skipped_loops)
+        self._observer.caught_up(self._skipped_loops)
 
     def loop(self, total: int, name: str, is_epochs: bool) -> Iterator[int]:
         require_count("The length of a loop", total, minimum=0)
@@ -196,7 +201,7 @@ class TrainState:
         loop = self._loops.setdefault(key, Loop(total))
         loop.resize(name, total)
         if saved and loop.over and not loop.sealed and not outer:
-            self.listener.nothing_left(name, loop.done, loop.stopped)
+            self._observer.nothing_left(name, loop.done, loop.stopped)
         self._approach(key, loop)
         while not loop.over:
             iteration = self._enter(key, loop, is_epochs)
@@ -214,7 +219,7 @@ class TrainState:
             self.epochs += is_epochs
             self._forget(iteration.context)
             # What follows the last iteration may edit the weights, so it is saved as it ends.
-            self.listener.save_point(Point("loop", key), is_epochs or (loop.over and not outer))
+            self._observer.save_point(Point("loop", key), is_epochs or (loop.over and not outer))
         self._end(key, left=not outer)
 
     def _approach(self, key: str, loop: Loop) -> None:
@@ -225,7 +230,7 @@ class TrainState:
         inside = (name if kind == "loop" else context).startswith(f"{key}=")
         is_target = (kind, name) == ("loop", key)
         if (inside or is_target) and not self.context and not self._skipped_loops:
-            self.listener.set_up()
+            self._observer.set_up()
         if is_target or (inside and loop.over):
             self._catch_up()
         self._skipped_loops |= loop.over
@@ -242,7 +247,7 @@ class TrainState:
         self._ended.append(key)
         self._saves = 0
         if left:
-            self.listener.left("loop")
+            self._observer.left("loop")
         self._seed(seeds.named(self.seed, key))
 
     def _forget(self, context: str) -> None:

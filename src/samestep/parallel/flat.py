@@ -1,11 +1,11 @@
-"""Views between parameters and rows of bytes."""
+"""Views between parameters and flat buffers."""
 
 from collections.abc import Sequence
 from itertools import pairwise
 
 import torch
 
-from samestep.parallel.layout import Piece
+from samestep.parallel.layout import Item, Piece
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
@@ -20,28 +20,31 @@ def overlap(tensors: Sequence[torch.Tensor]) -> bool:
     return any(start + size > later for (start, size), (later, _) in pairwise(spans))
 
 
-def memory_of(tensor: torch.Tensor) -> torch.Tensor:
-    """A dense tensor's elements in memory order, as a flat view."""
-    return tensor.detach().as_strided((tensor.numel(),), (1,))
+def piece_of(tensor: torch.Tensor, piece: Piece) -> torch.Tensor:
+    """A flat view of some of a dense tensor's elements, which are counted in memory order."""
+    return tensor.detach().as_strided((tensor.numel(),), (1,))[piece.start : piece.stop]
+
+
+def laid_out_like(tensor: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
+    if tensor.stride() == parameter.stride():
+        return tensor
+    return torch.empty_like(parameter, dtype=tensor.dtype).copy_(tensor)
+
+
+def as_real(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
 def shaped_views(
-    row: torch.Tensor, offsets: Sequence[int], parameters: Sequence[torch.Tensor]
+    buffer: torch.Tensor,
+    offsets: Sequence[int],
+    parameters: Sequence[torch.Tensor],
+    items: Sequence[Item],
 ) -> list[torch.Tensor]:
-    """A view of `row` for each parameter, with its shape and its order in memory."""
+    """A view of `buffer` for each parameter, with its shape and its order in memory."""
     views = []
-    for offset, parameter in zip(offsets, parameters, strict=True):
-        flat = row[offset : offset + parameter.nbytes].view(parameter.dtype)
+    for offset, parameter, (numel, _, dtype) in zip(offsets, parameters, items, strict=True):
+        flat = buffer[offset : offset + numel * dtype.itemsize].view(dtype)
         like = torch.empty_like(parameter, device="meta")
         views.append(flat.as_strided(like.shape, like.stride()))
     return views
-
-
-def piece_view(row: torch.Tensor, piece: Piece, dtype: torch.dtype) -> torch.Tensor:
-    size = (piece.stop - piece.start) * dtype.itemsize
-    return row[piece.offset : piece.offset + size].view(dtype)
-
-
-def copy_all(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
-    if targets:
-        torch._foreach_copy_(list(targets), list(sources))

@@ -1,66 +1,84 @@
-"""Turns the lanes' gradients into one update by the user's optimizer."""
+"""Turns the summed gradient into one update by the user's optimizer."""
 
-import math
-from collections.abc import Callable
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import torch
 from torch.optim import Optimizer
 
+from samestep import _torch
 from samestep.errors import SamestepError
 from samestep.parallel import flat, kernels
-from samestep.parallel.reducer import Total, signature
-from samestep.parallel.state import Shards, can_cut
-from samestep.stopwatch import UPDATE
+from samestep.parallel.kernels import Skip, Work
+from samestep.parallel.layout import Bucket
+from samestep.parallel.reducer import Reducer, signature
+from samestep.parallel.state import ShardedState, can_cut, sharded_state, unshard
+from samestep.scalars import Scalar
+
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_Copies = tuple[list[torch.Tensor], list[torch.Tensor]]
 
 
-def shards_of(optimizer: Optimizer) -> Shards | None:
-    state: object = vars(optimizer).get("state")
-    return state if isinstance(state, Shards) else None
+class _Stage(NamedTuple):
+    """The update of this process's share of one bucket."""
+
+    bucket: Bucket
+    sums: torch.Tensor
+    # A kernel takes gradients of the parameters' dtype, so wider sums are rounded into this.
+    rounded: torch.Tensor | None
+    work: dict[int, Work]  # by parameter group
+    # The new weights take the sums' place, from where they are all-gathered.
+    outgoing: _Copies
 
 
-def unshard(optimizer: Optimizer, *_: object) -> None:
-    """Every process calls this. It is also the hook that lets the user call `optimizer.step()`."""
-    if (shards := shards_of(optimizer)) is not None:
-        shards.restore()
+def is_observed(optimizer: Optimizer) -> bool:
+    """Whether the script has a hook on the optimizer's `step`, or has wrapped it."""
+    step: Any = optimizer.step
+    while step is not None:
+        # torch wraps it too: for the profiler, for a scheduler, to keep the compiler out.
+        if not getattr(getattr(step, "__code__", None), "co_filename", "").startswith(_TORCH):
+            return True
+        step = getattr(step, "__wrapped__", None)
+    return any(hook is not unshard for hook in _torch.step_hooks(optimizer))
 
 
 class Updater:
     """What is kept for one optimizer from step to step."""
 
-    total: Total
+    reducer: Reducer
 
-    def __init__(
-        self, optimizer: Optimizer, make_total: Callable[[list[torch.Tensor]], Total]
-    ) -> None:
+    def __init__(self, optimizer: Optimizer) -> None:
         if isinstance(optimizer, torch.optim.LBFGS):
             raise SamestepError(
                 "LBFGS needs a closure, so run.step can't drive it. Call optimizer.step(closure) "
                 "yourself, with run.backward(fn, batch) in the closure."
             )
-        self._make_total = make_total
         self._listed: object = None
-        self._can_cut = False
-        self._hooks = getattr(optimizer, "_optimizer_step_pre_hooks", {})
-        if kernels.is_elementwise(optimizer) and unshard not in self._hooks.values():
+        self._planned_for: object = None
+        if kernels.is_elementwise(optimizer) and unshard not in _torch.step_hooks(optimizer):
             optimizer.register_step_pre_hook(unshard)
 
-    def prepare(self, optimizer: Optimizer) -> Total:
+    def prepare(
+        self, optimizer: Optimizer, new_reducer: Callable[[list[torch.Tensor]], Reducer]
+    ) -> Reducer:
         """Follows changes to the optimizer's parameters, such as an unfrozen layer."""
         groups = [[p for p in g["params"] if p.requires_grad] for g in optimizer.param_groups]
         listed = [signature(parameters) for parameters in groups]
         if listed != self._listed:
             unshard(optimizer)
             unique = list({id(p): p for parameters in groups for p in parameters}.values())
-            self.total = self._make_total(unique)
-            self._listed = listed
-            self._can_cut = (
+            self.reducer, self._listed = new_reducer(unique), listed
+            self._group_of = {id(p): index for index, group in enumerate(groups) for p in group}
+            self._is_elementwise = (
                 kernels.is_elementwise(optimizer)
                 and len(unique) == sum(map(len, groups))
                 and all(map(flat.is_dense, unique))
                 and not flat.overlap(unique)
-                and {each.device for each in unique} == {self.total.device}
             )
-        for parameter in self.total.parameters:
+        for parameter in self.reducer.parameters:
             if parameter.grad is not None:
                 if parameter.grad.is_sparse or parameter.grad.any():
                     raise SamestepError(
@@ -69,50 +87,94 @@ class Updater:
                         "optimizer.zero_grad(); or use run.step alone."
                     )
                 parameter.grad = None
-        # Schedulers look at this to warn of a scheduler.step() before any optimizer.step().
-        optimizer._opt_called = True  # type: ignore[attr-defined]
-        return self.total
+        _torch.mark_stepped(optimizer)
+        return self.reducer
 
-    def apply(self, optimizer: Optimizer, scale: float, clip: float | None) -> float:
-        """Every process calls this after `total.sum`. It returns the norm before clipping.
+    def update(self, optimizer: Optimizer, factor: Scalar, skips: Scalar, observed: bool) -> None:
+        """Every process calls this after `reducer.finish`, and then `all_gather_parameters`.
 
-        A gradient that isn't finite is not applied.
+        The gradient is `factor` times the sum. `observed` must be the same on all processes.
         """
-        total = self.total
-        # Step hooks expect whole gradients in `.grad`.
-        in_pieces = self._can_cut and not total.has_sparse and len(self._hooks) == 1
-        in_pieces = in_pieces and not optimizer._optimizer_step_post_hooks
-        in_pieces = in_pieces and (shards_of(optimizer) is not None or can_cut(optimizer.state))
-        gradients = [] if in_pieces else total.assemble()
-        norm = scale * total.norm(gradients if total.has_sparse else None)
-        if not math.isfinite(norm):
-            return norm
-        if clip is not None:
-            scale *= min(1.0, clip / (norm + 1e-6))
-
-        total.stopwatch.switch(UPDATE)
-        if not in_pieces:
-            _whole_step(optimizer, total.parameters, gradients, scale)
-            return norm
-        total.scale(scale)
-        shards = shards_of(optimizer)
-        if shards is None or shards.total is not total:
+        reducer, skip, self._gathers = self.reducer, Skip(skips), False
+        if skip.on_device is None and skip:
+            return
+        in_pieces = self._is_elementwise and not reducer.has_sparse
+        in_pieces = in_pieces and (sharded_state(optimizer) is not None or can_cut(optimizer.state))
+        if in_pieces and not observed and not reducer.spans_devices:
+            self._update_own_share(optimizer, factor, skip)
+        elif not skip:
             unshard(optimizer)
-            shards = Shards(optimizer, total)
-        shards.step(optimizer)
-        return norm
+            with _gradients_set(reducer.parameters, reducer.gradients(factor)):
+                optimizer.step()
+
+    def _update_own_share(self, optimizer: Optimizer, factor: Scalar, skip: Skip) -> None:
+        reducer, exchange = self.reducer, self.reducer.exchange
+        state = sharded_state(optimizer)
+        if state is None or state.reducer is not reducer:
+            unshard(optimizer)
+            state = ShardedState(optimizer, reducer, exchange.is_sharded)
+        needs = id(state.states), reducer.unused, [each.data_ptr() for each in reducer.parameters]
+        if needs != self._planned_for:
+            self._planned_for, self._states = needs, state.states
+            self._plan()
+        for number, (bucket, sums, rounded, work, outgoing) in enumerate(self._stages):
+            if rounded is not None:
+                torch.mul(sums, factor, out=rounded)
+            elif skip.on_device is not None or factor != 1:
+                sums.mul_(factor)
+            for group, each in work.items():
+                kernels.update(optimizer, optimizer.param_groups[group], each, skip)
+            if exchange.is_sharded:
+                _torch.foreach_copy_(*outgoing)
+                exchange.start_all_gather(number, bucket.dtype)
+        self._gathers = exchange.is_sharded
+
+    def all_gather_parameters(self) -> None:
+        """Every process ends up with the weights that the others have updated."""
+        if self._gathers:
+            self.reducer.exchange.gathered()
+            _torch.foreach_copy_(*self._incoming)
+            self.reducer.exchange.release()
+
+    def _plan(self) -> None:
+        reducer, self._stages = self.reducer, []
+        self._incoming: _Copies = ([], [])
+        pairs = list(zip(reducer.buckets, reducer.exchange.sums, strict=True))
+        room = max((len(sums) for b, sums in pairs if b.dtype != b.sum_dtype), default=0)
+        scratch = torch.empty(room, dtype=torch.half, device=reducer.comm.device)
+        for bucket, sums in pairs:
+            rounded = (
+                None
+                if bucket.dtype == bucket.sum_dtype
+                else scratch[: len(sums)].view(bucket.dtype)
+            )
+            stage = _Stage(bucket, flat.as_real(sums), rounded, defaultdict(Work.empty), ([], []))
+            self._stages.append(stage)
+            for piece in (piece for each in bucket.slices for piece in each.pieces):
+                if piece.parameter in reducer.unused:
+                    continue
+                parameter = reducer.parameters[piece.parameter]
+                weight, gradient = flat.piece_of(parameter, piece), reducer.result_of(piece)
+                if piece not in self._states:
+                    self._incoming[0].append(weight)
+                    self._incoming[1].append(gradient)
+                    continue
+                stage.outgoing[0].append(gradient)
+                stage.outgoing[1].append(weight)
+                if rounded is not None:
+                    first = gradient.storage_offset() - sums.storage_offset()
+                    gradient = rounded[first : first + len(gradient)]
+                stage.work[self._group_of[id(parameter)]].add(weight, gradient, self._states[piece])
 
 
-def _whole_step(
-    optimizer: Optimizer,
-    parameters: list[torch.Tensor],
-    gradients: list[torch.Tensor | None],
-    scale: float,
-) -> None:
+@contextmanager
+def _gradients_set(
+    parameters: list[torch.Tensor], gradients: list[torch.Tensor | None]
+) -> Iterator[None]:
     try:
         for parameter, gradient in zip(parameters, gradients, strict=True):
-            parameter.grad = gradient if gradient is None or scale == 1.0 else gradient.mul_(scale)
-        optimizer.step()
+            parameter.grad = gradient
+        yield
     finally:
         for parameter in parameters:
             parameter.grad = None

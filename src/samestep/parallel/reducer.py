@@ -1,207 +1,241 @@
 """The gradient of the whole batch: every lane's, summed in one tree, each process doing a share."""
 
-import math
-import time
 import zlib
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 
-from samestep import partition
-from samestep.comm import Communicator, Route
-from samestep.comm.alone import Alone
+from samestep import _torch, scalars
+from samestep.comm.communicator import Communicator
 from samestep.parallel import flat, layout, sparse
-from samestep.parallel import topology as tree
 from samestep.parallel.accumulator import Accumulator
-from samestep.parallel.early import EarlySender, Trial
-from samestep.stopwatch import Stopwatch
+from samestep.parallel.exchange import Exchange
+from samestep.scalars import Scalar
 
-# On a CPU a segment stays in cache between its sum and its norm; on a GPU launches cost more.
-_SEGMENT_BYTES = {"cpu": 1 << 19, "cuda": 1 << 26}
-# Two processes send the same bytes whether they swap halves twice or wholes once. Up to this size
-# the rounds saved are worth more than sharing the update.
-_MIRROR_BYTES = {"network": 16 << 20, "shared": 1 << 19}
+Gradients = list[torch.Tensor | None]
+
+
+class GradientReport(NamedTuple):
+    """What the others must know of a process's gradients. Parameters go by their position."""
+
+    # No hosted lane had a dense gradient for these; and some lane had more than one for these.
+    unused: list[int]
+    repeated: list[int]
+    has_sparse: bool
+    # In the first step: the buckets in the order in which they became complete.
+    bucket_order: list[int] | None
 
 
 def signature(parameters: Sequence[torch.Tensor]) -> list[Any]:
-    """What a `Total` relies on. The layout has to be made anew when this changes."""
-    return [(id(p), p.shape, p.stride(), p.dtype) for p in parameters]
+    """What a reducer relies on. It has to be made anew when this changes."""
+    return [(id(p), p.shape, p.stride(), p.dtype, p.device) for p in parameters]
 
 
-def _is_mirrored(transport: Communicator, lanes: int, size: int) -> bool:
-    if transport.size != 2 or not 0 < size <= _MIRROR_BYTES.get(transport.name, 0):
-        return False
-    # Shared rows have two readers, so there is no room for partial sums.
-    return transport.name == "network" or len(tree.plan(lanes, transport.hosts, 0).merges) == 1
+class Reducer:
+    """A step is `begin`, each lane's `add` and `end_lane`, `flush`, an all-gather and `finish`."""
 
-
-class Total:
-    """A step is `begin`, `local`, `payload`, a meeting, `sum`, and `assemble` or a sharded update."""
-
-    def __init__(
-        self,
-        parameters: list[torch.Tensor],
-        lanes: int,
-        transport: Communicator,
-        device: torch.device,
-        stopwatch: Stopwatch,
-    ) -> None:
-        self.stopwatch = stopwatch
-        self.parameters = parameters
+    def __init__(self, parameters: list[torch.Tensor], lanes: int, comm: Communicator) -> None:
+        self.parameters, self.comm, self._lanes = parameters, comm, lanes
         self.signature = signature(parameters)
-        self.name = f"{zlib.crc32(repr([each[1:] for each in self.signature]).encode()):08x}"
-        self.device = device
-        self.unused: set[int] = set()
-        self.has_sparse = False
-        self._everyone = transport
-        items = [layout.Item(p.numel(), p.itemsize, p.dtype) for p in parameters]
-        offsets, segments = layout.arrange(items, lanes, _SEGMENT_BYTES[device.type])
-        size = segments[-1].stop if segments else 0
-        pair = _is_mirrored(transport, lanes, size)
-        # Where every process gets the whole sum, each goes on from there as if it were alone.
-        self.transport = Alone() if pair or transport.all_reduce else transport
-        owned = layout.deal(segments, self.transport.size)
-        self.segments = owned[self.transport.rank]
-        self.pieces = [[piece for each in mine for piece in each.pieces] for mine in owned]
+        self.name = f"{zlib.crc32(repr([each[1:4] for each in self.signature]).encode()):08x}"
+        self.positions = {id(parameter): index for index, parameter in enumerate(parameters)}
+        self.spans_devices = any(each.device != comm.device for each in parameters)
+        items = [layout.Item(p.numel(), p.dtype, p.dtype) for p in parameters]
+        offsets, self.buckets = layout.plan(items, lanes, comm.size, comm.device.type == "cpu")
+        self.exchange = exchange = Exchange(comm, lanes, self.buckets)
 
-        carrier = self.transport if transport.all_reduce else transport
-        sent = owned * 2 if pair else owned
-        self._plan = plan = tree.plan(lanes, carrier.hosts, carrier.rank)
-        buckets = [[range(each.start, each.stop) for each in mine] for mine in sent]
-        route = Route(size, list(map(len, plan.blocks)), buckets, plan.heads)
-        self.channel = channel = carrier.channel(route, device)
-        blocks = plan.blocks[carrier.rank]
-        if transport.all_reduce:
-            blocks = [partition.share(lanes, transport.size, transport.rank)]
-        self.local = Accumulator(parameters, offsets, blocks, channel.rows)
-        self._early, self._trial, self._began = None, Trial(), 0.0
-        if channel.sends_early:
-            elsewhere = {owner: sent[owner] for owner in channel.carried}
-            self._early = EarlySender(parameters, elsewhere, self.local, channel)
+        def views(buffer: torch.Tensor) -> list[torch.Tensor]:
+            return flat.shaped_views(buffer, offsets, parameters, items)
 
-        def numbers(data: torch.Tensor, segment: layout.Segment) -> torch.Tensor:
-            return data.view(parameters[segment.pieces[0].parameter].dtype.to_real())
+        self._accumulator = Accumulator(exchange.blocks, exchange.buffers, views)
+        self._results = views(exchange.result)
+        self._buckets_of: list[list[int]] = [[] for _ in parameters]
+        self._sizes: list[int] = []
+        # For each bucket, the sums of this process's slices, as real numbers.
+        self._slices: list[list[torch.Tensor]] = []
+        for number, bucket in enumerate(self.buckets):
+            inside = {piece.parameter for each in bucket.slices for piece in each.pieces}
+            self._sizes.append(len(inside))
+            for index in inside:
+                self._buckets_of[index].append(number)
+            owned = [bucket.slices[each] for each in exchange.owned(bucket, comm.rank)]
+            data = [exchange.result[each.start : each.stop] for each in owned]
+            self._slices.append([each.view(bucket.sum_dtype.to_real()) for each in data])
+        # Backward mostly reaches the last parameters first. The first step shows the true order.
+        self._order, self._knows_order = list(reversed(range(len(self.buckets)))), False
+        self._second: Reducer | None = None
+        self._abandoned = False
 
-        def typed(inbox: list[list[torch.Tensor]], owner: int) -> list[list[torch.Tensor]]:
-            pairs = zip(inbox, sent[owner], strict=True)
-            return [[numbers(term, segment) for term in terms] for terms, segment in pairs]
+    def pieces(self, bucket: layout.Bucket, rank: int) -> list[layout.Piece]:
+        """Those that process `rank` sums and updates."""
+        return [each for i in self.exchange.owned(bucket, rank) for each in bucket.slices[i].pieces]
 
-        result = channel.results[self.transport.rank]
-        self._terms = typed(channel.inbox, carrier.rank)
-        self._sums = [numbers(result[each.start : each.stop], each) for each in self.segments]
-        self._carried = [each for o, inbox in channel.carried.items() for each in typed(inbox, o)]
-        runs = layout.runs(segments, items) if transport.all_reduce else []
-        self._reduced = [numbers(channel.rows[0][run.start : run.stop], run) for run in runs]
-        self._squares: list[torch.Tensor] = []
-        self._norm: float | None = None
-        self.results = [
-            [flat.piece_view(row, piece, parameters[piece.parameter].dtype) for piece in pieces]
-            for row, pieces in zip(channel.results, self.pieces, strict=False)
-        ]
+    def begin(self) -> None:
+        if self._abandoned:
+            self.exchange.join()
+            self.comm.all_gather("a step")  # a slower process may still write to shared buffers
+            self._abandoned = False
+        self._accumulator.begin()
+        self._missing, self._started = list(self._sizes), 0
+        self._complete: list[int] = []
+        self._used = [False] * len(self.parameters)
+        self._sparse: list[sparse.Term] = []
+        # By lane and parameter, the sum of all gradients after the first.
+        self._repeats: dict[tuple[int, int], torch.Tensor] = {}
+        self._whole: Gradients | None = None
 
-    def begin(self) -> EarlySender | None:
-        """Starts a step, and returns what sends its gradients during the backward pass."""
-        self.local.begin()
-        if not self._early:
-            return None
-        self._began = time.perf_counter()
-        return self._early if self._trial.says_early else None
+    def add(self, lane: int, index: int, gradient: torch.Tensor) -> None:
+        if gradient.is_sparse:
+            self._sparse.append(sparse.Term(lane, index, gradient))
+        elif self._accumulator.lacks(lane, index):
+            self._used[index] = True
+            self._add(
+                lane, index, gradient.to(self.comm.device) if self.spans_devices else gradient
+            )
+        else:
+            earlier = self._repeats.get((lane, index))
+            self._repeats[lane, index] = gradient if earlier is None else earlier + gradient
 
-    def payload(self) -> list[Any]:
-        """What the others must know once this process's lanes are done."""
-        return [self.local.finish(), bool(self.local.sparse)]
+    def _add(self, lane: int, index: int, gradient: torch.Tensor | None) -> None:
+        if self._accumulator.add(lane, index, gradient) and self.exchange.sends:
+            for bucket in self._buckets_of[index]:
+                self._missing[bucket] -= 1
+                if not self._missing[bucket]:
+                    self._complete.append(bucket)
+            self._start_complete_buckets()
 
-    def sum(self, notes: Sequence[Sequence[Any]]) -> None:
-        """Sums this process's segments, given every process's note."""
-        self.unused = set(notes[0][0]).intersection(*(payload[0] for payload in notes[1:]))
-        self.has_sparse = any(payload[1] for payload in notes)
-        for terms in self._carried:
-            for left, right in self._plan.host_merges:
-                terms[left].add_(terms[right])
-        met = time.perf_counter()
-        self.channel.collect()
-        if self._early:
-            self._trial.observe(met - self._began, time.perf_counter() - met)
-        if all_reduce := self._everyone.all_reduce:
-            for run in self._reduced:
-                all_reduce(run)
-        merges = self._plan.merges
-        self._squares = []
-        for terms, total in zip(self._terms, self._sums, strict=True):
-            for left, right in merges[:-1]:
-                terms[left].add_(terms[right])
-            if merges:
-                torch.add(terms[0], terms[merges[-1][1]], out=total)
-            wide = total if total.itemsize >= 4 else total.float()
-            self._squares.append(torch.dot(wide, wide))
-        self.channel.summed()
+    def _start_complete_buckets(self) -> None:
+        while self._started < len(self._order) and not self._missing[self._order[self._started]]:
+            self.exchange.start(self._order[self._started])
+            self._started += 1
 
-    def drop(self) -> None:
-        """Every process calls this in place of `sum`, since some may have begun to send."""
-        self._squares = []
-        self.channel.collect()
+    def end_lane(self, lane: int) -> None:
+        for index in self._accumulator.lacking(lane):
+            self._add(lane, index, None)
 
-    def squares(self) -> torch.Tensor:
-        """The squared norm of each segment that this process has summed."""
-        each = [square.double() for square in self._squares]
-        return torch.stack(each) if each else torch.zeros(0, dtype=torch.double, device="cpu")
+    def flush(self) -> GradientReport:
+        """Fills in for the lanes that had no samples. After this, every bucket is on its way."""
+        for lane in self._accumulator.hosted:
+            self.end_lane(lane)
+        return GradientReport(
+            [index for index, used in enumerate(self._used) if not used],
+            sorted({index for _, index in self._repeats}),
+            bool(self._sparse),
+            self._complete if self.exchange.sends and not self._knows_order else None,
+        )
 
-    def take_squares(self, by_rank: list[torch.Tensor]) -> None:
-        """Given every process's `squares`, `norm` needs no meeting and no wait for a GPU."""
-        counted = by_rank if self.transport is self._everyone else by_rank[:1]
-        self._norm = _root(square for each in counted for square in each.tolist())
+    def abandon(self) -> None:
+        """After an error. The other processes may have started any bucket, so all are started."""
+        if self.exchange.sends and not self._abandoned:
+            self._abandoned, self._missing = True, [0] * len(self.buckets)
+            self.comm.abandoned_steps += 1
+            self._start_complete_buckets()
 
-    def norm(self, assembled: Sequence[torch.Tensor | None] | None = None) -> float:
-        """Every process calls this after `sum`, with the gradients if it has assembled them."""
-        if self._norm is not None and not self.has_sparse:
-            return self._norm
-        if assembled is not None:
-            return norm_of(assembled)
-        squares = [each.item() for each in self._squares]
-        if self.transport.size > 1:
-            messages = self.transport.all_gather("the gradient's norm", squares)
-            squares = [square for message in messages for square in message.payload]
-        return _root(squares)
-
-    def scale(self, factor: float) -> None:
-        if factor != 1.0 and self._sums:
-            torch._foreach_mul_(self._sums, factor)
-
-    def assemble(self) -> list[torch.Tensor | None]:
-        """Every process calls this after `sum`, and gets new tensors with the whole gradient."""
-        gradients = [
-            None if index in self.unused else torch.empty_like(parameter)
-            for index, parameter in enumerate(self.parameters)
-        ]
-        if self.transport.size > 1:
-            self.channel.publish()
-        for pieces, results in zip(self.pieces, self.results, strict=True):
-            for piece, result in zip(pieces, results, strict=True):
-                if (gradient := gradients[piece.parameter]) is not None:
-                    flat.memory_of(gradient)[piece.start : piece.stop].copy_(result)
-        self.channel.release()
+    def finish(self, reports: Sequence[GradientReport]) -> Scalar:
+        """Every process calls this. It returns the squared norm of the whole sum."""
+        self.unused = set(reports[0].unused).intersection(*(each.unused for each in reports[1:]))
+        self.has_sparse = any(each.has_sparse for each in reports)
+        if reports[0].bucket_order is not None:
+            self._order, self._knows_order = reports[0].bucket_order, True
+        repeated = sorted({index for each in reports for index in each.repeated})
+        self.exchange.join()
+        squares: Any = []
+        for number, slices in enumerate(self._slices):
+            self.exchange.finish(number)
+            if self.comm.device.type == "cpu":
+                squares += _squares_on_host(slices)  # while the bucket is in cache
+        self.exchange.summed()
+        if repeated:
+            self._add_repeats(repeated)
         if self.has_sparse:
-            sums = sparse.sums(self._everyone, self.parameters, self.local.sparse)
-            for index, summed in sums.items():
-                dense = gradients[index]
-                gradients[index] = summed if dense is None else dense.add_(summed)
+            self._whole = sparse.add_to(
+                self._assemble(1.0), self._sparse, self.parameters, self.comm
+            )
+            return squared_norm(self._whole, self.comm.device)
+        if repeated or self.comm.device.type != "cpu":
+            squares = _squares(
+                [each for slices in self._slices for each in slices], self.comm.device
+            )
+        return self._total(squares)
+
+    def _total(self, squares: Any) -> Scalar:
+        """Every process calls this with its slices' squared norms: a list, or a tensor."""
+        if self.exchange.is_sharded and isinstance(squares, list):
+            squares = [
+                x for each in self.comm.payloads("the gradient's norm", squares) for x in each
+            ]
+        elif self.exchange.is_sharded:
+            messages = self.comm.all_gather("the gradient's norm", None, [squares])
+            squares = torch.cat([each.tensors[0] for each in messages])
+        return scalars.sorted_sum(squares)
+
+    def _add_repeats(self, indices: list[int]) -> None:
+        """A reentrant function may give a parameter more gradient after its bucket has left.
+
+        That is summed by a second reducer, which is the same on any number of processes.
+        """
+        parameters = [self.parameters[index] for index in indices]
+        if self._second is None or self._second.signature != signature(parameters):
+            self._second = Reducer(parameters, self._lanes, self.comm)
+        second = self._second
+        second.begin()
+        while self._repeats:
+            (lane, index), gradient = self._repeats.popitem()
+            second.add(lane, second.positions[id(self.parameters[index])], gradient)
+        reports = self.comm.payloads("repeated gradients", second.flush())
+        second.finish([GradientReport(*each) for each in reports])
+        sums = dict(zip(indices, second.gradients(1.0), strict=True))
+        for bucket in self.buckets:
+            for piece in self.pieces(bucket, self.comm.rank):
+                if (total := sums.get(piece.parameter)) is not None:
+                    self.result_of(piece).add_(flat.piece_of(total, piece).to(self.comm.device))
+
+    def result_of(self, piece: layout.Piece) -> torch.Tensor:
+        return flat.piece_of(self._results[piece.parameter], piece)
+
+    def gradients(self, factor: Scalar) -> Gradients:
+        """Every process calls this after `finish`, and gets the whole sum times `factor`."""
+        if self._whole is None:
+            return self._assemble(factor)
+        whole, self._whole = self._whole, None
+        return [None if each is None else each.mul_(scalars.on(each, factor)) for each in whole]
+
+    def _assemble(self, factor: Scalar) -> Gradients:
+        for number, bucket in enumerate(self.buckets):
+            self.exchange.start_all_gather(number, bucket.sum_dtype)
+        self.exchange.gathered()
+        gradients: Gradients = [None] * len(self.parameters)
+        for index, (parameter, total) in enumerate(
+            zip(self.parameters, self._results, strict=True)
+        ):
+            if index not in self.unused:
+                scaled = torch.empty_like(parameter, device=total.device)
+                torch.mul(flat.as_real(total), factor, out=flat.as_real(scaled))
+                gradients[index] = scaled.to(parameter.device)
+        self.exchange.release()
         return gradients
 
 
-def _root(squares: Iterable[float]) -> float:
-    # Sorted, since the order in which they arrive depends on who owns which segment.
-    return math.sqrt(sum(sorted(squares)))
+def _wide(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    return [each if each.itemsize >= 4 else each.float() for each in tensors]
 
 
-def norm_of(gradients: Sequence[torch.Tensor | None]) -> float:
-    """The norm of assembled gradients."""
-    dense = [each.values() if each.is_sparse else each for each in gradients if each is not None]
-    wide = [each if each.itemsize >= 4 else each.float() for each in dense]
-    if not wide:
-        return 0.0
-    return math.hypot(
-        *torch.stack(
-            [each.to(wide[0].device, torch.double) for each in torch._foreach_norm(wide)]
-        ).tolist()
-    )
+def _squares_on_host(tensors: list[torch.Tensor]) -> list[float]:
+    return [torch.dot(each, each).item() for each in _wide(tensors)]
+
+
+def _squares(tensors: list[torch.Tensor], device: torch.device) -> list[float] | torch.Tensor:
+    """Each flat tensor's squared norm. On a GPU they stay there."""
+    if device.type == "cpu":
+        return _squares_on_host(tensors)
+    if not tensors:
+        return torch.zeros(0, dtype=torch.double, device=device)
+    return torch.stack(_torch.foreach_norm(_wide(tensors))).double().square()
+
+
+def squared_norm(gradients: Gradients, device: torch.device) -> Scalar:
+    present = [each for each in gradients if each is not None]
+    dense = [each.coalesce().values() if each.is_sparse else each for each in present]
+    flats = [flat.as_real(each).reshape(-1).to(device) for each in dense]
+    return scalars.sorted_sum(_squares(flats, device))

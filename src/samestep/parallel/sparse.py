@@ -1,30 +1,39 @@
 """Sparse gradients travel lane by lane, and every process adds them in lane order."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
-from samestep.comm import Communicator
+from samestep.comm.communicator import Communicator
 
 
-def sums(
-    transport: Communicator,
+class Term(NamedTuple):
+    lane: int
+    parameter: int
+    gradient: torch.Tensor
+
+
+def add_to(
+    gradients: list[torch.Tensor | None],
+    hosted: list[Term],
     parameters: Sequence[torch.Tensor],
-    hosted: Sequence[tuple[int, torch.Tensor]],
-) -> dict[int, torch.Tensor]:
-    """Every process calls this with its lanes' gradients, each with its parameter's position."""
-    mine = [(index, gradient.coalesce()) for index, gradient in hosted]
-    tensors = [part for _, each in mine for part in (each.indices(), each.values())]
+    comm: Communicator,
+) -> list[torch.Tensor | None]:
+    """Every process calls this with the dense sums, and its own lanes' sparse gradients."""
+    hosted = sorted(hosted, key=lambda term: term.lane)
+    mine = [term.gradient.coalesce() for term in hosted]
+    tensors = [part for each in mine for part in (each.indices(), each.values())]
     found: dict[int, tuple[list[torch.Tensor], list[torch.Tensor]]] = {}
-    for message in transport.all_gather("sparse gradients", [index for index, _ in mine], tensors):
-        for position, index in enumerate(message.payload):
-            device = parameters[index].device
-            indices, values = found.setdefault(index, ([], []))
-            indices.append(message.tensors[2 * position].to(device))
-            values.append(message.tensors[2 * position + 1].to(device))
-    return {
-        index: torch.sparse_coo_tensor(
+    for message in comm.all_gather("sparse gradients", [t.parameter for t in hosted], tensors):
+        arrived = iter(message.tensors)
+        for index in message.payload:
+            for parts in found.setdefault(index, ([], [])):
+                parts.append(next(arrived).to(parameters[index].device))
+    for index, (indices, values) in found.items():
+        total = torch.sparse_coo_tensor(
             torch.cat(indices, 1), torch.cat(values), parameters[index].shape, check_invariants=True
         ).coalesce()
-        for index, (indices, values) in found.items()
-    }
+        dense = gradients[index]
+        gradients[index] = total if dense is None else dense.add_(total)
+    return gradients

@@ -1,1 +1,1 @@
-"""What `Run` does: each module joins the parts below it for one job."""
+"""The step, which is `training.Stepper._train`, and evaluation."""

@@ -7,10 +7,12 @@ from typing import Any
 import torch
 
 from samestep.comm import values
+from samestep.comm.communicator import Communicator
+from samestep.data.batch import LaneAssignment
 from samestep.errors import SamestepError, notice
-from samestep.lanes.lane import current
+from samestep.lanes.lane import Running, current
 from samestep.nests import map_leaves
-from samestep.step.calls import Caller
+from samestep.scalars import Scalar
 
 
 class Carry:
@@ -20,64 +22,67 @@ class Carry:
     training and evaluation.
     """
 
-    def __init__(self, caller: Caller) -> None:
-        self._caller = caller
+    def __init__(self, comm: Communicator, assignment: LaneAssignment) -> None:
+        self._comm, self._assignment = comm, assignment
         # For training and for evaluation, each lane's value with the name of its pass.
         self._kept: dict[bool, dict[int, tuple[str, Any]]] = {True: {}, False: {}}
-        self._new: dict[int, Any] = {}
         self._gathered: dict[int, Any] = {}
-        caller.after_call.append(self._settle)
-
-    def _lane(self) -> int:
-        if current.running is None:
-            raise SamestepError(
-                "A carry has a value for each lane. Use it inside the function given to step, "
-                "backward or evaluate."
-            )
-        return current.running.lane.index
 
     @property
     def value(self) -> Any:
-        lane = self._lane()
-        if lane not in self._new:
-            made_in, nest = self._kept[self._caller.training].get(lane, ("", None))
-            if made_in != self._caller.pass_name:
+        running = _running()
+        if self not in running.carried:
+            made_in, nest = self._kept[running.training].get(running.lane.index, ("", None))
+            if made_in != running.pass_name:
                 return None
             # A copy, so that an edit in place is undone with a call that fails or is skipped.
-            self._new[lane] = map_leaves(_packed, nest)
-        return self._new[lane]
+            running.carried[self] = map_leaves(_packed, nest)
+        return running.carried[self]
 
     @value.setter
     def value(self, nest: Any) -> None:
-        self._new[self._lane()] = map_leaves(_packed, nest)
+        _running().carried[self] = map_leaves(_packed, nest)
 
-    def _settle(self, succeeded: bool) -> None:
-        if succeeded:
-            for lane, nest in self._new.items():
-                # `carry.value["h"] = h` goes past the setter.
-                nest = map_leaves(lambda tensor: _packed(tensor, copy=False), nest)
-                self._kept[self._caller.training][lane] = self._caller.pass_name, nest
-        self._new = {}
+    def keep(self, running: Running) -> None:
+        # `carry.value["h"] = h` goes past the setter.
+        nest = map_leaves(lambda tensor: _packed(tensor, copy=False), running.carried[self])
+        self._kept[running.training][running.lane.index] = running.pass_name, nest
 
     def forget_evaluation(self) -> None:
         self._kept[False] = {}
 
     def gather_state(self) -> None:
         """Every process calls this before a save."""
-        transport, device = self._caller.transport, self._caller.assignment.device
-        parts = values.gather(transport, device, _plain(self._kept[True]), "save")
-        if transport.rank == 0:
+        parts = values.gather(self._comm, _plain(self._kept[True]), "save")
+        if self._comm.rank == 0:
             self._gathered = dict(sorted(item for part in parts for item in part.items()))
 
     def state_dict(self) -> dict[str, Any]:
-        return {"lanes": self._caller.assignment.lanes, "values": self._gathered}
+        return {"lanes": self._assignment.lanes, "values": self._gathered}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        lanes, hosted, _ = self._caller.assignment
+        lanes, hosted, _ = self._assignment
         if state["lanes"] == lanes:
             self._kept[True] = {k: _typed(v) for k, v in state["values"].items() if k in hosted}
         elif hosted.start == 0:
             notice("the lanes have other rows now, so their carried state starts empty.")
+
+
+def _running() -> Running:
+    if current.running is None:
+        raise SamestepError(
+            "A carry has a value for each lane. Use it inside the function given to step, "
+            "backward or evaluate."
+        )
+    return current.running
+
+
+def keep_carried(lanes: list[Running], unless: Scalar = False) -> None:
+    """At the end of a call. The condition is read only if some lane carries something."""
+    carried = [(carry, running) for running in lanes for carry in running.carried]
+    if carried and not unless:
+        for carry, running in carried:
+            carry.keep(running)
 
 
 def _packed(tensor: torch.Tensor, copy: bool = True) -> torch.Tensor:

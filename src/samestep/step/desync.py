@@ -3,28 +3,47 @@
 import ctypes
 import zlib
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from samestep import _torch
+from samestep.digests import word_sums
 from samestep.parallel.flat import is_dense
+from samestep.scalars import Scalar
 
 _SAMPLED_BYTES = 64
 
 
-class Signer:
-    """What the processes compare in each step, for one list of parameters.
+class Sign(NamedTuple):
+    """What the processes compare in each step."""
 
-    Version counters tell of most edits, but not of those through `.data`. On a CPU a checksum
-    of each parameter's first bytes finds those that touch the whole tensor.
-    """
+    # The parameters that were written since the last update, by their version counters.
+    edited: list[int]
+    # Those miss an edit through `.data`. On a CPU, a checksum of each parameter's first bytes
+    # finds one that touches the whole tensor.
+    checksum: int
+    # On a GPU, where the checksums of the edited parameters are among the step's tensors.
+    position: int | None
 
+
+class DesyncCheck:
     def __init__(self, parameters: Sequence[torch.Tensor]) -> None:
         self._parameters = parameters
+        self._versions = [-1] * len(parameters)
         self._addresses: list[int] = []
         self._heads: list[Any] = []
 
-    def sign(self, edited: bool) -> list[Any]:
+    def note_update(self) -> None:
+        self._versions = list(map(_torch.version, self._parameters))
+
+    def sign(self, tensors: list[torch.Tensor], device: torch.device) -> Sign:
+        pairs = zip(self._versions, map(_torch.version, self._parameters), strict=True)
+        edited = [index for index, (before, now) in enumerate(pairs) if before != now]
+        if device.type != "cpu":
+            if edited:
+                tensors.append(word_sums([self._parameters[each] for each in edited], device))
+            return Sign(edited, 0, len(tensors) - 1 if edited else None)
         addresses = list(map(torch.Tensor.data_ptr, self._parameters))
         if addresses != self._addresses:
             self._addresses = addresses
@@ -32,10 +51,16 @@ class Signer:
                 (ctypes.c_char * min(each.nbytes, _SAMPLED_BYTES)).from_address(address)
                 for each, address in zip(self._parameters, addresses, strict=True)
                 # A subclass that wraps other tensors has a size, and no address.
-                if address and each.is_cpu and is_dense(each)
+                if address and is_dense(each)
             ]
-        return [edited, zlib.crc32(b"".join(self._heads))]
+        return Sign(edited, zlib.crc32(b"".join(self._heads)), None)
 
 
-def is_possible(signs: Sequence[Sequence[Any]]) -> bool:
-    return any(edited or checksum != signs[0][1] for edited, checksum in signs)
+def differs(signs: Sequence[Sign], tensors: Sequence[Sequence[torch.Tensor]]) -> Scalar:
+    """Whether the weights differ, on the device; or else whether the host must look."""
+    first = signs[0]
+    if first.position is None or any(each.edited != first.edited for each in signs):
+        return any(each.edited or each.checksum != first.checksum for each in signs)
+    pairs = zip(signs, tensors, strict=True)
+    sums = torch.stack([theirs[sign.position or 0] for sign, theirs in pairs])
+    return (sums != sums[0]).any()

@@ -1,46 +1,67 @@
 """`run.evaluate`."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from samestep import metrics, seeds
+from samestep import _torch, metrics, seeds
+from samestep.checkpoint.tracked import Tracked
+from samestep.comm.fetch import Fetch
+from samestep.comm.wire import Message
 from samestep.data.batch import Batch
 from samestep.errors import SamestepError
 from samestep.lanes.lane import Running
-from samestep.loop import TrainState
+from samestep.logs.profiling import named
 from samestep.loop.loader import Loader, evaluation_pass
-from samestep.step.calls import Caller
-from samestep.step.profiling import named
+from samestep.loop.state import TrainState
+from samestep.step.carry import Carry, keep_carried
+from samestep.step.runner import Runner
 
 Score = Callable[[Any], Mapping[str, Any] | None]
+
+
+class _Scores(NamedTuple):
+    """One batch's metrics from every process, and all their tensors on the way to the host."""
+
+    messages: list[Message]
+    fetch: Fetch
 
 
 @named("samestep.evaluate")
 def evaluate(
     fn: Score,
     batches: Iterable[Batch],
-    caller: Caller,
+    runner: Runner,
     train_state: TrainState,
-    modules: list[nn.Module],
+    tracked: Tracked,
 ) -> dict[str, Any]:
+    modules, device = tracked.modules(), runner.comm.device
     modes = {id(module): module.training for module in modules}
-    children = {id(child) for module in modules for child in module._modules.values()}
+    children = {id(child) for module in modules for child in _torch.children_of(module).values()}
     roots = [module for module in modules if id(module) not in children]
     key = seeds.derive(seeds.named(train_state.seed, "evaluate"), train_state.calls)
     tally = metrics.Tally()
+    pending: list[_Scores] = []
     if isinstance(batches, Loader):
         batches = evaluation_pass(batches)
     try:
         for root in roots:
             root.eval()
         # How often a script evaluates must not change what it trains.
-        with torch.no_grad(), seeds.preserved(caller.assignment.device), train_state.paused():
+        with torch.no_grad(), seeds.preserved(device), train_state.paused():
             for number, batch in enumerate([batches] if isinstance(batches, Batch) else batches):
-                _score(fn, batch, seeds.derive(key, number), caller, modules, tally)
+                pending.append(_score(fn, batch, seeds.derive(key, number), runner, modules))
+                # A GPU has the next batch to work on while the host waits for this one's metrics.
+                if len(pending) > (device.type != "cpu"):
+                    _add(tally, pending.pop(0))
+            for each in pending:
+                _add(tally, each)
     finally:
+        for carry in tracked.objects.values():
+            if isinstance(carry, Carry):
+                carry.forget_evaluation()
         # A module may do more in train() than set its flag. That call reaches its children too,
         # so a child is visited after each of its parents.
         for root in roots:
@@ -51,30 +72,27 @@ def evaluate(
     return tally.result()
 
 
-def _score(
-    fn: Score,
-    batch: Batch,
-    key: int,
-    caller: Caller,
-    modules: list[nn.Module],
-    tally: metrics.Tally,
-) -> None:
-    packed: dict[int, metrics.Packed] = {}
+def _score(fn: Score, batch: Batch, key: int, runner: Runner, modules: list[nn.Module]) -> _Scores:
     tensors: list[torch.Tensor] = []
 
-    def work(running: Running, part: Any) -> None:
+    def work(running: Running, part: Any) -> metrics.Packed:
         values = fn(part)
         if values is not None and not isinstance(values, Mapping):
             raise SamestepError(
                 f"The function given to run.evaluate returned a {type(values).__name__}. Return a "
                 "dict of metrics, as in {'accuracy': predictions == labels}."
             )
-        index, _, _, size = running.lane
-        packed[index] = metrics.pack(values or {}, size, tensors, caller.defers)
+        return metrics.pack(values or {}, running.lane.size, tensors)
 
-    def outcome(_: object) -> tuple[Any, list[torch.Tensor]]:
-        return [packed[lane] for lane in sorted(packed)], tensors
+    call = runner.run("evaluate", batch, key, modules, work, training=False)
+    messages = runner.all_gather(call, call.reports, tensors)
+    keep_carried(call.lanes)
+    return _Scores(messages, Fetch([t for m in messages for t in m.tensors], runner.comm.device))
 
-    for message in caller.call("evaluate", batch, key, modules, work, outcome):
-        for entries in message.payload:
-            tally.add(entries, message.tensors)
+
+def _add(tally: metrics.Tally, scores: _Scores) -> None:
+    arrived = iter(scores.fetch.wait())
+    for message in scores.messages:
+        tensors = [next(arrived) for _ in message.tensors]
+        for packed in message.payload:
+            tally.add(packed, tensors)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from samestep.errors import SamestepError
+from samestep.scalars import Scalar, where
 
 _DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 _FIRST_SCALE, _SMALLEST_SCALE = 2.0**16, 2.0**-16
@@ -19,8 +20,8 @@ class Precision:
         if name not in _DTYPES:
             raise SamestepError(f"precision must be 'fp32', 'bf16' or 'fp16', not {name!r}.")
         self.scales = name == "fp16"
-        self.scale = _FIRST_SCALE if self.scales else 1.0
-        self._good_steps = 0
+        self.scale: Scalar = _FIRST_SCALE if self.scales else 1.0
+        self._good_steps: Scalar = 0
         self._dtype, self._device_type = _DTYPES[name], device.type
 
     def wrap(self, fn: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -33,20 +34,20 @@ class Precision:
 
         return with_autocast
 
-    def absorbs(self, overflowed: bool) -> bool:
+    def update(self, applies: Scalar, overflowed: Scalar) -> Scalar:
         """Adjusts the scale, and says whether it is to blame for a gradient that overflowed."""
         if not self.scales:
             return False
-        self._good_steps = 0 if overflowed else self._good_steps + 1
-        if overflowed and self.scale > _SMALLEST_SCALE:
-            self.scale /= 2
-            return True
-        if self._good_steps == _STEPS_BEFORE_GROWTH:
-            self.scale, self._good_steps = 2 * self.scale, 0
-        return False
+        absorbed = overflowed & (self.scale > _SMALLEST_SCALE)
+        good_steps = where(overflowed, 0, self._good_steps + applies)
+        grows = good_steps == _STEPS_BEFORE_GROWTH
+        self.scale = self.scale * where(absorbed, 0.5, where(grows, 2.0, 1.0))
+        self._good_steps = where(grows, 0, good_steps)
+        return absorbed
 
     def state_dict(self) -> dict[str, Any]:
-        return {"scale": self.scale, "good_steps": self._good_steps} if self.scales else {}
+        state = {"scale": float(self.scale), "good_steps": int(self._good_steps)}
+        return state if self.scales else {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         # The run may have changed its precision, and only fp16 has a scale to give or to take.

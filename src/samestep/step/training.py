@@ -1,89 +1,124 @@
-"""`run.step` and `run.backward`."""
+"""`run.step` and `run.backward`. The step is `Stepper._train`."""
 
-import math
-import signal
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 from torch.optim import Optimizer
 
-from samestep import seeds
-from samestep.checkpoint.tracked import Tracked, parameters_of
-from samestep.data.batch import Batch, mark_trained, samples_of
-from samestep.errors import SamestepError, numbered
-from samestep.loop import TrainState
-from samestep.parallel.optimizer import Updater, unshard
-from samestep.parallel.reducer import Total, signature
-from samestep.partition import share
-from samestep.step import allocator
-from samestep.step.calls import Caller
-from samestep.step.precision import Precision
-from samestep.step.profiling import named
-from samestep.step.summing import Summed, Summer, Task
-from samestep.stopwatch import OTHER
+from samestep import _torch, seeds
+from samestep.config import Options
+from samestep.data.batch import Batch, mark_trained
+from samestep.errors import SamestepError, notice
+from samestep.logs.profiling import named
+from samestep.loop.state import TrainState
+from samestep.parallel.optimizer import Updater, is_observed
+from samestep.parallel.reducer import GradientReport, Reducer, signature
+from samestep.parallel.state import unshard
+from samestep.step import allocator, desync
+from samestep.step.backlog import Backlog
+from samestep.step.carry import keep_carried
+from samestep.step.forward_backward import ForwardBackward, LaneReport, Task
+from samestep.step.result import Figures, Result, Unread, read_lanes
+from samestep.step.verdict import Verdict, decide, total_of
+from samestep.stopwatch import EXCHANGE, OTHER, UPDATE
 
 # The first calls allocate what stays, such as the optimizer's state, and free what won't recur.
 _SETTLED_AFTER = 3
 
 
-@dataclass(frozen=True)
-class Result:
-    """The figures of a whole batch, the same on every process. `float()` of it is the loss.
+class StepReport(NamedTuple):
+    """What each process tells the others, in the one all-gather that a step has."""
 
-    `grad_norm` is taken before clipping. `skipped` says that the batch changed no weight.
-    """
-
-    loss: float
-    metrics: dict[str, Any]
-    grad_norm: float
-    skipped: bool
-
-    def __float__(self) -> float:
-        return self.loss
-
-    def item(self) -> float:
-        return self.loss
-
-    def backward(self) -> NoReturn:
-        raise SamestepError(
-            "run.step and run.backward have differentiated the loss already. Remove .backward(): "
-            "run.step(fn, batch, optimizer) is the whole step."
-        )
-
-    def __format__(self, spec: str) -> str:
-        return format(self.loss, spec) if spec else repr(self)
+    lanes: list[LaneReport]
+    gradients: GradientReport
+    weights: desync.Sign | None
+    optimizer_is_observed: bool
 
 
-class Trainer:
+class Stepper:
     def __init__(
-        self,
-        caller: Caller,
-        tracked: Tracked,
-        train_state: TrainState,
-        precision: Precision,
-        skip_nonfinite: bool,
+        self, passes: ForwardBackward, backlog: Backlog, train_state: TrainState, options: Options
     ) -> None:
-        self._caller = caller
-        self._tracked = tracked
-        self._train_state = train_state
-        self._precision = precision
-        self._skip_nonfinite = skip_nonfinite
+        self._passes, self._backlog, self._train_state = passes, backlog, train_state
+        self._runner, self._tracked, self._options = passes.runner, passes.tracked, options
+        self._key = seeds.named(train_state.seed, "train")
         self._calls_here = 0
         # Where the last call failed, and the seed that followed it.
         self._failure = "", 0
-        self.summer = Summer(caller, tracked, train_state, precision)
-        self.state: dict[str, Any] = {}
         self._updaters: weakref.WeakKeyDictionary[Optimizer, Updater] = weakref.WeakKeyDictionary()
-        # Two, for a loop that freezes one model while it trains another.
-        self._backward_totals: list[Total] = []
-        self._versions: weakref.WeakKeyDictionary[Total, int] = weakref.WeakKeyDictionary()
-        # Each hears of a call that has succeeded: its result, and the samples that are new.
-        self.after_call: list[Callable[[Result, int], None]] = []
-        self.on_trace_over: Callable[[], None] = lambda: None
-        self.on_new_optimizer: Callable[[Optimizer], None] = lambda optimizer: None
+        self._checks: weakref.WeakKeyDictionary[Reducer, desync.DesyncCheck]
+        self._checks = weakref.WeakKeyDictionary()
+        # Those of run.backward. Two, for a loop that freezes one model while it trains another.
+        self._reducers: list[Reducer] = []
+
+    def _train(self, task: Task, optimizer: Optimizer | None, clip: float | None) -> Result:
+        """Every process calls this. Without an optimizer it adds the gradient to `.grad`."""
+        runner, reducer, backlog = self._runner, task.reducer, self._backlog
+        device, stopwatch, check = runner.comm.device, runner.stopwatch, self._checks[reducer]
+        tensors: list[torch.Tensor] = []
+        if not optimizer:
+            check.note_update()  # the script's own update is an edit that hides no difference
+        sign = check.sign(tensors, device) if runner.comm.size > 1 else None
+
+        # Each lane's gradients go to the reducer as they appear, and full buckets leave at once.
+        reducer.begin()
+        try:
+            call = self._passes.run(task, reducer, tensors)
+            observed = bool(optimizer and is_observed(optimizer))
+            mine = StepReport(call.reports, reducer.flush(), sign, observed)
+            messages = runner.all_gather(call, mine, tensors)
+            reports, sent = (
+                [StepReport(*m.payload) for m in messages],
+                [m.tensors for m in messages],
+            )
+            pairs = zip(reports, sent, strict=True)
+            lanes = [(LaneReport(*lane), theirs) for each, theirs in pairs for lane in each.lanes]
+            # These may raise, so they come before the sum: a process that left in the middle of
+            # that would fill its buffers again while a slower one still reads them.
+            total = total_of(lanes, device)
+            lane_figures = read_lanes(lanes) if device.type == "cpu" else None
+        except BaseException:
+            reducer.abandon()
+            raise
+
+        # From here on every process has the same figures, and so takes the same decisions.
+        stopwatch.switch(EXCHANGE)
+        squared_norm = reducer.finish([GradientReport(*each.gradients) for each in reports])
+        signs = [desync.Sign(*each.weights) for each in reports if each.weights]
+        differs = desync.differs(signs, sent) if signs else False
+        if differs is True:
+            self._tracked.require_equal(task.what, task.step - 1)
+            differs = False
+        halted, tolerates = backlog.halted | differs, self._options.skip_nonfinite
+        unit = task.batch.size
+        verdict = decide(total, unit, squared_norm, clip, self._passes.precision, tolerates, halted)
+
+        stopwatch.switch(UPDATE)
+        if optimizer:
+            updater = self._updaters[optimizer]
+            observed = any(each.optimizer_is_observed for each in reports)
+            updater.update(optimizer, verdict.factor, verdict.skipped, observed)
+            stopwatch.switch(EXCHANGE)
+            updater.all_gather_parameters()
+            check.note_update()
+        else:
+            _add_to_grad(reducer, verdict)
+        stopwatch.switch(OTHER)
+        call.buffers.restore_if(verdict.nonfinite | halted)  # or statistics would keep the NaN
+
+        figures: Figures | Unread
+        if lane_figures:
+            backlog.conclude(task, figures := Figures(verdict, False, lane_figures))
+        else:
+            backlog.defer(task, figures := Unread(verdict, differs, lanes), verdict.fails | differs)
+            if not optimizer:
+                backlog.settle()  # before the script's own update
+        keep_carried(call.lanes, unless=tolerates and verdict.bad_loss)
+        self._train_state.trained(mark_trained(task.batch, self._train_state.iterations))
+        return figures.result()
 
     @named("samestep.step")
     def step(
@@ -96,65 +131,75 @@ class Trainer:
             )
         if clip is not None and not clip > 0:
             raise SamestepError(f"clip is the largest gradient norm, so above 0 or None: {clip}.")
-        self._begin(optimizer)
-        updater = self._updaters.get(optimizer)
-        if updater is None:
-            updater = self._updaters[optimizer] = Updater(optimizer, self._new_total)
-            self.on_new_optimizer(optimizer)
-        total = updater.prepare(optimizer)
-        task = Task("step", fn, batch, total, self._tracked.modules())
-        try:
-            summed = self.summer.sum(task, edited=self._versions.get(total) != _versions(total))
-            norm = updater.apply(optimizer, summed.scale, clip) if summed.scale else 0.0
-            self._versions[total] = _versions(total)
-            return self._conclude(task, summed, norm)
-        except Exception:
-            self._seed_after_error()
-            raise
+        self._begin()
+        if (updater := self._updaters.get(optimizer)) is None:
+            updater = self._updaters[optimizer] = Updater(optimizer)
+            if (
+                self._options.folder
+                and not self._is_tracked(optimizer)
+                and not self._runner.comm.rank
+            ):
+                notice(
+                    "this optimizer isn't tracked, so a resume would lose its state. Pass it to "
+                    "run.track."
+                )
+        reducer = updater.prepare(optimizer, self._new_reducer)
+        return self._attempt("step", fn, batch, self._tracked.modules(), reducer, optimizer, clip)
 
     @named("samestep.backward")
     def backward(self, fn: Callable[[Any], Any], batch: Batch) -> Result:
-        self._begin(None)
+        self._begin()
         modules = self._tracked.modules()
-        parameters = [each for each in parameters_of(modules) if each.requires_grad]
+        parameters = _torch.trainable(modules)
         wanted = signature(parameters)
-        total = next((each for each in self._backward_totals if each.signature == wanted), None)
-        if total is None:
-            total = self._new_total(parameters)
-            self._backward_totals = [total, *self._backward_totals[:1]]
-        task = Task("backward", fn, batch, total, modules)
+        reducer = next((each for each in self._reducers if each.signature == wanted), None)
+        if reducer is None:
+            reducer = self._new_reducer(parameters)
+            self._reducers = [reducer, *self._reducers[:1]]
+        return self._attempt("backward", fn, batch, modules, reducer)
+
+    def _begin(self) -> None:
+        self._train_state.before_training()
+        self._calls_here += 1
+        if self._calls_here == _SETTLED_AFTER and self._runner.comm.device.type == "cpu":
+            allocator.keep_freed_memory()
+
+    def _attempt(
+        self,
+        what: str,
+        fn: Callable[[Any], Any],
+        batch: Batch,
+        modules: list[nn.Module],
+        reducer: Reducer,
+        optimizer: Optimizer | None = None,
+        clip: float | None = None,
+    ) -> Result:
+        state = self._train_state
+        key = seeds.derive(self._key, state.calls)
+        task = Task(what, fn, batch, modules, reducer, key, state.calls + 1, state.steps + 1)
         try:
-            # The user's own update is an edit, and one that hides no difference between processes.
-            summed = self.summer.sum(task, edited=False)
-            scale = summed.scale
-            gradients = total.assemble() if scale else []
-            norm = scale * total.norm(gradients if total.has_sparse else None) if scale else 0.0
-            for parameter, gradient in zip(parameters, gradients, strict=False):
-                if gradient is not None and math.isfinite(norm):
-                    _accumulate(parameter, gradient if scale == 1 else gradient * scale)
-            return self._conclude(task, summed, norm)
+            return self._train(task, optimizer, clip)
         except Exception:
-            self._seed_after_error()
+            # Or a script that goes on would draw from the generators of whichever lane ran last.
+            # Each error in a row gets a new seed, so that a retry doesn't draw the same batch.
+            place, (last_place, key) = (
+                f"after an error in {state.context} call {state.calls}",
+                self._failure,
+            )
+            key = seeds.named(key if place == last_place else state.seed, place)
+            self._failure = place, key
+            seeds.seed_all(key, self._runner.comm.device)
             raise
 
-    def _seed_after_error(self) -> None:
-        """Or a script that goes on would draw from the generators of whichever lane ran last.
-
-        Each error in a row gets a new seed, so that a retry doesn't draw the same batch again.
-        """
-        place = f"after an error in {self._train_state.context} call {self._train_state.calls}"
-        last_place, key = self._failure
-        key = seeds.named(key if place == last_place else self._train_state.seed, place)
-        self._failure = place, key
-        seeds.seed_all(key, self._caller.assignment.device)
+    def _is_tracked(self, optimizer: Optimizer) -> bool:
+        return any(optimizer is each for each in self._tracked.objects.values())
 
     def unshard_all(self) -> None:
-        for optimizer in list(self._updaters):
-            if any(optimizer is each for each in self._tracked.objects.values()):
-                unshard(optimizer)
+        for optimizer in filter(self._is_tracked, list(self._updaters)):
+            unshard(optimizer)
 
-    def _new_total(self, parameters: list[torch.Tensor]) -> Total:
-        names, (lanes, _, device) = self._tracked.names(), self._caller.assignment
+    def _new_reducer(self, parameters: list[torch.Tensor]) -> Reducer:
+        names, (lanes, _, device) = self._tracked.names(), self._runner.assignment
         if not parameters:
             raise SamestepError(
                 "There is no parameter to train. Call run.track(model=model) first, and check "
@@ -172,67 +217,20 @@ class Trainer:
                     f"{names[id(parameter)]} is on {parameter.device}, but this process trains on "
                     f"{device}. Call model.to(run.device) before you make the optimizer."
                 )
-        return Total(parameters, lanes, self._caller.transport, device, self._train_state.stopwatch)
-
-    def _begin(self, optimizer: Optimizer | None) -> None:
-        self._train_state.before_training()
-        self._calls_here += 1
-        if self._calls_here == _SETTLED_AFTER and self._caller.assignment.device.type == "cpu":
-            allocator.keep_freed_memory()
-        if recorder := self.summer.trace:
-            recorder.before_call(self._train_state.calls, self._train_state.steps, optimizer)
-            if recorder.is_over(self._train_state.calls):
-                self.on_trace_over()
-            if recorder.should_stop(self._train_state.calls):
-                self._caller.signal_here = int(signal.SIGUSR1)
-
-    def _conclude(self, task: Task, summed: Summed, norm: float) -> Result:
-        self._train_state.stopwatch.switch(OTHER)
-        nonfinite = bool(summed.bad_lanes) or not math.isfinite(norm)
-        overflowed = bool(summed.scale) and self._precision.absorbs(nonfinite)
-        if nonfinite:
-            self._caller.buffers_before.restore()  # or running statistics would keep the NaN
-            if not overflowed and not self._skip_nonfinite:
-                self._refuse_nonfinite(task, summed.bad_lanes)
-            self.state["skipped_steps"] = self.state.get("skipped_steps", 0) + 1
-        self._caller.settle(succeeded=not summed.bad_lanes)
-        new = mark_trained(task.batch, self._train_state.iterations)
-        self._train_state.trained(new)
-        result = Result(summed.loss, summed.metrics, norm, nonfinite or not summed.scale)
-        for listener in self.after_call:
-            listener(result, task.batch.size * new)
-        return result
-
-    def _refuse_nonfinite(self, task: Task, lanes: list[int]) -> NoReturn:
-        what = "The loss"
-        if not lanes:
-            found = self.summer.lanes_with_bad_gradients(task)
-            self._caller.buffers_before.restore()
-            lanes = list(found)
-            what = f"The gradient of {found[lanes[0]]}" if found else "The summed gradient"
-        where = ""
-        if lanes:
-            rows = share(task.batch.size, self._caller.assignment.lanes, lanes[0])
-            samples = ", ".join(map(str, samples_of(task.batch, rows)[:64])) + " ..." * (
-                len(rows) > 64
-            )
-            where = f", in {numbered('lane', lanes)}. Lane {lanes[0]} has the samples [{samples}]"
-        raise SamestepError(
-            f"{what} is NaN or infinite in step {self._train_state.steps + 1}{where}.\nNo weight was "
-            "changed. Check the samples and the learning rate, or leave such steps out with "
-            "samestep.Run(..., skip_nonfinite=True)."
-        )
+        reducer = Reducer(parameters, lanes, self._runner.comm)
+        self._checks[reducer] = desync.DesyncCheck(parameters)
+        return reducer
 
 
-def _versions(total: Total) -> int:
-    return sum([parameter._version for parameter in total.parameters])
-
-
-def _accumulate(parameter: torch.Tensor, gradient: torch.Tensor) -> None:
-    held = parameter.grad
-    if held is None:
-        parameter.grad = gradient
-    elif held.is_sparse:
-        parameter.grad = (held + gradient).coalesce() if gradient.is_sparse else gradient + held
-    else:
-        held.add_(gradient)
+def _add_to_grad(reducer: Reducer, verdict: Verdict) -> None:
+    if verdict.skipped:
+        return
+    for parameter, new in zip(reducer.parameters, reducer.gradients(verdict.factor), strict=True):
+        if new is None:
+            continue
+        if (held := parameter.grad) is None:
+            parameter.grad = new
+        elif held.is_sparse:
+            parameter.grad = (held + new).coalesce() if new.is_sparse else new + held
+        else:
+            held.add_(new)

@@ -1,4 +1,4 @@
-"""A process's side of the watching: it starts the watcher, and tells it what goes on."""
+"""A process's side of the watchdog: it starts the daemon, and tells it what goes on."""
 
 import atexit
 import contextlib
@@ -18,14 +18,17 @@ from types import FrameType, TracebackType
 from typing import Any
 
 from samestep import sites, statuses
-from samestep.comm import Communicator
-from samestep.errors import PeerError
-from samestep.logs.capture import Log
-from samestep.watchdog import reports
+from samestep.comm.communicator import Communicator
+from samestep.comm.connect import host_name
+from samestep.errors import BackendError, PeerError
+from samestep.watchdog import probe, reports
 from samestep.watchdog.link import Link
 
 _PACKAGE = Path(__file__).parents[1]
-_TRANSPORT = str(_PACKAGE / "comm") + os.sep
+_WAITS = {
+    str(_PACKAGE / "comm" / f"{name}.py")
+    for name in ("communicator", "transfers", "shared", "fetch")
+}
 _START = (
     "import sys; sys.path.append(sys.argv[1]); from samestep.watchdog.daemon import main; main()"
 )
@@ -36,26 +39,26 @@ _GRACE_S = 1.5
 class Watchdog:
     """Every process makes one. It takes over `sys.excepthook`, so that only the hub speaks."""
 
-    def __init__(self, transport: Communicator, address: str, timeout_s: float) -> None:
-        self._transport = transport
-        self._log: Log | None = None
+    def __init__(self, comm: Communicator, address: str, timeout_s: float) -> None:
+        self._comm = comm
+        self._log: Path | None = None
         self._main = threading.get_ident()
         self._ended, self._closed = threading.Event(), False
         self._guilty = False
         self._sending = threading.Lock()
         if isinstance(earlier := getattr(sys.excepthook, "__self__", None), Watchdog):
             earlier.close(None)  # its run ended in an exception that the script has caught
-        settings, listener = _agree(transport, address)
+        settings, listener = _agree(comm, address)
         ours, theirs = socket.socketpair()
         self._link = Link(ours)
-        # The watcher reads the step from here, so it is exact even after SIGKILL.
+        # The daemon reads the step from here, so it is exact even after SIGKILL.
         cell = tempfile.TemporaryFile()  # noqa: SIM115
         cell.truncate(8)
         self._steps = memoryview(mmap.mmap(cell.fileno(), 8)).cast("q")
         passed: list[Any] = [theirs, cell, listener] if listener else [theirs, cell]
         settings |= {
             "pid": os.getpid(),
-            "rank": transport.rank,
+            "rank": comm.rank,
             "timeout_s": timeout_s,
             "steps": cell.fileno(),
             "own": theirs.fileno(),
@@ -73,9 +76,10 @@ class Watchdog:
             pipe.write(json.dumps(settings).encode())
         for each in passed:
             each.close()
-        # Until the watcher has hold of this process, a death would leave no exit status to report.
+        # Until the daemon has hold of this process, a death would leave no exit status to report.
         with self._daemon.stdout as pipe:
             pipe.readline()
+        self._probe = None if comm.device.type == "cpu" else probe.Probe(comm)
         os.register_at_fork(after_in_child=ours.close)
         self._earlier_hook, sys.excepthook = sys.excepthook, self._on_uncaught
         threading.Thread(target=self._serve, name="samestep status", daemon=True).start()
@@ -83,9 +87,9 @@ class Watchdog:
     def count(self, steps: int) -> None:
         self._steps[0] = steps
 
-    def keep_log(self, log: Log) -> None:
-        self._log = log
-        self._send(kind="logs", logs=str(log.folder))
+    def log_to(self, path: Path) -> None:
+        self._log = path
+        self._send(kind="logs", logs=str(path.parent))
 
     def _send(self, **news: Any) -> None:
         with self._sending:
@@ -94,7 +98,16 @@ class Watchdog:
     def _serve(self) -> None:
         while not self._closed:
             waiting, site = self._activity()
-            self._send(kind="status", calls=self._transport.calls, waiting=waiting, site=site)
+            stalled = self._probe is not None and self._probe.stalled_s > 1.0
+            # It changes as long as this process gets anywhere.
+            progress = [
+                self._comm.calls,
+                self._comm.links and self._comm.links.transfers.done,
+                self._probe.marks if self._probe and stalled else None,
+            ]
+            self._send(
+                kind="status", progress=progress, waiting=waiting, stalled=stalled, site=site
+            )
             messages = self._link.receive()
             if messages is None:
                 break
@@ -109,9 +122,7 @@ class Watchdog:
 
     def _activity(self) -> tuple[bool, str]:
         """Whether this process waits for the others, and at which of the user's lines it is."""
-        frames = sys._current_frames()
-        # Or this frame would refer to itself, and keep the others' tensors until a collection.
-        del frames[threading.get_ident()]
+        frames = probe.stacks()
         lanes = [t.ident for t in threading.enumerate() if t.name.startswith("samestep lane")]
         stacks = [frames[ident] for ident in (self._main, *lanes) if ident in frames]
         # A thread whose lane doesn't have the turn is idle in scheduler.py.
@@ -120,18 +131,23 @@ class Watchdog:
         )
         if frame is None:
             return False, "a collective"
-        return frame.f_code.co_filename.startswith(_TRANSPORT), sites.describe(sites.find(frame))
+        return not _WAITS.isdisjoint(probe.files_of(frame)), sites.describe(sites.find(frame))
 
     def _blame(self, kind: str, error: BaseException) -> None:
-        report = reports.describe(error, self._transport.rank, self._steps[0])
-        self._send(kind=kind, report=report, bystander=isinstance(error, PeerError))
+        report = reports.describe(error, self._comm.rank, self._steps[0])
+        guilt = 1 if isinstance(error, BackendError) else 0 if isinstance(error, PeerError) else 2
+        self._send(kind=kind, report=report, guilt=guilt)
 
     def _on_uncaught(
         self, kind: type[BaseException], error: BaseException, trace: TracebackType | None
     ) -> None:
         self._guilty = True
         if self._log:
-            self._log.write("".join(traceback.format_exception(kind, error, trace)))
+            with (
+                contextlib.suppress(OSError),
+                self._log.open("a", errors="backslashreplace") as log,
+            ):
+                traceback.print_exception(kind, error, trace, file=log)
         self._blame("failed", error)
         deadline = time.monotonic() + 4.0
         while not self._ended.wait(0.05):
@@ -141,7 +157,9 @@ class Watchdog:
                 return
 
     def close(self, error: BaseException | None) -> None:
-        """After an error the watch stays, since that error may yet end the script."""
+        """After an error the watchdog stays, since that error may yet end the script."""
+        if self._probe:
+            self._probe.close()
         if error is not None:
             self._blame("left", error)
             vars(error)["samestep_watched"] = True
@@ -160,18 +178,18 @@ def _leave_at_once() -> None:
     os._exit(statuses.FAILED)
 
 
-def _agree(transport: Communicator, address: str) -> tuple[dict[str, Any], socket.socket | None]:
+def _agree(comm: Communicator, address: str) -> tuple[dict[str, Any], socket.socket | None]:
     """Opens the hub's port on process 0, and tells every process where it is."""
-    network = os.path.realpath("/proc/self/ns/net").rpartition("/")[2]
-    places = [m.payload for m in transport.all_gather("Run()", [socket.gethostname(), network])]
+    places = comm.payloads("Run()", host_name())
+    hosts = comm.payloads("Run()", socket.gethostname())
     listener, payload = None, None
-    if transport.rank == 0:
+    if comm.rank == 0:
         one_host = all(place == places[0] for place in places)
         listener = socket.create_server(("127.0.0.1" if one_host else address, 0), backlog=1024)
         payload = {"hub": list(listener.getsockname()), "token": secrets.token_hex(16)}
-    settings = dict(transport.all_gather("Run()", payload)[0].payload)
+    settings = dict(comm.payloads("Run()", payload)[0])
     if settings["hub"][0] == "0.0.0.0":
-        settings["hub"] = [os.environ.get("MASTER_ADDR") or places[0][0], settings["hub"][1]]
-    settings["hosts"] = [place[0] for place in places]
-    settings["first_on_host"] = places.index(places[transport.rank]) == transport.rank
+        settings["hub"] = [os.environ.get("MASTER_ADDR") or hosts[0], settings["hub"][1]]
+    settings["hosts"] = hosts
+    settings["first_on_host"] = places.index(places[comm.rank]) == comm.rank
     return settings, listener

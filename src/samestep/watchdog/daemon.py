@@ -1,4 +1,4 @@
-"""The watcher process. Its settings come as JSON on standard input.
+"""The daemon process. Its settings come as JSON on standard input.
 
 It prints one empty line when it has hold of its process, which waits for that.
 """
@@ -93,7 +93,7 @@ class Daemon:
         self._tell({"kind": "gone", "step": self._step(), "status": status})
 
     def _read(self, source: Any) -> bool:
-        """Returns whether this watcher's work is over."""
+        """Returns whether this daemon's work is over."""
         if isinstance(source, socket.socket):
             self._members[Link(source.accept()[0])] = None
             return False
@@ -178,13 +178,13 @@ class Daemon:
 
 
 def main() -> None:
-    # A scheduler signals every process of a job, and the watcher must see how its own one ends.
+    # A scheduler signals every process of a job, and the daemon must see how its own one ends.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
     settings = json.load(sys.stdin)
     try:
         daemon = Daemon(Link(socket.socket(fileno=settings["own"])), settings)
     except OSError as error:
-        notice(f"process {settings['rank']}'s watcher can't reach that of process 0 ({error}).")
+        notice(f"process {settings['rank']}'s daemon can't reach that of process 0 ({error}).")
     else:
         daemon.run()

@@ -1,4 +1,4 @@
-"""Decides from the watchers' news what is wrong, and who is to blame. It does no I/O."""
+"""Decides from the daemons' news what is wrong, and who is to blame. It does no I/O."""
 
 import signal
 from dataclasses import dataclass
@@ -22,10 +22,11 @@ class _Process:
     host: str
     step: int = 0
     site: str = "its start"
-    calls: int = 0
+    progress: object = None
+    stalled: bool = False  # its device
     waiting_since: float | None = None
     spoke_at: float = 0.0  # the process itself, which needs the GIL for that
-    alive_at: float = 0.0  # its watcher, on seeing it run
+    alive_at: float = 0.0  # its daemon, on seeing it run
     stopped: bool = False
     left: bool = False  # its `with` block, through an exception that it may yet catch
     done: bool = False
@@ -39,7 +40,8 @@ class FailureDetector:
     def __init__(self, hosts: list[str], timeout_s: float) -> None:
         self._processes = [_Process(host) for host in hosts]
         self._timeout_s = timeout_s
-        # Each cause has a weight, and the first of the heaviest is reported.
+        # A cause weighs 0 for a bystander's error, 1 for NCCL's and 2 for any other. The first of
+        # the heaviest is reported.
         self._causes: list[tuple[int, str]] = []
         self._failed_at: float | None = None
         self._noticed: set[object] = set()
@@ -52,17 +54,18 @@ class FailureDetector:
         process, kind = self._processes[rank], news["kind"]
         process.step = news.get("step", process.step)
         if kind == "status":
-            if not news["waiting"] or news["calls"] != process.calls:
+            waits, was_away = news["waiting"] or news["stalled"], now - process.spoke_at > _STALE_S
+            if not waits or was_away or news["progress"] != process.progress:
                 process.waiting_since = None
-            if news["waiting"] and process.waiting_since is None:
+            if waits and process.waiting_since is None:
                 process.waiting_since = now
-            process.site = news["site"]
-            process.calls, process.spoke_at = news["calls"], now
+            process.site, process.stalled = news["site"], news["stalled"]
+            process.progress, process.spoke_at = news["progress"], now
         elif kind == "pulse":
             process.stopped = news["stopped"]
             process.alive_at = process.alive_at if process.stopped else now
         elif kind in ("failed", "left"):
-            self._causes.append((0 if news["bystander"] else 2, news["report"]))
+            self._causes.append((news["guilt"], news["report"]))
             process.left = True
             if kind == "failed" and self._failed_at is None:
                 self._failed_at = now
@@ -89,25 +92,46 @@ class FailureDetector:
         """The report with which the run must end, if it must."""
         if self._failed_at is not None:
             weight, report = max(self._causes, key=lambda cause: cause[0])
-            patience = _GATHER_S if weight else 4 * _GATHER_S
+            patience = _GATHER_S if weight == 2 else 4 * _GATHER_S
             return report if now - self._failed_at >= patience else None
         if frozen := self._frozen(now, self._timeout_s):
             return (
                 f"{self._describe(frozen, now)}.\nThe run ends. Check that host and its "
                 "network, then run the same command again. To wait longer, pass timeout_s to Run."
             )
-        return None
+        return self._stuck(now)
+
+    def _waits(self, now: float) -> dict[int, float]:
+        """By rank, how long a process has waited for the others or for its device."""
+        return {
+            rank: now - each.waiting_since
+            for rank, each in enumerate(self._processes)
+            if each.waiting_since is not None and now - each.spoke_at < _STALE_S and not each.done
+        }
+
+    def _stuck(self, now: float) -> str | None:
+        """Where all wait, nobody is merely slow."""
+        waits = self._waits(now)
+        if len(waits) < len(self._processes) or min(waits.values()) < self._timeout_s:
+            return None
+        states: dict[str, list[int]] = {}
+        for rank, each in enumerate(self._processes):
+            state = "the device finishes nothing" if each.stalled else "waiting"
+            states.setdefault(f"{state}, after step {each.step}, at {each.site}", []).append(rank)
+        table = "".join(f"\n  {numbered('process', v[:8])}: {k}" for k, v in states.items())
+        what = "kernel or transfer" if any(each.stalled for each in self._processes) else "transfer"
+        return (
+            f"a {what} is stuck: no process has got further for {min(waits.values()):.0f} s."
+            f"{table}\nThe run ends. Check the devices and the network (NCCL_DEBUG=INFO shows "
+            "more), then run the same command again. To wait longer, pass timeout_s to Run."
+        )
 
     def notice(self, now: float) -> str | None:
         """Something that the user should know while the run goes on. Each is given once."""
         if frozen := self._frozen(now, NOTICE_AFTER_S):
             text = f"{self._describe(frozen, now)}. The run ends after {self._timeout_s:.0f} s."
             return self._once(("frozen", frozen[0], self._processes[frozen[0]].alive_at), text)
-        waits = {
-            rank: now - each.waiting_since
-            for rank, each in enumerate(self._processes)
-            if each.waiting_since is not None and now - each.spoke_at < _STALE_S and not each.done
-        }
+        waits = self._waits(now)
         slow = [r for r, each in enumerate(self._processes) if r not in waits and not each.done]
         if (
             not slow

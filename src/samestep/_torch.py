@@ -1,0 +1,183 @@
+"""All of torch's private names that samestep uses. tests/test_torch.py has a test for each."""
+
+import sys
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import nn
+from torch.autograd.graph import _engine_run_backward
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.dropout import _DropoutNd
+from torch.optim import Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.utils.checkpoint import CheckpointFunction
+
+Tensors = Sequence[torch.Tensor]
+
+# Kernels that take many tensors in one launch.
+foreach_add_ = torch._foreach_add_
+foreach_norm = torch._foreach_norm
+fused_sgd_ = torch._fused_sgd_
+fused_adam_ = torch._fused_adam_
+fused_adamw_ = torch._fused_adamw_
+
+
+def foreach_copy_(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    if targets:
+        torch._foreach_copy_(targets, sources)
+
+
+# Tensors.
+version: Callable[[torch.Tensor], int] = attrgetter("_version")
+preserve_version = torch.autograd._unsafe_preserve_version_counter
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    """It tells tensors on the meta device apart, which have no address."""
+    return int(tensor.untyped_storage()._cdata)
+
+
+def uncoalesced(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """A sparse tensor's indices and values as they are stored."""
+    return [tensor._indices(), tensor._values()]
+
+
+# Modules. Their own tables are ten times as quick to walk as the public iterators.
+BatchNorm = _BatchNorm
+Dropout = _DropoutNd
+children_of: Callable[[nn.Module], dict[str, Any]] = attrgetter("_modules")
+parameters_of: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")
+buffers_of: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")
+unsaved_buffers_of: Callable[[nn.Module], set[str]] = attrgetter("_non_persistent_buffers_set")
+
+
+def trainable(modules: Iterable[nn.Module]) -> list[torch.Tensor]:
+    """Those of the modules' own parameters that require a gradient, each once."""
+    listed = [p for module in modules for p in module._parameters.values() if p is not None]
+    return list({id(p): p for p in listed if p.requires_grad}.values())
+
+
+# The attribute in which a module's state dict carries its layers' versions.
+STATE_DICT_METADATA = "_metadata"
+
+
+# Autograd.
+def backward(roots: Tensors, seeds: Tensors, inputs: Tensors) -> None:
+    """`torch.autograd.backward`, whose checks take 3% of a small model's step."""
+    if torch.overrides.has_torch_function(roots):
+        torch.autograd.backward(roots, seeds, inputs=inputs or None)
+    else:
+        arguments = tuple(roots), tuple(seeds), False, False, tuple(inputs)
+        _engine_run_backward(*arguments, allow_unreachable=True, accumulate_grad=True)
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() >= 0
+
+
+def backward_keeps_graph() -> bool:
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def post_accumulate_hooks(parameter: torch.Tensor) -> dict[Any, Any]:
+    return parameter._post_accumulate_grad_hooks or {}
+
+
+def search_graph(roots: Tensors) -> tuple[list[torch.Tensor], bool]:
+    """The leaves under `roots`, and whether a function there may run a backward pass of its own."""
+    todo: list[Any] = [root.grad_fn for root in roots]
+    seen, leaves, may_reenter = set(), [], False
+    while todo:
+        if (node := todo.pop()) is not None and node not in seen:
+            seen.add(node)
+            todo += [following for following, _ in node.next_functions]
+            name = node.name()
+            if isinstance(node, torch.autograd.function.BackwardCFunction):
+                may_reenter |= name not in ("_RecordedBackward", "CompiledFunctionBackward")
+            elif hasattr(node, "variable"):
+                leaves.append(node.variable)
+    return leaves, may_reenter
+
+
+def reentrant_checkpoint_is_alive() -> bool:
+    # Each node holds a reference to its class.
+    return sys.getrefcount(CheckpointFunction._backward_cls) > _IDLE_REFERENCES
+
+
+_IDLE_REFERENCES = sys.getrefcount(CheckpointFunction._backward_cls)
+
+
+def set_engine_modes(optimizes_scripts: bool, uses_threads: bool) -> tuple[bool, bool]:
+    """Sets this thread's TorchScript optimizer and autograd's threads; returns the old values."""
+    before = torch._C._get_graph_executor_optimize(), torch._C._is_multithreading_enabled()
+    torch._C._set_graph_executor_optimize(optimizes_scripts)
+    torch._C._set_multithreading_enabled(uses_threads)
+    return before
+
+
+function_modes: Callable[[], list[Any]] = torch.overrides._get_current_function_mode_stack
+push_function_mode: Callable[[Any], None] = torch.overrides._push_mode
+pop_function_mode: Callable[[], Any] = torch.overrides._pop_mode
+
+
+def is_profiling() -> bool:
+    return torch.autograd.profiler._is_profiler_enabled
+
+
+# Optimizers.
+def step_hooks(optimizer: Optimizer) -> list[Callable[..., Any]]:
+    """All that run before or after its step, the global ones too."""
+    own = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+    tables: Iterable[Any] = (*own, _global_optimizer_pre_hooks, _global_optimizer_post_hooks)
+    return [hook for table in tables for hook in table.values()]
+
+
+def register_first_post_hook(optimizer: Optimizer, hook: Callable[..., None]) -> Any:
+    handle = optimizer.register_step_post_hook(hook)
+    table: OrderedDict[int, Any] = optimizer._optimizer_step_post_hooks  # type: ignore[assignment]
+    table.move_to_end(handle.id, last=False)
+    return handle
+
+
+def mark_stepped(optimizer: Optimizer) -> None:
+    """Schedulers look at this to warn of a scheduler.step() before any optimizer.step()."""
+    optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+# torch.compile. Its module takes seconds to import, so it is used only if the script has done that.
+# Reading its settings is slow. By torch's version they belong to a thread or to a context.
+_static_on_thread: ContextVar[int] = ContextVar("samestep static shapes", default=0)
+
+
+def use_static_shapes() -> None:
+    """Otherwise a lane's kernels depend on the shapes that its process has compiled before."""
+    dynamo = sys.modules.get("torch._dynamo")
+    if not dynamo or _static_on_thread.get() == threading.get_ident():
+        return
+    _static_on_thread.set(threading.get_ident())
+    if (config := dynamo.config).automatic_dynamic_shapes:
+        config.automatic_dynamic_shapes = False
+        # Shapes past this limit run eagerly, and which those are differs between processes.
+        config.cache_size_limit = max(config.cache_size_limit, config.accumulated_cache_size_limit)
+
+
+def uncompiled(value: Any) -> Any:
+    """The model inside a compiled one, so that a checkpoint has the plain model's keys."""
+    dynamo = sys.modules.get("torch._dynamo")
+    return value._orig_mod if dynamo and isinstance(value, dynamo.OptimizedModule) else value
+
+
+# Devices and process groups.
+def plugged_in_device_type() -> str:
+    """The name under which a package has added a device to torch."""
+    return torch._C._get_privateuse1_backend_name()
+
+
+def abort_process_group(group: Any) -> None:
+    """Unlike `destroy_process_group`, it doesn't wait for the other processes."""
+    torch.distributed.distributed_c10d._abort_process_group(group)

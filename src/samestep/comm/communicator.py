@@ -1,0 +1,167 @@
+"""What all processes do together: the all-gather that every call makes, and a broadcast."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from samestep import sites
+from samestep.comm import wire
+from samestep.comm.network import Network
+from samestep.comm.shared import SharedMemory
+from samestep.comm.transfers import Transfers
+from samestep.comm.wire import Message
+from samestep.errors import SamestepError, numbered
+
+END = "the end of the script"
+# An operation that a script may begin by mistake on some processes. Only those get an error.
+OPTIONAL = "a read of the optimizer's state"
+
+
+class NotJoinedError(SamestepError):
+    """The other processes didn't take part in an `OPTIONAL` operation, and have gone on."""
+
+
+class Links(NamedTuple):
+    """A process's ways to the others."""
+
+    # The runs of consecutive ranks that are on one host.
+    hosts: list[range]
+    network: Network
+    transfers: Transfers
+    shared: SharedMemory | None
+
+
+class _Envelope(NamedTuple):
+    """What the hosts tell each other, ahead of tensors that travel between the devices."""
+
+    payload: Any
+    on_host: list[bool]
+    listing: str
+    jobs_issued: int
+
+
+class Communicator:
+    """Without `links` it serves a process that is alone."""
+
+    def __init__(self, transport: str, device: torch.device, links: Links | None = None) -> None:
+        self.transport, self.device, self.links = transport, device, links
+        self.rank, self.size = (links.network.rank, links.network.size) if links else (0, 1)
+        self.hosts = links.hosts if links else [range(1)]
+        self.calls = 0
+        # Steps that raised with transfers under way. Processes that differ in this can't go on.
+        self.abandoned_steps = 0
+        self._on_device = device.type != "cpu"
+
+    def all_gather(
+        self, operation: str, payload: Any = None, tensors: Sequence[torch.Tensor] = ()
+    ) -> list[Message]:
+        """Every process calls this, and gets every process's message, in order of rank.
+
+        `operation` says what the caller is doing, and must be the same everywhere. A named tuple
+        arrives as a list. The others' tensors are read-only, and valid until the next all-gather.
+        Tensors on a GPU stay there, and the host doesn't wait for them.
+        """
+        self.calls += 1
+        if not self.links:
+            return [Message(operation, payload, tensors)]
+        if self.links.transfers.error:
+            raise self.links.transfers.error
+        if self.abandoned_steps and operation not in (END, OPTIONAL):
+            operation += f" after {self.abandoned_steps} caught error(s)"
+        message = Message(operation, payload, tensors)
+        if self._on_device:
+            return self._between_devices(message, self.links.transfers)
+        return self._between_hosts(message)
+
+    def payloads(self, operation: str, payload: Any) -> list[Any]:
+        """`all_gather`, for JSON data alone."""
+        return [message.payload for message in self.all_gather(operation, payload)]
+
+    def _exchange(self, message: Message) -> list[Message]:
+        assert self.links
+        hosts, network, _, shared = self.links
+        if shared and len(hosts) == 1:
+            return shared.exchange(message)
+        if shared:
+            shared.barrier.wait()  # orders the shared buffers, which the network doesn't promise
+        return network.exchange(message)
+
+    def _between_hosts(self, message: Message) -> list[Message]:
+        while True:
+            messages = self._exchange(message)
+            operations = [each.operation for each in messages]
+            if operations.count(message.operation) == self.size:
+                return messages
+            if OPTIONAL not in operations:
+                lines = self._exchange(Message("", sites.describe(sites.find()), ()))
+                raise _out_of_step(operations, [each.payload for each in lines])
+            if message.operation == OPTIONAL:
+                raise NotJoinedError
+
+    def _between_devices(self, message: Message, transfers: Transfers) -> list[Message]:
+        operation, payload, tensors = message
+        there = [each for each in tensors if not each.is_cpu]
+        listing, mine = wire.pack(there, self.device) if there else ("[]", None)
+        envelope = _Envelope(payload, [each.is_cpu for each in tensors], listing, transfers.issued)
+        here = [each for each in tensors if each.is_cpu]
+        messages = self._between_hosts(Message(operation, envelope, here))
+        envelopes = [_Envelope(*each.payload) for each in messages]
+        if all(all(each.on_host) for each in envelopes):
+            return [m._replace(payload=e.payload) for m, e in zip(messages, envelopes, strict=True)]
+
+        if mine is None:
+            mine = torch.empty(0, dtype=torch.uint8, device=self.device)
+        sizes = [wire.packed_bytes(each.listing) for each in envelopes]
+        joined = mine.new_empty(sum(sizes))
+        if any(each.jobs_issued != transfers.issued for each in envelopes):
+            # Some process is further on with its buckets, so a call now would break the one order.
+            late = self._between_hosts(Message(operation, None, [mine.cpu()]))
+            joined.copy_(torch.cat([each.tensors[0] for each in late]))
+        elif len(joined):
+            everyone, copies, sends = (
+                range(self.size),
+                mine.repeat(self.size),
+                [len(mine)] * self.size,
+            )
+            transfers.run(lambda: transfers.all_to_all(everyone, joined, copies, sizes, sends))
+        arrived = []
+        for inline, each, data in zip(messages, envelopes, joined.split(sizes), strict=True):
+            sources = {True: iter(inline.tensors), False: iter(wire.unpack(each.listing, data))}
+            arrived.append(
+                Message(operation, each.payload, [next(sources[k]) for k in each.on_host])
+            )
+        return arrived
+
+    def broadcast(self, tensors: Sequence[torch.Tensor]) -> None:
+        """Every process calls this. Process 0's values replace those of the others, in place."""
+        if not self.links:
+            return
+        transfers = self.links.transfers
+        for tensor in (each.detach() for each in tensors if each.numel()):
+            packed = tensor.to(self.device).contiguous()
+            flat = packed.as_strided((packed.numel(),), (1,))
+            transfers.run(lambda: transfers.broadcast(flat))  # noqa: B023
+            if packed is not tensor:
+                # Of elements that overlap, as after expand, only one can be written.
+                once = tuple(slice(None if stride else 1) for stride in tensor.stride())
+                tensor[once].copy_(packed[once])
+
+
+def _out_of_step(operations: list[str], lines: list[str]) -> SamestepError:
+    ranks: dict[str, list[int]] = {}
+    for rank, (operation, line) in enumerate(zip(operations, lines, strict=True)):
+        call = "has ended" if operation == END else f"{operation}, at {line}"
+        ranks.setdefault(call, []).append(rank)
+    calls = "".join(f"\n  {numbered('process', each)}: {call}" for call, each in ranks.items())
+    if left := ranks.get("has ended"):
+        return SamestepError(
+            f"{numbered('Process', left)} left early, or the others went on alone:{calls}\n"
+            "Every process must make the same calls. Base a break, return or exit on a value that "
+            "all share (a result, a metric, run.broadcast), and not on the rank or the time."
+        )
+    return SamestepError(
+        f"The processes made different calls:{calls}\nEvery process must make the same calls to "
+        "track, step, backward, evaluate, save and main_first, with the same loaders. Move the "
+        "call out of any `if run.is_main`."
+    )

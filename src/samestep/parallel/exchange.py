@@ -1,0 +1,198 @@
+"""Moves buckets through the levels of the topology: terms to their owners, and results back."""
+
+from functools import partial
+from typing import NamedTuple
+
+import torch
+
+from samestep import partition
+from samestep.comm.communicator import Communicator
+from samestep.parallel.layout import Bucket
+from samestep.parallel.topology import Level, Topology
+
+# Two processes send the same bytes whether they swap halves twice or wholes once. Up to this size
+# the rounds saved are worth more than sharing the update.
+_MIRROR_BYTES = {"network": 16 << 20, "shared": 1 << 19}
+
+
+class _Hop(NamedTuple):
+    """One bucket in one level, as ranges of its elements."""
+
+    level: Level
+    before: range
+    after: range
+    # By member: what it gets of `before`, and what it has of `after`.
+    sends: list[range]
+    receives: list[range]
+    # Where shared memory takes the place of the all-to-all, all members' terms for `after`.
+    shared_terms: list[torch.Tensor] | None
+
+
+class Exchange:
+    """A process fills its flat `buffers`, one for each of its `blocks` of lanes.
+
+    `start` for each bucket and then `finish` leave its share of the sum in `result`. It may write
+    other values there, and `start_all_gather` and `gathered` give every process all of them.
+    """
+
+    def __init__(self, comm: Communicator, lanes: int, buckets: list[Bucket]) -> None:
+        self._comm, self._buckets = comm, buckets
+        size = buckets[-1].slices[-1].stop if buckets else 0
+        self._shared = shared = comm.links.shared if comm.links else None
+        self._backend_sums = comm.transport == "backend"
+        # Shared buffers have two readers, so there is no room in them for partial sums.
+        halves = [partition.blocks(partition.share(lanes, 2, each), lanes) for each in (0, 1)]
+        has_room = not shared or list(map(len, halves)) == [1, 1]
+        mirrored = comm.size == 2 and has_room and size <= _MIRROR_BYTES.get(comm.transport, -1)
+        self.is_sharded = comm.size > 1 and not mirrored and not self._backend_sums
+        # On one host with shared memory a gradient has arrived once it is written.
+        self.sends = comm.transport not in ("alone", "shared")
+        self._topology = topology = Topology(lanes, comm.hosts, comm.rank, not self.is_sharded)
+        self.blocks = topology.blocks[comm.rank]
+        if self._backend_sums:
+            self.blocks = [partition.share(lanes, comm.size, comm.rank)]
+        zeros = partial(torch.zeros, size, dtype=torch.uint8, device=comm.device)
+        if shared:
+            host = topology.levels[0]
+            table = shared.allocate(sum(host.member_terms), size, self)
+            first = sum(host.member_terms[: host.members.index(comm.rank)])
+            self.buffers = table[first : first + len(self.blocks)]
+        else:
+            table = self.buffers = [zeros() for _ in self.blocks]
+        self.result = zeros() if shared and mirrored else table[0]
+
+        self._terms = [[bucket.view(each) for each in self.buffers] for bucket in buckets]
+        self._results = [bucket.view(self.result) for bucket in buckets]
+        self._hops = [
+            [self._hop(bucket, level, table) for level in topology.levels] for bucket in buckets
+        ]
+        # This process's share of each bucket's sum.
+        self.sums = [
+            _cut(result, bucket.elements(self.owned(bucket, comm.rank)))
+            for bucket, result in zip(buckets, self._results, strict=True)
+        ]
+
+    def owned(self, bucket: Bucket, rank: int) -> range:
+        """The positions of the slices that process `rank` sums and updates."""
+        return self._topology.owned(rank, len(bucket.slices))
+
+    def _hop(self, bucket: Bucket, level: Level, table: list[torch.Tensor]) -> _Hop:
+        count, me = len(bucket.slices), level.members.index(self._comm.rank)
+        columns = [bucket.elements(self._topology.column(each, count)) for each in level.members]
+        if level.within_host:
+            before, after = [bucket.elements(range(count))] * len(columns), columns
+        else:
+            before, after = columns, [bucket.elements(self.owned(bucket, r)) for r in level.members]
+        terms = None
+        if self._shared and level.within_host:
+            terms = [_cut(bucket.view(each), after[me]) for each in table]
+        sends = [_overlap(before[me], each) for each in after]
+        receives = [_overlap(each, after[me]) for each in before]
+        return _Hop(level, before[me], after[me], sends, receives, terms)
+
+    def start(self, bucket: int) -> None:
+        """Every process starts the buckets in the same order. It doesn't block."""
+        assert self._comm.links
+        self._comm.links.transfers.submit(partial(self._reduce, bucket))
+
+    def finish(self, bucket: int) -> None:
+        """Call it after an all-gather that follows the last write to `buffers`, and `join`."""
+        if not self.sends:
+            self._reduce(bucket)
+
+    def join(self) -> None:
+        if self.sends and self._comm.links:
+            self._comm.links.transfers.join()
+
+    def _reduce(self, bucket: int) -> None:
+        terms, hops = self._terms[bucket], self._hops[bucket]
+        if self._backend_sums and self._comm.links:
+            self._comm.links.transfers.all_reduce(terms[0])
+            return
+        for hop in hops:
+            if hop.shared_terms and self._shared and self.sends:
+                self._shared.bucket_barrier.wait()
+            terms, merges = hop.shared_terms or self._scatter(hop, terms), hop.level.merges
+            for merge in merges:
+                left, right = terms[merge[0]], terms[merge[1]]
+                is_total = hop is hops[-1] and merge is merges[-1]
+                torch.add(left, right, out=self.sums[bucket] if is_total else left)
+            terms = [terms[head] for head in hop.level.heads]
+
+    def _scatter(self, hop: _Hop, terms: list[torch.Tensor]) -> list[torch.Tensor]:
+        """All parties' terms for this process's share, in lane order."""
+        level = hop.level
+        by_party: list[list[torch.Tensor]] = [[] for _ in level.party_terms]
+        for turn in range(max(level.party_terms)):
+            parties = [
+                each for each, n in zip(by_party, level.party_terms, strict=True) if turn < n
+            ]
+            arrived = terms[0].new_empty(len(parties), len(hop.after))
+            pairs = zip(hop.receives, level.member_terms, strict=True)
+            receives = [each if turn < count else range(0) for each, count in pairs]
+            source, sends = terms[0][:0], [range(0)] * len(receives)
+            if turn < len(terms):
+                source, sends = terms[turn], hop.sends
+            self._all_to_all(level, arrived.view(-1), receives, source, hop.before, sends)
+            for party, term in zip(parties, arrived.unbind(), strict=True):
+                party.append(term)
+        return [term for party in by_party for term in party]
+
+    def _all_to_all(
+        self,
+        level: Level,
+        output: torch.Tensor,
+        receives: list[range],
+        source: torch.Tensor,
+        held: range,
+        sends: list[range],
+    ) -> None:
+        """`source` has the elements `held`. Several members may be sent the same ones."""
+        assert self._comm.links
+        sizes = list(map(len, sends))
+        if sum(sizes) == len(source) * len(sizes):
+            source = source.repeat(len(sizes))
+        elif sum(sizes) != len(source):
+            source = torch.cat([_cut(source, each, held.start) for each in sends if each])
+        arguments = output, source, list(map(len, receives)), sizes
+        self._comm.links.transfers.all_to_all(level.members, *arguments)
+
+    def summed(self) -> None:
+        """Says that this process has finished every bucket."""
+        if self._shared and not self.is_sharded:
+            self._shared.barrier.wait()  # or the next step would overwrite what the other reads
+
+    def start_all_gather(self, bucket: int, dtype: torch.dtype) -> None:
+        """Sends this process's share of the bucket's `result` to all, rounded to `dtype`."""
+        if self.is_sharded and self.sends and self._comm.links:
+            is_last = bucket + 1 == len(self._buckets)
+            self._comm.links.transfers.submit(partial(self._all_gather, bucket, dtype), is_last)
+
+    def _all_gather(self, bucket: int, dtype: torch.dtype) -> None:
+        for hop in reversed(self._hops[bucket]):
+            if not hop.shared_terms:
+                wide = _cut(self._results[bucket], hop.before)
+                # A copy, since the output overlaps it.
+                source = _cut(self._results[bucket], hop.after).to(dtype, copy=True)
+                output = wide if wide.dtype == dtype else torch.empty_like(wide, dtype=dtype)
+                self._all_to_all(hop.level, output, hop.sends, source, hop.after, hop.receives)
+                if output is not wide:
+                    wide.copy_(output)
+
+    def gathered(self) -> None:
+        """After this, `result` is whole until `release`."""
+        if self.is_sharded:
+            self.join()
+            self.release()
+
+    def release(self) -> None:
+        if self._shared and self.is_sharded:
+            self._shared.barrier.wait()
+
+
+def _overlap(one: range, other: range) -> range:
+    return range(max(one.start, other.start), min(one.stop, other.stop))
+
+
+def _cut(tensor: torch.Tensor, part: range, first: int = 0) -> torch.Tensor:
+    return tensor[part.start - first : part.stop - first]

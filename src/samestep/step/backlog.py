@@ -1,0 +1,95 @@
+"""Acts on a step's figures once the host has them: it counts a skipped step, or raises."""
+
+import math
+from typing import Any, NoReturn
+
+import torch
+
+from samestep.data.batch import samples_of
+from samestep.errors import SamestepError, numbered
+from samestep.parallel.reducer import squared_norm
+from samestep.partition import share
+from samestep.scalars import Scalar
+from samestep.step.forward_backward import ForwardBackward, Task
+from samestep.step.result import Figures, Unread
+
+
+class Backlog:
+    """On a GPU a step is settled when the next has been queued, or before a save or an evaluation.
+
+    So the host is never more than one step ahead, and the device always has work.
+    """
+
+    def __init__(self, passes: ForwardBackward, state: dict[str, Any]) -> None:
+        self._passes, self._state = passes, state
+        self._last: tuple[Task, Unread] | None = None
+        self._is_counted = False
+        # Whether the unsettled step will raise. The next one must then change nothing.
+        self.halted: Scalar = False
+
+    def defer(self, task: Task, unread: Unread, raises: Scalar) -> None:
+        self.settle()
+        self._last, self._is_counted, self.halted = (task, unread), False, raises
+
+    def settle(self) -> None:
+        """Every process calls this."""
+        if self._last:
+            (task, unread), self._last, self.halted = self._last, None, False
+            self.conclude(task, unread.figures, self._is_counted)
+
+    def update_state(self) -> None:
+        """One process may call this alone, so it doesn't raise for the step."""
+        if self._last and not self._is_counted:
+            self._is_counted = True
+            self._count(self._last[1].figures)
+
+    def _count(self, figures: Figures) -> None:
+        if figures.verdict.nonfinite and not figures.verdict.fails:
+            self._state["skipped_steps"] = self._state.get("skipped_steps", 0) + 1
+
+    def conclude(self, task: Task, figures: Figures, is_counted: bool = False) -> None:
+        """Every process calls this."""
+        if figures.weights_differ:
+            self._passes.tracked.require_equal(task.what, task.step - 1)
+        if figures.verdict.fails:
+            self._refuse_nonfinite(task, figures.lanes.bad_lanes)
+        if not is_counted:
+            self._count(figures)
+
+    def _refuse_nonfinite(self, task: Task, lanes: list[int]) -> NoReturn:
+        what, where = "The loss", ""
+        if not lanes:
+            found = self._bad_gradients(task)
+            lanes = sorted(found)
+            what = f"The gradient of {found[lanes[0]]}" if found else "The summed gradient"
+        if lanes:
+            rows = share(task.batch.size, self._passes.runner.assignment.lanes, lanes[0])
+            samples = ", ".join(map(str, samples_of(task.batch, rows)[:64]))
+            samples += " ..." * (len(rows) > 64)
+            where = f", in {numbered('lane', lanes)}. Lane {lanes[0]} has the samples [{samples}]"
+        raise SamestepError(
+            f"{what} is NaN or infinite in step {task.step}{where}.\nNo weight was changed. Check "
+            "the samples and the learning rate, or leave such steps out with "
+            "samestep.Run(..., skip_nonfinite=True)."
+        )
+
+    def _bad_gradients(self, task: Task) -> dict[int, str]:
+        """A parameter's name, by lane. The lanes run again, since the sum hides the guilty one."""
+        finder, names = _Finder(), self._passes.tracked.names()
+        call = self._passes.run(task, finder, [])
+        messages = self._passes.runner.all_gather(call, list(finder.first.items()), [])
+        call.buffers.restore()
+        parameters = task.reducer.parameters
+        return {lane: names[id(parameters[i])] for each in messages for lane, i in each.payload}
+
+
+class _Finder:
+    def __init__(self) -> None:
+        self.first: dict[int, int] = {}
+
+    def add(self, lane: int, index: int, gradient: torch.Tensor) -> None:
+        if not math.isfinite(squared_norm([gradient], gradient.device)):
+            self.first[lane] = min(index, self.first.get(lane, index))
+
+    def end_lane(self, lane: int) -> None:
+        pass

@@ -1,0 +1,147 @@
+"""Each lane's forward and backward pass."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import nn
+
+from samestep import _torch, metrics, scalars
+from samestep.checkpoint.tracked import Tracked
+from samestep.data.batch import Batch
+from samestep.errors import SamestepError
+from samestep.lanes.lane import Running
+from samestep.parallel.reducer import Reducer
+from samestep.step import losses
+from samestep.step.hooks import Hooks, hand_over
+from samestep.step.precision import Precision
+from samestep.step.runner import Call, Runner
+
+
+class Task(NamedTuple):
+    """One call to `run.step` or `run.backward`."""
+
+    what: str
+    fn: Callable[[Any], Any]
+    batch: Batch
+    modules: list[nn.Module]
+    reducer: Reducer
+    key: int
+    # These count from 1.
+    call: int
+    step: int
+
+
+class LaneReport(NamedTuple):
+    lane: int
+    loss: metrics.Entry
+    has_graph: bool
+    metrics: metrics.Packed
+
+
+class Sink(Protocol):
+    """Where the gradients go. Parameters go by their position in the task's reducer."""
+
+    def add(self, lane: int, index: int, gradient: torch.Tensor) -> None: ...
+    def end_lane(self, lane: int) -> None: ...
+
+
+class ForwardBackward:
+    def __init__(self, runner: Runner, tracked: Tracked, precision: Precision) -> None:
+        self.runner, self.tracked, self.precision = runner, tracked, precision
+        self.hooks = Hooks()
+        # The functions whose graph was found to end in tracked parameters alone.
+        self._plain: set[object] = set()
+
+    def run(self, task: Task, sink: Sink, tensors: list[torch.Tensor]) -> Call:
+        """Its reports are `LaneReport`s, which refer to what it appends to `tensors`."""
+        fn, parameters = self.precision.wrap(task.fn), task.reducer.parameters
+        versions = list(map(_torch.version, parameters))
+        device = self.runner.comm.device
+
+        def forward_backward(running: Running, part: Any) -> LaneReport:
+            index, _, _, size = running.lane
+            loss = losses.read(fn(part), size)
+            self._refuse_writes(parameters, versions)
+            packed = metrics.pack(loss.metrics, size, tensors)
+            has_graph = self._backward(task, running, loss, sink)
+            self._refuse_writes(parameters, versions)
+            sink.end_lane(index)
+            value = None if loss.value is None else loss.value.detach().to(device)
+            return LaneReport(index, metrics.mean(value, loss.count, tensors), has_graph, packed)
+
+        operation = f"{task.what} (call {task.call}, parameters {task.reducer.name})"
+        self.hooks.attach(_torch.trainable(task.modules))
+        try:
+            return self.runner.run(
+                operation, task.batch, task.key, task.modules, forward_backward, True
+            )
+        finally:
+            self.hooks.put_back()
+
+    def _backward(self, task: Task, running: Running, loss: losses.Loss, sink: Sink) -> bool:
+        """Also from the tokens, for what other lanes' losses send this way through collectives."""
+        roots = list(running.tokens.values())
+        seeds = [torch.empty_like(token) for token in roots]
+        has_graph = loss.value is not None and loss.value.requires_grad
+        if has_graph and loss.value is not None:
+            # The true denominator is known only once all lanes have run. The batch's size stands
+            # in for it, and is right unless a lane returns a Mean or None.
+            seed = self.precision.scale * loss.count / task.batch.size
+            roots.append(loss.value)
+            seeds.append(scalars.like(loss.value, seed))
+        if not roots:
+            return False
+        lane, positions = running.lane.index, task.reducer.positions
+        held: dict[int, torch.Tensor] = {}
+
+        def take(parameter: torch.Tensor, gradient: torch.Tensor) -> None:
+            nonlocal has_graph
+            if (index := positions.get(id(parameter))) is None:
+                return
+            has_graph = True
+            if _torch.reentrant_checkpoint_is_alive():
+                held[index] = held[index] + gradient if index in held else gradient
+            else:
+                sink.add(lane, index, gradient)
+
+        inputs = self._inputs(task, running, roots)
+        self.hooks.set_aside()
+        running.take_gradient = take
+        try:
+            _torch.backward(roots, seeds, inputs)
+            for parameter in self.hooks.parameters:
+                if parameter.grad is not None:  # torch.utils.swap_tensors has taken its hook
+                    hand_over(parameter)
+        finally:
+            running.take_gradient = None
+        for index, gradient in held.items():
+            sink.add(lane, index, gradient)
+        return has_graph
+
+    def _inputs(
+        self, task: Task, running: Running, roots: list[torch.Tensor]
+    ) -> Sequence[torch.Tensor]:
+        """The leaves to which backward is confined, if the graph has others; it changes no bit.
+
+        To search a graph is slow, so that is done once for a function that has shown none.
+        """
+        parameters = task.reducer.parameters
+        key = getattr(task.fn, "__code__", None), task.reducer.name
+        if key in self._plain and len(self.hooks.parameters) == len(parameters):
+            return ()
+        leaves, may_reenter = _torch.search_graph(roots)
+        wanted = task.reducer.positions
+        if all(id(leaf) in wanted or leaf is running.anchor for leaf in leaves):
+            self._plain.add(key)
+            return ()
+        # A reentrant function hides its parameters from the search, so all of the graph must run.
+        return () if may_reenter else [*parameters, *filter(torch.is_tensor, [running.anchor])]
+
+    def _refuse_writes(self, parameters: list[torch.Tensor], versions: list[int]) -> None:
+        if versions != (now := list(map(_torch.version, parameters))):
+            changed = next(p for p, a, b in zip(parameters, versions, now, strict=True) if a != b)
+            raise SamestepError(
+                f"fn changed the parameter {self.tracked.names()[id(changed)]} in place, so each "
+                "lane would see other weights. Edit parameters between steps, or make it a buffer."
+            )

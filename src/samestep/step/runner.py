@@ -1,0 +1,158 @@
+"""One call of `fn` on every lane of a batch: what step, backward and evaluate have in common."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from samestep import _torch, seeds
+from samestep.checkpoint.signals import Signals
+from samestep.comm.communicator import Communicator
+from samestep.comm.wire import Message
+from samestep.data.batch import Batch, LaneAssignment, describe, parts_of, pass_of
+from samestep.errors import SamestepError
+from samestep.lanes.buffers import Buffers, Changes
+from samestep.lanes.lane import Lane, Running
+from samestep.lanes.rounds import Rounds
+from samestep.lanes.scheduler import Scheduler, Threads
+from samestep.partition import share
+from samestep.stopwatch import COMPUTE, DATA, OTHER, WAITING, Stopwatch
+
+
+class Call(NamedTuple):
+    """A call whose hosted lanes have run."""
+
+    lanes: list[Running]
+    # What each of them returned.
+    reports: list[Any]
+    rounds: Rounds
+    # As they were before the call; and what lane 0 has done to them, if it is hosted here.
+    buffers: Buffers
+    changes: Changes | None
+    changed: list[torch.Tensor]
+    busy_us: int
+
+
+class _Envelope(NamedTuple):
+    payload: Any
+    buffer_layout: int
+    buffer_changes: Changes | None
+    buffer_tensors: int
+    stop_signal: int
+    busy_us: int
+
+
+class Runner:
+    def __init__(
+        self, comm: Communicator, assignment: LaneAssignment, stopwatch: Stopwatch, signals: Signals
+    ) -> None:
+        self.comm, self.assignment, self.stopwatch = comm, assignment, stopwatch
+        self.threads = Threads()
+        self._signals = signals
+        self._buffers = Buffers([], comm.device)
+
+    def run(
+        self,
+        operation: str,
+        batch: Batch,
+        key: int,
+        modules: list[nn.Module],
+        work: Callable[[Running, Any], Any],
+        training: bool,
+    ) -> Call:
+        """Calls `work` on each hosted lane's part, seeded from `key`. Then call `all_gather`."""
+        if not isinstance(batch, Batch):
+            raise SamestepError(
+                f"run.{operation.split()[0]} needs a batch from run.loader or run.split, not a "
+                f"{type(batch).__name__}. For tensors that every process holds, pass "
+                "run.split(batch)."
+            )
+        count, _, device = self.assignment
+        self.stopwatch.switch(DATA)
+        parts = parts_of(batch)
+        self.stopwatch.switch(COMPUTE)
+        self._buffers = buffers = Buffers(modules, device, self._buffers)
+        filled, lanes = min(count, batch.size), []
+        rounds = Rounds(self.comm, f"{operation} on {describe(batch)}", filled)
+        scheduler = Scheduler(rounds, self.threads, modules, buffers)
+        for index in self.assignment.filled(batch.size):
+            rows = share(batch.size, count, index)
+            lane = Lane(index, count, rows.start, len(rows))
+            lanes.append(Running(lane, filled, training, pass_of(batch), scheduler.wait))
+        reports: list[Any] = [None] * len(lanes)
+        changes: Changes | None = None
+        changed: list[torch.Tensor] = []
+
+        def run_lane(running: Running) -> None:
+            nonlocal changes, changed
+            index = running.lane.index
+            position = index - lanes[0].lane.index
+            if position:
+                buffers.restore()
+            seeds.seed_all(seeds.derive(key, index), device)
+            _torch.use_static_shapes()
+            try:
+                reports[position] = work(running, parts[position])
+            except Exception as error:
+                _explain(error, index, batch.size)
+                # For the report, which is written when the lane is long gone.
+                vars(error).update(samestep_lane=index, samestep_evaluating=not training)
+                raise
+            finally:
+                # Or a cast made under the caller's autocast would outlive the weight's update.
+                torch.clear_autocast_cache()
+            if index == 0 and buffers:
+                changes, changed = buffers.changes()
+
+        try:
+            scheduler.run(lanes, run_lane)
+        except BaseException:
+            buffers.restore()
+            self.stopwatch.switch(OTHER)
+            raise
+        return Call(lanes, reports, rounds, buffers, changes, changed, self.stopwatch.busy_us())
+
+    def all_gather(
+        self, call: Call, payload: Any, tensors: Sequence[torch.Tensor]
+    ) -> list[Message]:
+        """Every process ends a call with this. It leaves lane 0's buffers in all of them."""
+        buffers, signal = call.buffers, self._signals.received
+        mine = _Envelope(
+            payload, buffers.layout, call.changes, len(call.changed), signal, call.busy_us
+        )
+        self.stopwatch.switch(WAITING)
+        messages = call.rounds.finish(mine, [*tensors, *call.changed])
+        self.stopwatch.switch(OTHER)
+        envelopes = [_Envelope(*each.payload) for each in messages]
+        self.stopwatch.met([each.busy_us for each in envelopes])
+        self._signals.agreed = max([each.stop_signal for each in envelopes])
+        if (first := envelopes[0]).buffer_changes:
+            sent = messages[0].tensors
+            alike = all(each.buffer_layout == first.buffer_layout for each in envelopes)
+            changes = Changes(*first.buffer_changes)
+            buffers.share(changes, sent[len(sent) - first.buffer_tensors :], self.comm, alike)
+        pairs = zip(messages, envelopes, strict=True)
+        return [Message(each.operation, inside.payload, each.tensors) for each, inside in pairs]
+
+
+def _explain(error: Exception, lane: int, batch_size: int) -> None:
+    if "Expected more than 1 value per channel" in str(error):
+        raise SamestepError(
+            f"Batch norm sees one lane at a time, and lane {lane} has one sample of this batch's "
+            f"{batch_size}. Use samestep.nn.SyncBatchNorm, through "
+            "samestep.nn.convert_sync_batchnorm(model); or drop_last=True, with at least two "
+            "samples a lane."
+        ) from error
+    if "does not have a deterministic implementation" in str(error):
+        raise SamestepError(
+            f"{str(error).split()[0]} has no deterministic kernel on this GPU. Use another "
+            "operation, or give up equal bits with samestep.Run(..., deterministic=False)."
+        ) from error
+    if "backward through the graph a second time" in str(error):
+        raise SamestepError(
+            "The loss's graph was already used. If fn calls loss.backward(), remove that and "
+            "return the loss: run.step(fn, batch, optimizer) differentiates it. If fn uses a "
+            "tensor that was computed outside it, compute it inside or detach it. If it calls "
+            "autograd.grad, pass retain_graph=True."
+        ) from error

@@ -1,0 +1,78 @@
+"""What all processes conclude from a step's reports. On a GPU it is decided there."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from samestep.errors import SamestepError
+from samestep.metrics import Entry
+from samestep.scalars import Scalar, is_finite, negate, sqrt, where
+from samestep.step.forward_backward import LaneReport
+from samestep.step.precision import Precision
+
+# Each lane's report, with the tensors that it refers to.
+Lanes = Sequence[tuple[LaneReport, Sequence[torch.Tensor]]]
+
+
+class Total(NamedTuple):
+    """The lanes' losses, each times its count; and the counts."""
+
+    weighted: Scalar
+    count: Scalar
+
+
+class Verdict(NamedTuple):
+    loss: Scalar
+    grad_norm: Scalar
+    # What turns the summed gradient into the one that is applied.
+    factor: Scalar
+    # No weight changes; a loss isn't finite; that or the gradient isn't; and so the run must raise.
+    skipped: Scalar
+    bad_loss: Scalar
+    nonfinite: Scalar
+    fails: Scalar
+
+
+def total_of(lanes: Lanes, device: torch.device) -> Total:
+    entries = [(Entry(*report.loss), tensors) for report, tensors in lanes]
+    if any(entry.count != 0 for entry, _ in entries) and not any(r.has_graph for r, _ in lanes):
+        raise SamestepError(
+            "The loss doesn't depend on any parameter that requires a gradient. Check for "
+            ".detach(), torch.no_grad() and frozen layers."
+        )
+    if device.type != "cpu":
+        pairs = [tensors[entry.value] for entry, tensors in entries if entry.count is None]
+        nothing = [] if pairs else [torch.zeros(2, dtype=torch.double, device=device)]
+        return Total(*torch.stack(pairs + nothing).sum(0).unbind())
+    weighted = count = 0.0
+    for entry, _ in entries:
+        weighted, count = weighted + entry.value, count + (entry.count or 0.0)
+    return Total(weighted, count)
+
+
+def decide(
+    total: Total,
+    unit: float,
+    squared_norm: Scalar,
+    clip: float | None,
+    precision: Precision,
+    tolerates: bool,
+    halted: Scalar,
+) -> Verdict:
+    """The sum weights a lane by its count over `unit`. A `halted` step does nothing at all."""
+    has_loss, bad_loss = total.count > 0, negate(is_finite(total.weighted))
+    count = where(has_loss, total.count, float("nan"))
+    applies = has_loss & negate(bad_loss | halted)
+    factor = unit / count / precision.scale
+    norm = where(applies, factor * sqrt(squared_norm), 0.0)
+    overflowed = negate(is_finite(norm))
+    nonfinite = bad_loss | overflowed
+    absorbed = precision.update(applies, overflowed)
+    if clip is not None:
+        ratio = clip / (norm + 1e-6)
+        factor = factor * where(ratio < 1.0, ratio, 1.0)
+    skipped = overflowed | negate(applies)
+    fails = False if tolerates else nonfinite & negate(absorbed)
+    loss = total.weighted / count
+    return Verdict(loss, norm, where(skipped, 0.0, factor), skipped, bad_loss, nonfinite, fails)

@@ -1,0 +1,92 @@
+"""Finds out whether the device gets on with its work, which a blocked host can't tell."""
+
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from types import FrameType
+
+import torch
+
+from samestep import sites, statuses
+from samestep.comm.communicator import Communicator
+from samestep.errors import notice
+
+_EVERY_S = 0.25
+_STEP = os.path.join(os.path.dirname(sites.__file__), "step", "")
+
+
+def files_of(frame: FrameType | None) -> Iterator[str]:
+    while frame:
+        yield frame.f_code.co_filename
+        frame = frame.f_back
+
+
+def stacks() -> dict[int, FrameType]:
+    frames = sys._current_frames()
+    # Or the caller's frame would refer to itself, and keep the others' tensors until a collection.
+    del frames[threading.get_ident()]
+    return frames
+
+
+class Probe:
+    """It queues a mark behind the device's work, and looks whether that is reached."""
+
+    def __init__(self, comm: Communicator) -> None:
+        self.marks = 0
+        self.closed = threading.Event()
+        self.main = threading.get_ident()
+        self._comm, self._module = comm, torch.get_device_module(comm.device)
+        self._stream = self._module.current_stream(comm.device)
+        self._since: float | None = None
+        self._thread = threading.Thread(target=self._serve, name="samestep probe", daemon=True)
+        self._thread.start()
+
+    @property
+    def stalled_s(self) -> float:
+        since = self._since
+        return 0.0 if since is None else time.monotonic() - since
+
+    def _serve(self) -> None:
+        calls = 0
+        self._module.set_device(self._comm.device)
+        while not self.closed.wait(_EVERY_S):
+            # Only near a step, since a query would break the script's capture of a CUDA graph.
+            is_inside = any(each.startswith(_STEP) for each in files_of(stacks().get(self.main)))
+            if is_inside or calls != self._comm.calls:
+                calls, self._since = self._comm.calls, time.monotonic()
+                try:
+                    mark = self._stream.record_event()
+                    while not mark.query() and not self.closed.wait(_EVERY_S):
+                        pass
+                except RuntimeError:
+                    return  # the device has failed, and the script's next call raises that
+                finally:
+                    self.marks, self._since = self.marks + 1, None
+
+    def close(self) -> None:
+        self.closed.set()
+        self._thread.join(1.0)
+
+
+def watch_alone(comm: Communicator, timeout_s: float) -> Probe:
+    """A lone process has no watchdog, and ends itself."""
+    probe = Probe(comm)
+
+    def watch() -> None:
+        suspect = None
+        while not probe.closed.wait(2 * _EVERY_S):
+            # It must be seen twice, since the whole process may have been suspended.
+            if probe.stalled_s >= timeout_s and suspect == probe.marks:
+                site = sites.describe(sites.find(stacks().get(probe.main)))
+                notice(
+                    f"{comm.device} has finished nothing for {probe.stalled_s:.0f} s, with the "
+                    f"script at {site}: a kernel is stuck.\nThe run ends. Check the GPU, then run "
+                    "the same command again. To wait longer, pass timeout_s to Run."
+                )
+                os._exit(statuses.FAILED)
+            suspect = probe.marks if probe.stalled_s >= timeout_s else None
+
+    threading.Thread(target=watch, name="samestep probe's watch", daemon=True).start()
+    return probe

@@ -1,0 +1,301 @@
+"""What must hold on any device. `make gpu` runs it on a GPU, and `make test` on the simulation."""
+
+import copy
+import os
+import signal
+import time
+
+import accelerator
+import pytest
+import torch
+import torch.nn.functional as F
+from processes import Job, results
+from torch import nn
+from torch.utils.data import TensorDataset
+
+import samestep
+
+pytestmark = accelerator.usable
+
+
+def train(folder=None, stop_at=None, precision="fp32", where=None):
+    run = accelerator.start(folder, lanes=4, precision=precision, log_every=5, **where or {})
+    layers = [nn.Conv2d(3, 8, 3), samestep.nn.SyncBatchNorm(8), nn.Dropout(), nn.Flatten()]
+    model = nn.Sequential(*layers, nn.Linear(288, 16), nn.BatchNorm1d(16), nn.Linear(16, 5))
+    model.to(run.device)
+    optimizer = torch.optim.AdamW(model.parameters())
+    data = TensorDataset(torch.randn(43, 3, 8, 8), torch.randint(5, (43,)))
+    loader = run.loader(data, 16, shuffle=True)
+    run.track(model=model, optimizer=optimizer, train=loader)
+
+    def loss(part):
+        logits = model(part[0])
+        return {"loss": F.cross_entropy(logits, part[1]), "right": logits.argmax(1) == part[1]}
+
+    for _ in run.epochs(2):
+        for batch in loader:
+            run.step(loss, batch, optimizer, clip=1)
+            if run.steps == stop_at:
+                os.kill(os.getpid(), signal.SIGTERM)
+    return run.device.type, samestep.digest(model), run.evaluate(loss, loader)
+
+
+@pytest.fixture(scope="module")
+def alone():
+    [found] = results(1, train)
+    assert found[0] == accelerator.KIND
+    return found
+
+
+@pytest.mark.parametrize(("count", "per_host"), [(2, 2), (3, 2), (4, 2), (4, 4)])
+def test_one_digest_on_processes_with_a_device_each(alone, count, per_host):
+    assert results(count, train, None, None, "fp32", {"per_host": per_host}) == [alone] * count
+
+
+@pytest.mark.parametrize("count", [2, 3])
+def test_processes_share_a_device_with_one_notice_and_the_same_digest(alone, count):
+    outcomes = Job(count, train, None, None, "fp32", {"shared": True}).wait()
+    assert [each.value for each in outcomes] == [alone] * count, outcomes
+    assert "".join(each.output for each in outcomes).count("more processes than GPUs") == 1
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+def test_a_resume_on_another_process_count_is_exact(precision, tmp_path):
+    [expected] = results(1, train, tmp_path / "unbroken", None, precision)
+    assert [each.status for each in Job(3, train, tmp_path / "run", 3, precision).wait()] == [
+        75
+    ] * 3
+    assert results(2, train, tmp_path / "run", None, precision) == [expected] * 2
+    rows = [(tmp_path / name / "metrics.jsonl").read_text() for name in ("unbroken", "run")]
+    assert rows[0] == rows[1] != ""
+
+
+@pytest.mark.parametrize("count", [1, 3])
+@pytest.mark.parametrize("name", ["AdamW", "SGD", "RMSprop", "Adafactor"])
+def test_steps_and_figures_equal_plain_pytorch(count, name):
+    def compare():
+        run = accelerator.start(lanes=4)
+        model = nn.Sequential(nn.Linear(6, 7), nn.Tanh(), nn.Linear(7, 3)).double().to(run.device)
+        plain = copy.deepcopy(model)
+        more = {"momentum": 0.9} if name == "SGD" else {}
+        ours, theirs = (
+            getattr(torch.optim, name)(m.parameters(), 0.01, **more) for m in (model, plain)
+        )
+        run.track(model=model, optimizer=ours)
+
+        def loss(part, model=model):
+            x, y = part
+            # A lane whose targets are all masked gives 0 / 0, also in its gradient.
+            total = F.cross_entropy(model(x), y, reduction="sum")
+            mean = samestep.Mean(total / (y >= 0).sum(), (y >= 0).sum())
+            return {"loss": mean, "again": mean, "largest": samestep.Max(x)}
+
+        for _ in range(3):
+            x, y = torch.randn(10, 6).double(), torch.tensor([1, -100, 2, *[-100] * 3, 0, 1, 2, 2])
+            result = run.step(loss, run.split((x, y)), ours, clip=0.1)
+            theirs.zero_grad()
+            value = loss((x.to(run.device), y.to(run.device)), plain)["loss"].value
+            value.backward()
+            norm = nn.utils.clip_grad_norm_(plain.parameters(), 0.1)
+            theirs.step()
+            found = (
+                result.loss,
+                result.metrics["again"],
+                result.grad_norm,
+                result.metrics["largest"],
+            )
+            assert found == pytest.approx([value.item(), value.item(), norm.item(), x.max().item()])
+        for found, expected in zip(model.parameters(), plain.parameters(), strict=True):
+            torch.testing.assert_close(found.cpu(), expected.cpu(), rtol=0, atol=1e-7)
+
+    results(count, compare)
+
+
+def small(run):
+    model = nn.Sequential(nn.Linear(6, 7), nn.BatchNorm1d(7)).to(run.device)
+    optimizer = torch.optim.AdamW(model.parameters())
+    run.track(model=model, optimizer=optimizer)
+    return model, optimizer, lambda x: model(x).pow(3).mean()
+
+
+def poisoned(row=5):
+    return torch.randn(8, 6).index_fill(0, torch.tensor(row), torch.nan)
+
+
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_the_host_reads_nothing_in_a_step(count, precision, tmp_path):
+    def waits():
+        run = accelerator.start(tmp_path, lanes=4, precision=precision, skip_nonfinite=True)
+        model, optimizer, _ = small(run)
+
+        def loss(x):
+            value = samestep.all_reduce(model(x)).pow(3).mean()
+            return {"loss": samestep.Mean(value, (x > 0).sum()), "positive": x > 0}
+
+        def step():
+            with torch.no_grad():
+                model[0].weight.clamp_(-0.3, 0.3)
+            return run.step(loss, run.split(torch.randn(16, 6)), optimizer, clip=1)
+
+        for _ in range(2):
+            step()
+        with accelerator.reads() as in_steps:
+            steps = [step() for _ in range(3)]
+        with accelerator.reads() as in_a_read:
+            model[0].bias.sum().item()
+        assert 0.3 < steps[-1].metrics["positive"] < 0.7
+        return in_steps, len(in_a_read)
+
+    assert results(count, waits) == [([], 1)] * count
+
+
+@pytest.mark.parametrize("count", [1, 3])
+@pytest.mark.parametrize("then", ["step", "evaluate", "save"])
+def test_a_nonfinite_step_changes_nothing_and_raises_at_the_next_call(count, then, tmp_path):
+    def fail():
+        run = accelerator.start(tmp_path, lanes=4)
+        model, optimizer, loss = small(run)
+        batch = run.split(torch.randn(8, 6))
+        run.step(loss, batch, optimizer)
+        before = samestep.digest(model)
+        assert run.step(loss, run.split(poisoned()), optimizer).skipped
+        following = {
+            "step": lambda: run.step(loss, batch, optimizer),
+            "evaluate": lambda: run.evaluate(lambda x: {}, batch),
+            "save": run.save,
+        }
+        with pytest.raises(samestep.SamestepError, match=r"in step 2, in lane 2\. .* \[4, 5\]"):
+            following[then]()
+        assert samestep.digest(model) == before
+        assert {each["step"].item() for each in optimizer.state_dict()["state"].values()} == {1}
+        assert not run.step(loss, batch, optimizer).skipped
+
+    results(count, fail)
+
+
+def test_a_nonfinite_gradient_in_the_last_step_fails_the_script():
+    def fail():
+        run = accelerator.start(lanes=2)
+        model, optimizer, _ = small(run)
+        run.step(lambda x: (model(x) * 0).sqrt().mean(), run.split(torch.randn(8, 6)), optimizer)
+
+    outcomes = Job(2, fail).wait()
+    assert all(each.status for each in outcomes)
+    assert "The gradient of model.0.weight is NaN or infinite in step 1" in outcomes[0].output
+
+
+def test_skipped_steps_are_counted_and_leave_no_trace():
+    def digest(skips):
+        run = accelerator.start(lanes=4, skip_nonfinite=True)
+        model, optimizer, loss = small(run)
+        batches = torch.randn(3, 8, 6)
+        for batch in batches:
+            run.step(loss, run.split(batch), optimizer)
+            for _ in range(skips):
+                run.step(loss, run.split(poisoned()), optimizer)
+                if run.is_main:
+                    assert run.state["skipped_steps"] == run.steps // 2
+        return samestep.digest(model), run.state.get("skipped_steps")
+
+    [(expected, _)] = results(1, digest, 0)
+    assert results(3, digest, 1) == [(expected, 3)] * 3
+
+
+@pytest.mark.parametrize("everywhere", [False, True])
+def test_an_edit_that_differs_between_processes_is_named(everywhere):
+    def edit():
+        run = accelerator.start(lanes=2)
+        model, optimizer, loss = small(run)
+        for step in range(4):
+            run.step(loss, run.split(torch.randn(8, 6)), optimizer)
+            if step == 1 and (everywhere or run.rank):
+                with torch.no_grad():
+                    model[0].bias.add_(run.rank)
+
+    outcomes = Job(2, edit).wait()
+    assert "model.0.bias differs between processes 0 and 1 after step 2" in outcomes[0].output
+
+
+@pytest.mark.parametrize("block", [False, True], ids=["at exit", "in a with block"])
+def test_an_exception_on_one_process_is_reported_and_nothing_waits(block):
+    def steps(run):
+        _, optimizer, loss = small(run)
+
+        def faulty(x):
+            return loss(x) * (1 / 0 if run.steps == 1 and run.rank == 1 else 1)
+
+        for _ in range(3):
+            run.step(faulty, run.split(torch.randn(8, 6)), optimizer)
+
+    def fail():
+        run = accelerator.start(lanes=2)
+        if not block:
+            return steps(run)
+        with run:
+            return steps(run)
+
+    outcomes = Job(2, fail).wait(60)
+    assert all(each.status for each in outcomes)
+    assert "process 1 (lane 1) failed in step 2" in outcomes[0].output
+    assert "ZeroDivisionError" in outcomes[0].output
+
+
+def test_a_killed_process_is_reported():
+    def die():
+        run = accelerator.start(lanes=2)
+        _, optimizer, loss = small(run)
+        for step in range(3):
+            if step == 2 and run.rank == 1:
+                os.kill(os.getpid(), signal.SIGKILL)
+            run.step(loss, run.split(torch.randn(8, 6)), optimizer)
+
+    outcomes = Job(2, die).wait(60)
+    assert outcomes[0].status and "process 1 on" in outcomes[0].output
+    assert "had done 2 step(s)" in outcomes[0].output
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_stuck_kernel_ends_the_run(count):
+    def hang():
+        run = accelerator.start(lanes=2, timeout_s=5 if count > 1 else 2)
+        _, optimizer, loss = small(run)
+        for step in range(5):
+            if step == 2 and run.rank == count - 1:
+                accelerator.stall()
+            run.step(loss, run.split(torch.randn(8, 6)), optimizer)
+
+    outcomes = Job(count, hang).wait(90)
+    assert all(each.status for each in outcomes)
+    assert "kernel" in outcomes[0].output and "is stuck" in outcomes[0].output
+
+
+def test_a_slow_process_is_not_taken_for_a_stuck_one():
+    def dawdle():
+        run = accelerator.start(lanes=2, timeout_s=3)
+        _, optimizer, loss = small(run)
+        for step in range(2):
+            time.sleep(6 * step * run.rank)
+            run.step(loss, run.split(torch.randn(8, 6)), optimizer)
+
+    results(2, dawdle)
+
+
+def test_deterministic_mode_is_on_and_fills_no_memory():
+    def modes():
+        accelerator.start()
+        fills = vars(torch.utils)["deterministic"].fill_uninitialized_memory
+        return torch.are_deterministic_algorithms_enabled(), fills
+
+    assert results(1, modes) == [(True, False)]
+
+
+@pytest.mark.skipif(accelerator.KIND != "cuda", reason="only CUDA lacks this kernel")
+def test_an_operation_without_a_deterministic_kernel_names_the_way_out():
+    def fail():
+        run = accelerator.start()
+        model = nn.Sequential(nn.Conv2d(1, 1, 1), nn.AdaptiveAvgPool2d(2)).to(run.device)
+        run.track(model=model)
+        run.backward(lambda x: model(x).mean(), run.split(torch.ones(2, 1, 5, 5)))
+
+    assert "deterministic=False" in Job(1, fail).wait()[0].error

@@ -1,0 +1,147 @@
+"""Runs a function in real processes, which are forked from a server that has imported torch."""
+
+import atexit
+import multiprocessing
+import os
+import pickle
+import signal
+import sys
+import tempfile
+import time
+import traceback
+from dataclasses import dataclass
+from pathlib import Path
+
+import cloudpickle
+
+from samestep.launching.rendezvous import LOOPBACK, OneHost
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(
+    ["torch", "torch._dynamo", "samestep.run", "samestep.nn", "pytest", "hypothesis", "cloudpickle"]
+)
+
+# The reference first; then each process count over each transport.
+LAYOUTS = [(1, "alone")] + [(n, t) for n in (2, 3, 4) for t in ("shared", "network")]
+FEW_LAYOUTS = [(1, "alone"), (2, "shared"), (3, "shared"), (3, "network")]
+
+
+@dataclass
+class Outcome:
+    """How one process ended. `status` is negative for a signal."""
+
+    status: int
+    value: object
+    error: str
+    output: str
+
+
+def _child(folder, environment, payload):
+    os.environ.update(environment)
+    rank = environment["RANK"]
+    log = os.open(f"{folder}/{rank}.txt", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    multiprocessing.set_start_method("fork", force=True)
+    # A shell's background job inherits an ignored SIGINT, which a terminal's job doesn't.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    value, error, status = None, "", 0
+    try:
+        function, arguments = cloudpickle.loads(payload)
+        value = function(*arguments)
+    except SystemExit as stop:
+        status = stop.code or 0
+    except BaseException as failure:
+        error, status, sys.last_value = traceback.format_exc(), 1, failure
+        Path(folder, f"{rank}.pickle").write_bytes(pickle.dumps((None, error)))
+        sys.excepthook(type(failure), failure, failure.__traceback__)
+    Path(folder, f"{rank}.pickle").write_bytes(cloudpickle.dumps((value, error)))
+    atexit._run_exitfuncs()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)
+
+
+class Job:
+    """`function(*arguments)` in `count` processes. It makes its own `Run`, as a script does."""
+
+    def __init__(self, count, function, *arguments, transport="auto", environment=None):
+        self._folder = tempfile.TemporaryDirectory()
+        self._rendezvous = OneHost(0)
+        shared = {
+            "WORLD_SIZE": str(count),
+            "LOCAL_WORLD_SIZE": str(count),
+            "MASTER_ADDR": LOOPBACK,
+            "MASTER_PORT": str(self._rendezvous.port),
+            "TORCHELASTIC_USE_AGENT_STORE": "True",
+            "SAMESTEP_TRANSPORT": transport,
+            **(environment or {}),
+        }
+        payload = cloudpickle.dumps((function, arguments))
+        self.processes = [
+            _CONTEXT.Process(
+                target=_child,
+                args=(self._folder.name, {"RANK": str(r), "LOCAL_RANK": str(r), **shared}, payload),
+            )
+            for r in range(count)
+        ]
+        for process in self.processes:
+            process.start()
+
+    def output(self, rank):
+        path = Path(self._folder.name, f"{rank}.txt")
+        return path.read_text() if path.exists() else ""
+
+    def send(self, number=signal.SIGKILL, ranks=None):
+        for rank, process in enumerate(self.processes):
+            if (ranks is None or rank in ranks) and process.is_alive():
+                try:
+                    os.kill(process.pid, number)
+                except ProcessLookupError:
+                    continue
+
+    def wait(self, timeout_s=120):
+        deadline = time.monotonic() + timeout_s
+        for process in self.processes:
+            process.join(max(0, deadline - time.monotonic()))
+        hung = [rank for rank, process in enumerate(self.processes) if process.is_alive()]
+        self.send()
+        outputs = [self.output(rank) for rank in range(len(self.processes))]
+        assert not hung, f"processes {hung} hung:\n" + "\n".join(outputs)
+        outcomes = []
+        for rank, process in enumerate(self.processes):
+            path = Path(self._folder.name, f"{rank}.pickle")
+            data = path.read_bytes() if path.exists() else b""
+            value, error = pickle.loads(data) if data else (None, "")
+            outcomes.append(Outcome(process.exitcode, value, error, outputs[rank]))
+        self._folder.cleanup()
+        return outcomes
+
+
+def results(count, function, *arguments, **options):
+    """Each process's return value. All must succeed."""
+    outcomes = Job(count, function, *arguments, **options).wait()
+    assert all(each.status == 0 for each in outcomes), "\n".join(
+        f"process {rank}: status {each.status}\n{each.error or each.output}"
+        for rank, each in enumerate(outcomes)
+    )
+    return [each.value for each in outcomes]
+
+
+def failure(count, function, *arguments, **options):
+    """All that the processes printed. All must fail."""
+    outcomes = Job(count, function, *arguments, **options).wait()
+    assert all(each.status != 0 for each in outcomes), outcomes
+    return "\n".join(each.output for each in outcomes)
+
+
+def same_everywhere(function, *arguments, layouts=FEW_LAYOUTS):
+    """The one value that every process of every layout returns."""
+    found = {
+        (count, transport, rank): value
+        for count, transport in layouts
+        for rank, value in enumerate(results(count, function, *arguments, transport=transport))
+    }
+    first = next(iter(found.values()))
+    assert all(value == first for value in found.values()), found
+    return first

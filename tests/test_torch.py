@@ -1,0 +1,175 @@
+"""Each private name of torch that samestep relies on does what it is used for."""
+
+import ast
+import re
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from processes import results
+from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.checkpoint import checkpoint
+
+from samestep import _torch
+
+SOURCE = Path(_torch.__file__).parent
+# Private by their look, and not torch's: Python's own, and Hugging Face's.
+OTHERS = {"_exit", "_getframe", "_current_frames", "_replace", "_asdict", "_make", "_proc_member"}
+OTHERS |= {"_actions", "_option_string_actions", "_group_actions", "_mutually_exclusive_groups"}
+OTHERS |= {"_ex_iterable"}
+# The launcher subclasses torchelastic's agent, which names the members for subclasses so.
+OTHERS |= {"_start_workers", "_monitor_workers", "_pcontext"}
+
+
+def test_no_other_module_uses_a_private_name_of_torch():
+    trees = {path: ast.parse(path.read_text()) for path in SOURCE.rglob("*.py")}
+    del trees[SOURCE / "_torch.py"]
+    nodes = [(path, node) for path, tree in trees.items() for node in ast.walk(tree)]
+    ours = {node.name for _, node in nodes if isinstance(node, ast.FunctionDef)}
+    attributes = [(path, node) for path, node in nodes if isinstance(node, ast.Attribute)]
+    ours |= {
+        n.attr
+        for _, n in attributes
+        if isinstance(n.ctx, ast.Store) and ast.unparse(n.value) == "self"
+    }
+    used = [(path.name, node.attr) for path, node in attributes]
+    for path, node in nodes:
+        if isinstance(node, ast.ImportFrom) and str(node.module).startswith("torch"):
+            used += [
+                (path.name, each)
+                for each in (*node.module.split("."), *(n.name for n in node.names))
+            ]
+    private = {each for each in used if re.match("_[a-zA-Z]", each[1])}
+    assert {each for each in private if each[1] not in ours | OTHERS} == set()
+
+
+def test_every_name_is_tested_here():
+    tree, text = ast.parse(Path(_torch.__file__).read_text()), Path(__file__).read_text()
+    names = [getattr(n, "name", None) or ast.unparse(n).split()[0].rstrip(":") for n in tree.body]
+    public = [
+        name for name in names if name in vars(_torch) and name[0] != "_" and name != "Tensors"
+    ]
+    assert len(public) > 25
+    assert [name for name in public if not re.search(rf"_torch\.{name}\b", text)] == []
+
+
+def test_kernels_for_many_tensors():
+    tensors = [torch.zeros(4), torch.zeros(9)]
+    _torch.foreach_copy_([], [])
+    _torch.foreach_copy_(tensors, [torch.ones(4), torch.ones(9)])
+    _torch.foreach_add_(tensors, 1)
+    assert list(_torch.foreach_norm(tensors)) == [4, 6]
+
+
+@pytest.mark.parametrize("skips", [0.0, 1.0])
+def test_fused_updates_obey_found_inf(skips):
+    weights, flag = torch.ones(3, 1), torch.tensor(skips)
+    common = {"lr": 0.5, "weight_decay": 0.0, "maximize": False, "found_inf": flag}
+    sgd = {"momentum": 0.0, "dampening": 0.0, "nesterov": False, "is_first_step": False}
+    _torch.fused_sgd_([weights[0]], [torch.ones(1)], [], **common, **sgd)
+    for weight, kernel in zip(weights[1:], (_torch.fused_adam_, _torch.fused_adamw_), strict=True):
+        state = [torch.zeros(1)], [torch.zeros(1)], [], [torch.ones(())]
+        kernel(
+            [weight], [torch.ones(1)], *state, beta1=0.9, beta2=0.9, eps=0, amsgrad=False, **common
+        )
+    torch.testing.assert_close(weights, torch.full((3, 1), 1.0 if skips else 0.5))
+
+
+def test_tensors():
+    tensor = torch.zeros(2).add_(1)
+    with _torch.preserve_version(tensor):
+        tensor.add_(1)
+    assert _torch.version(tensor) == 1
+    one, other = torch.empty(2, device="meta"), torch.empty(2, device="meta")
+    assert _torch.storage_id(one) == _torch.storage_id(one[1:]) != _torch.storage_id(other)
+    sparse = torch.sparse_coo_tensor([[0, 0]], [1, 2], check_invariants=True)
+    assert [each.tolist() for each in _torch.uncoalesced(sparse)] == [[[0, 0]], [1, 2]]
+
+
+def test_modules():
+    model = nn.Sequential(nn.BatchNorm2d(2), nn.Dropout1d())
+    norm, dropout = _torch.children_of(model).values()
+    assert isinstance(norm, _torch.BatchNorm) and isinstance(dropout, _torch.Dropout)
+    norm.register_buffer("cache", None, persistent=False)
+    norm.bias.requires_grad_(False)
+    assert list(_torch.parameters_of(norm)) == ["weight", "bias"]
+    assert list(map(id, _torch.trainable([model, norm, norm]))) == [id(norm.weight)]
+    assert list(_torch.buffers_of(norm))[-2:] == ["num_batches_tracked", "cache"]
+    assert _torch.unsaved_buffers_of(norm) == {"cache"}
+    assert getattr(model.state_dict(), _torch.STATE_DICT_METADATA)["0"] == {"version": 2}
+
+
+def test_backward_and_what_a_hook_can_learn_of_it():
+    x, y, seen = torch.ones((), requires_grad=True), torch.ones((), requires_grad=True), []
+    x.register_hook(lambda _: seen.append((_torch.in_backward(), _torch.backward_keeps_graph())))
+    _torch.backward([x * y], [torch.tensor(2.0)], [x])
+    assert (x.grad, y.grad) == (2, None)
+    _torch.backward([x * y], [torch.tensor(2.0)], [])
+    assert (x.grad, y.grad) == (4, 2)
+    (x * y).backward(retain_graph=True)
+    assert seen == [(True, False), (True, False), (True, True)] and not _torch.in_backward()
+    assert not _torch.post_accumulate_hooks(x)
+    handles = [x.register_post_accumulate_grad_hook(print) for _ in range(2)]
+    assert list(_torch.post_accumulate_hooks(x)) == [each.id for each in handles]
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_search_of_the_graph(reentrant):
+    x = torch.ones((), requires_grad=True)
+    root = checkpoint(torch.sin, x * x, use_reentrant=reentrant)
+    assert _torch.reentrant_checkpoint_is_alive() == reentrant
+    leaves, may_reenter = _torch.search_graph([root])
+    assert (list(map(id, leaves)), may_reenter) == ([id(x)], reentrant)
+
+
+def test_modes_of_a_thread():
+    before = _torch.set_engine_modes(False, False)
+    assert _torch.set_engine_modes(*before) == (False, False) != before
+    with torch.device("meta"):
+        [mode] = _torch.function_modes()
+    _torch.push_function_mode(mode)
+    made = torch.ones(1)
+    _torch.pop_function_mode()
+    assert made.is_meta and torch.ones(1).is_cpu
+    with torch.profiler.profile():
+        assert _torch.is_profiling()
+    assert not _torch.is_profiling()
+
+
+@pytest.mark.filterwarnings("error")
+def test_optimizers():
+    optimizer, calls = torch.optim.SGD([nn.Parameter(torch.ones(1))]), []
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    _torch.mark_stepped(optimizer)
+    scheduler.step()
+    optimizer.register_step_post_hook(lambda *_: calls.append("earlier"))
+    _torch.register_first_post_hook(optimizer, lambda *_: calls.append("later"))
+    optimizer.step()
+    assert calls == ["later", "earlier"]
+    with register_optimizer_step_pre_hook(print):
+        assert print in _torch.step_hooks(optimizer) and len(_torch.step_hooks(optimizer)) == 3
+
+
+def test_compiling():
+    def static():
+        from torch._dynamo import config
+
+        model = nn.Linear(1, 1)
+        assert _torch.uncompiled(torch.compile(model)) is _torch.uncompiled(model) is model
+        before = config.automatic_dynamic_shapes
+        _torch.use_static_shapes()
+        return before, config.automatic_dynamic_shapes
+
+    assert results(1, static) == [(True, False)]
+
+
+def test_devices_and_process_groups():
+    def abort():
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        _torch.abort_process_group(None)
+        torch.utils.rename_privateuse1_backend("ours")
+        return dist.is_initialized(), _torch.plugged_in_device_type()
+
+    assert results(1, abort) == [(False, "ours")]
