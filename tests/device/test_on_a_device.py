@@ -130,8 +130,9 @@ def test_the_host_reads_nothing_in_a_step(count, precision, tmp_path):
         model, optimizer, _ = small(run)
 
         def loss(x):
-            value = samestep.all_reduce(model(x)).pow(3).mean()
-            return {"loss": samestep.Mean(value, (x > 0).sum()), "positive": x > 0}
+            if run.steps % 2:
+                return {"loss": samestep.all_reduce(model(x)).pow(3).mean().half()}
+            return {"loss": samestep.Mean(model(x).pow(3).mean(), (x > 0).sum()), "positive": x > 0}
 
         def step():
             with torch.no_grad():

@@ -121,7 +121,7 @@ script("a reentrant checkpoint")(partial(fit, forward=recomputed))
 script("bf16 autocast", precision="bf16")(fit)
 script("one lane", lanes=1)(fit)
 script("fp16 autocast", precision="fp16")(fit)
-script("three lanes", lanes=3)(fit)
+script("three lanes", "the seed", lanes=3)(fit)
 script("a clipped subclass", "one norm")(partial(fit, model=wide, optimizer=Subclass, clip=0.1))
 script("a step hook")(partial(fit, optimizer=hooked))
 script("bf16 weights")(partial(fit, model=lambda: mlp().bfloat16(), optimizer=optim.SGD))
@@ -170,4 +170,4 @@ def language_model(run, log, tokens):
 
 
 script("a stream with carried state")(partial(language_model, tokens=129))
-script("uneven token counts")(partial(language_model, tokens=116))
+script("uneven token counts", "the seed")(partial(language_model, tokens=116))

@@ -27,6 +27,7 @@ from samestep.nests import map_leaves
 from samestep.parallel.flat import as_real
 from samestep.run import Run
 from samestep.step import losses
+from samestep.step.forward_backward import unit_of
 from samestep.step.result import Result
 
 Fn = Callable[[Any], Any]
@@ -55,11 +56,11 @@ class ObservedRun(Run):
     def step(
         self, fn: Fn, batch: Batch, optimizer: Optimizer, *, clip: float | None = None
     ) -> Result:
-        with self._observing(fn, optimizer) as observed:
+        with self._observing(fn, batch, optimizer) as observed:
             return super().step(observed, batch, optimizer, clip=clip)
 
     def backward(self, fn: Fn, batch: Batch) -> Result:
-        with self._observing(fn, None) as observed:
+        with self._observing(fn, batch, None) as observed:
             return super().backward(observed, batch)
 
     def _write(self, **row: Any) -> None:
@@ -67,7 +68,7 @@ class ObservedRun(Run):
             file.write(json.dumps(row) + "\n")
 
     @contextmanager
-    def _observing(self, fn: Fn, optimizer: Optimizer | None) -> Iterator[Fn]:
+    def _observing(self, fn: Fn, batch: Batch, optimizer: Optimizer | None) -> Iterator[Fn]:
         groups = getattr(optimizer, "param_groups", [])
         call = self._begin_call(groups)
         keeps_gradient = call == 0 and self._orders["keep_gradient"]
@@ -89,8 +90,9 @@ class ObservedRun(Run):
             running = current.running
             if running and gradient is not None and (row := rows.get(running.lane.index)):
                 row.gradients[name] = row.gradients.get(name, "") + digest({"": gradient})
-                if keeps_gradient:
+                if keeps_gradient and row.count:
                     wide = as_real(gradient.to_dense().cpu()).double().contiguous()
+                    wide = wide * float(running.weight) * unit_of(batch.size, self.lanes, row.count)
                     self._first_gradient[name] = self._first_gradient.get(name, 0) + wide
 
         trained = {id(each) for group in groups for each in group["params"]}

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from samestep import _torch
+from samestep import _torch, scalars
 from samestep.errors import SamestepError
 from samestep.lanes.lane import Request, Running, current
 from samestep.lanes.operations import Operation
@@ -108,5 +108,10 @@ class _Recorded(torch.autograd.Function):
             sent = torch.zeros(shape, dtype=dtype, device=device)
         else:
             sent = gradient.to_dense() if gradient.is_sparse else gradient
+        # Between lanes, gradients travel with their weight in the whole batch.
+        is_weighted = isinstance(running.weight, torch.Tensor) or running.weight != 1
+        sent = sent * scalars.on(sent, running.weight) if is_weighted else sent
         result = _perform(running, call, sent, gradient is None, True)
+        if is_weighted and result is not None:
+            result = result / scalars.on(result, running.weight)
         return result if ctx.needs_input_grad[0] else None, None, None

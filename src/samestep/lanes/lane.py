@@ -59,6 +59,8 @@ class Running:
         # backward pass starts from these too, so it joins the others even if the loss doesn't.
         self.tokens: dict[object, torch.Tensor] = {}
         self.anchor: torch.Tensor | None = None
+        # What the lane's gradients are multiplied by, once its backward pass has made them.
+        self.weight: Any = 1.0
         # During the backward pass, what takes a parameter and its gradient.
         self.take_gradient: Callable[[torch.Tensor, torch.Tensor], None] | None = None
 

@@ -12,10 +12,13 @@ from samestep.data.batch import Batch
 from samestep.errors import SamestepError
 from samestep.lanes.lane import Running
 from samestep.parallel.reducer import Reducer
+from samestep.scalars import Scalar
 from samestep.step import losses
 from samestep.step.hooks import Hooks, hand_over
 from samestep.step.precision import Precision
 from samestep.step.runner import Call, Runner
+
+_LARGEST_HALF_SEED = 2.0**15
 
 
 class Task(NamedTuple):
@@ -84,15 +87,17 @@ class ForwardBackward:
         roots = list(running.tokens.values())
         seeds = [torch.empty_like(token) for token in roots]
         has_graph = loss.value is not None and loss.value.requires_grad
-        if has_graph and loss.value is not None:
-            # The true denominator is known only once all lanes have run. The batch's size stands
-            # in for it, and is right unless a lane returns a Mean or None.
-            seed = self.precision.scale * loss.count / task.batch.size
+        count = float(loss.count) if roots else loss.count  # without a loss it passes on others'
+        if has_graph and loss.value is not None and (isinstance(count, torch.Tensor) or count):
+            seed, running.weight = self._weigh(task.batch.size, running, count, loss.value.dtype)
             roots.append(loss.value)
             seeds.append(scalars.like(loss.value, seed))
         if not roots:
             return False
         lane, positions = running.lane.index, task.reducer.positions
+        weight = running.weight
+        is_weighted = isinstance(weight, torch.Tensor) or weight != 1
+        is_empty = count == 0 if isinstance(count, torch.Tensor) else None
         held: dict[int, torch.Tensor] = {}
 
         def take(parameter: torch.Tensor, gradient: torch.Tensor) -> None:
@@ -100,6 +105,8 @@ class ForwardBackward:
             if (index := positions.get(id(parameter))) is None:
                 return
             has_graph = True
+            if is_weighted:
+                gradient = _weighted(gradient, weight, is_empty)
             if _torch.reentrant_checkpoint_is_alive():
                 held[index] = held[index] + gradient if index in held else gradient
             else:
@@ -118,6 +125,24 @@ class ForwardBackward:
         for index, gradient in held.items():
             sink.add(lane, index, gradient)
         return has_graph
+
+    def _weigh(
+        self, batch_size: int, running: Running, count: Scalar, dtype: torch.dtype
+    ) -> tuple[Scalar, Scalar]:
+        """The seed of the backward pass, and what its gradients are then multiplied by.
+
+        Together they weight a lane by its count over `unit_of`. Equal lanes start from 1, as ranks
+        do. Whether a Mean's are equal is known only later, so they always start from 1.
+        """
+        seed, weight = self.precision.scale, 1.0
+        if running.filled > 1:
+            weight = count * running.filled / batch_size
+            if isinstance(count, float) and count == running.lane.size:
+                seed, weight = seed * weight, 1.0
+        if dtype is torch.half and self.precision.scales:
+            fitting = scalars.where(seed > _LARGEST_HALF_SEED, _LARGEST_HALF_SEED, seed)
+            seed, weight = fitting, weight * seed / fitting
+        return seed, weight
 
     def _inputs(
         self, task: Task, running: Running, roots: list[torch.Tensor]
@@ -145,3 +170,21 @@ class ForwardBackward:
                 f"fn changed the parameter {self.tracked.names()[id(changed)]} in place, so each "
                 "lane would see other weights. Edit parameters between steps, or make it a buffer."
             )
+
+
+def unit_of(batch_size: int, lanes: int, count: Scalar) -> Scalar:
+    """The count that has weight 1 in the sum: a lane's mean size, or the only lane's `count`."""
+    filled = min(lanes, batch_size)
+    return batch_size / filled if filled > 1 else count
+
+
+def _weighted(
+    gradient: torch.Tensor, weight: Scalar, is_empty: torch.Tensor | None
+) -> torch.Tensor:
+    wide = gradient if gradient.itemsize >= 4 else gradient.float()
+    product: torch.Tensor = wide * scalars.on(wide, weight)
+    if is_empty is not None:
+        # A mean over nothing may have NaN for its gradient.
+        values = _torch.uncoalesced(product)[1] if product.is_sparse else product
+        values.masked_fill_(scalars.on(wide, is_empty), 0)
+    return product

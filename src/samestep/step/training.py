@@ -20,7 +20,7 @@ from samestep.parallel.state import unshard
 from samestep.step import allocator, desync
 from samestep.step.backlog import Backlog
 from samestep.step.carry import keep_carried
-from samestep.step.forward_backward import ForwardBackward, LaneReport, Task
+from samestep.step.forward_backward import ForwardBackward, LaneReport, Task, unit_of
 from samestep.step.result import Figures, Result, Unread, read_lanes
 from samestep.step.verdict import Verdict, decide, total_of
 from samestep.stopwatch import EXCHANGE, OTHER, UPDATE
@@ -93,7 +93,7 @@ class Stepper:
             self._tracked.require_equal(task.what, task.step - 1)
             differs = False
         halted, tolerates = backlog.halted | differs, self._options.skip_nonfinite
-        unit = task.batch.size
+        unit = unit_of(task.batch.size, runner.assignment.lanes, total.count)
         verdict = decide(total, unit, squared_norm, clip, self._passes.precision, tolerates, halted)
 
         stopwatch.switch(UPDATE)

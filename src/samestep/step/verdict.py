@@ -53,7 +53,7 @@ def total_of(lanes: Lanes, device: torch.device) -> Total:
 
 def decide(
     total: Total,
-    unit: float,
+    unit: Scalar,
     squared_norm: Scalar,
     clip: float | None,
     precision: Precision,
