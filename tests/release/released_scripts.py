@@ -124,7 +124,9 @@ script("fp16 autocast", precision="fp16")(fit)
 script("three lanes", "the seed", lanes=3)(fit)
 script("a clipped subclass", "one norm")(partial(fit, model=wide, optimizer=Subclass, clip=0.1))
 script("a step hook")(partial(fit, optimizer=hooked))
-script("bf16 weights")(partial(fit, model=lambda: mlp().bfloat16(), optimizer=optim.SGD))
+script("bf16 weights", "wide sums")(
+    partial(fit, model=lambda: mlp().bfloat16(), optimizer=optim.SGD)
+)
 script("shared in checkpoints")(partial(fit, model=shared, forward=recomputed_twice))
 
 

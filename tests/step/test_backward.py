@@ -153,3 +153,24 @@ def test_hooks_are_gone_after_the_run():
         return len(model.weight._post_accumulate_grad_hooks)
 
     assert results(1, hooks) == [0]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.half])
+@pytest.mark.parametrize("way", ["step", "backward", "sparse"])
+def test_gradients_of_16_bit_parameters_are_summed_in_32_bits(dtype, way):
+    """In 16 bits, the first sum loses the 1 or overflows."""
+    terms = [60000.0, 60000.0, -60000.0, 0.0] if dtype is torch.half else [512.0, 1.0, -512.0, 0.0]
+
+    def gradient():
+        run, model = samestep.Run(lanes=4), nn.Embedding(1, 70, sparse=way == "sparse").to(dtype)
+        nn.init.zeros_(model.weight)
+        run.track(model=model)
+        arguments = lambda x: model(x.long() * 0).float().sum() * x, run.split(torch.tensor(terms))
+        if way == "step":
+            run.step(*arguments, torch.optim.SGD(model.parameters(), lr=1.0))
+            return (-model.weight).unique().tolist()
+        run.backward(*arguments)
+        assert model.weight.grad.dtype is dtype
+        return model.weight.grad.to_dense().unique().tolist()
+
+    assert same_everywhere(gradient) == [sum(terms) / 4]

@@ -31,6 +31,15 @@ def laid_out_like(tensor: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor
     return torch.empty_like(parameter, dtype=tensor.dtype).copy_(tensor)
 
 
+def sum_dtype(dtype: torch.dtype) -> torch.dtype:
+    return dtype if dtype.itemsize >= 4 else torch.float
+
+
+def wide(tensor: torch.Tensor) -> torch.Tensor:
+    """16-bit numbers are added in 32 bits."""
+    return tensor if tensor.itemsize >= 4 else tensor.float()
+
+
 def as_real(tensor: torch.Tensor) -> torch.Tensor:
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 

@@ -41,7 +41,11 @@ class Reducer:
         self.name = f"{zlib.crc32(repr([each[1:4] for each in self.signature]).encode()):08x}"
         self.positions = {id(parameter): index for index, parameter in enumerate(parameters)}
         self.spans_devices = any(each.device != comm.device for each in parameters)
-        items = [layout.Item(p.numel(), p.dtype, p.dtype) for p in parameters]
+        # With one lane nothing is summed, and a wider buffer would only cost memory.
+        items = [
+            layout.Item(p.numel(), p.dtype, flat.sum_dtype(p.dtype) if lanes > 1 else p.dtype)
+            for p in parameters
+        ]
         offsets, self.buckets = layout.plan(items, lanes, comm.size, comm.device.type == "cpu")
         self.exchange = exchange = Exchange(comm, lanes, self.buckets)
 
@@ -95,7 +99,9 @@ class Reducer:
             )
         else:
             earlier = self._repeats.get((lane, index))
-            self._repeats[lane, index] = gradient if earlier is None else earlier + gradient
+            self._repeats[lane, index] = (
+                gradient if earlier is None else flat.wide(earlier) + gradient
+            )
 
     def _add(self, lane: int, index: int, gradient: torch.Tensor | None) -> None:
         if self._accumulator.add(lane, index, gradient) and self.exchange.sends:
@@ -149,9 +155,7 @@ class Reducer:
         if repeated:
             self._add_repeats(repeated)
         if self.has_sparse:
-            self._whole = sparse.add_to(
-                self._assemble(1.0), self._sparse, self.parameters, self.comm
-            )
+            self._whole = sparse.add_to(self._sums(), self._sparse, self.parameters, self.comm)
             return squared_norm(self._whole, self.comm.device)
         if repeated or self.comm.device.type != "cpu":
             squares = _squares(
@@ -185,7 +189,7 @@ class Reducer:
             second.add(lane, second.positions[id(self.parameters[index])], gradient)
         reports = self.comm.payloads("repeated gradients", second.flush())
         second.finish([GradientReport(*each) for each in reports])
-        sums = dict(zip(indices, second.gradients(1.0), strict=True))
+        sums = dict(zip(indices, second._sums(), strict=True))
         for bucket in self.buckets:
             for piece in self.pieces(bucket, self.comm.rank):
                 if (total := sums.get(piece.parameter)) is not None:
@@ -197,32 +201,33 @@ class Reducer:
     def gradients(self, factor: Scalar) -> Gradients:
         """Every process calls this after `finish`, and gets the whole sum times `factor`."""
         if self._whole is None:
-            return self._assemble(factor)
+            return self._assemble(factor, [each.dtype for each in self.parameters])
         whole, self._whole = self._whole, None
-        return [None if each is None else each.mul_(scalars.on(each, factor)) for each in whole]
+        return [
+            None if each is None else each.mul_(scalars.on(each, factor)).to(parameter.dtype)
+            for each, parameter in zip(whole, self.parameters, strict=True)
+        ]
 
-    def _assemble(self, factor: Scalar) -> Gradients:
+    def _sums(self) -> Gradients:
+        return self._assemble(1.0, [flat.sum_dtype(each.dtype) for each in self.parameters])
+
+    def _assemble(self, factor: Scalar, dtypes: list[torch.dtype]) -> Gradients:
         for number, bucket in enumerate(self.buckets):
             self.exchange.start_all_gather(number, bucket.sum_dtype)
         self.exchange.gathered()
         gradients: Gradients = [None] * len(self.parameters)
-        for index, (parameter, total) in enumerate(
-            zip(self.parameters, self._results, strict=True)
-        ):
+        for index, parameter in enumerate(self.parameters):
             if index not in self.unused:
-                scaled = torch.empty_like(parameter, device=total.device)
+                total = self._results[index]
+                scaled = torch.empty_like(parameter, dtype=dtypes[index], device=total.device)
                 torch.mul(flat.as_real(total), factor, out=flat.as_real(scaled))
                 gradients[index] = scaled.to(parameter.device)
         self.exchange.release()
         return gradients
 
 
-def _wide(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    return [each if each.itemsize >= 4 else each.float() for each in tensors]
-
-
 def _squares_on_host(tensors: list[torch.Tensor]) -> list[float]:
-    return [torch.dot(each, each).item() for each in _wide(tensors)]
+    return [torch.dot(each, each).item() for each in map(flat.wide, tensors)]
 
 
 def _squares(tensors: list[torch.Tensor], device: torch.device) -> list[float] | torch.Tensor:
@@ -231,7 +236,7 @@ def _squares(tensors: list[torch.Tensor], device: torch.device) -> list[float] |
         return _squares_on_host(tensors)
     if not tensors:
         return torch.zeros(0, dtype=torch.double, device=device)
-    return torch.stack(_torch.foreach_norm(_wide(tensors))).double().square()
+    return torch.stack(_torch.foreach_norm(list(map(flat.wide, tensors)))).double().square()
 
 
 def squared_norm(gradients: Gradients, device: torch.device) -> Scalar:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from samestep.comm.communicator import Communicator
+from samestep.parallel.flat import wide
 
 
 class Term(NamedTuple):
@@ -22,7 +23,7 @@ def add_to(
 ) -> list[torch.Tensor | None]:
     """Every process calls this with the dense sums, and its own lanes' sparse gradients."""
     hosted = sorted(hosted, key=lambda term: term.lane)
-    mine = [term.gradient.coalesce() for term in hosted]
+    mine = [wide(term.gradient).coalesce() for term in hosted]
     tensors = [part for each in mine for part in (each.indices(), each.values())]
     found: dict[int, tuple[list[torch.Tensor], list[torch.Tensor]]] = {}
     for message in comm.all_gather("sparse gradients", [t.parameter for t in hosted], tensors):

@@ -11,6 +11,7 @@ from samestep.checkpoint.tracked import Tracked
 from samestep.data.batch import Batch
 from samestep.errors import SamestepError
 from samestep.lanes.lane import Running
+from samestep.parallel import flat
 from samestep.parallel.reducer import Reducer
 from samestep.scalars import Scalar
 from samestep.step import losses
@@ -181,7 +182,7 @@ def unit_of(batch_size: int, lanes: int, count: Scalar) -> Scalar:
 def _weighted(
     gradient: torch.Tensor, weight: Scalar, is_empty: torch.Tensor | None
 ) -> torch.Tensor:
-    wide = gradient if gradient.itemsize >= 4 else gradient.float()
+    wide = flat.wide(gradient)
     product: torch.Tensor = wide * scalars.on(wide, weight)
     if is_empty is not None:
         # A mean over nothing may have NaN for its gradient.
