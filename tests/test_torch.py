@@ -144,10 +144,11 @@ def test_optimizers():
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
     _torch.mark_stepped(optimizer)
     scheduler.step()
-    optimizer.register_step_post_hook(lambda *_: calls.append("earlier"))
-    _torch.register_first_post_hook(optimizer, lambda *_: calls.append("later"))
+    optimizer.register_step_pre_hook(lambda *_: calls.append("before"))
+    optimizer.register_step_post_hook(lambda *_: calls.append("after"))
+    setattr(optimizer, _torch.INIT_GROUP, lambda group, *_: calls.append(group["lr"]))
     optimizer.step()
-    assert calls == ["later", "earlier"]
+    assert calls == ["before", optimizer.param_groups[0]["lr"], "after"]
     with register_optimizer_step_pre_hook(print):
         assert print in _torch.step_hooks(optimizer) and len(_torch.step_hooks(optimizer)) == 3
 

@@ -2,7 +2,6 @@
 
 import sys
 import threading
-from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
 from operator import attrgetter
@@ -137,11 +136,9 @@ def step_hooks(optimizer: Optimizer) -> list[Callable[..., Any]]:
     return [hook for table in tables for hook in table.values()]
 
 
-def register_first_post_hook(optimizer: Optimizer, hook: Callable[..., None]) -> Any:
-    handle = optimizer.register_step_post_hook(hook)
-    table: OrderedDict[int, Any] = optimizer._optimizer_step_post_hooks  # type: ignore[assignment]
-    table.move_to_end(handle.id, last=False)
-    return handle
+# Inside an elementwise optimizer's `step`, below all hooks and wrappers, this method is given each
+# parameter group, and lists the parameters to update.
+INIT_GROUP = "_init_group"
 
 
 def mark_stepped(optimizer: Optimizer) -> None:

@@ -300,3 +300,27 @@ def test_an_operation_without_a_deterministic_kernel_names_the_way_out():
         run.backward(lambda x: model(x).mean(), run.split(torch.ones(2, 1, 5, 5)))
 
     assert "deterministic=False" in Job(1, fail).wait()[0].error
+
+
+def test_a_model_on_several_devices_gets_the_bits_of_one():
+    def digest(last):
+        os.environ["SIMULATED_DEVICES"] = "2"
+        run = accelerator.start(lanes=3)
+        first, second = nn.Linear(6, 70).to(run.device), nn.Linear(70, 33).to(run.devices[last])
+        model = nn.Sequential(first, second)
+        optimizer = torch.optim.AdamW(model.parameters())
+        run.track(model=model)
+        for _ in range(3):
+            batch = run.split(torch.randn(7, 6).to(run.device))
+            run.step(
+                lambda x: second(first(x).to(run.devices[last])).square().mean(),
+                batch,
+                optimizer,
+                clip=0.1,
+            )
+        return len(run.devices), samestep.digest(model)
+
+    [(devices, expected)] = results(1, digest, 0)
+    if devices < 2:
+        pytest.skip("it needs two GPUs")
+    assert results(1, digest, 1) == [(devices, expected)]

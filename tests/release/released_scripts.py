@@ -123,7 +123,7 @@ script("one lane", lanes=1)(fit)
 script("fp16 autocast", precision="fp16")(fit)
 script("three lanes", "the seed", lanes=3)(fit)
 script("a clipped subclass", "one norm")(partial(fit, model=wide, optimizer=Subclass, clip=0.1))
-script("a step hook")(partial(fit, optimizer=hooked))
+script("a step hook", "one kernel")(partial(fit, optimizer=hooked))
 script("bf16 weights", "wide sums")(
     partial(fit, model=lambda: mlp().bfloat16(), optimizer=optim.SGD)
 )

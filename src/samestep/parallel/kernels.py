@@ -12,18 +12,10 @@ from torch import optim
 from samestep import _torch
 from samestep.scalars import Scalar
 
+_NAMES = "SGD Adam AdamW Adagrad Adadelta Adamax ASGD NAdam RAdam RMSprop Rprop"
+# Each class with its own `step`, less hooks and wrappers.
 _ELEMENTWISE = {
-    optim.SGD,
-    optim.Adam,
-    optim.AdamW,
-    optim.Adagrad,
-    optim.Adadelta,
-    optim.Adamax,
-    optim.ASGD,
-    optim.NAdam,
-    optim.RAdam,
-    optim.RMSprop,
-    optim.Rprop,
+    getattr(optim, name): inspect.unwrap(getattr(optim, name).step) for name in _NAMES.split()
 }
 _FUSED_DTYPES = torch.float, torch.double, torch.bfloat16, torch.half
 # The keys of their state that hold one number for a whole parameter.
@@ -33,7 +25,7 @@ State = dict[str, Any]
 
 
 class Work(NamedTuple):
-    """Pieces of one parameter group and one dtype. Their state has the optimizer's own keys."""
+    """Pieces of one parameter group, dtype and device. Their state has the optimizer's own keys."""
 
     weights: list[torch.Tensor]
     gradients: list[torch.Tensor]
@@ -153,7 +145,8 @@ def _own_step(optimizer: optim.Optimizer, group: dict[str, Any], work: Work) -> 
         param_groups=[{**group, "params": work.weights}],
         state=dict(zip(work.weights, work.states, strict=True)),
     )
+    vars(stand_in).pop(_torch.INIT_GROUP, None)
     for weight, gradient in zip(work.weights, work.gradients, strict=True):
         weight.grad = gradient
     with torch.no_grad():
-        inspect.unwrap(type(optimizer).step)(stand_in)
+        _ELEMENTWISE[type(optimizer)](stand_in)

@@ -3,7 +3,7 @@
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -104,8 +104,45 @@ class Updater:
             self._update_own_share(optimizer, factor, skip)
         elif not skip:
             unshard(optimizer)
-            with _gradients_set(reducer.parameters, reducer.gradients(factor)):
+            gradients = _gradients_set(reducer.parameters, reducer.gradients(factor))
+            with gradients, self._with_our_kernels(optimizer) if in_pieces else nullcontext():
                 optimizer.step()
+
+    @contextmanager
+    def _with_our_kernels(self, optimizer: Optimizer) -> Iterator[None]:
+        """`optimizer.step` runs with its hooks and wrappers, and has a sharded update's bits."""
+        init_group, done = getattr(optimizer, _torch.INIT_GROUP), set()
+
+        def update_first(group: dict[str, Any], *lists: Any) -> Any:
+            nonlocal done
+            if group is optimizer.param_groups[0]:
+                done = self._update_all(optimizer) if can_cut(optimizer.state) else set()
+            others = [each for each in group["params"] if id(each) not in done]
+            return init_group({**group, "params": others}, *lists)
+
+        setattr(optimizer, _torch.INIT_GROUP, update_first)
+        try:
+            yield
+        finally:
+            delattr(optimizer, _torch.INIT_GROUP)
+
+    def _update_all(self, optimizer: Optimizer) -> set[int]:
+        """Updates every piece from `.grad`, and returns the ids of the parameters."""
+        parameters, state = self.reducer.parameters, ShardedState(optimizer, self.reducer, False)
+        gradients = {
+            id(each): flat.laid_out_like(each.grad, each)
+            for each in parameters
+            if each.grad is not None and not each.grad.is_sparse
+        }
+        work: dict[tuple[int, object], Work] = defaultdict(Work.empty)
+        for piece, own in state.states.items():
+            if (key := id(parameter := parameters[piece.parameter])) in gradients:
+                pieces = flat.piece_of(parameter, piece), flat.piece_of(gradients[key], piece)
+                work[self._group_of[key], (parameter.dtype, parameter.device)].add(*pieces, own)
+        for (group, _), each in work.items():
+            kernels.update(optimizer, optimizer.param_groups[group], each, Skip(False))
+        state.restore()
+        return set(gradients)
 
     def _update_own_share(self, optimizer: Optimizer, factor: Scalar, skip: Skip) -> None:
         reducer, exchange = self.reducer, self.reducer.exchange
