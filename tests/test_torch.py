@@ -119,7 +119,6 @@ def test_backward_and_what_a_hook_can_learn_of_it():
 def test_a_search_of_the_graph(reentrant):
     x = torch.ones((), requires_grad=True)
     root = checkpoint(torch.sin, x * x, use_reentrant=reentrant)
-    assert _torch.reentrant_checkpoint_is_alive() == reentrant
     leaves, may_reenter = _torch.search_graph([root])
     assert (list(map(id, leaves)), may_reenter) == ([id(x)], reentrant)
 

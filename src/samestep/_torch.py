@@ -14,7 +14,6 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.dropout import _DropoutNd
 from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
-from torch.utils.checkpoint import CheckpointFunction
 
 Tensors = Sequence[torch.Tensor]
 
@@ -101,14 +100,6 @@ def search_graph(roots: Tensors) -> tuple[list[torch.Tensor], bool]:
             elif hasattr(node, "variable"):
                 leaves.append(node.variable)
     return leaves, may_reenter
-
-
-def reentrant_checkpoint_is_alive() -> bool:
-    # Each node holds a reference to its class.
-    return sys.getrefcount(CheckpointFunction._backward_cls) > _IDLE_REFERENCES
-
-
-_IDLE_REFERENCES = sys.getrefcount(CheckpointFunction._backward_cls)
 
 
 def set_engine_modes(optimizes_scripts: bool, uses_threads: bool) -> tuple[bool, bool]:

@@ -127,7 +127,7 @@ script("a step hook", "one kernel")(partial(fit, optimizer=hooked))
 script("bf16 weights", "wide sums")(
     partial(fit, model=lambda: mlp().bfloat16(), optimizer=optim.SGD)
 )
-script("shared in checkpoints")(partial(fit, model=shared, forward=recomputed_twice))
+script("shared in checkpoints", "repeats")(partial(fit, model=shared, forward=recomputed_twice))
 
 
 @script()

@@ -6,8 +6,10 @@ import os
 import pytest
 import torch
 import torch.distributed as dist
+from plain_loop import Comparison, fit
 from processes import results, same_everywhere
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import samestep
 
@@ -174,3 +176,20 @@ def test_gradients_of_16_bit_parameters_are_summed_in_32_bits(dtype, way):
         return model.weight.grad.to_dense().unique().tolist()
 
     assert same_everywhere(gradient) == [sum(terms) / 4]
+
+
+@pytest.mark.parametrize("make", [torch.optim.AdamW, torch.optim.Adafactor])
+def test_a_layer_that_several_reentrant_checkpoints_share(make):
+    def shared(run):
+        layer, head = nn.Linear(6, 6).double(), nn.Linear(6, 3).double()
+        model = nn.ModuleList([layer, head])
+
+        def loss(part):
+            x = part[0].requires_grad_()
+            for _ in range(3):
+                x = checkpoint(layer, x.tanh(), use_reentrant=True)
+            return head(layer(x)).square().mean()
+
+        return fit(run, model, make(model.parameters()), loss, clip=0.1)
+
+    Comparison({"shared": shared}).check("shared")

@@ -99,19 +99,13 @@ class ForwardBackward:
         weight = running.weight
         is_weighted = isinstance(weight, torch.Tensor) or weight != 1
         is_empty = count == 0 if isinstance(count, torch.Tensor) else None
-        held: dict[int, torch.Tensor] = {}
 
         def take(parameter: torch.Tensor, gradient: torch.Tensor) -> None:
             nonlocal has_graph
-            if (index := positions.get(id(parameter))) is None:
-                return
-            has_graph = True
-            if is_weighted:
-                gradient = _weighted(gradient, weight, is_empty)
-            if _torch.reentrant_checkpoint_is_alive():
-                held[index] = held[index] + gradient if index in held else gradient
-            else:
-                sink.add(lane, index, gradient)
+            if (index := positions.get(id(parameter))) is not None:
+                has_graph = True
+                weighted = _weighted(gradient, weight, is_empty) if is_weighted else gradient
+                sink.add(lane, index, weighted)
 
         inputs = self._inputs(task, running, roots)
         self.hooks.set_aside()
@@ -123,8 +117,6 @@ class ForwardBackward:
                     hand_over(parameter)
         finally:
             running.take_gradient = None
-        for index, gradient in held.items():
-            sink.add(lane, index, gradient)
         return has_graph
 
     def _weigh(
