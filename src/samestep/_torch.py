@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.autograd.graph import _engine_run_backward
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.dropout import _DropoutNd
 from torch.optim import Optimizer
@@ -26,7 +25,11 @@ fused_adamw_ = torch._fused_adamw_
 
 
 def foreach_copy_(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
-    if targets:
+    if targets and not targets[0].is_cpu and len({each.dtype for each in targets}) > 1:
+        # In older releases, CUDA's kernel takes all targets to have the first one's dtype.
+        for target, source in zip(targets, sources, strict=True):
+            target.copy_(source)
+    elif targets:
         torch._foreach_copy_(targets, sources)
 
 
@@ -65,13 +68,16 @@ STATE_DICT_METADATA = "_metadata"
 
 
 # Autograd.
+_ENGINE = torch.autograd.Variable._execution_engine
+
+
 def backward(roots: Tensors, seeds: Tensors, inputs: Tensors) -> None:
-    """`torch.autograd.backward`, whose checks take 3% of a small model's step."""
+    """`torch.autograd.backward`, on this thread alone, less checks that slow a small step."""
     if torch.overrides.has_torch_function(roots):
         torch.autograd.backward(roots, seeds, inputs=inputs or None)
     else:
         arguments = tuple(roots), tuple(seeds), False, False, tuple(inputs)
-        _engine_run_backward(*arguments, allow_unreachable=True, accumulate_grad=True)
+        _ENGINE.run_backward(*arguments, allow_unreachable=True, accumulate_grad=True)
 
 
 def in_backward() -> bool:
@@ -82,8 +88,7 @@ def backward_keeps_graph() -> bool:
     return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
-def post_accumulate_hooks(parameter: torch.Tensor) -> dict[Any, Any]:
-    return parameter._post_accumulate_grad_hooks or {}
+post_accumulate_hooks: Callable[[torch.Tensor], Any] = attrgetter("_post_accumulate_grad_hooks")
 
 
 def search_graph(roots: Tensors) -> tuple[list[torch.Tensor], bool]:

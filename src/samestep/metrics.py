@@ -119,7 +119,7 @@ def mean(
         return Entry("Mean", 0.0, 0.0)
     if value.is_cpu:
         count = float(count)
-        return Entry("Mean", float(value) * (1 if is_sum else count) if count else 0.0, count)
+        return Entry("Mean", value.item() * (1 if is_sum else count) if count else 0.0, count)
     total = value.double().view(())
     total = total if is_sum else total * scalars.on(total, count)
     if isinstance(count, torch.Tensor):

@@ -1,7 +1,7 @@
 """Where a process's time goes."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from time import perf_counter
 from typing import NamedTuple
@@ -61,7 +61,7 @@ class Stopwatch:
         """Since the last call's all-gather. Hosts share no clock, but all left that together."""
         return int((perf_counter() - self._met) * 1e6)
 
-    def met(self, busy_us: list[int]) -> None:
+    def met(self, busy_us: Sequence[int]) -> None:
         """Takes each process's `busy_us` at the all-gather that ends a call."""
         self._met = perf_counter()
         if len(busy_us) > 1:

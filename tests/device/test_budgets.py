@@ -35,24 +35,22 @@ def costs(blocks, lanes, edit=False):
     x = torch.randn(2, 64).to(run.device)
     with simulation.counting() as theirs:
         plain(x).square().mean().backward()
-    return ours, theirs, len(list(model.parameters()))
+    return ours, theirs
 
 
 @pytest.mark.parametrize(("count", "lanes"), [(1, 1), (1, 4), (2, 2), (4, 4)])
 @pytest.mark.parametrize("blocks", [2, 53])
-def test_a_step_adds_one_launch_for_each_gradient_and_a_fixed_number(count, lanes, blocks):
-    for ours, theirs, parameters in results(count, costs, blocks, lanes):
+def test_a_step_adds_a_fixed_number_of_launches_whatever_the_layers(count, lanes, blocks):
+    for ours, theirs in results(count, costs, blocks, lanes):
         hosted = lanes // count
-        # Lanes 2 and 3 are summed apart, and then added to lanes 0 and 1.
-        sums = parameters * (hosted + hosted // 4)
-        added = len(ours.launches) - hosted * len(theirs.launches) - sums
-        assert added <= 70 + 8 * hosted, ours.launches
+        added = len(ours.launches) - hosted * len(theirs.launches)
+        assert added <= 78 + 2 * hosted, ours.launches
         assert ours.waits == ["Event.synchronize"]  # for the step before
         assert ours.bytes_to_host <= 1024
 
 
 def test_an_edit_of_a_weight_is_compared_on_the_device():
-    for ours, _, _ in results(2, costs, 8, 2, True):
+    for ours, _ in results(2, costs, 8, 2, True):
         assert ours.waits == ["Event.synchronize"]
         assert ours.bytes_to_host <= 1024
 

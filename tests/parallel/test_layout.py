@@ -79,9 +79,13 @@ def test_accumulators_sum_in_tree_order_however_lanes_arrive(counts, random):
         ]
         for accumulator in accumulators:
             accumulator.begin()
-            turns = list(itertools.product(accumulator.hosted, (0, 1)))
+            turns = [
+                (lane, {index: given_[lane][index] for index in together})
+                for lane in accumulator.hosted
+                for together in random.choice([[(0,), (1,)], [(0, 1)]])
+            ]
             random.shuffle(turns)
-            complete = [i for lane, i in turns if accumulator.add(lane, i, given_[lane][i])]
+            complete = [index for turn in turns for index in accumulator.add(*turn)]
             assert sorted(complete) == [0, 1]
         sums = [row.view(torch.float32) for row in itertools.chain(*rows)]
         for left, right in partition.merges(list(itertools.chain(*by_process))):

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from plain_loop import Comparison, fit
 from processes import results, same_everywhere
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
 import samestep
@@ -118,18 +119,22 @@ def test_a_post_accumulate_hook_finds_each_lanes_gradient_whenever_it_is_registe
     assert results(1, seen) == [([0, 1, 2, 3], pytest.approx(0.75))]
 
 
-def test_each_gradient_is_freed_before_the_next_is_made():
+def test_a_large_gradient_is_freed_before_the_next_is_made():
     def held():
-        run, found = samestep.Run(lanes=2), []
-        model = nn.Sequential(*(nn.Linear(5, 5) for _ in range(3))).double()
+        run, made, alive = samestep.Run(lanes=2), [], []
+        model = nn.Sequential(*(nn.Linear(400, 400, bias=False) for _ in range(3)))
         run.track(model=model)
-        model[0].weight.register_hook(
-            lambda _: found.append([p.grad for p in model[1:].parameters()])
-        )
-        run.backward(lambda x: model(x).mean(), run.split(inputs()))
-        return found
 
-    assert results(1, held) == [[[None] * 4] * 2]
+        def look(weight):
+            alive.append(sum(not each.expired() for each in made))
+            made.append(StorageWeakRef(weight.grad.untyped_storage()))
+
+        for layer in model:
+            layer.weight.register_post_accumulate_grad_hook(look)
+        run.backward(lambda x: model(x).mean(), run.split(torch.randn(4, 400)))
+        return alive
+
+    assert results(1, held) == [[0] * 6]
 
 
 def test_parameters_that_the_optimizer_lacks_keep_their_grad():

@@ -98,11 +98,12 @@ class Reader:
 
     def _index(self, samples: Indices) -> Any:
         rows = torch.from_numpy(samples)
-        if isinstance(self.dataset, torch.Tensor):
-            return self.dataset.index_select(0, rows.to(self.dataset.device, non_blocking=True))
-        return [
-            t.index_select(0, rows.to(t.device, non_blocking=True)) for t in self.dataset.tensors
+        is_one = isinstance(self.dataset, torch.Tensor)
+        columns = [
+            each.index_select(0, rows if each.is_cpu else rows.to(each.device, non_blocking=True))
+            for each in ([self.dataset] if is_one else self.dataset.tensors)
         ]
+        return columns[0] if is_one else columns
 
     def _samples(self, job: Job, lane: int, rows: range) -> Any:
         samples = job.draw.samples[rows.start : rows.stop].tolist()

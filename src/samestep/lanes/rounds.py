@@ -21,6 +21,8 @@ _SAME_CALLS = (
     "Every lane of a group must make the same calls in the same order. Under an autograd.grad in "
     "fn, or in a checkpoint without use_reentrant=False, every lane must also use the result."
 )
+# By rank, the processes' payloads and their tensors.
+Gathered = tuple[Sequence[Any], Sequence[Sequence[torch.Tensor]]]
 
 
 class _Round(NamedTuple):
@@ -57,14 +59,14 @@ class Rounds:
                 served += lanes
         return served
 
-    def finish(self, outcome: Any, tensors: Sequence[torch.Tensor]) -> list[Message]:
+    def finish(self, outcome: Any, tensors: Sequence[torch.Tensor]) -> Gathered:
         """Every process calls this when its lanes are done, and gets every process's outcome."""
         while True:
             messages = self._comm.all_gather(self._operation, _Round((), outcome), tensors)
-            rounds = [_Round(*each.payload) for each in messages]
-            if not any(each.requests for each in rounds):
-                pairs = zip(rounds, messages, strict=True)
-                return [Message(m.operation, each.outcome, m.tensors) for each, m in pairs]
+            _, rounds, sent = zip(*messages, strict=True)
+            requests, outcomes = zip(*rounds, strict=True)
+            if not any(requests):
+                return outcomes, sent
             self._complete(messages, [])
 
     def _complete(self, messages: list[Message], waiting: list[Running]) -> list[list[Request]]:

@@ -5,9 +5,12 @@ from typing import NamedTuple
 
 import torch
 
+from samestep import _torch
 from samestep.parallel.flat import as_real
 
 Views = list[torch.Tensor]
+# By the parameter's position. None stands for a gradient that the lane doesn't have.
+Gradients = dict[int, torch.Tensor | None]
 
 
 class _Turn(NamedTuple):
@@ -46,36 +49,31 @@ class Accumulator:
         self.begin()
 
     def begin(self) -> None:
-        # For each parameter, the lane whose turn it is; and the gradients that are ahead of theirs.
+        # For each parameter, the lane whose turn it is. By lane, the gradients that await theirs.
         self._next = [self.hosted.start] * self._count
-        self._ahead: dict[tuple[int, int], torch.Tensor | None] = {}
+        self._waiting: dict[int, Gradients] = {lane: {} for lane in self.hosted}
 
-    def lacks(self, lane: int, index: int) -> bool:
-        return self._next[index] <= lane and (lane, index) not in self._ahead
-
-    def lacking(self, lane: int) -> list[int]:
-        """The parameters for which `lane` has added nothing."""
-        if min(self._next) > lane:
-            return []
-        return [index for index in range(self._count) if self.lacks(lane, index)]
-
-    def add(self, lane: int, index: int, gradient: torch.Tensor | None) -> bool:
-        """Returns whether the parameter's sums are complete. Lanes may come in any order."""
-        if lane != self._next[index]:
-            self._ahead[lane, index] = gradient
-            return False
-        while True:
-            target, is_first, carries = self._turns[lane]
-            view = target[index]
-            if gradient is not None:
-                (view.copy_ if is_first else view.add_)(gradient)
-            elif is_first:
-                # x + -0.0 is x for every x, which isn't true of 0.0. So an absent gradient gives
-                # the same bits whether it is skipped here or added by another process.
-                as_real(view).fill_(-0.0)
+    def add(self, first: int, gradients: Gradients) -> list[int]:
+        """Returns the parameters whose sums are now complete. Lanes may come in any order."""
+        self._waiting[first].update(gradients)
+        ready = list(gradients)
+        for lane in range(first, self.hosted.stop):
+            waiting, (target, is_first, carries) = self._waiting[lane], self._turns[lane]
+            ready = [index for index in ready if index in waiting and self._next[index] == lane]
+            targets, sources = [], []
+            for index in ready:
+                self._next[index] += 1
+                if (gradient := waiting.pop(index)) is not None:
+                    targets.append(target[index])
+                    sources.append(gradient)
+                elif is_first:
+                    # x + -0.0 is x for every x, which isn't true of 0.0. So an absent gradient
+                    # gives the same bits whether it is skipped here or added by another process.
+                    as_real(target[index]).fill_(-0.0)
+            if not ready:
+                break
+            if targets:
+                (_torch.foreach_copy_ if is_first else _torch.foreach_add_)(targets, sources)
             for total, subtree in carries:
-                total[index].add_(subtree[index])
-            self._next[index] = lane = lane + 1
-            if (lane, index) not in self._ahead:
-                return lane == self.hosted.stop
-            gradient = self._ahead.pop((lane, index))
+                _torch.foreach_add_([total[i] for i in ready], [subtree[i] for i in ready])
+        return ready

@@ -15,6 +15,9 @@ from samestep.scalars import Scalar
 
 Gradients = list[torch.Tensor | None]
 
+# Small gradients are added together in one launch, once they come to this size.
+_CPU_HELD_BYTES, _GPU_HELD_BYTES = 1 << 19, 4 << 20
+
 
 class GradientReport(NamedTuple):
     """What the others must know of a process's gradients. Parameters go by their position."""
@@ -46,7 +49,9 @@ class Reducer:
             layout.Item(p.numel(), p.dtype, flat.sum_dtype(p.dtype) if lanes > 1 else p.dtype)
             for p in parameters
         ]
-        offsets, self.buckets = layout.plan(items, lanes, comm.size, comm.device.type == "cpu")
+        self._on_cpu = comm.device.type == "cpu"
+        self._most_held_bytes = _CPU_HELD_BYTES if self._on_cpu else _GPU_HELD_BYTES
+        offsets, self.buckets = layout.plan(items, lanes, comm.size, self._on_cpu)
         self.exchange = exchange = Exchange(comm, lanes, self.buckets)
 
         def views(buffer: torch.Tensor) -> list[torch.Tensor]:
@@ -83,7 +88,11 @@ class Reducer:
         self._accumulator.begin()
         self._missing, self._started = list(self._sizes), 0
         self._complete: list[int] = []
-        self._used = [False] * len(self.parameters)
+        hosted, everything = self._accumulator.hosted, range(len(self.parameters))
+        # By lane: the parameters that have had no gradient, and the gradients not yet added.
+        self._absent = {lane: set(everything) for lane in hosted}
+        self._held: dict[int, dict[int, torch.Tensor | None]] = {lane: {} for lane in hosted}
+        self._held_bytes = 0
         self._sparse: list[sparse.Term] = []
         # By lane and parameter, the sum of all gradients after the first.
         self._repeats: dict[tuple[int, int], torch.Tensor] = {}
@@ -92,20 +101,23 @@ class Reducer:
     def add(self, lane: int, index: int, gradient: torch.Tensor) -> None:
         if gradient.is_sparse:
             self._sparse.append(sparse.Term(lane, index, gradient))
-        elif self._accumulator.lacks(lane, index):
-            self._used[index] = True
-            self._add(
-                lane, index, gradient.to(self.comm.device) if self.spans_devices else gradient
-            )
+        elif index in self._absent[lane]:
+            self._absent[lane].remove(index)
+            moved = gradient.to(self.comm.device) if self.spans_devices else gradient
+            self._held[lane][index] = moved
+            self._held_bytes += gradient.nbytes
+            if self._held_bytes >= self._most_held_bytes:
+                self._accumulate(lane)
+        elif (earlier := self._repeats.get((lane, index))) is not None:
+            self._repeats[lane, index] = flat.wide(earlier) + gradient
         else:
-            earlier = self._repeats.get((lane, index))
-            self._repeats[lane, index] = (
-                gradient if earlier is None else flat.wide(earlier) + gradient
-            )
+            self._repeats[lane, index] = gradient
 
-    def _add(self, lane: int, index: int, gradient: torch.Tensor | None) -> None:
-        if self._accumulator.add(lane, index, gradient) and self.exchange.sends:
-            for bucket in self._buckets_of[index]:
+    def _accumulate(self, lane: int) -> None:
+        complete = self._accumulator.add(lane, self._held[lane])
+        self._held[lane], self._held_bytes = {}, 0
+        if self.exchange.sends:
+            for bucket in (bucket for index in complete for bucket in self._buckets_of[index]):
                 self._missing[bucket] -= 1
                 if not self._missing[bucket]:
                     self._complete.append(bucket)
@@ -117,15 +129,16 @@ class Reducer:
             self._started += 1
 
     def end_lane(self, lane: int) -> None:
-        for index in self._accumulator.lacking(lane):
-            self._add(lane, index, None)
+        self._held[lane].update(dict.fromkeys(self._absent[lane]))
+        self._accumulate(lane)
+        del self._held[lane]
 
     def flush(self) -> GradientReport:
         """Fills in for the lanes that had no samples. After this, every bucket is on its way."""
-        for lane in self._accumulator.hosted:
+        for lane in list(self._held):
             self.end_lane(lane)
         return GradientReport(
-            [index for index, used in enumerate(self._used) if not used],
+            sorted(set.intersection(*self._absent.values())),
             sorted({index for _, index in self._repeats}),
             bool(self._sparse),
             self._complete if self.exchange.sends and not self._knows_order else None,
@@ -140,16 +153,16 @@ class Reducer:
 
     def finish(self, reports: Sequence[GradientReport]) -> Scalar:
         """Every process calls this. It returns the squared norm of the whole sum."""
-        self.unused = set(reports[0].unused).intersection(*(each.unused for each in reports[1:]))
-        self.has_sparse = any(each.has_sparse for each in reports)
-        if reports[0].bucket_order is not None:
-            self._order, self._knows_order = reports[0].bucket_order, True
-        repeated = sorted({index for each in reports for index in each.repeated})
+        unused, repeats, has_sparse, orders = zip(*reports, strict=True)
+        self.unused, self.has_sparse = set(unused[0]).intersection(*unused), any(has_sparse)
+        if orders[0] is not None:
+            self._order, self._knows_order = orders[0], True
+        repeated = sorted(set().union(*repeats))
         self.exchange.join()
         squares: Any = []
         for number, slices in enumerate(self._slices):
             self.exchange.finish(number)
-            if self.comm.device.type == "cpu":
+            if self._on_cpu:
                 squares += _squares_on_host(slices)  # while the bucket is in cache
         self.exchange.summed()
         if repeated:
@@ -157,7 +170,7 @@ class Reducer:
         if self.has_sparse:
             self._whole = sparse.add_to(self._sums(), self._sparse, self.parameters, self.comm)
             return squared_norm(self._whole, self.comm.device)
-        if repeated or self.comm.device.type != "cpu":
+        if repeated or not self._on_cpu:
             squares = _squares(
                 [each for slices in self._slices for each in slices], self.comm.device
             )
@@ -187,8 +200,7 @@ class Reducer:
         while self._repeats:
             (lane, index), gradient = self._repeats.popitem()
             second.add(lane, second.positions[id(self.parameters[index])], gradient)
-        reports = self.comm.payloads("repeated gradients", second.flush())
-        second.finish([GradientReport(*each) for each in reports])
+        second.finish(self.comm.payloads("repeated gradients", second.flush()))
         sums = dict(zip(indices, second._sums(), strict=True))
         for bucket in self.buckets:
             for piece in self.pieces(bucket, self.comm.rank):

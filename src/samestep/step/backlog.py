@@ -77,10 +77,10 @@ class Backlog:
         """A parameter's name, by lane. The lanes run again, since the sum hides the guilty one."""
         finder, names = _Finder(), self._passes.tracked.names()
         call = self._passes.run(task, finder, [])
-        messages = self._passes.runner.all_gather(call, list(finder.first.items()), [])
+        found, _ = self._passes.runner.all_gather(call, list(finder.first.items()), [])
         call.buffers.restore()
         parameters = task.reducer.parameters
-        return {lane: names[id(parameters[i])] for each in messages for lane, i in each.payload}
+        return {lane: names[id(parameters[i])] for each in found for lane, i in each}
 
 
 class _Finder:

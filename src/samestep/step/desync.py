@@ -38,8 +38,8 @@ class DesyncCheck:
         self._versions = list(map(_torch.version, self._parameters))
 
     def sign(self, tensors: list[torch.Tensor], device: torch.device) -> Sign:
-        pairs = zip(self._versions, map(_torch.version, self._parameters), strict=True)
-        edited = [index for index, (before, now) in enumerate(pairs) if before != now]
+        before, now = self._versions, list(map(_torch.version, self._parameters))
+        edited = [] if before == now else [i for i, each in enumerate(now) if each != before[i]]
         if device.type != "cpu":
             if edited:
                 tensors.append(word_sums([self._parameters[each] for each in edited], device))
@@ -56,11 +56,10 @@ class DesyncCheck:
         return Sign(edited, zlib.crc32(b"".join(self._heads)), None)
 
 
-def differs(signs: Sequence[Sign], tensors: Sequence[Sequence[torch.Tensor]]) -> Scalar:
+def differs(signs: Sequence[Sign], sent: Sequence[Sequence[torch.Tensor]]) -> Scalar:
     """Whether the weights differ, on the device; or else whether the host must look."""
-    first = signs[0]
-    if first.position is None or any(each.edited != first.edited for each in signs):
-        return any(each.edited or each.checksum != first.checksum for each in signs)
-    pairs = zip(signs, tensors, strict=True)
-    sums = torch.stack([theirs[sign.position or 0] for sign, theirs in pairs])
+    edited, checksums, positions = zip(*signs, strict=True)
+    if positions[0] is None or edited.count(edited[0]) < len(signs):
+        return any(edited) or len(set(checksums)) > 1
+    sums = torch.stack([theirs[at] for at, theirs in zip(positions, sent, strict=True)])
     return (sums != sums[0]).any()

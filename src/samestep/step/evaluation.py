@@ -1,7 +1,7 @@
 """`run.evaluate`."""
 
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import nn
@@ -9,7 +9,6 @@ from torch import nn
 from samestep import _torch, metrics, seeds
 from samestep.checkpoint.tracked import Tracked
 from samestep.comm.fetch import Fetch
-from samestep.comm.wire import Message
 from samestep.data.batch import Batch
 from samestep.errors import SamestepError
 from samestep.lanes.lane import Running
@@ -22,11 +21,8 @@ from samestep.step.runner import Runner
 Score = Callable[[Any], Mapping[str, Any] | None]
 
 
-class _Scores(NamedTuple):
-    """One batch's metrics from every process, and all their tensors on the way to the host."""
-
-    messages: list[Message]
-    fetch: Fetch
+# One batch's metrics from every process, and their tensors on the way to the host.
+_Scores = tuple[Sequence[list[metrics.Packed]], Fetch]
 
 
 @named("samestep.evaluate")
@@ -55,9 +51,9 @@ def evaluate(
                 pending.append(_score(fn, batch, seeds.derive(key, number), runner, modules))
                 # A GPU has the next batch to work on while the host waits for this one's metrics.
                 if len(pending) > (device.type != "cpu"):
-                    _add(tally, pending.pop(0))
+                    _add(tally, *pending.pop(0))
             for each in pending:
-                _add(tally, each)
+                _add(tally, *each)
     finally:
         for carry in tracked.objects.values():
             if isinstance(carry, Carry):
@@ -85,14 +81,12 @@ def _score(fn: Score, batch: Batch, key: int, runner: Runner, modules: list[nn.M
         return metrics.pack(values or {}, running.lane.size, tensors)
 
     call = runner.run("evaluate", batch, key, modules, work, training=False)
-    messages = runner.all_gather(call, call.reports, tensors)
+    reports, sent = runner.all_gather(call, call.reports, tensors)
     keep_carried(call.lanes)
-    return _Scores(messages, Fetch([t for m in messages for t in m.tensors], runner.comm.device))
+    return reports, Fetch(sent, runner.comm.device)
 
 
-def _add(tally: metrics.Tally, scores: _Scores) -> None:
-    arrived = iter(scores.fetch.wait())
-    for message in scores.messages:
-        tensors = [next(arrived) for _ in message.tensors]
-        for packed in message.payload:
+def _add(tally: metrics.Tally, reports: Sequence[list[metrics.Packed]], fetch: Fetch) -> None:
+    for lanes, tensors in zip(reports, fetch.wait(), strict=True):
+        for packed in lanes:
             tally.add(packed, tensors)

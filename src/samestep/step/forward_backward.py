@@ -42,6 +42,11 @@ class LaneReport(NamedTuple):
     has_graph: bool
     metrics: metrics.Packed
 
+    @classmethod
+    def of(cls, lane: int, loss: Sequence[Any], *others: Any) -> "LaneReport":
+        """From the fields as they arrive, in lists."""
+        return cls(lane, metrics.Entry(*loss), *others)
+
 
 class Sink(Protocol):
     """Where the gradients go. Parameters go by their position in the task's reducer."""
@@ -71,7 +76,9 @@ class ForwardBackward:
             has_graph = self._backward(task, running, loss, sink)
             self._refuse_writes(parameters, versions)
             sink.end_lane(index)
-            value = None if loss.value is None else loss.value.detach().to(device)
+            value = loss.value
+            if value is not None and device.type != "cpu":
+                value = value.detach().to(device)
             return LaneReport(index, metrics.mean(value, loss.count, tensors), has_graph, packed)
 
         operation = f"{task.what} (call {task.call}, parameters {task.reducer.name})"

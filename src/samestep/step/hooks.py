@@ -1,7 +1,6 @@
 """The only source of gradients: a hook on each tracked parameter, which empties its `.grad`."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch.utils.hooks import RemovableHandle
@@ -17,36 +16,22 @@ def hand_over(parameter: torch.Tensor) -> None:
         running.take_gradient(parameter, gradient)
 
 
-class _Hook(NamedTuple):
-    parameter: torch.Tensor
-    handle: RemovableHandle
-
-
 class Hooks:
     def __init__(self) -> None:
         self.parameters: Sequence[torch.Tensor] = ()
-        self._hooks: dict[int, _Hook] = {}
+        self._handles: list[RemovableHandle] = []
+        self._attached_for: object = None
         self._held: dict[torch.Tensor, torch.Tensor] = {}
 
     def attach(self, parameters: Sequence[torch.Tensor]) -> None:
         """The script's own hooks come first, so that they find the lane's gradient in `.grad`."""
-        earlier, self._hooks, self.parameters = self._hooks, {}, parameters
-        for parameter in parameters:
-            hook = earlier.pop(id(parameter), None)
-            if (
-                hook
-                and next(reversed(_torch.post_accumulate_hooks(parameter)), 0) != hook.handle.id
-            ):
-                hook.handle.remove()
-                hook = None
-            self._hooks[id(parameter)] = hook or _Hook(
-                parameter, parameter.register_post_accumulate_grad_hook(hand_over)
-            )
-        for hook in earlier.values():
-            hook.handle.remove()
-
-    def __contains__(self, tensor: torch.Tensor) -> bool:
-        return id(tensor) in self._hooks
+        tables = list(map(_torch.post_accumulate_hooks, parameters))
+        if self._attached_for != (ids := list(map(id, parameters)), tables):
+            for handle in self._handles:
+                handle.remove()
+            self.parameters = parameters
+            self._handles = [p.register_post_accumulate_grad_hook(hand_over) for p in parameters]
+            self._attached_for = ids, [_torch.post_accumulate_hooks(p).copy() for p in parameters]
 
     def set_aside(self) -> None:
         """What `.grad` holds from another backward pass must not become part of a lane's."""

@@ -1,5 +1,6 @@
 """What a step returns. From a GPU its figures come when they are read."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, NoReturn
@@ -9,8 +10,8 @@ import torch
 from samestep import metrics
 from samestep.comm.fetch import Fetch
 from samestep.errors import SamestepError
-from samestep.scalars import Scalar, is_finite
-from samestep.step.verdict import Lanes, Verdict
+from samestep.scalars import Scalar
+from samestep.step.verdict import Lanes, Sent, Verdict
 
 
 @dataclass(frozen=True)
@@ -58,13 +59,14 @@ class LaneFigures(NamedTuple):
     bad_lanes: list[int]
 
 
-def read_lanes(lanes: Lanes) -> LaneFigures:
+def read_lanes(lanes: Lanes, sent: Sent) -> LaneFigures:
     """Every process gets the same figures, or the same error."""
     tally, bad_lanes = metrics.Tally(), []
-    for report, tensors in lanes:
-        tally.add(report.metrics, tensors)
-        if not is_finite(metrics.Entry(*report.loss).read("loss", tensors).value):
-            bad_lanes.append(report.lane)
+    for rank, (lane, loss, _, packed) in lanes:
+        if packed:
+            tally.add(packed, sent[rank])
+        if not math.isfinite(loss.read("loss", sent[rank]).value):
+            bad_lanes.append(lane)
     return LaneFigures(tally.result(), bad_lanes)
 
 
@@ -83,13 +85,10 @@ class Figures(NamedTuple):
 class Unread:
     """A step's figures on their way from the device."""
 
-    def __init__(self, verdict: Verdict, differs: Scalar, lanes: Lanes) -> None:
+    def __init__(self, verdict: Verdict, differs: Scalar, lanes: Lanes, sent: Sent) -> None:
         self._lanes, self._figures = lanes, [*verdict, differs]
-        lists = {id(tensors): tensors for _, tensors in lanes}
-        self._lengths = {key: len(tensors) for key, tensors in lists.items()}
         mine = [each for each in self._figures if isinstance(each, torch.Tensor)]
-        theirs = [tensor for tensors in lists.values() for tensor in tensors]
-        self._fetch = Fetch([*mine, *theirs], verdict.loss.device)
+        self._fetch = Fetch([mine, *sent], verdict.loss.device)
 
     def result(self) -> Result:
         result = object.__new__(Result)
@@ -98,11 +97,8 @@ class Unread:
 
     @cached_property
     def figures(self) -> Figures:
-        arrived = iter(self._fetch.wait())
+        mine, *sent = self._fetch.wait()
         *verdict, differs = [
-            next(arrived).item() if isinstance(each, torch.Tensor) else each
-            for each in self._figures
+            mine.pop(0).item() if isinstance(each, torch.Tensor) else each for each in self._figures
         ]
-        lists = {key: [next(arrived) for _ in range(n)] for key, n in self._lengths.items()}
-        lanes = read_lanes([(report, lists[id(tensors)]) for report, tensors in self._lanes])
-        return Figures(Verdict(*verdict), bool(differs), lanes)
+        return Figures(Verdict(*verdict), bool(differs), read_lanes(self._lanes, sent))

@@ -9,12 +9,11 @@ from torch import nn
 from samestep import _torch, seeds
 from samestep.checkpoint.signals import Signals
 from samestep.comm.communicator import Communicator
-from samestep.comm.wire import Message
 from samestep.data.batch import Batch, LaneAssignment, describe, parts_of, pass_of
 from samestep.errors import SamestepError
 from samestep.lanes.buffers import Buffers, Changes
 from samestep.lanes.lane import Lane, Running
-from samestep.lanes.rounds import Rounds
+from samestep.lanes.rounds import Gathered, Rounds
 from samestep.lanes.scheduler import Scheduler, Threads
 from samestep.partition import share
 from samestep.stopwatch import COMPUTE, DATA, OTHER, WAITING, Stopwatch
@@ -113,27 +112,22 @@ class Runner:
             raise
         return Call(lanes, reports, rounds, buffers, changes, changed, self.stopwatch.busy_us())
 
-    def all_gather(
-        self, call: Call, payload: Any, tensors: Sequence[torch.Tensor]
-    ) -> list[Message]:
+    def all_gather(self, call: Call, payload: Any, tensors: Sequence[torch.Tensor]) -> Gathered:
         """Every process ends a call with this. It leaves lane 0's buffers in all of them."""
         buffers, signal = call.buffers, self._signals.received
         mine = _Envelope(
             payload, buffers.layout, call.changes, len(call.changed), signal, call.busy_us
         )
         self.stopwatch.switch(WAITING)
-        messages = call.rounds.finish(mine, [*tensors, *call.changed])
+        envelopes, sent = call.rounds.finish(mine, [*tensors, *call.changed])
         self.stopwatch.switch(OTHER)
-        envelopes = [_Envelope(*each.payload) for each in messages]
-        self.stopwatch.met([each.busy_us for each in envelopes])
-        self._signals.agreed = max([each.stop_signal for each in envelopes])
-        if (first := envelopes[0]).buffer_changes:
-            sent = messages[0].tensors
-            alike = all(each.buffer_layout == first.buffer_layout for each in envelopes)
-            changes = Changes(*first.buffer_changes)
-            buffers.share(changes, sent[len(sent) - first.buffer_tensors :], self.comm, alike)
-        pairs = zip(messages, envelopes, strict=True)
-        return [Message(each.operation, inside.payload, each.tensors) for each, inside in pairs]
+        payloads, layouts, changes, counts, signals, busy_us = zip(*envelopes, strict=True)
+        self.stopwatch.met(busy_us)
+        self._signals.agreed = max(signals)
+        if changes[0]:
+            changed = sent[0][len(sent[0]) - counts[0] :]
+            buffers.share(Changes(*changes[0]), changed, self.comm, len(set(layouts)) == 1)
+        return payloads, sent
 
 
 def _explain(error: Exception, lane: int, batch_size: int) -> None:

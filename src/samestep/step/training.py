@@ -69,26 +69,21 @@ class Stepper:
             call = self._passes.run(task, reducer, tensors)
             observed = bool(optimizer and is_observed(optimizer))
             mine = StepReport(call.reports, reducer.flush(), sign, observed)
-            messages = runner.all_gather(call, mine, tensors)
-            reports, sent = (
-                [StepReport(*m.payload) for m in messages],
-                [m.tensors for m in messages],
-            )
-            pairs = zip(reports, sent, strict=True)
-            lanes = [(LaneReport(*lane), theirs) for each, theirs in pairs for lane in each.lanes]
+            reports, sent = runner.all_gather(call, mine, tensors)
+            by_rank, gradients, signs, observers = zip(*reports, strict=True)
+            lanes = [(r, LaneReport.of(*lane)) for r, each in enumerate(by_rank) for lane in each]
             # These may raise, so they come before the sum: a process that left in the middle of
             # that would fill its buffers again while a slower one still reads them.
-            total = total_of(lanes, device)
-            lane_figures = read_lanes(lanes) if device.type == "cpu" else None
+            total = total_of(lanes, sent, device)
+            lane_figures = read_lanes(lanes, sent) if device.type == "cpu" else None
         except BaseException:
             reducer.abandon()
             raise
 
         # From here on every process has the same figures, and so takes the same decisions.
         stopwatch.switch(EXCHANGE)
-        squared_norm = reducer.finish([GradientReport(*each.gradients) for each in reports])
-        signs = [desync.Sign(*each.weights) for each in reports if each.weights]
-        differs = desync.differs(signs, sent) if signs else False
+        squared_norm = reducer.finish(gradients)
+        differs = desync.differs(signs, sent) if sign else False
         if differs is True:
             self._tracked.require_equal(task.what, task.step - 1)
             differs = False
@@ -99,8 +94,7 @@ class Stepper:
         stopwatch.switch(UPDATE)
         if optimizer:
             updater = self._updaters[optimizer]
-            observed = any(each.optimizer_is_observed for each in reports)
-            updater.update(optimizer, verdict.factor, verdict.skipped, observed)
+            updater.update(optimizer, verdict.factor, verdict.skipped, any(observers))
             stopwatch.switch(EXCHANGE)
             updater.all_gather_parameters()
             check.note_update()
@@ -113,7 +107,9 @@ class Stepper:
         if lane_figures:
             backlog.conclude(task, figures := Figures(verdict, False, lane_figures))
         else:
-            backlog.defer(task, figures := Unread(verdict, differs, lanes), verdict.fails | differs)
+            backlog.defer(
+                task, figures := Unread(verdict, differs, lanes, sent), verdict.fails | differs
+            )
             if not optimizer:
                 backlog.settle()  # before the script's own update
         keep_carried(call.lanes, unless=tolerates and verdict.bad_loss)

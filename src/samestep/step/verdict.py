@@ -6,13 +6,13 @@ from typing import NamedTuple
 import torch
 
 from samestep.errors import SamestepError
-from samestep.metrics import Entry
 from samestep.scalars import Scalar, is_finite, negate, sqrt, where
 from samestep.step.forward_backward import LaneReport
 from samestep.step.precision import Precision
 
-# Each lane's report, with the tensors that it refers to.
-Lanes = Sequence[tuple[LaneReport, Sequence[torch.Tensor]]]
+# Each lane's report with its process's rank; and by rank, the tensors that the reports refer to.
+Lanes = Sequence[tuple[int, LaneReport]]
+Sent = Sequence[Sequence[torch.Tensor]]
 
 
 class Total(NamedTuple):
@@ -34,21 +34,23 @@ class Verdict(NamedTuple):
     fails: Scalar
 
 
-def total_of(lanes: Lanes, device: torch.device) -> Total:
-    entries = [(Entry(*report.loss), tensors) for report, tensors in lanes]
-    if any(entry.count != 0 for entry, _ in entries) and not any(r.has_graph for r, _ in lanes):
+def total_of(lanes: Lanes, sent: Sent, device: torch.device) -> Total:
+    weighted, count, has_graph, on_device = 0.0, 0.0, False, []
+    for rank, report in lanes:
+        has_graph |= report.has_graph
+        if report.loss.count is None:
+            on_device.append(sent[rank][report.loss.value])
+        else:
+            weighted, count = weighted + report.loss.value, count + report.loss.count
+    if (count or on_device) and not has_graph:
         raise SamestepError(
             "The loss doesn't depend on any parameter that requires a gradient. Check for "
             ".detach(), torch.no_grad() and frozen layers."
         )
-    if device.type != "cpu":
-        pairs = [tensors[entry.value] for entry, tensors in entries if entry.count is None]
-        nothing = [] if pairs else [torch.zeros(2, dtype=torch.double, device=device)]
-        return Total(*torch.stack(pairs + nothing).sum(0).unbind())
-    weighted = count = 0.0
-    for entry, _ in entries:
-        weighted, count = weighted + entry.value, count + (entry.count or 0.0)
-    return Total(weighted, count)
+    if device.type == "cpu":
+        return Total(weighted, count)
+    pairs = on_device or [torch.zeros(2, dtype=torch.double, device=device)]
+    return Total(*torch.stack(pairs).sum(0).unbind())
 
 
 def decide(
