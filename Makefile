@@ -1,8 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PEERS := .venv-peers/bin
+DEVICE ?= cuda
+QUICK := $(addprefix tests/, device/test_budgets.py step/test_backward.py step/test_parity.py \
+	step/test_step_edges.py parallel/test_hooks_on_the_step.py parallel/test_layout.py)
 
-.PHONY: demo test lint bench chart gpu launchers
+.PHONY: demo test quick lint bench chart gpu launchers
 
 .venv/installed: requirements.txt pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -36,6 +39,10 @@ test: .venv/installed
 	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest -q -n 3 --dist loadfile --no-loadscope-reorder
 
+# The step: its arithmetic, the reducer, and its budgets on a simulated device.
+quick: .venv/installed
+	$(BIN)/pytest -q -n 3 --dist loadfile --no-loadscope-reorder $(QUICK)
+
 lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -49,6 +56,10 @@ bench: .venv-peers/installed
 chart:
 	$(PYTHON) benchmarks/chart.py runs/bench/throughput.json docs/throughput.svg
 
-gpu: .venv/installed
-	$(BIN)/pytest -q -rs tests/clusters/test_cuda.py
-	$(BIN)/python benchmarks/throughput.py --cuda
+# It makes no venv, and takes the torch and pytest of $(PYTHON). The benchmark runs even if a test
+# fails. To try it without a GPU: make gpu DEVICE=sim PYTHON=.venv/bin/python
+gpu: export PYTHONPATH := $(CURDIR)/src
+gpu: export PYTORCH_NVML_BASED_CUDA_CHECK := 1
+gpu:
+	TEST_DEVICE=$(DEVICE) $(PYTHON) -m pytest -q -rs tests/device/test_on_a_device.py; tests=$$?; \
+	$(PYTHON) benchmarks/gpu.py --device $(DEVICE) $(if $(filter sim,$(DEVICE)),--small) && exit $$tests
