@@ -36,8 +36,12 @@ def _verdict(workload):
     return ", ".join(parts)
 
 
+def _rows(workload):
+    return [row for row in workload["contestants"].values() if row["kind"] in _BARS]
+
+
 def _panel(name, workload):
-    rows = workload["contestants"].values()
+    rows = _rows(workload)
     scale = _BAR_WIDTH / max(max(row["rounds"]) for row in rows)
     yield _text(0, 14, f"{name}: {workload['title']}", 14, bold=True)
     yield _text(0, 33, _verdict(workload), colour=_ACCENT)
@@ -62,7 +66,7 @@ def _panel(name, workload):
 
 def draw(report):
     workloads = report["workloads"]
-    bars = max(len(each["contestants"]) for each in workloads.values())
+    bars = max(len(_rows(each)) for each in workloads.values())
     panel_height = _HEADING_HEIGHT + bars * _ROW_HEIGHT + 18
     width, height = 2 * _PANEL_WIDTH + 16, -(-len(workloads) // 2) * panel_height + 76
     lines = [

@@ -1,6 +1,6 @@
 """The ways to train a workload. All take the same global batches in the same order.
 
-Each takes the workload and this process's device. A peer is imported only where it is used.
+Each takes the workload. A peer is imported only where it is used.
 """
 
 import contextlib
@@ -29,10 +29,6 @@ def _processes():
     return int(os.environ["WORLD_SIZE"])
 
 
-def _join(device):
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-
-
 def _shares(workload, data):
     """What yields this process's share of each batch, indexed at once."""
     batches = torch.arange(len(data)).split(workload.batch_size)
@@ -49,9 +45,9 @@ def _usual_step(model, optimizer, backward=torch.Tensor.backward):
     return step
 
 
-def with_samestep(workload, device, lanes=None):
-    run = samestep.Run(lanes=lanes or _processes(), threads=1, device=device.type)
-    model, data = workload.build(run.device)
+def with_samestep(workload, lanes=None):
+    run = samestep.Run(lanes=lanes or _processes(), threads=1, device="cpu")
+    model, data = workload.build()
     optimizer = workload.optimizer(model.parameters())
     loader = run.loader(data, workload.batch_size)
     run.track(model=model, optimizer=optimizer, loader=loader)
@@ -62,27 +58,27 @@ def with_samestep(workload, device, lanes=None):
     return Training(model, data, lambda: loader, step)
 
 
-def with_ddp(workload, device):
-    _join(device)
-    model, data = workload.build(device)
+def with_ddp(workload):
+    dist.init_process_group("gloo")
+    model, data = workload.build()
     wrapped, optimizer = DistributedDataParallel(model), workload.optimizer(model.parameters())
     sampler = DistributedSampler(data, shuffle=False)
     loader = DataLoader(data, workload.batch_size // _processes(), sampler=sampler)
     return Training(model, data, lambda: loader, _usual_step(wrapped, optimizer))
 
 
-def with_tuned_ddp(workload, device):
-    _join(device)
-    model, data = workload.build(device)
+def with_tuned_ddp(workload):
+    dist.init_process_group("gloo")
+    model, data = workload.build()
     wrapped = DistributedDataParallel(model, static_graph=True, gradient_as_bucket_view=True)
     optimizer = workload.optimizer(model.parameters(), fused=True)
     return Training(model, data, _shares(workload, data), _usual_step(wrapped, optimizer))
 
 
-def with_accumulation(workload, device, micro_batches):
+def with_accumulation(workload, micro_batches):
     """DDP with `no_sync`, and as much of the tuning as works with it: all but `static_graph`."""
-    _join(device)
-    model, data = workload.build(device)
+    dist.init_process_group("gloo")
+    model, data = workload.build()
     wrapped = DistributedDataParallel(model, gradient_as_bucket_view=True)
     optimizer = workload.optimizer(model.parameters(), fused=True)
     count = micro_batches // _processes()
@@ -97,11 +93,11 @@ def with_accumulation(workload, device, micro_batches):
     return Training(model, data, _shares(workload, data), step)
 
 
-def with_accelerate(workload, device):
+def with_accelerate(workload):
     from accelerate import Accelerator
 
-    accelerator = Accelerator(cpu=device.type == "cpu")
-    model, data = workload.build(accelerator.device)
+    accelerator = Accelerator(cpu=True)
+    model, data = workload.build()
     wrapped, optimizer, loader = accelerator.prepare(
         model,
         workload.optimizer(model.parameters()),
@@ -111,7 +107,7 @@ def with_accelerate(workload, device):
     return Training(model, data, lambda: loader, step)
 
 
-def with_fabric(workload, device):
+def with_fabric(workload):
     import logging
 
     from lightning_fabric import Fabric
@@ -119,26 +115,26 @@ def with_fabric(workload, device):
     logging.getLogger("lightning_fabric").setLevel(logging.WARNING)
     local = int(os.environ["LOCAL_WORLD_SIZE"])
     hosts = _processes() // local
-    fabric = Fabric(accelerator=device.type, strategy="ddp", devices=local, num_nodes=hosts)
+    fabric = Fabric(accelerator="cpu", strategy="ddp", devices=local, num_nodes=hosts)
     fabric.launch()
-    model, data = workload.build(fabric.device)
+    model, data = workload.build()
     wrapped, optimizer = fabric.setup(model, workload.optimizer(model.parameters()))
     loader = fabric.setup_dataloaders(DataLoader(data, workload.batch_size // fabric.world_size))
     return Training(model, data, lambda: loader, _usual_step(wrapped, optimizer, fabric.backward))
 
 
-def one_process(workload, device):
+def one_process(workload):
     torch.set_num_threads(len(os.sched_getaffinity(0)))
-    model, data = workload.build(device)
+    model, data = workload.build()
     loader = DataLoader(data, workload.batch_size)
     step = _usual_step(model, workload.optimizer(model.parameters()))
     return Training(model, data, lambda: loader, step)
 
 
-def limit(workload, device):
+def limit(workload):
     """Forward and backward alone, on each process's share."""
-    _join(device)
-    model, data = workload.build(device)
+    dist.init_process_group("gloo")
+    model, data = workload.build()
     parameters = list(model.parameters())
 
     def step(batch):
@@ -149,7 +145,7 @@ def limit(workload, device):
 
 class Contestant(NamedTuple):
     title: str
-    # "ours", "peer" (distributed), "alone" (one process) or "limit" (it doesn't train).
+    # "ours", "released", "peer" (distributed), "alone" (one process) or "limit" (it doesn't train).
     kind: str
     prepare: Callable
     imports: tuple[str, ...] = ()
@@ -158,6 +154,7 @@ class Contestant(NamedTuple):
 SAMESTEP = ("samestep.run",)
 CONTESTANTS = {
     "samestep": Contestant("samestep", "ours", with_samestep, SAMESTEP),
+    "released": Contestant("Release", "released", with_samestep, SAMESTEP),
     "ddp": Contestant("DDP", "peer", with_ddp),
     "tuned": Contestant("Tuned DDP", "peer", with_tuned_ddp),
     "accelerate": Contestant("Accelerate", "peer", with_accelerate, ("accelerate",)),

@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from forks import Team
-from measuring import leave_group_at_exit, meet
+from measuring import barrier, leave_group_at_exit
 from PIL import Image
 from rounds import describe, interleave, ratio
 from torch.nn.parallel import DistributedDataParallel
@@ -53,7 +53,7 @@ class Slices:
 
     def _wait(self, value):
         self._pause(value)
-        meet()
+        barrier()
         self._losses, self._began = [], time.perf_counter()
 
 

@@ -158,7 +158,7 @@ def healthy(options):
         steps, early, late = each.value
         print(
             f"process {rank}: status {each.status}, {steps:,} steps, {early:.1f} MB after a tenth "
-            f"and {late:.1f} MB at the end (with its watcher), messages: {each.output!r}"
+            f"and {late:.1f} MB at the end (with its watchdog), messages: {each.output!r}"
         )
 
 

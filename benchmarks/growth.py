@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 from contestants import SAMESTEP
 from forks import Team
-from measuring import meet
+from measuring import barrier
 from memory import Peak
 from rounds import describe, interleave, ratio
 from torch import nn
@@ -45,11 +45,11 @@ TENFOLD = {
 
 
 def _ms_for(count, function):
-    meet()
+    barrier()
     began = time.perf_counter()
     for _ in range(count):
         function()
-    meet()
+    barrier()
     return 1e3 * (time.perf_counter() - began) / count
 
 

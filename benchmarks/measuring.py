@@ -1,8 +1,12 @@
 """Times a contestant in its processes, and checks that the contestants did the same work."""
 
 import atexit
+import functools
 import os
+import shutil
+import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -15,15 +19,15 @@ from workloads import loss
 sys.path.append(str(Path(__file__).parents[1] / "tests/support"))
 import namespaces
 
+RELEASE = "2e0373b"
+_ROOT = Path(__file__).parents[1]
 # Training must lower the loss by this share of it, and all must agree to this share of the fall.
 _LEAST_FALL = 0.01
 _TOLERANCE = 0.02
 
 
-def meet(device=None):
+def barrier():
     """Waits until every process has finished its work so far."""
-    if device is not None and device.type == "cuda":
-        torch.cuda.synchronize()
     if dist.is_initialized() and dist.get_world_size() > 1:
         dist.barrier()
 
@@ -46,25 +50,22 @@ def _loss(training, workload):
     return sum(losses) / len(losses)
 
 
-def _train(pause, prepare, workload, steps, cuda, hosts):
+def _train(pause, prepare, workload, steps, hosts):
     if hosts:
         namespaces.enter(hosts, (1, 1))
         os.environ.update(GLOO_SOCKET_IFNAME="wire", GROUP_RANK=os.environ["RANK"])
-    device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if cuda else "cpu")
-    if cuda:
-        torch.cuda.set_device(device)
     torch.set_num_threads(1)
     leave_group_at_exit()
-    peak, training = Peak(), prepare(workload, device)
+    peak, training = Peak(), prepare(workload)
     first_loss, batches = _loss(training, workload), _forever(training.one_pass)
     peak.note()
 
     def seconds_for(count):
-        meet(device)
+        barrier()
         began = time.perf_counter()
         for _ in range(count):
             training.step(next(batches))
-        meet(device)
+        barrier()
         seconds = time.perf_counter() - began
         peak.note()
         return seconds
@@ -83,12 +84,21 @@ def _train(pause, prepare, workload, steps, cuda, hosts):
         )
 
 
-def start(contestant, workload, steps, processes=2, cuda=False, hosts=None):
+def start(contestant, workload, steps, hosts=None):
     """The contestant's processes, warmed up. Each `stretch` of theirs trains `steps` steps."""
-    if contestant.kind == "alone":
-        processes, hosts = 1, None
-    arguments = contestant.prepare, workload, steps, cuda, hosts
-    return Team(processes, contestant.imports, _train, *arguments)
+    processes, hosts = (1, None) if contestant.kind == "alone" else (2, hosts)
+    source = _released_source() if contestant.kind == "released" else None
+    arguments = contestant.prepare, workload, steps, hosts
+    return Team(processes, contestant.imports, _train, *arguments, source=source)
+
+
+@functools.cache
+def _released_source():
+    folder = tempfile.mkdtemp(prefix="samestep-release-")
+    atexit.register(shutil.rmtree, folder)
+    archive = subprocess.check_output(["git", "archive", RELEASE, "src"], cwd=_ROOT)
+    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+    return f"{folder}/src"
 
 
 def stretch(team):

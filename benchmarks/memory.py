@@ -16,7 +16,7 @@ def _fields(path):
 
 
 def _helpers_mb():
-    """The private memory of this process's children, such as samestep's watcher."""
+    """The private memory of this process's children, such as samestep's watchdog."""
     total = 0.0
     for path in Path("/proc").glob("[0-9]*/status"):
         with contextlib.suppress(OSError):  # it has ended meanwhile

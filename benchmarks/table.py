@@ -17,10 +17,10 @@ def fastest_peer(workload):
 
 
 def caption(report):
-    count, link = report["processes"], report["link"]
+    link = report["link"]
     where = f" on two hosts (link: {link})" if link else ""
     return (
-        f"Samples a second, {count} process{'es' * (count > 1)}{where}, "
+        f"Samples a second, 2 processes{where}, "
         f"median of {report['rounds']} interleaved round{'s' * (report['rounds'] > 1)}"
     )
 
@@ -34,6 +34,10 @@ def summary(report):
         ratios = workload["samestep_over"]
         if over := ratios.get(fastest_peer(workload)):
             row["Over the fastest peer (by round)"] = (
+                f"{over['of_medians']:.2f}× ({over['by_round']:.2f}×)"
+            )
+        if over := ratios.get("released"):
+            row["Over the release (by round)"] = (
                 f"{over['of_medians']:.2f}× ({over['by_round']:.2f}×)"
             )
         if over := ratios.get("limit"):

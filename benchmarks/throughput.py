@@ -1,4 +1,4 @@
-"""samestep beside its peers and the limit, on 2 processes of one thread. `make bench` runs it.
+"""samestep beside its release, its peers and the limit, on 2 processes. `make bench` runs it.
 
 Every round has fresh processes, and the contestants take short turns in a rotating order.
 All train on the same batches for the same number of steps, and must reach the same loss.
@@ -17,7 +17,6 @@ from statistics import harmonic_mean, median
 import chart
 import measuring
 import table
-import torch
 from contestants import CONTESTANTS
 from measuring import namespaces
 from rounds import interleave, ratio
@@ -42,10 +41,10 @@ def summarise(name, stretches):
 
 def one_round(workload, options, hosts, names):
     """Fresh processes for everyone, which take short turns, since a shared host's speed drifts."""
-    steps, where = -(-workload.timed_steps // TURNS), (options.processes, options.cuda, hosts)
+    steps = -(-workload.timed_steps // TURNS)
     with contextlib.ExitStack() as stack:
         teams = {
-            name: stack.enter_context(measuring.start(CONTESTANTS[name], workload, steps, *where))
+            name: stack.enter_context(measuring.start(CONTESTANTS[name], workload, steps, hosts))
             for name in names
         }
         turns = interleave(teams, TURNS, lambda name: measuring.stretch(teams[name]))
@@ -80,15 +79,10 @@ def setting(options):
         for name in options.contestants
         for module in CONTESTANTS[name].imports
     }
-    if options.cuda:
-        hardware = torch.cuda.get_device_name()
-    else:
-        lines = Path("/proc/cpuinfo").read_text().splitlines()
-        names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-        hardware = f"{len(os.sched_getaffinity(0))} cores of {next(names, 'a CPU')}"
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
     return {
-        "hardware": hardware,
-        "processes": options.processes,
+        "hardware": f"{len(os.sched_getaffinity(0))} cores of {next(names, 'a CPU')}",
         "link": options.link,
         "rounds": options.rounds,
         "versions": {name: importlib.metadata.version(name) for name in sorted(packages)},
@@ -103,13 +97,9 @@ def parse():
     add("--rounds", type=int, default=5)
     add("--out", type=Path, default=Path("runs/bench"), metavar="DIR")
     add("--link", metavar="RATE", help="1gbit or unlimited: two network namespaces (needs root)")
-    add("--cuda", action="store_true", help="one process for each GPU, and at most 2")
     options = parser.parse_args()
     if unknown := set(options.names) - set(WORKLOADS):
         parser.error(f"there is no workload {min(unknown)}; choose from {', '.join(WORKLOADS)}")
-    options.processes = min(2, torch.cuda.device_count()) if options.cuda else 2
-    if not options.processes:
-        parser.error("--cuda needs a GPU, and torch sees none")
     wanted = options.contestants or (["samestep", "tuned"] if options.link else list(CONTESTANTS))
     missing = [n for n in wanted if not all(map(importlib.util.find_spec, CONTESTANTS[n].imports))]
     if missing:
@@ -127,8 +117,7 @@ def main():
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     rate = None if options.link == "unlimited" else options.link
     report = {**setting(options), "workloads": {}}
-    parts = "throughput", options.link, "cuda" if options.cuda else None
-    stem = options.out / "-".join(filter(None, parts))
+    stem = options.out / "-".join(filter(None, ["throughput", options.link]))
     options.out.mkdir(parents=True, exist_ok=True)
     for name in options.names:
         with namespaces.hosts(2, rate) if options.link else contextlib.nullcontext() as hosts:

@@ -74,11 +74,10 @@ class Workload:
     warm_steps: int
     timed_steps: int
 
-    def build(self, device="cpu"):
+    def build(self):
         """The same model and data for everyone."""
         torch.manual_seed(0)
-        model, data = self.model(), self.data(self.batch_size * self.batches)
-        return model.to(device), TensorDataset(*(each.to(device) for each in data.tensors))
+        return self.model(), self.data(self.batch_size * self.batches)
 
 
 WORKLOADS = {
