@@ -61,12 +61,9 @@ class Options:
             raise SamestepError(
                 f"transport must be one of {', '.join(TRANSPORTS)}, not {self.transport!r}."
             )
-        if not self.folder and (self.save_every or self.resume or self.best):
-            raise SamestepError(
-                "save_every, best and resume need a folder, as in samestep.Run('runs/name', ...)."
-            )
-        if not self.folder and self.tensorboard:
-            raise SamestepError("tensorboard needs a folder, as in samestep.Run('runs/name', ...).")
+        if not self.folder and (self.save_every or self.resume or self.best or self.tensorboard):
+            what = "tensorboard needs" if self.tensorboard else "save_every, best and resume need"
+            raise SamestepError(f"{what} a folder, as in samestep.Run('runs/name', ...).")
 
     def require_same(self, comm: Communicator) -> None:
         """Every process calls this."""

@@ -19,21 +19,21 @@ def digest(model: nn.Module | Mapping[str, Any]) -> str:
     return total.hexdigest()[:16]
 
 
-def _flat_bytes(tensor: torch.Tensor) -> torch.Tensor:
+def flat_bytes(tensor: torch.Tensor) -> torch.Tensor:
     flat = tensor.detach().resolve_conj().contiguous().view(-1)
     return flat.as_strided(flat.shape, (1,)).view(torch.uint8)
 
 
 def bytes_of(tensor: torch.Tensor) -> memoryview:
     """A tensor's elements in row-major order."""
-    return _flat_bytes(tensor.cpu()).numpy().data
+    return flat_bytes(tensor.cpu()).numpy().data
 
 
 def word_sums(tensors: Sequence[torch.Tensor], device: torch.device) -> torch.Tensor:
     """The wrapping sum of each tensor's words, taken where it is. It shows an edit cheaply."""
     sums = []
     for tensor in tensors:
-        data = _flat_bytes(tensor.to_dense())
+        data = flat_bytes(tensor.to_dense())
         data = data.clone() if data.storage_offset() % 8 else data
         whole = len(data) // 8 * 8
         total = data[:whole].view(torch.int64).sum()

@@ -5,7 +5,6 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from types import TracebackType
 from typing import Any
 
 from torch.optim import Optimizer
@@ -13,12 +12,11 @@ from torch.optim import Optimizer
 from samestep.comm import values
 from samestep.config import Options
 from samestep.data.batch import Batch, split
-from samestep.ending import Ending
 from samestep.errors import SamestepError
 from samestep.lanes.lane import require_outside
 from samestep.logs import pictures, rows
 from samestep.loop.loader import Loader
-from samestep.session import Session
+from samestep.session import Ending, Session
 from samestep.step import evaluation
 from samestep.step.carry import Carry
 from samestep.step.result import Result
@@ -74,30 +72,12 @@ class Run:
         log_every: int | None = 100,
         tensorboard: bool = False,
     ) -> None:
+        given = {name: value for name, value in locals().items() if name not in ("self", "dir")}
         folder = None if dir is None else Path(dir).expanduser().absolute()
-        start = None if resume is None else Path(resume).expanduser().absolute()
+        given["resume"] = None if resume is None else Path(resume).expanduser().absolute()
         if transport == "auto":
-            transport = os.environ.get("SAMESTEP_TRANSPORT") or transport
-        options = Options(
-            folder=folder,
-            seed=seed,
-            lanes=lanes,
-            threads=threads,
-            save_every=save_every,
-            keep=keep,
-            best=best,
-            resume=start,
-            default_lanes=default_lanes,
-            device=device,
-            transport=transport,
-            precision=precision,
-            skip_nonfinite=skip_nonfinite,
-            timeout_s=timeout_s,
-            deterministic=deterministic,
-            progress=progress,
-            log_every=log_every,
-            tensorboard=tensorboard,
-        )
+            given["transport"] = os.environ.get("SAMESTEP_TRANSPORT") or transport
+        options = Options(folder, **given)
         self._session = session = Session(options)
         self.rank, self.world_size = session.comm.rank, session.comm.size
         self.dir = folder
@@ -243,7 +223,5 @@ class Run:
     def __enter__(self) -> "Run":
         return self
 
-    def __exit__(
-        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: object) -> None:
         self._ending.after_block(error)

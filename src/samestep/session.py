@@ -1,8 +1,10 @@
 """Builds the parts of a run in order, and takes them down again."""
 
+import atexit
 import os
 import sys
-from collections.abc import Iterable
+import traceback
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
@@ -10,32 +12,31 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset
 
-from samestep import config, seeds
+from samestep import config, seeds, statuses
 from samestep.checkpoint import restoring
 from samestep.checkpoint.best import Best
-from samestep.checkpoint.directory import RunDirectory
+from samestep.checkpoint.directory import RunDirectory, require_shared
 from samestep.checkpoint.manager import CheckpointManager, Policy
 from samestep.checkpoint.signals import Signals
-from samestep.checkpoint.storage import require_shared
 from samestep.checkpoint.tracked import Tracked
 from samestep.comm import devices, placement
 from samestep.comm.communicator import END
 from samestep.comm.connect import connect
-from samestep.comm.parent import die_with_launcher, mark_finished
+from samestep.comm.placement import die_with_launcher, mark_finished
 from samestep.config import Options
 from samestep.data.batch import Batch, LaneAssignment
 from samestep.data.indexed import Indexed
 from samestep.data.iterable import Streamed
 from samestep.data.stream import Stream
-from samestep.errors import SamestepError
+from samestep.errors import SamestepError, report
 from samestep.logs import events
 from samestep.logs.capture import Log
 from samestep.logs.monitor import Layout
 from samestep.logs.output import Output, Recording
 from samestep.logs.progress import Progress
-from samestep.logs.window import LossWindow
+from samestep.logs.rows import LossWindow
 from samestep.loop.loader import Loader, StreamedLoader
-from samestep.loop.point import Observer
+from samestep.loop.loops import Observer
 from samestep.loop.state import TrainState
 from samestep.partition import share
 from samestep.step import evaluation
@@ -125,19 +126,11 @@ class Session:
         options, settings, comm = self.options, self.settings, self.comm
         stopwatch, recording, self.checkpoints = self._runner.stopwatch, None, None
         if directory:
-            conditions = {
-                **restoring.conditions(settings, comm.device),
-                "precision": options.precision,
-            }
+            conditions = restoring.conditions(settings, comm.device, options.precision)
             policy = Policy(options, self._best, LossWindow(), conditions)
+            saved = self.tracked, self._state
             self.checkpoints = manager = CheckpointManager(
-                directory,
-                policy,
-                self.tracked,
-                self._state,
-                self.signals,
-                stopwatch,
-                self._backlog.settle,
+                directory, policy, *saved, self.signals, stopwatch, self._backlog.settle
             )
             stack.callback(manager.close)
             self.train_state = manager.train_state
@@ -220,12 +213,43 @@ class Session:
 
 def _without_surplus(place: placement.Placement, options: Options) -> placement.Placement:
     """`-n auto` can't know the script's lanes, so processes that get none leave here."""
-    lanes = (
-        options.lanes or placement.number(os.environ, "SAMESTEP_LANES", 0) or options.default_lanes
-    )
+    flag = placement.number(os.environ, "SAMESTEP_LANES", 0)
+    lanes = options.lanes or flag or options.default_lanes
     if not os.environ.get("SAMESTEP_AUTO") or not lanes or place.size <= lanes:
         return place
     if place.rank >= lanes:
         raise SystemExit(0)
     on_this_host = min(place.local_size, lanes - (place.rank - place.local_rank))
     return replace(place, size=lanes, local_size=on_this_host)
+
+
+class Ending:
+    """Ends a session once: after its `with` block, or else when Python exits."""
+
+    def __init__(self, close: Callable[[BaseException | None, bool], None]) -> None:
+        """`close` takes the error that ends the script, if any, and whether Python is exiting."""
+        self.has_come = False
+        self._close = close
+        self._pid, self._earlier_error = os.getpid(), getattr(sys, "last_value", None)
+        atexit.register(self._at_exit)
+
+    def after_block(self, error: BaseException | None) -> None:
+        self._end(None if isinstance(error, SystemExit) and not error.code else error, False)
+
+    def _end(self, error: BaseException | None, at_exit: bool) -> None:
+        if not self.has_come and os.getpid() == self._pid:  # a forked child doesn't own the run
+            self.has_come = True
+            atexit.unregister(self._at_exit)
+            self._close(error, at_exit)
+
+    def _at_exit(self) -> None:
+        try:
+            uncaught = getattr(sys, "last_value", None)
+            self._end(None if uncaught is self._earlier_error else uncaught, True)
+        except Exception as error:
+            # Python would print this and still exit with 0.
+            report(
+                error if isinstance(error, SamestepError) else SamestepError(traceback.format_exc())
+            )
+            sys.stdout.flush()
+            os._exit(statuses.FAILED)

@@ -1,10 +1,15 @@
 """Where a process's time goes."""
 
+import functools
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from time import perf_counter
-from typing import NamedTuple
+from typing import NamedTuple, ParamSpec, TypeVar
+
+import torch
+
+from samestep import _torch
 
 # OTHER is the script's own code between calls, and samestep's bookkeeping.
 PHASES = DATA, COMPUTE, WAITING, EXCHANGE, UPDATE, SAVING, OTHER = (
@@ -16,6 +21,8 @@ PHASES = DATA, COMPUTE, WAITING, EXCHANGE, UPDATE, SAVING, OTHER = (
     "saving",
     "other",
 )
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
 class Straggler(NamedTuple):
@@ -79,3 +86,19 @@ class Stopwatch:
         found = Straggler(rank, times / calls, self._late_us[rank] / 1e6)
         costly = found.waited_s >= 0.1 * (self._met - self.started)
         return found if found.share_of_calls >= 0.8 and costly else None
+
+
+def named(name: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    """Names a call in `torch.profiler`, at almost no cost while none is running."""
+
+    def decorate(function: Callable[P, R]) -> Callable[P, R]:
+        @functools.wraps(function)
+        def call(*arguments: P.args, **options: P.kwargs) -> R:
+            if not _torch.is_profiling():
+                return function(*arguments, **options)
+            with torch.profiler.record_function(name):
+                return function(*arguments, **options)
+
+        return call
+
+    return decorate

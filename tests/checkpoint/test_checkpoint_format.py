@@ -18,7 +18,7 @@ from torch import nn
 import samestep
 from samestep import codec
 from samestep.checkpoint import files, reading
-from samestep.checkpoint.tensors import DTYPES, Image
+from samestep.checkpoint.snapshot import DTYPES, Image
 from samestep.seeds import CPU
 
 VERSION_1 = Path(__file__).parent / "version-1"

@@ -17,8 +17,9 @@ from processes import Job, failure, results
 
 import samestep
 from samestep import partition
-from samestep.comm import arena, relay
+from samestep.comm import shared
 from samestep.errors import PeerError
+from samestep.parallel import state
 from samestep.parallel.reducer import GradientReport, Reducer
 
 ON_A_DEVICE = [pytest.param(n, marks=accelerator.needs_simulation) for n in ("strict", "staged")]
@@ -147,7 +148,7 @@ def test_relay_and_broadcast_copy_more_than_fits_in_a_round(name):
         me, count = comm.rank, comm.size
         targets = [torch.zeros(900_000, dtype=torch.uint8) for _ in range(7)]
         moves = [
-            relay.Move(
+            state.Move(
                 i % count,
                 900_000,
                 noise(900_000, i) if i % count == me else None,
@@ -155,7 +156,7 @@ def test_relay_and_broadcast_copy_more_than_fits_in_a_round(name):
             )
             for i, target in enumerate(targets)
         ]
-        relay.relay(comm, "moves", moves)
+        state.relay(comm, "moves", moves)
         for i, target in enumerate(targets):
             assert torch.equal(target, noise(900_000, i) * (me != 1))
         tensors = [each.to(comm.device) for each in held(me)]
@@ -206,7 +207,7 @@ def without_shared_memory(method):
     def refuse(*_):
         raise PermissionError("not in this sandbox")
 
-    setattr(arena.Arena, method, refuse)
+    setattr(shared.Arena, method, refuse)
     return chosen()
 
 

@@ -7,7 +7,7 @@ from processes import results, same_everywhere
 from torch import nn
 
 import samestep
-from samestep.lanes import memory
+from samestep.lanes import operations
 from samestep.nn import AllReduceReLU
 
 COLLECTIVES = [
@@ -77,7 +77,7 @@ def test_each_lane_may_edit_its_result():
 
 def test_a_sum_that_takes_huge_pages():
     def fn(lane):
-        ramp = torch.arange(memory.LARGE_BYTES // 4 + 3, dtype=torch.int32)
+        ramp = torch.arange(operations.LARGE_BYTES // 4 + 3, dtype=torch.int32)
         return torch.equal(samestep.all_reduce(ramp + lane), 3 * ramp + 3)
 
     assert results(2, in_each_lane, fn) == [["True"] * 3] * 2

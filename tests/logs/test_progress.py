@@ -19,7 +19,7 @@ from watched import play, rows
 
 import samestep
 from samestep import stopwatch
-from samestep.logs import forecast, progress, wording
+from samestep.logs import output, progress, wording
 
 COLUMNS = 90
 
@@ -156,7 +156,7 @@ def test_the_total_comes_from_the_loops_and_the_loader(tmp_path):
         session, found = s.run._session, set()
         for batch in shape(s):
             s.step(batch)
-            found.add(forecast.last_step(session.train_state, session.output._loaders))
+            found.add(output.last_step(session.train_state, session.output._loaders))
         return found
 
     shapes = [epochs, steps, steps_in_epochs, two_phases, no_loop, unknown_length]

@@ -13,7 +13,7 @@ from processes import Job, results
 
 import samestep
 from samestep import cli
-from samestep.comm import parent
+from samestep.comm import placement
 from samestep.watchdog import client as watch
 
 # As text, because the watchers and the launcher's scripts need it too.
@@ -117,8 +117,8 @@ def test_the_launcher_passes_on_a_status(tmp_path):
 def test_a_process_ends_with_its_launcher():
     launcher = "import subprocess, sys; subprocess.run([sys.executable, '-c', sys.argv[1]])"
     script = (
-        f"import time; from samestep.comm import parent\n{TAKE_AWAY}\n"
-        "parent.die_with_launcher(); print('ready', flush=True); time.sleep(20); print('alive')"
+        f"import time; from samestep.comm import placement\n{TAKE_AWAY}\n"
+        "placement.die_with_launcher(); print('ready', flush=True); time.sleep(20); print('alive')"
     )
     with subprocess.Popen(
         [sys.executable, "-c", launcher, script],
@@ -135,7 +135,7 @@ def test_a_process_ends_with_its_launcher():
 def test_a_launcher_behind_a_wrapper_is_found_without_proc(alive):
     def start():
         take_away()
-        parent.die_with_launcher()
+        placement.die_with_launcher()
 
     with subprocess.Popen(["true"]) as ended:
         ended.wait()

@@ -26,7 +26,7 @@ from samestep.lanes.lane import current
 from samestep.nests import map_leaves
 from samestep.parallel.flat import as_real
 from samestep.run import Run
-from samestep.step import losses
+from samestep.step import forward_backward
 from samestep.step.forward_backward import unit_of
 from samestep.step.result import Result
 
@@ -81,7 +81,7 @@ class ObservedRun(Run):
             rows.pop(index, None)
             self._write(kind="part", call=call, lane=index, digest=_digest(part))
             returned = fn(part)
-            value, count, _ = losses.read(returned, size)
+            value, count, _ = forward_backward.read_loss(returned, size)
             shown = repr(0.0 if value is None else value.item())
             rows[index] = _LaneRow(index, shown, float(count), running.site is not None)
             return returned

@@ -1,13 +1,13 @@
-"""Runs the script in a scratch folder, and reads what it recorded."""
+"""Runs the script in a scratch folder, and finds the first difference between two such trials."""
 
 import json
 import os
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 
 @dataclass
@@ -67,3 +67,45 @@ def _execute(
         errors="replace",
     )
     return done.returncode, done.stdout
+
+
+class Difference(NamedTuple):
+    step: int
+    kind: str
+    what: str
+
+
+def _facts(trial: Trial) -> Iterator[tuple[tuple[int, int, int], str, str, Any]]:
+    """Each recorded value, with a key that sorts them in the order in which they come about."""
+    for row in trial.rows:
+        call, lane = row.get("call", 0), row.get("lane", 0)
+        if row["kind"] == "call":
+            for name, value in row["weights"].items():
+                yield (call, 0, 0), "weight", f"the weight {name}", value
+            for name, value in row["settings"].items():
+                yield (call, 1, 0), "setting", f"the optimizer's {name}", value
+        elif row["kind"] == "part":
+            yield (call, 2, lane), "batch", f"lane {lane}'s batch", row["digest"]
+        elif row["kind"] == "lane":
+            yield (call, 3, lane), "loss", f"lane {lane}'s loss", (row["loss"], row["count"])
+            for name, value in row["gradients"].items():
+                yield (call, 4, lane), "gradient", f"lane {lane}'s gradient of {name}", value
+
+
+def first_difference(reference: Trial, other: Trial) -> Difference | None:
+    """A value that one trial has and the other lacks differs too."""
+    found: list[dict[tuple[Any, str, str], set[Any]]] = [{}, {}]
+    for values, trial in zip(found, (reference, other), strict=True):
+        for order, kind, what, value in _facts(trial):
+            values.setdefault((order, kind, what), set()).add(value)
+    steps = {
+        row["call"]: row["step"] for trial in (other, reference) for row in trial.of_kind("call")
+    }
+    for key in sorted({**found[0], **found[1]}, key=lambda key: key[0]):
+        if found[0].get(key) != found[1].get(key):
+            (call, _, _), kind, what = key
+            if key not in found[0] or key not in found[1]:
+                return Difference(steps[call] + 1, "missing", f"{what}, which only one run has")
+            # The weights at the start of a step are the outcome of the one before.
+            return Difference(steps[call] + (kind != "weight"), kind, what)
+    return None

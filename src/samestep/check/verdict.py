@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from samestep import statuses
-from samestep.check.compare import Difference, first_difference
-from samestep.check.trials import Script, Trial
+from samestep.check.trials import Difference, Script, Trial, first_difference
 
 _OWN_GENERATOR = "a generator of your own (torch.Generator, default_rng, random.Random)"
 _ON_PROCESSES = {

@@ -1,1 +1,1 @@
-"""Checkpoints on disk: their format, their folder, and the writer. docs/checkpoints.md has more."""
+"""All of saving and loading. `manager` drives it, and docs/checkpoints.md has the format."""

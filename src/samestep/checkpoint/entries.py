@@ -93,10 +93,8 @@ def _load_module(name: str, model: nn.Module, state: dict[str, Any], extra: dict
         parameter.grad = gradient
     for prefix, module in model.named_modules():
         for key in _torch.unsaved_buffers_of(module):
-            saved, held = (
-                extra["buffers"].get(f"{prefix}.{key}".lstrip(".")),
-                _torch.buffers_of(module)[key],
-            )
+            saved = extra["buffers"].get(f"{prefix}.{key}".lstrip("."))
+            held = _torch.buffers_of(module)[key]
             if saved is not None and held is not None:
                 held.data = saved.to(held.device)
             elif saved is not None:

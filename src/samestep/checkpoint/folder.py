@@ -1,8 +1,10 @@
-"""The checkpoints of a run's folder: which there are, which to resume, and which to keep."""
+"""The checkpoints of a run's folder: finds, adds and prunes them."""
 
 import re
 import secrets
 import shutil
+import threading
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -94,3 +96,42 @@ def prune(run: Path, keep: int, spared: set[str | None]) -> None:
         if path not in kept and path.name not in spared:
             # Renamed first, so that a kill can't leave half a checkpoint under a real name.
             shutil.rmtree(path.rename(path.with_name(f".unfinished-{path.name}")))
+
+
+class Writer:
+    """Writes checkpoints in the background, one at a time."""
+
+    def __init__(self, run: Path) -> None:
+        self._run = run
+        self._thread: threading.Thread | None = None
+        self.error: BaseException | None = None
+
+    def start(self, job: Callable[[], None], background: bool) -> None:
+        """Call `wait` first. Python allows no new thread at exit, so the last save has none."""
+
+        def guarded() -> None:
+            try:
+                job()
+            except Exception as error:
+                self.error = error
+
+        if background:
+            self._thread = threading.Thread(target=guarded, name="samestep checkpoint writer")
+            self._thread.start()
+        else:
+            guarded()
+            self.wait()
+
+    def wait(self) -> None:
+        if self._thread:
+            self._thread.join()
+            self._thread = None
+        error, self.error = self.error, None
+        if isinstance(error, OSError):
+            raise SamestepError(
+                f"Can't save a checkpoint in {self._run}: {error.strerror}. The earlier "
+                "checkpoints are whole. Free some space or fix the folder's permissions, then run "
+                "the same command again."
+            ) from None
+        if error:
+            raise error

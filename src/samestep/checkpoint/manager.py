@@ -13,16 +13,15 @@ from samestep import statuses
 from samestep.checkpoint import changes, files, folder, restoring, snapshot
 from samestep.checkpoint.best import Best
 from samestep.checkpoint.directory import RunDirectory, is_in
+from samestep.checkpoint.folder import Writer
 from samestep.checkpoint.signals import Signals
-from samestep.checkpoint.tensors import Image
+from samestep.checkpoint.snapshot import Image
 from samestep.checkpoint.tracked import Tracked
-from samestep.checkpoint.writer import Writer
 from samestep.codec import Encoder
 from samestep.config import Options
 from samestep.errors import notice
-from samestep.logs.rows import MetricsLogger
-from samestep.logs.window import LossWindow
-from samestep.loop.point import Observer, Point
+from samestep.logs.rows import LossWindow, MetricsLogger
+from samestep.loop.loops import Observer, Point
 from samestep.loop.state import TrainState
 from samestep.stopwatch import SAVING, Stopwatch
 

@@ -57,11 +57,8 @@ def export(path: Path, target: Path, model: str | None, best: bool) -> tuple[Pat
         if target.suffix != ".safetensors":
             torch.save(weights, unfinished)
         elif all(isinstance(value, torch.Tensor) for value in weights.values()):
-            save_file(
-                {k: v.to_dense().contiguous() for k, v in weights.items()},
-                unfinished,
-                {"format": "pt"},
-            )
+            dense = {name: each.to_dense().contiguous() for name, each in weights.items()}
+            save_file(dense, unfinished, {"format": "pt"})
         else:
             raise SamestepError(f"{model} has state that isn't a tensor. Export it as .pth.")
         unfinished.replace(target)

@@ -17,14 +17,19 @@ from samestep.errors import SamestepError, notice
 _ROUNDING = 2
 
 
-def conditions(settings: Settings, device: torch.device) -> dict[str, Any]:
+def conditions(settings: Settings, device: torch.device, precision: str) -> dict[str, Any]:
     """All that the bits depend on, besides the script."""
     if device.type != "cpu":
         kind = torch.get_device_module(device).get_device_name(device)
     else:
         kind = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
     versions = {"torch": str(torch.__version__), "rounding": _ROUNDING}
-    return {**asdict(settings), **versions, "device": f"{device.type} {kind}"}
+    return {
+        **asdict(settings),
+        **versions,
+        "device": f"{device.type} {kind}",
+        "precision": precision,
+    }
 
 
 def compare(saved: dict[str, Any], now: dict[str, Any], speak: bool) -> None:

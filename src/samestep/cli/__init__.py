@@ -7,7 +7,7 @@ from typing import Any
 
 import samestep
 from samestep import errors, statuses
-from samestep.cli import check, doctor, export, inspect, report, run, train
+from samestep.cli import commands
 from samestep.cli.parser import Parser
 from samestep.launching.flags import add_launcher_flags
 
@@ -33,9 +33,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     add_launcher_flags(parser)
-    commands = parser.add_subparsers(metavar="COMMAND")
-    for command in (run, check, train, inspect, export, report, doctor):
-        command.add_to(commands)
+    commands.add_to(parser.add_subparsers(metavar="COMMAND"))
     parser.set_defaults(arguments=list(sys.argv[1:] if arguments is None else arguments))
     options = parser.parse_args(arguments)
     if "command" not in options:  # argparse would say this ahead of a mistyped flag

@@ -1,6 +1,7 @@
 """What all processes do together: the all-gather that every call makes, and a broadcast."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -119,18 +120,13 @@ class Communicator:
             late = self._between_hosts(Message(operation, None, [mine.cpu()]))
             joined.copy_(torch.cat([each.tensors[0] for each in late]))
         elif len(joined):
-            everyone, copies, sends = (
-                range(self.size),
-                mine.repeat(self.size),
-                [len(mine)] * self.size,
-            )
-            transfers.run(lambda: transfers.all_to_all(everyone, joined, copies, sizes, sends))
+            arguments = joined, mine.repeat(self.size), sizes, [len(mine)] * self.size
+            transfers.run(partial(transfers.all_to_all, range(self.size), *arguments))
         arrived = []
         for inline, each, data in zip(messages, envelopes, joined.split(sizes), strict=True):
             sources = {True: iter(inline.tensors), False: iter(wire.unpack(each.listing, data))}
-            arrived.append(
-                Message(operation, each.payload, [next(sources[k]) for k in each.on_host])
-            )
+            theirs = [next(sources[on_host]) for on_host in each.on_host]
+            arrived.append(Message(operation, each.payload, theirs))
         return arrived
 
     def broadcast(self, tensors: Sequence[torch.Tensor]) -> None:
@@ -140,8 +136,7 @@ class Communicator:
         transfers = self.links.transfers
         for tensor in (each.detach() for each in tensors if each.numel()):
             packed = tensor.to(self.device).contiguous()
-            flat = packed.as_strided((packed.numel(),), (1,))
-            transfers.run(lambda: transfers.broadcast(flat))  # noqa: B023
+            transfers.run(partial(transfers.broadcast, packed.as_strided((packed.numel(),), (1,))))
             if packed is not tensor:
                 # Of elements that overlap, as after expand, only one can be written.
                 once = tuple(slice(None if stride else 1) for stride in tensor.stride())

@@ -14,10 +14,8 @@ import torch
 import torch.distributed as dist
 
 from samestep import _torch
-from samestep.comm import interface
 from samestep.comm.placement import Placement
-from samestep.comm.roll_call import roll_call
-from samestep.comm.store import open_store
+from samestep.comm.store import name_of, open_store, own_address, roll_call
 from samestep.errors import BackendError, PeerError, SamestepError
 
 _CONNECT_LIMIT_S = 300.0
@@ -44,7 +42,7 @@ class Groups:
             server = _connect(placement)
             store = dist.PrefixStore(roll_call(server, placement, timeout_s), server)
             self.address = "127.0.0.1" if placement.one_host else _own_address(placement, store)
-            if name := interface.name_of(self.address):
+            if name := name_of(self.address):
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
             with _without_greeting():
                 dist.init_process_group(
@@ -134,7 +132,7 @@ def _own_address(placement: Placement, store: dist.Store) -> str:
     """The master's name may mean loopback on its own host, so the last process says what it saw."""
     if placement.rank == placement.size - 1:
         store.set("master", socket.gethostbyname(placement.address))
-    return interface.own_address(store.get("master").decode()) or ""
+    return own_address(store.get("master").decode()) or ""
 
 
 @functools.cache
@@ -144,7 +142,7 @@ def _connect(placement: Placement) -> dist.Store:
     if not address or not port:
         raise SamestepError(
             f"This is process {placement.rank} of {placement.size}, but MASTER_ADDR and "
-            "MASTER_PORT don't say where to meet. Set both, or use `samestep run -n N`."
+            "MASTER_PORT don't say where its store is. Set both, or use `samestep run -n N`."
         )
     serves = placement.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
     try:

@@ -37,11 +37,9 @@ class Network:
         def swap(part: slice) -> None:
             sent, received = (torch.frombuffer(b, dtype=torch.uint8)[part] for b in (mine, theirs))
             control, pending = self._groups.control, []
+            directions = (source, control.recv, received), (target, control.send, sent)
             try:
-                for peer, begin, data in (
-                    (source, control.recv, received),
-                    (target, control.send, sent),
-                ):
+                for peer, begin, data in directions:
                     if len(data):
                         pending.append((peer, begin([data], peer, 0)))
                 for peer, work in pending:  # noqa: B007

@@ -1,10 +1,17 @@
-"""Reads this process's place from the variables that its launcher set."""
+"""This process and its launcher: the place that it was given, and their ties."""
 
+import contextlib
+import ctypes
 import os
 import re
+import signal
+import sys
+import threading
+import time
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import torch.distributed as dist
 
@@ -28,6 +35,8 @@ _LAUNCHERS = {
 }
 # Variables that all processes of one job share, and two jobs don't.
 _JOB_NAMES = ("SLURM_JOB_ID", "SLURM_STEP_ID", "PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid")
+_PR_SET_PDEATHSIG = 1
+_LOOK_EVERY_S = 0.2
 
 
 @dataclass(frozen=True)
@@ -75,7 +84,7 @@ def _from_variables(environ: Environment) -> Placement:
     if launcher == "torchrun":
         launcher = "samestep run" if "SAMESTEP_LAUNCHER" in environ else launcher
     else:
-        # These launchers name no meeting place, so every process derives the same one.
+        # These launchers name no address for the store, so every process derives the same one.
         nodes = environ.get("SLURM_STEP_NODELIST") or environ.get("SLURM_JOB_NODELIST", "")
         address = address or ("127.0.0.1" if local_size == size else first_host(nodes))
         job = " ".join(environ.get(name, "") for name in _JOB_NAMES)
@@ -103,3 +112,41 @@ def number(environ: Environment, name: str, default: int) -> int:
         return int(text) if text else default
     except ValueError:
         raise SamestepError(f"The variable {name} must be a whole number, not {text!r}.") from None
+
+
+def mark_finished() -> None:
+    """Tells `samestep run` not to interrupt what follows for the sake of a host that joins."""
+    if folder := os.environ.get("SAMESTEP_ENDED"):
+        with contextlib.suppress(OSError):
+            Path(folder, "finished").touch()
+
+
+def die_with_launcher() -> None:
+    """Even if that is killed."""
+    if "TORCHELASTIC_RUN_ID" not in os.environ:
+        return
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    else:
+        threading.Thread(target=_die_with, args=(os.getppid(),), daemon=True).start()
+    launcher = os.environ.get("SAMESTEP_LAUNCHER")
+    # Either a wrapper stands between us, or the launcher died while this process started.
+    if launcher and os.getppid() != int(launcher) and not is_alive(int(launcher)):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def _die_with(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(_LOOK_EVERY_S)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def is_alive(pid: int) -> bool:
+    # Only /proc tells a process that has ended and isn't yet collected from a live one.
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/stat", "rb") as file:
+        return file.read().rpartition(b")")[2].split()[0] not in (b"Z", b"X")
+    try:
+        os.kill(pid, 0)
+    except OSError as error:
+        return isinstance(error, PermissionError)
+    return True

@@ -1,20 +1,91 @@
 """Shared memory, for the CPU processes of one host."""
 
+import ctypes
 import mmap
 import os
-from pathlib import Path
+import secrets
+import weakref
 from typing import Any, NamedTuple
 
 import torch
 
 from samestep.comm import wire
-from samestep.comm.arena import REGION_BYTES, Arena, free_together
 from samestep.comm.barrier import Barrier
 from samestep.comm.devices import usable_cores
 from samestep.comm.group import WAIT_LIMIT_S
 from samestep.comm.network import Network
+from samestep.comm.placement import is_alive
 from samestep.comm.wire import Message
 from samestep.errors import PeerError, SamestepError
+
+# Only pages that are written take memory, so regions can lie far apart and grow in place.
+_FILE_BYTES = 1 << 56
+REGION_BYTES = 1 << 36
+_CLOSE_ON_EXEC = 1
+
+
+def _memfd_create(name: str) -> int:
+    # Through libc, because conda builds Python without os.memfd_create.
+    libc = ctypes.CDLL(None, use_errno=True)
+    if not hasattr(libc, "memfd_create"):
+        raise OSError("this system has no memfd_create")
+    descriptor: int = libc.memfd_create(name.encode(), _CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
+
+
+class Arena:
+    """One anonymous, sparse file that the processes of a host map.
+
+    A memfd has no name in any folder, so only this user can reach it (through /proc), the size of
+    /dev/shm doesn't limit it, and the kernel frees it with its last process however that one ends.
+    """
+
+    def __init__(self, descriptor: int, name: str) -> None:
+        self._descriptor = descriptor
+        self._next_offset = 0
+        self.address = [os.getpid(), descriptor, name]
+        weakref.finalize(self, os.close, descriptor).atexit = False
+
+    @classmethod
+    def create(cls) -> "Arena":
+        name = f"samestep-{secrets.token_hex(16)}"
+        descriptor = _memfd_create(name)
+        arena = cls(descriptor, name)
+        os.fchmod(descriptor, 0o600)
+        os.ftruncate(descriptor, _FILE_BYTES)
+        return arena
+
+    @classmethod
+    def attach(cls, address: list[Any]) -> "Arena":
+        pid, descriptor, name = address
+        path = f"/proc/{int(pid)}/fd/{int(descriptor)}"
+        # On another host or in another container, that path is somebody else's file.
+        if not os.readlink(path).startswith(f"/memfd:{name}"):
+            raise OSError("the processes don't see each other in /proc")
+        return cls(os.open(path, os.O_RDWR), name)
+
+    def reserve(self, size: int) -> int:
+        """The offset of a new region. Processes that reserve the same sizes get the same ones."""
+        offset = self._next_offset
+        self._next_offset += -(-size // mmap.ALLOCATIONGRANULARITY) * mmap.ALLOCATIONGRANULARITY
+        return offset
+
+    def map(self, offset: int, size: int) -> mmap.mmap:
+        return mmap.mmap(self._descriptor, size, offset=offset)
+
+
+def free_together(owner: object, region: mmap.mmap) -> None:
+    """Gives the region's pages back, for all processes, once `owner` is garbage."""
+    pid = os.getpid()
+
+    def free() -> None:
+        # A forked loader worker has a copy of `owner`, and must not wipe its parent's memory.
+        if os.getpid() == pid:
+            region.madvise(mmap.MADV_REMOVE)
+
+    weakref.finalize(owner, free).atexit = False
 
 
 class _Slot:
@@ -82,20 +153,12 @@ class SharedMemory:
     def _check(self, waited_s: float) -> None:
         for rank, pid in enumerate(self._pids):
             # A process that has passed the last barrier may leave before a slower one is through.
-            if (self._left[rank] or not _is_running(pid)) and waited_s > 0.5:
+            if (self._left[rank] or not is_alive(pid)) and waited_s > 0.5:
                 raise PeerError(
                     f"Process {self._host[rank]} ended while the others still needed it."
                 )
         if waited_s > WAIT_LIMIT_S:
             raise SamestepError(f"This process has waited {waited_s:.0f} s for the others.")
-
-
-def _is_running(pid: int) -> bool:
-    try:
-        status = Path(f"/proc/{pid}/stat").read_bytes()
-    except OSError:
-        return False
-    return status.rpartition(b")")[2].split()[0] not in (b"Z", b"X")
 
 
 class _Offer(NamedTuple):

@@ -14,6 +14,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from samestep.digests import flat_bytes
+
 Buffer = mmap.mmap | bytearray
 # The views of one buffer, by where its tensors start and by their listing.
 Views = dict[tuple[int, bytes], list[torch.Tensor]]
@@ -78,9 +80,7 @@ def pack(tensors: Sequence[torch.Tensor], device: torch.device) -> tuple[str, to
     """A listing of tensors, and their bytes on `device`, joined by one kernel."""
     parts = [_padding(device)[:0]]
     for tensor in tensors:
-        flat = tensor.detach().to(device).resolve_conj().contiguous().view(-1)
-        parts.append(flat.as_strided(flat.shape, (1,)).view(torch.uint8))
-        parts.append(_padding(device)[: -flat.nbytes % 64])
+        parts += flat_bytes(tensor.to(device)), _padding(device)[: -tensor.nbytes % 64]
     return _listing(*[(t.dtype, t.shape) for t in tensors]).decode(), torch.cat(parts)
 
 

@@ -1,6 +1,7 @@
-"""A global batch, of which this process holds its own lanes' parts."""
+"""Global batches, of which this process holds its own lanes' parts, and their sources."""
 
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -158,3 +159,18 @@ def split(whole: Any, assignment: LaneAssignment) -> Batch:
 
     parts = [part(lane) for lane in assignment.filled(sizes[0])]
     return Batch(sizes[0], 0, "", assignment, lambda: parts, lambda: whole)
+
+
+class Source(ABC):
+    """Makes the batches of any pass, from any place in it."""
+
+    # What fixes the order of the samples. A resume refuses a change to these.
+    settings: dict[str, Any]
+    # Batches in a pass, if that is known.
+    length: int | None
+
+    @abstractmethod
+    def batches(
+        self, key: int, number: int, start: int
+    ) -> Generator[tuple[int, Callable[[], list[Any]], Callable[[], Any], Any], None, None]:
+        """For each batch: its size, what reads its parts and its whole, and its sample indices."""

@@ -10,9 +10,8 @@ from torch.utils.data import BatchSampler, DistributedSampler
 
 from samestep import seeds
 from samestep.data import order
-from samestep.data.batch import LaneAssignment
+from samestep.data.batch import LaneAssignment, Source
 from samestep.data.reader import Job, Reader, from_start, unwrap
-from samestep.data.source import Source
 from samestep.data.workers import Workers
 from samestep.errors import SamestepError, require_count
 

@@ -17,9 +17,8 @@ import torch
 from torch.utils.data import default_collate
 
 from samestep import seeds
-from samestep.data.batch import LaneAssignment
+from samestep.data.batch import LaneAssignment, Source
 from samestep.data.indexed import check_options
-from samestep.data.source import Source
 from samestep.digests import bytes_of
 from samestep.errors import SamestepError, notice, require_count
 from samestep.nests import map_leaves

@@ -9,8 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from samestep.data.batch import LaneAssignment
-from samestep.data.source import Source
+from samestep.data.batch import LaneAssignment, Source
 from samestep.errors import SamestepError, require_count
 from samestep.partition import share
 

@@ -21,7 +21,8 @@ class _Slot(NamedTuple):
     tensor: torch.Tensor | None
 
     def now(self) -> Any:
-        return self.owner[self.name] if self.name in self.owner else None  # noqa: SIM401 (TorchScript has no get)
+        # A TorchScript module's table has no `get`.
+        return self.owner[self.name] if self.name in self.owner else None  # noqa: SIM401
 
 
 class Changes(NamedTuple):
@@ -158,9 +159,8 @@ class Buffers:
             if self._flat_values is not None and self._flat_values.is_cpu:
                 flat_values = tensors[-1]
             elif self._flat_values is not None:
-                flat_values = (
-                    torch.empty_like(self._flat_values) if comm.rank else self._changed_values
-                )
+                empty = torch.empty_like(self._flat_values)
+                flat_values = empty if comm.rank else self._changed_values
                 comm.broadcast([flat_values] * alike)
             self._apply(changes, flat_values, tensors)
         self._only_flat_changed = alike and not any(changes)

@@ -14,13 +14,12 @@ import torch
 
 from samestep import sites
 from samestep.errors import SamestepError
-from samestep.lanes import operations, scheduler
+from samestep.lanes import scheduler
 from samestep.lanes.autograd import Call, perform
 from samestep.lanes.lane import current
+from samestep.lanes.operations import GATHER, SUM, Operation, even_sizes
 
 Group = Iterable[int] | None
-
-_SUM = operations.Sum()
 
 
 def all_reduce(x: torch.Tensor, op: str = "sum", *, group: Group = None) -> torch.Tensor:
@@ -30,12 +29,12 @@ def all_reduce(x: torch.Tensor, op: str = "sum", *, group: Group = None) -> torc
     """
     members, name = _members("all_reduce", x, group), f"all_reduce({op})"
     if op in ("max", "min"):
-        joined = _call(name, operations.Gather(equal=True), members, x if x.dim() else x[None])
+        joined = _call(name, Operation("gather"), members, x if x.dim() else x[None])
         stacked = joined.view(len(members), *x.shape)
         return stacked.amax(0) if op == "max" else stacked.amin(0)
     if op not in ("sum", "mean"):
         raise SamestepError(f"all_reduce takes op 'sum', 'mean', 'max' or 'min', not {op!r}.")
-    total = _call(name, _SUM, members, x.long() if x.dtype is torch.bool else x)
+    total = _call(name, SUM, members, x.long() if x.dtype is torch.bool else x)
     return total if op == "sum" else total / len(members)
 
 
@@ -45,7 +44,7 @@ def all_gather(x: torch.Tensor, *, group: Group = None) -> torch.Tensor:
     In the backward pass each lane gets the sum of all lanes' gradients for its own rows.
     """
     members = _members("all_gather", x, group)
-    return _call("all_gather", operations.Gather(), members, x if x.dim() else x[None])
+    return _call("all_gather", GATHER, members, x if x.dim() else x[None])
 
 
 def reduce_scatter(x: torch.Tensor, *, group: Group = None) -> torch.Tensor:
@@ -54,7 +53,7 @@ def reduce_scatter(x: torch.Tensor, *, group: Group = None) -> torch.Tensor:
     Its backward is `all_gather`.
     """
     members = _members("reduce_scatter", x, group, needs_rows=True)
-    return _call("reduce_scatter", operations.SumAndScatter(None), members, x)
+    return _call("reduce_scatter", Operation("sum and scatter"), members, x)
 
 
 def broadcast(x: torch.Tensor, src: int = 0, *, group: Group = None) -> torch.Tensor:
@@ -69,7 +68,7 @@ def broadcast(x: torch.Tensor, src: int = 0, *, group: Group = None) -> torch.Te
             f"{members}. Choose one of those, or use drop_last=True if a short batch left it empty."
         )
     source = members.index(src) if src in members else 0
-    return _call(f"broadcast(src={src})", operations.Broadcast(source), members, x)
+    return _call(f"broadcast(src={src})", Operation("broadcast", source), members, x)
 
 
 def all_to_all(
@@ -82,7 +81,7 @@ def all_to_all(
     """
     members = _members("all_to_all", x, group, needs_rows=True)
     if sizes is None or members == [-1]:
-        sizes = operations.even_sizes(len(x), len(members))
+        sizes = even_sizes(len(x), len(members))
     rows = [int(size) for size in sizes]
     if not any(rows[len(members) :]):
         del rows[len(members) :]
@@ -91,7 +90,7 @@ def all_to_all(
             f"all_to_all needs a size for each of the {len(members)} lanes that have samples, "
             f"adding up to the tensor's {len(x)} rows, and got {rows}."
         )
-    return _call("all_to_all", operations.AllToAll(rows), members, x)
+    return _call("all_to_all", Operation("all to all", detail=tuple(rows)), members, x)
 
 
 def _members(name: str, x: torch.Tensor, group: Group, needs_rows: bool = False) -> list[int]:
@@ -115,9 +114,7 @@ def _members(name: str, x: torch.Tensor, group: Group, needs_rows: bool = False)
     return [lane for lane in lanes if lane < running.filled]
 
 
-def _call(
-    name: str, operation: operations.Operation, members: list[int], x: torch.Tensor
-) -> torch.Tensor:
+def _call(name: str, operation: Operation, members: list[int], x: torch.Tensor) -> torch.Tensor:
     if len(members) == 1 or current.running is None:
         return x.clone()
     return perform(current.running, Call(name, operation, members, _site()), x)

@@ -25,7 +25,7 @@ _FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 # How long the others get to end by themselves after one process has.
 _GRACE_S = 2.0
 _GRACE_AFTER_STOP_S = 30.0
-# How long the watchers get to report a killed process, if it had come as far as having one.
+# How long the watchdog gets to report a killed process, if it had come as far as having one.
 _REPORT_S = 0.6
 _ASK_EVERY_S = 0.5
 
@@ -37,10 +37,10 @@ class _Agent(LocalElasticAgent):
     under_nohup = False
     exits: dict[int, int]
     # A folder with a file for each process that has ended, and one once a report was given.
-    notes: Path
+    marks: Path
 
     def _start_workers(self, worker_group: Any) -> dict[int, Any]:
-        for path in self.notes.iterdir():
+        for path in self.marks.iterdir():
             path.unlink()
         pids: dict[int, Any] = super()._start_workers(worker_group)
         self.exits, self._deadline = {}, float("inf")
@@ -72,7 +72,7 @@ class _Agent(LocalElasticAgent):
             for rank, process in self._processes().items():
                 if rank not in self.exits and (status := _peek(process)) is not None:
                     self.exits[rank] = status
-                    (self.notes / str(rank)).touch()
+                    (self.marks / str(rank)).touch()
                     if status:
                         grace = _GRACE_AFTER_STOP_S if status == statuses.STOPPED else _GRACE_S
                         self._deadline = min(self._deadline, time.monotonic() + grace)
@@ -101,14 +101,14 @@ class _Agent(LocalElasticAgent):
         if self._regrouping or time.monotonic() - self._asked_at < _ASK_EVERY_S:
             return
         self._asked_at = time.monotonic()
-        if hosts.num_nodes_waiting() and not (self.notes / "finished").exists():
+        if hosts.num_nodes_waiting() and not (self.marks / "finished").exists():
             self._regrouping = True
             self._deadline = min(self._deadline, time.monotonic() + _GRACE_AFTER_STOP_S)
             for process in self._processes().values():
                 process.send_signal(signal.SIGTERM)
 
     def _explain(self) -> None:
-        reported, deadline = self.notes / "reported", time.monotonic() + _REPORT_S
+        reported, deadline = self.marks / "reported", time.monotonic() + _REPORT_S
         killed = {rank: status for rank, status in self.exits.items() if status < 0}
         watched = killed and len(self._processes()) > 1
         while watched and not reported.exists() and time.monotonic() < deadline:
@@ -133,7 +133,7 @@ class _Agent(LocalElasticAgent):
 
 
 def _peek(process: Any) -> int | None:
-    """Like `poll`, but it leaves the status for the process's watcher to read."""
+    """Like `poll`, but it leaves the status for the watchdog to read."""
     if process.returncode is not None or not hasattr(os, "waitid"):
         return process.poll()  # type: ignore[no-any-return]
     ended = os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
@@ -171,9 +171,9 @@ def launch(arguments: Sequence[str], processes: int, hosts: Rendezvous, max_rest
     with tempfile.TemporaryDirectory(prefix="samestep-") as folder:
         agent = _Agent(spec, logs_specs=DefaultLogsSpecs(log_dir=folder), exit_barrier_timeout=30)
         agent.under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-        agent.notes = Path(tempfile.mkdtemp(dir=folder))
-        os.environ["SAMESTEP_ENDED"] = str(agent.notes)
-        os.environ["SAMESTEP_REPORTED"] = str(agent.notes / "reported")
+        agent.marks = Path(tempfile.mkdtemp(dir=folder))
+        os.environ["SAMESTEP_ENDED"] = str(agent.marks)
+        os.environ["SAMESTEP_REPORTED"] = str(agent.marks / "reported")
         try:
             agent.run()
         except SignalException as error:  # while the processes were being started

@@ -15,8 +15,7 @@ from dataclasses import dataclass
 import torch.distributed as dist
 from torch.distributed.elastic.rendezvous import RendezvousInfo, RendezvousStoreInfo
 
-from samestep.comm.interface import name_of, own_address
-from samestep.comm.store import open_store
+from samestep.comm.store import name_of, open_store, own_address
 from samestep.errors import SamestepError, notice
 from samestep.launching.rendezvous import Rendezvous
 

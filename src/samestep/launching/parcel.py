@@ -83,7 +83,7 @@ class _ResultPickler(cloudpickle.Pickler):  # type: ignore[misc]
         return self._numbers.get(id(value))
 
     def reducer_override(self, value: Any) -> Any:
-        # A trained parameter is a view of one flat buffer, all of which would go with each view.
+        # All of a larger buffer would go with each view of it.
         torch = sys.modules.get("torch")
         dense = torch and type(value) is torch.Tensor and value.layout == torch.strided
         if dense and value.untyped_storage().nbytes() > value.nbytes:

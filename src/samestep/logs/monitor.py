@@ -1,7 +1,16 @@
-"""Counts the main process's steps, and now and then tells the terminal and the timeline."""
+"""Counts the main process's steps, and now and then tells the terminal and timeline.jsonl.
+
+That file has what depends on the wall clock, and so is kept out of metrics.jsonl.
+"""
 
 import contextlib
+import json
 import math
+import mmap
+import os
+import resource
+import sys
+import time
 from collections.abc import Callable
 from pathlib import Path
 from time import perf_counter
@@ -10,9 +19,9 @@ from typing import Any, NamedTuple
 import torch
 
 from samestep.errors import notice
-from samestep.logs import timeline, wording
+from samestep.logs import wording
 from samestep.logs.progress import Progress, Reading
-from samestep.logs.window import Figures
+from samestep.logs.rows import Figures
 from samestep.loop.state import TrainState
 
 _LOSS_KEPT = 0.98
@@ -77,7 +86,7 @@ class Monitor:
         if self._first is None:
             self._first = now
             facts = {**self._layout._asdict(), "device": self._layout.device.type}
-            timeline.append(self._path, "start", step=self._start_step, **facts)
+            _append(self._path, "start", step=self._start_step, **facts)
         if now.seconds >= self._sample_due_s:
             self._record("sample", now, total=total)
             least, most = _SAMPLE_EVERY_S
@@ -90,7 +99,7 @@ class Monitor:
 
     def _record(self, event: str, now: Reading, **more: Any) -> None:
         seconds = self._train_state.stopwatch.seconds()
-        timeline.append(
+        _append(
             self._path,
             event,
             step=now.step,
@@ -99,7 +108,7 @@ class Monitor:
             count=now.amount if math.isfinite(now.amount) else None,
             unit=self.unit or "samples",
             seconds={phase: round(spent, 6) for phase, spent in seconds.items()},
-            **timeline.memory(self._layout.device),
+            **_memory(self._layout.device),
         )
 
     def close(self, stopped: bool, error: BaseException | None) -> None:
@@ -122,3 +131,26 @@ class Monitor:
             text += " " + wording.blame(slow, self._layout.lanes, self._layout.processes)
         with contextlib.suppress(OSError):  # the run is saved, whether or not anyone still reads
             notice(text)
+
+
+def _append(path: Path, event: str, **fields: Any) -> None:
+    row = {"event": event, "time": round(time.time(), 3), **fields}
+    # A full disk is reported by the next save.
+    with contextlib.suppress(OSError), path.open("a+b") as file:
+        if file.tell():
+            file.seek(-1, os.SEEK_END)
+            if file.read(1) != b"\n":  # a kill has cut the last line short
+                file.write(b"\n")
+        file.write(json.dumps(row).encode() + b"\n")
+
+
+def _memory(device: torch.device) -> dict[str, int]:
+    try:
+        resident = int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+    except OSError:  # other systems tell only the peak
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        resident = peak if sys.platform == "darwin" else peak * 1024
+    if device.type == "cpu":
+        return {"memory_bytes": resident}
+    reserved = torch.get_device_module(device).memory_reserved(device)
+    return {"memory_bytes": resident, "gpu_bytes": reserved}

@@ -1,16 +1,16 @@
 """What the main process writes for people: rows, pictures, progress and the last line."""
 
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from samestep.errors import require_count
-from samestep.logs import forecast, pictures, rows
+from samestep.logs import pictures, rows
 from samestep.logs.monitor import Layout, Monitor
 from samestep.logs.progress import Progress
-from samestep.logs.window import Figures, LossWindow
+from samestep.logs.rows import Figures, LossWindow
 from samestep.loop.loader import Loader
 from samestep.loop.state import TrainState
 
@@ -31,9 +31,9 @@ class Output:
     ) -> None:
         self._train_state, self._log_every, self._recording = train_state, log_every, recording
         self._loaders: weakref.WeakSet[Loader] = weakref.WeakSet()
-        last_step = partial(forecast.last_step, train_state, self._loaders)
+        forecast = partial(last_step, train_state, self._loaders)
         self._monitor = recording and Monitor(
-            recording.folder, train_state, recording.layout, recording.progress, last_step
+            recording.folder, train_state, recording.layout, recording.progress, forecast
         )
 
     def know(self, loader: Loader) -> Loader:
@@ -72,3 +72,26 @@ class Output:
     def close(self, stopped: bool, error: BaseException | None) -> None:
         if self._monitor:
             self._monitor.close(stopped, error)
+
+
+def last_step(train_state: TrainState, loaders: Iterable[Loader]) -> int | None:
+    """Called right after a step. None where the loops and the loader's length don't tell it."""
+    loops = train_state.open_loops()
+    if not loops:
+        return None
+    left, length = 0, 1  # of the body of the loop at hand, from the inside out
+    if loops[-1][1]:
+        lead = train_state.iterators.lead(train_state.context)
+        if lead is None or lead.cycle is not None:
+            return None
+        loader = next((each for each in loaders if each.state_dict()["name"] == lead.loader), None)
+        if loader is None:
+            return None
+        try:
+            left, length = max(0, len(loader) - loader.position), len(loader)
+        except TypeError:  # an iterable dataset that doesn't say
+            return None
+    for loop, _ in reversed(loops):
+        left += (loop.total - loop.done - 1) * length
+        length *= loop.total
+    return train_state.steps + left

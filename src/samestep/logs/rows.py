@@ -1,4 +1,4 @@
-"""`run.log`: one line on the terminal, and one JSON object in metrics.jsonl."""
+"""The rows of metrics.jsonl: those of `run.log`, and the mean loss that `log_every` writes."""
 
 import json
 import math
@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from samestep.errors import SamestepError
 from samestep.logs.events import EventFile
@@ -104,3 +104,42 @@ class MetricsLogger:
         if self._copy:
             with self._explained():
                 self._copy.close()
+
+
+class Figures(Protocol):
+    """A step's result. From a GPU, only that of the step before can be read without a wait."""
+
+    @property
+    def loss(self) -> float: ...
+    @property
+    def skipped(self) -> bool: ...
+    @property
+    def metrics(self) -> Mapping[str, Any]: ...
+
+
+class LossWindow:
+    """It is saved with the run, so that a resume in its middle gives the same row."""
+
+    def __init__(self) -> None:
+        self._sum, self._calls = 0.0, 0
+        self._unread: Figures | None = None
+
+    def add(self, result: Figures | None) -> None:
+        last, self._unread = self._unread, result
+        if last is not None and not last.skipped:
+            self._sum += last.loss
+            self._calls += 1
+
+    def take_mean(self) -> float | None:
+        self.add(None)
+        mean = self._sum / self._calls if self._calls else None
+        self._sum, self._calls = 0.0, 0
+        return mean
+
+    def saved(self) -> dict[str, Any]:
+        """The checkpoint's key, which an empty window leaves out."""
+        self.add(None)
+        return {"loss_window": [self._sum, self._calls]} if self._calls else {}
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        self._sum, self._calls = saved.get("loss_window", (0.0, 0))

@@ -1,24 +1,27 @@
 """Loaders: passes over a dataset in global batches."""
 
+import dis
+import functools
 import inspect
 import sys
 from collections.abc import Generator, Iterator
 from contextlib import closing
 from functools import partial
+from types import CodeType, FrameType
 from typing import Any, NoReturn
 
 from samestep import seeds
-from samestep.data.batch import Batch, LaneAssignment, remark_on
+from samestep.data.batch import Batch, LaneAssignment, Source, remark_on
 from samestep.data.iterable import Streamed
 from samestep.data.order import batch_count
-from samestep.data.source import Source
 from samestep.errors import SamestepError
-from samestep.loop import previews
 from samestep.loop.loader_state import LoaderIterator, LoaderState
 from samestep.loop.state import TrainState
 from samestep.stopwatch import DATA
 
 _MUST_AGREE = "(content {:08x}; an IterableDataset must yield the same on every process)"
+_CALLS = ("CALL", "CALL_FUNCTION")
+_BOOKKEEPING = ("PRECALL", "PUSH_NULL", "EXTENDED_ARG")
 
 
 class Loader:
@@ -60,7 +63,7 @@ class Loader:
         caller = sys._getframe(1)
         in_generator = bool(caller.f_code.co_flags & inspect.CO_GENERATOR)
         current = LoaderIterator(self._name, self._train_state.context, in_generator)
-        if previews.is_next_of_iter(caller):
+        if is_next_of_iter(caller):
             # One batch is all that is wanted, so a resume must neither skip nor use up a pass.
             current.made = self._train_state.iterators.tick()
             current.number, current.start = self._place.upcoming(self._source.length)
@@ -215,3 +218,24 @@ class StreamedLoader(Loader):
 
 def _where(state: dict[str, Any]) -> tuple[int, int]:
     return state["place"]["passes"] - 1, state["place"]["position"]
+
+
+def is_next_of_iter(frame: FrameType) -> bool:
+    """Whether the call that `frame` is making is the `iter` of `next(iter(name))`.
+
+    A pass must be placed when it is made, before anything shows what it is for. A preview that
+    isn't recognised costs an error after some resumes, and never a wrong one.
+    """
+    return frame.f_lasti in _offsets(frame.f_code)
+
+
+@functools.lru_cache(maxsize=256)
+def _offsets(code: CodeType) -> frozenset[int]:
+    found: set[int] = set()
+    steps = [each for each in dis.get_instructions(code) if each.opname not in _BOOKKEEPING]
+    for first in range(len(steps) - 3):
+        if [each.argval for each in steps[first : first + 2]] == ["next", "iter"]:
+            call = next((i for i in range(first, len(steps)) if steps[i].opname in _CALLS), -1)
+            if 0 <= call < len(steps) - 1:
+                found.update(range(steps[call - 1].offset + 1, steps[call + 1].offset))
+    return frozenset(found)

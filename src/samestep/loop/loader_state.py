@@ -44,7 +44,7 @@ class LoaderState:
         self.last: LoaderIterator | None = None
         self.in_body: list[LoaderIterator] = []
         self.to_skip = self.ended
-        # When the last pass was given up or ran out, by the clock's `now`.
+        # When the last pass was given up or ran out, by `TrainState.now`.
         self.dropped_at: tuple[int, int] | None = None
         self.exhausted_at: tuple[int, int] | None = None
         self._continued: LoaderIterator | None = None
@@ -121,6 +121,6 @@ class LoaderState:
             self.dropped_at, self.exhausted_at = (None, now) if exhausted else (now, None)
 
     def leave(self, context: str) -> None:
-        """The iteration `context` is over, and so is a saved pass in it that nothing took up."""
+        """At the end of iteration `context`, closes a saved pass of it that wasn't continued."""
         if self.last is None and self.context.startswith(context):
             self.open = self.open and self._continued is not None and self._continued.alive

@@ -13,8 +13,7 @@ from samestep import seeds
 from samestep.errors import SamestepError, require_count
 from samestep.loop.iterators import Iterators
 from samestep.loop.loader_state import LoaderIterator
-from samestep.loop.loops import Iteration, Loop, Numbers
-from samestep.loop.point import Observer, Point
+from samestep.loop.loops import Iteration, Loop, Numbers, Observer, Point
 from samestep.stopwatch import Stopwatch
 
 

@@ -180,11 +180,8 @@ class Updater:
         room = max((len(sums) for b, sums in pairs if b.dtype != b.sum_dtype), default=0)
         scratch = torch.empty(room, dtype=torch.half, device=reducer.comm.device)
         for bucket, sums in pairs:
-            rounded = (
-                None
-                if bucket.dtype == bucket.sum_dtype
-                else scratch[: len(sums)].view(bucket.dtype)
-            )
+            is_narrow = bucket.dtype != bucket.sum_dtype
+            rounded = scratch[: len(sums)].view(bucket.dtype) if is_narrow else None
             stage = _Stage(bucket, flat.as_real(sums), rounded, defaultdict(Work.empty), ([], []))
             self._stages.append(stage)
             for piece in (piece for each in bucket.slices for piece in each.pieces):

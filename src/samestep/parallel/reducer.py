@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -163,7 +164,7 @@ class Reducer:
         for number, slices in enumerate(self._slices):
             self.exchange.finish(number)
             if self._on_cpu:
-                squares += _squares_on_host(slices)  # while the bucket is in cache
+                squares += _squares(slices, self.comm.device)  # while they are in cache
         self.exchange.summed()
         if repeated:
             self._add_repeats(repeated)
@@ -171,17 +172,9 @@ class Reducer:
             self._whole = sparse.add_to(self._sums(), self._sparse, self.parameters, self.comm)
             return squared_norm(self._whole, self.comm.device)
         if repeated or not self._on_cpu:
-            squares = _squares(
-                [each for slices in self._slices for each in slices], self.comm.device
-            )
-        return self._total(squares)
-
-    def _total(self, squares: Any) -> Scalar:
-        """Every process calls this with its slices' squared norms: a list, or a tensor."""
-        if self.exchange.is_sharded and isinstance(squares, list):
-            squares = [
-                x for each in self.comm.payloads("the gradient's norm", squares) for x in each
-            ]
+            squares = _squares([*chain(*self._slices)], self.comm.device)
+        if self.exchange.is_sharded and self._on_cpu:
+            squares = [*chain(*self.comm.payloads("the gradient's norm", squares))]
         elif self.exchange.is_sharded:
             messages = self.comm.all_gather("the gradient's norm", None, [squares])
             squares = torch.cat([each.tensors[0] for each in messages])
@@ -238,14 +231,10 @@ class Reducer:
         return gradients
 
 
-def _squares_on_host(tensors: list[torch.Tensor]) -> list[float]:
-    return [torch.dot(each, each).item() for each in map(flat.wide, tensors)]
-
-
 def _squares(tensors: list[torch.Tensor], device: torch.device) -> list[float] | torch.Tensor:
     """Each flat tensor's squared norm. On a GPU they stay there."""
     if device.type == "cpu":
-        return _squares_on_host(tensors)
+        return [torch.dot(each, each).item() for each in map(flat.wide, tensors)]
     if not tensors:
         return torch.zeros(0, dtype=torch.double, device=device)
     return torch.stack(_torch.foreach_norm(list(map(flat.wide, tensors)))).double().square()

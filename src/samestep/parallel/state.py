@@ -2,14 +2,13 @@
 
 import weakref
 from collections import defaultdict
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Iterable, Iterator, MutableMapping
 from typing import Any, NamedTuple
 
 import torch
 from torch.optim import Optimizer
 
 from samestep.comm.communicator import OPTIONAL, Communicator, NotJoinedError
-from samestep.comm.relay import Move, relay
 from samestep.errors import SamestepError
 from samestep.parallel import flat
 from samestep.parallel.kernels import SCALAR_KEYS, State
@@ -17,6 +16,7 @@ from samestep.parallel.layout import Piece
 from samestep.parallel.reducer import Reducer
 
 WholeState = dict[torch.Tensor, State]
+_ROUND_BYTES = 2 << 20
 
 
 class _Keys(NamedTuple):
@@ -111,15 +111,13 @@ class ShardedState(MutableMapping[torch.Tensor, State]):
         def moves() -> Iterator[Move]:
             for rank in range(self._comm.size):
                 for piece in self._pieces(rank):
-                    for key, tensor in whole.get(
-                        self.reducer.parameters[piece.parameter], {}
-                    ).items():
+                    state = whole.get(self.reducer.parameters[piece.parameter], {})
+                    for key, tensor in state.items():
                         if key not in SCALAR_KEYS and tensor is not None:
                             read = self.states[piece][key] if rank == self._comm.rank else None
                             write = flat.piece_of(tensor, piece) if wanted else None
-                            yield Move(
-                                rank, (piece.stop - piece.start) * tensor.itemsize, read, write
-                            )
+                            size = (piece.stop - piece.start) * tensor.itemsize
+                            yield Move(rank, size, read, write)
 
         relay(self._comm, "the optimizer's state", moves())
 
@@ -174,3 +172,31 @@ class ShardedState(MutableMapping[torch.Tensor, State]):
 
     def clear(self) -> None:
         self._hand_back(defaultdict(dict))
+
+
+class Move(NamedTuple):
+    """`size` bytes from process `source`, which has `read`, to each process that has `write`."""
+
+    source: int
+    size: int
+    read: torch.Tensor | None
+    write: torch.Tensor | None
+
+
+def relay(comm: Communicator, operation: str, moves: Iterable[Move]) -> None:
+    """Copies a few megabytes at a time. Every process calls it with equal sources and sizes."""
+    rounds: list[list[Move]] = []
+    size = _ROUND_BYTES
+    for move in moves:
+        if size >= _ROUND_BYTES:
+            rounds.append([])
+            size = 0
+        rounds[-1].append(move)
+        size += move.size
+    for some in rounds:
+        mine = [move.read for move in some if move.read is not None]
+        arrived = [iter(message.tensors) for message in comm.all_gather(operation, None, mine)]
+        for move in some:
+            tensor = next(arrived[move.source])
+            if move.write is not None:
+                move.write.copy_(tensor)

@@ -12,11 +12,11 @@ from samestep.comm.fetch import Fetch
 from samestep.data.batch import Batch
 from samestep.errors import SamestepError
 from samestep.lanes.lane import Running
-from samestep.logs.profiling import named
 from samestep.loop.loader import Loader, evaluation_pass
 from samestep.loop.state import TrainState
 from samestep.step.carry import Carry, keep_carried
 from samestep.step.runner import Runner
+from samestep.stopwatch import named
 
 Score = Callable[[Any], Mapping[str, Any] | None]
 

@@ -1,6 +1,6 @@
 """Each lane's forward and backward pass."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -11,15 +11,49 @@ from samestep.checkpoint.tracked import Tracked
 from samestep.data.batch import Batch
 from samestep.errors import SamestepError
 from samestep.lanes.lane import Running
+from samestep.metrics import Mean, count_of
 from samestep.parallel import flat
 from samestep.parallel.reducer import Reducer
 from samestep.scalars import Scalar
-from samestep.step import losses
 from samestep.step.hooks import Hooks, hand_over
 from samestep.step.precision import Precision
 from samestep.step.runner import Call, Runner
 
 _LARGEST_HALF_SEED = 2.0**15
+
+
+class Loss(NamedTuple):
+    """A mean over `count` things. There is no value if the host knows that the count is 0."""
+
+    value: torch.Tensor | None
+    count: Scalar
+    metrics: Mapping[str, Any]
+
+
+def read_loss(returned: Any, samples: int) -> Loss:
+    metrics: Mapping[str, Any] = {}
+    if isinstance(returned, Mapping):
+        if "loss" not in returned:
+            raise SamestepError(
+                f"fn returned a dict with the keys {list(returned)}. Add the loss under 'loss'."
+            )
+        metrics = {name: value for name, value in returned.items() if name != "loss"}
+        returned = returned["loss"]
+    count: Scalar = float(samples)
+    if isinstance(returned, Mean):
+        returned, count = returned.value, count_of("loss", returned)
+        if not isinstance(returned, torch.Tensor):
+            count = float(count)  # a placeholder, as in Mean(0.0, mask.sum()), needs a count of 0
+    if returned is None or (isinstance(count, float) and not count):
+        return Loss(None, 0.0, metrics)
+    if not isinstance(returned, torch.Tensor) or returned.numel() != 1:
+        shape = f" of shape {list(returned.shape)}" if isinstance(returned, torch.Tensor) else ""
+        raise SamestepError(
+            f"fn returned a {type(returned).__name__}{shape} as its loss. Return the mean over "
+            "the part as a tensor (without .item()), samestep.Mean(mean, count), a dict with "
+            "'loss', or None."
+        )
+    return Loss(returned, count, metrics)
 
 
 class Task(NamedTuple):
@@ -70,7 +104,7 @@ class ForwardBackward:
 
         def forward_backward(running: Running, part: Any) -> LaneReport:
             index, _, _, size = running.lane
-            loss = losses.read(fn(part), size)
+            loss = read_loss(fn(part), size)
             self._refuse_writes(parameters, versions)
             packed = metrics.pack(loss.metrics, size, tensors)
             has_graph = self._backward(task, running, loss, sink)
@@ -90,7 +124,7 @@ class ForwardBackward:
         finally:
             self.hooks.put_back()
 
-    def _backward(self, task: Task, running: Running, loss: losses.Loss, sink: Sink) -> bool:
+    def _backward(self, task: Task, running: Running, loss: Loss, sink: Sink) -> bool:
         """Also from the tokens, for what other lanes' losses send this way through collectives."""
         roots = list(running.tokens.values())
         seeds = [torch.empty_like(token) for token in roots]

@@ -12,7 +12,6 @@ from samestep import _torch, seeds
 from samestep.config import Options
 from samestep.data.batch import Batch, mark_trained
 from samestep.errors import SamestepError, notice
-from samestep.logs.profiling import named
 from samestep.loop.state import TrainState
 from samestep.parallel.optimizer import Updater, is_observed
 from samestep.parallel.reducer import GradientReport, Reducer, signature
@@ -23,7 +22,7 @@ from samestep.step.carry import keep_carried
 from samestep.step.forward_backward import ForwardBackward, LaneReport, Task, unit_of
 from samestep.step.result import Figures, Result, Unread, read_lanes
 from samestep.step.verdict import Verdict, decide, total_of
-from samestep.stopwatch import EXCHANGE, OTHER, UPDATE
+from samestep.stopwatch import EXCHANGE, OTHER, UPDATE, named
 
 # The first calls allocate what stays, such as the optimizer's state, and free what won't recur.
 _SETTLED_AFTER = 3
@@ -130,11 +129,8 @@ class Stepper:
         self._begin()
         if (updater := self._updaters.get(optimizer)) is None:
             updater = self._updaters[optimizer] = Updater(optimizer)
-            if (
-                self._options.folder
-                and not self._is_tracked(optimizer)
-                and not self._runner.comm.rank
-            ):
+            is_main = self._runner.comm.rank == 0
+            if is_main and self._options.folder and not self._is_tracked(optimizer):
                 notice(
                     "this optimizer isn't tracked, so a resume would lose its state. Pass it to "
                     "run.track."
@@ -178,10 +174,8 @@ class Stepper:
         except Exception:
             # Or a script that goes on would draw from the generators of whichever lane ran last.
             # Each error in a row gets a new seed, so that a retry doesn't draw the same batch.
-            place, (last_place, key) = (
-                f"after an error in {state.context} call {state.calls}",
-                self._failure,
-            )
+            place = f"after an error in {state.context} call {state.calls}"
+            last_place, key = self._failure
             key = seeds.named(key if place == last_place else state.seed, place)
             self._failure = place, key
             seeds.seed_all(key, self._runner.comm.device)

@@ -22,7 +22,7 @@ from samestep.comm.communicator import Communicator
 from samestep.comm.connect import host_name
 from samestep.errors import BackendError, PeerError
 from samestep.watchdog import probe, reports
-from samestep.watchdog.link import Link
+from samestep.watchdog.daemon import Link
 
 _PACKAGE = Path(__file__).parents[1]
 _WAITS = {

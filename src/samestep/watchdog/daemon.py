@@ -4,11 +4,13 @@ It prints one empty line when it has hold of its process, which waits for that.
 """
 
 import contextlib
+import fcntl
 import json
 import os
 import selectors
 import signal
 import socket
+import struct
 import sys
 import time
 from pathlib import Path
@@ -16,14 +18,81 @@ from typing import Any
 
 from samestep.errors import notice
 from samestep.watchdog.detector import NOTICE_AFTER_S, FailureDetector
-from samestep.watchdog.link import Link
-from samestep.watchdog.process import Process
 
 _PULSE_S = 0.5
 # After the report, a process gets this long to end by itself.
 _GRACE_S = 3.0
 # select() fails on descriptors past 1023, and some builds for macOS have no poll().
 _Selector = getattr(selectors, "PollSelector", selectors.DefaultSelector)
+_LONGEST_LINE = 1 << 20
+# PIDFD_GET_INFO with a 64-byte pidfd_info, whose last field is the exit status (Linux 6.15).
+_GET_INFO, _INFO_EXIT = 0xC040FF0B, 8
+_INFO = struct.Struct("Q52xi")
+
+
+class Link:
+    """Lines of JSON over a socket."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        connection.settimeout(1.0)
+        self.connection = connection
+        self._unread = b""
+
+    def fileno(self) -> int:
+        return self.connection.fileno()
+
+    def send(self, **fields: Any) -> None:
+        # A broken link shows at the reading end, where it is dealt with.
+        with contextlib.suppress(OSError):
+            self.connection.sendall(json.dumps(fields).encode() + b"\n")
+
+    def receive(self) -> list[dict[str, Any]] | None:
+        """The lines that are complete, or None once the other end is gone or sends nonsense."""
+        try:
+            data = self.connection.recv(1 << 16)
+            *lines, self._unread = (self._unread + data).split(b"\n")
+            messages = [json.loads(line) for line in lines]
+        except TimeoutError:
+            return []
+        except (OSError, ValueError):
+            return None
+        sound = all(isinstance(each, dict) for each in messages)
+        return messages if data and sound and len(self._unread) < _LONGEST_LINE else None
+
+
+class Process:
+    """What Linux says of a process that isn't our child. Elsewhere the answers are "unknown"."""
+
+    def __init__(self, pid: int) -> None:
+        self.pid = pid
+        self._handle = None
+        with contextlib.suppress(AttributeError, OSError):
+            self._handle = os.pidfd_open(pid)
+
+    def _stat(self) -> list[bytes]:
+        """The fields of /proc/PID/stat, from the state on."""
+        try:
+            return Path(f"/proc/{self.pid}/stat").read_bytes().rpartition(b")")[2].split()
+        except OSError:
+            return []
+
+    def is_stopped(self) -> bool:
+        return self._stat()[:1] == [b"T"]
+
+    def exit_status(self) -> int | None:
+        """For a process that is ending. It is negative for a signal."""
+        deadline = time.monotonic() + 1.0
+        # /proc has it until the launcher collects the process, and only newer kernels after that.
+        while (fields := self._stat()) and time.monotonic() < deadline:
+            if fields[0] == b"Z" or int(fields[49]):
+                return os.waitstatus_to_exitcode(int(fields[49]))
+            time.sleep(0.001)
+        with contextlib.suppress(OSError):
+            if self._handle is not None:
+                reply = fcntl.ioctl(self._handle, _GET_INFO, _INFO.pack(_INFO_EXIT, 0))
+                known, status = _INFO.unpack(reply)
+                return os.waitstatus_to_exitcode(status) if known & _INFO_EXIT else None
+        return None
 
 
 class Daemon:

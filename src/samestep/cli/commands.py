@@ -1,0 +1,147 @@
+"""The commands, apart from `train`. Each imports what it needs when it runs."""
+
+import argparse
+import difflib
+import glob
+import json
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from samestep import statuses
+from samestep.cli import processes, train
+from samestep.errors import SamestepError
+
+_ORDER = "Give the options first, then the script and its arguments."
+_FOLDER = "a run's folder, or one checkpoint"
+
+
+def add_to(commands: Any) -> None:
+    def command(function: Callable[[argparse.Namespace], int], summary: str) -> Any:
+        parser = commands.add_parser(function.__name__, help=summary, description=summary)
+        parser.set_defaults(command=function)
+        return parser
+
+    parser = command(run, "run a script on several processes")
+    processes.add_flags(parser)
+    _add_script(parser)
+
+    summary = "test that a script gives the same bits on several processes and after a resume"
+    add = (parser := command(check, summary)).add_argument
+    add("-n", type=processes.whole, default=3, help="processes, up to the lanes (default: 3)")
+    add("--steps", type=processes.whole, default=8, help="how many to compare (default: 8)")
+    add("--lanes", type=processes.whole, default=4, help="if the script sets none (default: 4)")
+    _add_script(parser)
+
+    train.add_to(commands)
+
+    add = command(inspect, "list and verify a run's checkpoints").add_argument
+    add("dir", type=Path, metavar="DIR", help=_FOLDER)
+    add("--json", action="store_true", help="print a JSON list")
+
+    add = command(export, "write a model's weights for plain load_state_dict").add_argument
+    add("dir", type=Path, metavar="DIR", help=_FOLDER)
+    default = "ends in .safetensors or .pth (default: DIR/model.safetensors)"
+    add("-o", "--out", type=Path, metavar="FILE", help=default)
+    add("--model", metavar="NAME", help="its name in run.track, if there are several")
+    add("--best", action="store_true", help="the best checkpoint, and not the newest")
+
+    add = command(report, "write one HTML page about finished or running runs").add_argument
+    add("dirs", type=Path, nargs="+", metavar="DIR", help="a run's folder; several are overlaid")
+    default = "(default: DIR/report.html, and ./report.html for several)"
+    add("-o", "--out", type=Path, metavar="FILE", help=default)
+
+    summary = "show the launcher, hosts, devices and transport, and measure the links"
+    parser = command(doctor, summary)
+    parser.usage = "%(prog)s [OPTIONS]"
+    processes.add_flags(parser, default=2)
+    parser.add_argument("--transport", choices=["auto", "shared", "network"], default="auto")
+    parser.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")
+
+
+def _add_script(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-m", "--module", action="store_true", help="SCRIPT is a module's name")
+    # One argument for both, or argparse would swallow a `--` that follows the script.
+    parser.add_argument("script", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS]")
+    parser.usage = "%(prog)s [OPTIONS] SCRIPT [ARGS]"
+
+
+def _python_arguments(options: argparse.Namespace) -> list[str]:
+    words: list[str] = options.script[options.script[:1] == ["--"] :]
+    if not words:
+        raise SamestepError(f"The script is missing. {_ORDER}")
+    if not (options.module or os.path.exists(words[0])):
+        raise SamestepError(f"There is no script {words[0]!r}. {_advice(Path(words[0]))}")
+    return ["-m"] * options.module + words
+
+
+def _advice(script: Path) -> str:
+    if re.fullmatch(r"python[\d.]*|torchrun", script.name):
+        return f"Leave {script.name} out, since samestep starts Python itself."
+    neighbours = map(Path, glob.glob(os.path.join(glob.escape(str(script.parent)), "*.py")))
+    by_stem = {each.stem: str(each) for each in neighbours}
+    close = difflib.get_close_matches(script.stem, by_stem, n=1)
+    return f"Did you mean {by_stem[close[0]]}?" if close else _ORDER
+
+
+def run(options: argparse.Namespace) -> int:
+    return processes.launch(options, _python_arguments(options))
+
+
+def check(options: argparse.Namespace) -> int:
+    from samestep.check import verdict
+
+    return verdict.check(_python_arguments(options), options.n, options.steps, options.lanes)
+
+
+def inspect(options: argparse.Namespace) -> int:
+    from samestep.checkpoint import reading
+
+    rows = reading.inspect(options.dir)
+    print(json.dumps(rows, indent=2) if options.json else "\n".join(_lines(rows)))
+    return 0 if all(row["ok"] for row in rows) else statuses.FAILED
+
+
+def _lines(rows: list[dict[str, Any]]) -> list[str]:
+    lines, settings = [], {}
+    for row in rows:
+        if not row["ok"]:
+            lines.append(f"{row['name']:<17} DAMAGED: {row['problem']}")
+            continue
+        settings = row["settings"]
+        digests = "  ".join(f"{name} {value}" for name, value in row["digests"].items())
+        lines.append(
+            f"{row['name']:<17} ok  {row['epochs']} epochs  {row['bytes'] / 1e6:.1f} MB  "
+            f"{row['saved_at']}  {digests}{'  (best)' * row['best']}"
+        )
+    return lines + [", ".join(f"{k} {v}" for k, v in settings.items())] * bool(settings)
+
+
+def export(options: argparse.Namespace) -> int:
+    from samestep.checkpoint import reading
+
+    target = options.out or options.dir / "model.safetensors"
+    source, digest = reading.export(options.dir, target, options.model, options.best)
+    print(f"wrote {target} from {source.name}, digest {digest}")
+    return 0
+
+
+def report(options: argparse.Namespace) -> int:
+    from samestep.report import page
+
+    home = options.dirs[0] if len(options.dirs) == 1 else Path()
+    target = options.out or home / "report.html"
+    page.write(options.dirs, target)
+    print(f"wrote {target}")
+    return 0
+
+
+def doctor(options: argparse.Namespace) -> int:
+    if processes.must_launch(options):
+        return processes.launch(options, ["-m", "samestep", *options.arguments])
+    from samestep.check.doctor import examine
+
+    examine(options.device, options.transport)
+    return 0
