@@ -24,15 +24,15 @@ from samestep.parallel.reducer import Reducer
 
 def count_sends():
     """From now on: the bytes that this process gives the backend for each rank, and its calls."""
-    sent, calls, all_to_all = Counter(), [], dist.all_to_all_single
+    sent, calls, all_to_all = Counter(), [], Transfers.all_to_all
 
-    def counted(output, source, receives, sends, group, **options):
-        sent.update(dict(zip(dist.get_process_group_ranks(group), sends, strict=True)))
+    def counted(self, members, outputs, sources):
+        sent.update({rank: each.nbytes for rank, each in zip(members, sources, strict=True)})
         del sent[dist.get_rank()]
-        calls.append(sends)
-        return all_to_all(output, source, receives, sends, group=group, **options)
+        calls.append(members)
+        return all_to_all(self, members, outputs, sources)
 
-    dist.all_to_all_single = counted
+    Transfers.all_to_all = counted
     return sent, calls
 
 
@@ -64,12 +64,16 @@ def test_on_gpus_a_host_sends_what_a_ring_would(hosts, each):
         parties = [one for one in ranks + partition.rails(ranks) if rank in one]
         groups = {tuple(one): dist.new_group(list(one)) for one in parties}
 
+        class Groups:
+            def __getitem__(self, members):
+                return groups[tuple(members)]
+
         class FakeTransfers(Transfers):
-            def _call(self, collective, members, tensors, *sizes):
-                collective(*tensors, *sizes, group=groups[tuple(members)])
+            def _wait(self, work):
+                """A call on the meta device returns nothing to wait for."""
 
         network = SimpleNamespace(rank=rank, size=size)
-        transfers = FakeTransfers(None, torch.device("cpu"), "nccl")
+        transfers = FakeTransfers(Groups(), torch.device("cpu"), "nccl")
         comm = Communicator("network", device, Links(ranks, network, transfers, None))
         weights = torch.empty(124_000_000, device=device)
         reducer, (sent, _) = Reducer([weights], size, comm), count_sends()

@@ -113,17 +113,16 @@ class Communicator:
 
         if mine is None:
             mine = torch.empty(0, dtype=torch.uint8, device=self.device)
-        sizes = [wire.packed_bytes(each.listing) for each in envelopes]
-        joined = mine.new_empty(sum(sizes))
+        everyone, sizes = range(self.size), [wire.packed_bytes(each.listing) for each in envelopes]
+        parts = list(mine.new_empty(sum(sizes)).split(sizes))
         if any(each.jobs_issued != transfers.issued for each in envelopes):
             # Some process is further on with its buckets, so a call now would break the one order.
             late = self._between_hosts(Message(operation, None, [mine.cpu()]))
-            joined.copy_(torch.cat([each.tensors[0] for each in late]))
-        elif len(joined):
-            arguments = joined, mine.repeat(self.size), sizes, [len(mine)] * self.size
-            transfers.run(partial(transfers.all_to_all, range(self.size), *arguments))
-        arrived = []
-        for inline, each, data in zip(messages, envelopes, joined.split(sizes), strict=True):
+            parts = [each.tensors[0].to(self.device) for each in late]
+        elif any(sizes):
+            transfers.run(partial(transfers.all_to_all, everyone, parts, [mine] * self.size))
+        parts[self.rank], arrived = mine, []
+        for inline, each, data in zip(messages, envelopes, parts, strict=True):
             sources = {True: iter(inline.tensors), False: iter(wire.unpack(each.listing, data))}
             theirs = [next(sources[on_host]) for on_host in each.on_host]
             arrived.append(Message(operation, each.payload, theirs))

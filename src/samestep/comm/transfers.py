@@ -7,9 +7,10 @@ its own, where a wait only orders kernels, and on gloo it runs on a thread.
 
 import queue
 import threading
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,7 +21,9 @@ from samestep.errors import PeerError
 
 # The backends whose `wait` doesn't block the host.
 STREAM_ORDERED = {"nccl"}
-_LOOK_EVERY = timedelta(seconds=0.2)
+_LOOK_EVERY, _AT_ONCE = timedelta(seconds=0.2), timedelta(milliseconds=1)
+
+Tensors = list[torch.Tensor]
 
 
 class Transfers:
@@ -33,6 +36,7 @@ class Transfers:
         self._stream = self._module and self._module.Stream(device)
         self.error: Exception | None = None
         self._closed = False
+        self._swapping: Any = None  # the gloo group in which a job waits
         self._jobs: queue.SimpleQueue[Callable[[], Any] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._serve, name="samestep transfers", daemon=True)
         self._thread.start()
@@ -44,9 +48,8 @@ class Transfers:
         for members in parties:
             if dist.get_rank() in members and self.backend != "gloo":
                 # NCCL connects in its first call, and blocks until all members have made that.
-                ones = [1] * len(members)
-                data = torch.zeros(2, len(ones), dtype=torch.uint8, device=self._device)
-                self.run(lambda: self.all_to_all(members, data[0], data[1], ones, ones))  # noqa: B023
+                outputs, sources = torch.zeros(2, len(members), 1, device=self._device)
+                self.run(partial(self.all_to_all, members, list(outputs), list(sources)))
 
     def submit(self, job: Callable[[], None], here_if_idle: bool = False) -> None:
         """`job` sees all that the caller has computed so far."""
@@ -54,7 +57,7 @@ class Transfers:
 
         def guarded() -> None:
             try:
-                if self.error is None:
+                if self.error is None and not self._closed:
                     with self._module.stream(self._stream) if self._module else nullcontext():
                         if self._stream is not None:
                             self._stream.wait_event(ready)
@@ -93,39 +96,53 @@ class Transfers:
 
     # The collectives, for use inside a job.
 
-    def all_to_all(
-        self,
-        members: Sequence[int],
-        output: torch.Tensor,
-        source: torch.Tensor,
-        receives: list[int],
-        sends: list[int],
-    ) -> None:
-        """The sizes count elements, and go by member."""
-        sizes = [[count * source.itemsize for count in counts] for counts in (receives, sends)]
-        arguments = output.view(torch.uint8), source.view(torch.uint8)
-        self._call(dist.all_to_all_single, members, arguments, *sizes)
+    def all_to_all(self, members: Sequence[int], outputs: Tensors, sources: Tensors) -> None:
+        """Both lists have a flat tensor for each member. This process's own entries are ignored."""
+        me = members.index(dist.get_rank())
+        outputs, sources = (
+            [(each[:0] if i == me else each).view(torch.uint8) for i, each in enumerate(tensors)]
+            for tensors in (outputs, sources)
+        )
+        with self._call(members, outputs) as (group, staged):
+            if self.backend == "gloo":
+                self._swap(group, staged, [each.cpu() for each in sources])
+            else:
+                self._wait(dist.all_to_all(staged, sources, group, async_op=True))
 
     def broadcast(self, tensor: torch.Tensor) -> None:
         """Process 0's values replace the others'."""
-        self._call(dist.broadcast, self._groups.everyone, [tensor.view(torch.uint8)], 0)
+        with self._call(self._groups.everyone, [tensor.view(torch.uint8)]) as (group, [staged]):
+            self._wait(dist.broadcast(staged, 0, group, async_op=True))
 
     def all_reduce(self, tensor: torch.Tensor) -> None:
         """The backend's own sum, whose order depends on the process count."""
-        self._call(dist.all_reduce, self._groups.everyone, [tensor])
+        with self._call(self._groups.everyone, [tensor]) as (group, [staged]):
+            self._wait(dist.all_reduce(staged, group=group, async_op=True))
 
-    def _call(
-        self, collective: Any, members: Sequence[int], tensors: Sequence[torch.Tensor], *more: Any
-    ) -> None:
+    @contextmanager
+    def _call(self, members: Sequence[int], outputs: Tensors) -> Iterator[tuple[Any, Tensors]]:
         # Processes that share a GPU can't use NCCL, so their bytes pass through the host.
-        staged = [each.cpu() for each in tensors] if self.backend == "gloo" else tensors
+        staged = [each.cpu() for each in outputs] if self.backend == "gloo" else outputs
         try:
-            work = collective(*staged, *more, group=self._groups[members], async_op=True)
-            self._wait(work)
+            yield self._groups[members], staged
         except RuntimeError as error:
             raise lost(None, error) from error
-        if staged[0] is not tensors[0]:
-            tensors[0].copy_(staged[0])
+        for output, copy in zip(outputs, staged, strict=True):
+            if copy is not output:
+                output.copy_(copy)
+
+    def _swap(self, group: Any, outputs: Tensors, sources: Tensors) -> None:
+        """gloo's all-to-all, with the receives first.
+
+        Its own sends first. The word that a process is ready to receive then queues behind that
+        process's data, and a link carries one direction at a time.
+        """
+        self._swapping = group
+        works = [group.recv([each], peer, 0) for peer, each in enumerate(outputs) if len(each)]
+        works += [group.send([each], peer, 0) for peer, each in enumerate(sources) if len(each)]
+        for work in works:
+            work.wait()
+        self._swapping = None
 
     def _wait(self, work: Any) -> None:
         try:
@@ -145,4 +162,11 @@ class Transfers:
         """It waits for no other process."""
         self._closed = True
         self._jobs.put(None)
-        self._thread.join(5 * _LOOK_EVERY.total_seconds())
+        for _ in range(5):
+            if group := self._swapping:
+                # gloo can't cancel a send or a receive, but a timeout closes its connections.
+                with suppress(RuntimeError):
+                    peer = (group.rank() + 1) % group.size()
+                    group.recv([torch.empty(1, device="cpu")], peer, 1).wait(_AT_ONCE)
+            self._thread.join(_LOOK_EVERY.total_seconds())
+        self._swapping = None

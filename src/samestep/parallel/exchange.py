@@ -121,41 +121,28 @@ class Exchange:
 
     def _scatter(self, hop: _Hop, terms: list[torch.Tensor]) -> list[torch.Tensor]:
         """All parties' terms for this process's share, in lane order."""
-        level = hop.level
+        assert self._comm.links
+        level, length = hop.level, len(hop.after)
+        me = level.members.index(self._comm.rank)
         by_party: list[list[torch.Tensor]] = [[] for _ in level.party_terms]
         for turn in range(max(level.party_terms)):
-            parties = [
-                each for each, n in zip(by_party, level.party_terms, strict=True) if turn < n
-            ]
-            arrived = terms[0].new_empty(len(parties), len(hop.after))
-            pairs = zip(hop.receives, level.member_terms, strict=True)
-            receives = [each if turn < count else range(0) for each, count in pairs]
-            source, sends = terms[0][:0], [range(0)] * len(receives)
+            pairs = zip(by_party, level.party_terms, strict=True)
+            parties = [party for party, count in pairs if turn < count]
+            # Where hosts differ, a host's term comes in parts from several of its processes.
+            arrived = terms[0].new_empty(len(parties), length)
+            sizes = [len(r) * (turn < level.member_terms[i]) for i, r in enumerate(hop.receives)]
+            rows, outputs = list(arrived), list(arrived.view(-1).split(sizes))
+            sources = [terms[0][:0]] * len(sizes)
             if turn < len(terms):
-                source, sends = terms[turn], hop.sends
-            self._all_to_all(level, arrived.view(-1), receives, source, hop.before, sends)
-            for party, term in zip(parties, arrived.unbind(), strict=True):
+                sources = [_cut(terms[turn], each, hop.before.start) for each in hop.sends]
+            if sizes[me] == length > 0:
+                rows[sum(sizes[:me]) // length] = sources[me]
+            else:
+                outputs[me].copy_(sources[me])
+            self._comm.links.transfers.all_to_all(level.members, outputs, sources)
+            for party, term in zip(parties, rows, strict=True):
                 party.append(term)
         return [term for party in by_party for term in party]
-
-    def _all_to_all(
-        self,
-        level: Level,
-        output: torch.Tensor,
-        receives: list[range],
-        source: torch.Tensor,
-        held: range,
-        sends: list[range],
-    ) -> None:
-        """`source` has the elements `held`. Several members may be sent the same ones."""
-        assert self._comm.links
-        sizes = list(map(len, sends))
-        if sum(sizes) == len(source) * len(sizes):
-            source = source.repeat(len(sizes))
-        elif sum(sizes) != len(source):
-            source = torch.cat([_cut(source, each, held.start) for each in sends if each])
-        arguments = output, source, list(map(len, receives)), sizes
-        self._comm.links.transfers.all_to_all(level.members, *arguments)
 
     def summed(self) -> None:
         """Says that this process has finished every bucket."""
@@ -169,15 +156,14 @@ class Exchange:
             self._comm.links.transfers.submit(partial(self._all_gather, bucket, dtype), is_last)
 
     def _all_gather(self, bucket: int, dtype: torch.dtype) -> None:
-        for hop in reversed(self._hops[bucket]):
-            if not hop.shared_terms:
-                wide = _cut(self._results[bucket], hop.before)
-                # A copy, since the output overlaps it.
-                source = _cut(self._results[bucket], hop.after).to(dtype, copy=True)
-                output = wide if wide.dtype == dtype else torch.empty_like(wide, dtype=dtype)
-                self._all_to_all(hop.level, output, hop.sends, source, hop.after, hop.receives)
-                if output is not wide:
-                    wide.copy_(output)
+        assert self._comm.links
+        wide = self._results[bucket]
+        flat, hops = wide.to(dtype), [hop for hop in self._hops[bucket] if not hop.shared_terms]
+        for hop in reversed(hops):
+            outputs, sources = ([_cut(flat, r) for r in way] for way in (hop.sends, hop.receives))
+            self._comm.links.transfers.all_to_all(hop.level.members, outputs, sources)
+        if flat is not wide:
+            _cut(wide, hops[0].before).copy_(_cut(flat, hops[0].before))
 
     def gathered(self) -> None:
         """After this, `result` is whole until `release`."""
@@ -195,4 +181,4 @@ def _overlap(one: range, other: range) -> range:
 
 
 def _cut(tensor: torch.Tensor, part: range, first: int = 0) -> torch.Tensor:
-    return tensor[part.start - first : part.stop - first]
+    return tensor[part.start - first : part.stop - first] if part else tensor[:0]

@@ -346,6 +346,10 @@ class StrictGroup(dist.ProcessGroup):
 
     alltoall_base = all_to_all_single
 
+    def alltoall(self, outputs, inputs, opts=None):
+        sends, receives = (dict(enumerate(map(_bytes, each))) for each in (inputs, outputs))
+        return self._call("all_to_all", [*outputs, *inputs], sends, receives)
+
     def broadcast(self, tensors, opts):
         buffer, root = _bytes(tensors[0]), opts.rootRank
         sends, receives = self._everyone(_empty()), {root: buffer}
