@@ -17,7 +17,7 @@ SCRIPT = launched_script.__file__
 DOCTOR = [sys.executable, "-m", "samestep", "doctor"]
 # Daemons are in sbin, and a batch file says plain `python`.
 PATH = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"], "/usr/sbin", "/sbin"])
-LIMIT_S = 300  # only against hangs: Ray takes 100 s on 2 cores beside other tests
+LIMIT_S = 300  # only against hangs
 
 
 @functools.cache

@@ -27,6 +27,8 @@ def test_ray_train_gives_the_same_digest_and_keeps_its_group():
             HOME=folder,
             PYTHONPATH=str(HERE),
             RAY_USAGE_STATS_ENABLED="0",
+            # At Ray's default of 15, its workers get almost no time beside other tests.
+            RAY_worker_niceness="0",
             # Despite its name, this makes Ray take loopback as its address on every system.
             RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
         )
