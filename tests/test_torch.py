@@ -173,3 +173,21 @@ def test_devices_and_process_groups():
         return dist.is_initialized(), _torch.plugged_in_device_type()
 
     assert results(1, abort) == [(False, "ours")]
+
+
+def test_the_record_of_process_groups():
+    def look():
+        from samestep.lanes.process_group import group_of
+
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        assert _torch.world().default_pg is dist.group.WORLD
+        assert callable(_torch.new_group_function())
+        _torch.set_new_group_function(lambda ranks, *_, **__: ranks)
+        assert dist.new_group([7]) == [7]
+        for _ in range(2):
+            _torch.register_group(group_of((1, 2)))
+        assert dist.distributed_c10d._resolve_process_group(group_of((1, 2)).group_name)
+        assert all(hasattr(dist.ProcessGroup, name) for name in _torch.OLDER_COLLECTIVES)
+        return _torch.finished_work([torch.ones(())]).get_future().wait()
+
+    assert results(1, look) == [[1]]

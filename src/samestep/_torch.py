@@ -174,3 +174,37 @@ def plugged_in_device_type() -> str:
 def abort_process_group(group: Any) -> None:
     """Unlike `destroy_process_group`, it doesn't wait for the other processes."""
     torch.distributed.distributed_c10d._abort_process_group(group)
+
+
+# torch.distributed's record of its groups, and the function behind every form of `new_group`.
+_c10d: Any = torch.distributed.distributed_c10d
+# What earlier releases call a group's methods.
+OLDER_COLLECTIVES = {
+    "_allgather_base": "all_gather_single",
+    "_reduce_scatter_base": "reduce_scatter_single",
+    "alltoall_base": "all_to_all_single",
+}
+
+
+def world() -> Any:
+    return _c10d._world
+
+
+def new_group_function() -> Any:
+    return _c10d._new_group_with_tag
+
+
+def set_new_group_function(function: Any) -> None:
+    _c10d._new_group_with_tag = function
+
+
+def register_group(group: Any) -> None:
+    """Lets the functional collectives find it by its name. It may be registered already."""
+    _c10d._unregister_process_group(group.group_name)
+    _c10d._register_process_group(group.group_name, group)
+
+
+def finished_work(result: Any) -> Any:
+    future: torch.futures.Future[Any] = torch.futures.Future()
+    future.set_result(list(result))
+    return torch._C._distributed_c10d._create_work_from_future(future)  # type: ignore[attr-defined]

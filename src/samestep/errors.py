@@ -20,6 +20,20 @@ def notice(text: str) -> None:
     print(f"samestep: {text}", file=sys.stderr, flush=True)
 
 
+_said: set[str] = set()
+
+
+def notice_once(topic: str, text: str) -> None:
+    """Once in each run."""
+    if topic not in _said:
+        _said.add(topic)
+        notice(text)
+
+
+def forget_notices() -> None:
+    _said.clear()
+
+
 def report(error: SamestepError) -> None:
     """For an error that ends the process: its message alone, and once for the whole run."""
     if getattr(error, "samestep_watched", False):

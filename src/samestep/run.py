@@ -3,7 +3,7 @@
 import builtins
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,9 @@ from samestep.comm import values
 from samestep.config import Options
 from samestep.data.batch import Batch, split
 from samestep.errors import SamestepError
+from samestep.lanes import world
 from samestep.lanes.lane import require_outside
+from samestep.lanes.process_group import View
 from samestep.logs import pictures, rows
 from samestep.loop.loader import Loader
 from samestep.session import Ending, Session
@@ -123,6 +125,14 @@ class Run:
         """Cuts into lanes a batch that every process holds: any nest of tensors, by rows."""
         self._open("split").train_state.request_split()
         return split(batch, self._session.assignment)
+
+    def lanes_as_ranks(self) -> AbstractContextManager[None]:
+        """In this block torch.distributed's world is the lanes, as it is inside `fn`.
+
+        Build in it the modules that read the world size, or make a group, in their constructor.
+        """
+        self._open("lanes_as_ranks")
+        return world.lanes_as_ranks(View(0, self.lanes, self.lanes, self.device))
 
     def track(self, **objects: Any) -> None:
         """Keeps these equal across processes, saves them, and restores them from a checkpoint."""

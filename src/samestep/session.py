@@ -28,7 +28,8 @@ from samestep.data.batch import Batch, LaneAssignment
 from samestep.data.indexed import Indexed
 from samestep.data.iterable import Streamed
 from samestep.data.stream import Stream
-from samestep.errors import SamestepError, report
+from samestep.errors import SamestepError, forget_notices, report
+from samestep.lanes import world
 from samestep.logs import events
 from samestep.logs.capture import Log
 from samestep.logs.monitor import Layout
@@ -59,7 +60,9 @@ class Session:
             events.require_tensorboard()
         place = _without_surplus(placement.detect(), options)
         with ExitStack() as stack:
+            forget_notices()
             self._join(place, stack)
+            stack.enter_context(world.redirecting())
             directory, progress = self._open_folder(place, stack)
             saved = directory.checkpoint.state if directory and directory.checkpoint else {}
             self._prepare_steps(saved.get("settings", {}), stack)

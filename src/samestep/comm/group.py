@@ -25,6 +25,14 @@ WAIT_LIMIT_S = 24 * 3600.0
 _WAIT_LIMIT = timedelta(seconds=WAIT_LIMIT_S)
 
 
+_ours: set[int] = set()
+
+
+def is_ours(group: Any) -> bool:
+    """Whether it is a group for samestep's own messages, whose ranks are always processes."""
+    return id(group) in _ours
+
+
 class Groups:
     """samestep's own process groups, beside a default group that the script may use.
 
@@ -33,7 +41,7 @@ class Groups:
 
     def __init__(self, placement: Placement, kind: str, timeout_s: float) -> None:
         """`kind` is the type of the run's device."""
-        self.everyone = range(placement.size)
+        self.everyone, self.rank = range(placement.size), placement.rank
         # Where the other processes reach this one; empty if that isn't known.
         self.address = ""
         self._owns_default, self._kind = not dist.is_initialized(), kind
@@ -76,6 +84,7 @@ class Groups:
         if self._owns_default:
             groups.append((None, "nccl" if self._kind == "cuda" else "gloo"))
         self._groups, self.control = {}, None
+        _ours.difference_update(id(group) for group, _ in groups)
         for group, backend in groups if dist.is_initialized() else ():
             if group is None or isinstance(group, dist.ProcessGroup):
                 aborts = failed and backend != "gloo"
@@ -92,7 +101,9 @@ def lost(peer: int | None, error: RuntimeError) -> PeerError:
 
 def _new_group(members: Sequence[int], backend: str) -> Any:
     with _polite_threads() if backend == "gloo" else contextlib.nullcontext(), _without_greeting():
-        return dist.new_group(list(members), _WAIT_LIMIT, backend)
+        group = dist.new_group(list(members), _WAIT_LIMIT, backend)
+    _ours.add(id(group))
+    return group
 
 
 @contextlib.contextmanager

@@ -46,7 +46,7 @@ class Transfers:
         for members in parties:
             self._groups.add(members, self.backend)
         for members in parties:
-            if dist.get_rank() in members and self.backend != "gloo":
+            if self._groups.rank in members and self.backend != "gloo":
                 # NCCL connects in its first call, and blocks until all members have made that.
                 outputs, sources = torch.zeros(2, len(members), 1, device=self._device)
                 self.run(partial(self.all_to_all, members, list(outputs), list(sources)))
@@ -98,7 +98,7 @@ class Transfers:
 
     def all_to_all(self, members: Sequence[int], outputs: Tensors, sources: Tensors) -> None:
         """Both lists have a flat tensor for each member. This process's own entries are ignored."""
-        me = members.index(dist.get_rank())
+        me = members.index(self._groups.rank)
         outputs, sources = (
             [(each[:0] if i == me else each).view(torch.uint8) for i, each in enumerate(tensors)]
             for tensors in (outputs, sources)

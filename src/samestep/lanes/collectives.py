@@ -117,12 +117,12 @@ def _members(name: str, x: torch.Tensor, group: Group, needs_rows: bool = False)
 def _call(name: str, operation: Operation, members: list[int], x: torch.Tensor) -> torch.Tensor:
     if len(members) == 1 or current.running is None:
         return x.clone()
-    return perform(current.running, Call(name, operation, members, _site()), x)
+    return perform(current.running, Call(name, operation, members, call_site()), x)
 
 
-def _site() -> sites.Site | None:
+def call_site() -> sites.Site | None:
     """The user's innermost line in this lane. What lies above depends on the lane's thread."""
-    frame: FrameType | None = sys._getframe(3)
+    frame: FrameType | None = sys._getframe(2)
     while frame and (filename := frame.f_code.co_filename) != scheduler.__file__:
         if sites.is_users(filename):
             return filename, frame.f_lineno

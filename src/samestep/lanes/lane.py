@@ -1,6 +1,7 @@
 """A lane, as `fn` sees it and as its process keeps it."""
 
 import threading
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -40,13 +41,17 @@ class Running:
         self,
         lane: Lane,
         filled: int,
+        device: torch.device,
         training: bool,
         pass_name: str,
         wait: Callable[["Running"], None],
     ) -> None:
         self.lane = lane
         self.filled = filled  # how many lanes have samples; they are the first ones
-        self.training, self.pass_name = training, pass_name
+        self.device, self.training, self.pass_name = device, training, pass_name
+        # Whether it has called a collective of torch.distributed; its sends and receives by route.
+        self.uses_distributed = False
+        self.letters: dict[tuple[Any, ...], int] = defaultdict(int)
         # By carry, the value that this lane has set or read.
         self.carried: dict[Any, Any] = {}
         self._wait = wait

@@ -21,6 +21,8 @@ _SAME_CALLS = (
     "Every lane of a group must make the same calls in the same order. Under an autograd.grad in "
     "fn, or in a checkpoint without use_reentrant=False, every lane must also use the result."
 )
+# The calls that pass a tensor from one lane to another. A request's `detail` is then its address.
+SEND, RECEIVE = "send", "recv"
 # By rank, the processes' payloads and their tensors.
 Gathered = tuple[Sequence[Any], Sequence[Sequence[torch.Tensor]]]
 
@@ -37,6 +39,7 @@ class Rounds:
         self._comm = comm
         self._operation = operation
         self._filled = filled
+        self._mail: dict[tuple[Any, ...], torch.Tensor] = {}
 
     def serve(self, waiting: list[Running]) -> list[Running]:
         """One round. It returns the lanes that now have their result."""
@@ -78,7 +81,14 @@ class Rounds:
             ):
                 request = Request._make([*fields, tensor])
                 groups.setdefault(tuple(request.members), []).append(request)
-        complete = [each for members, each in groups.items() if len(each) == len(members)]
+        whole = [each for members, each in groups.items() if len(each) == len(members)]
+        complete = [each for each in whole if each[0].call != RECEIVE]
+        for first, *_ in complete:
+            if first.call == SEND:
+                self._mail[tuple(first.detail)] = first.tensor.clone()
+        for first, *_ in whole:
+            if first.call == RECEIVE and tuple(first.detail) in self._mail:
+                complete.append([first._replace(tensor=self._mail.pop(tuple(first.detail)))])
         for requests in groups.values():
             if fix := _disagreement(requests):
                 self._fail(fix, groups, waiting)

@@ -171,7 +171,10 @@ class ForwardBackward:
         seed, weight = self.precision.scale, 1.0
         if running.filled > 1:
             weight = count * running.filled / batch_size
-            if isinstance(count, float) and count == running.lane.size:
+            # torch.distributed may pass gradients between lanes, which must have their weight then.
+            if running.uses_distributed or (
+                isinstance(count, float) and count == running.lane.size
+            ):
                 seed, weight = seed * weight, 1.0
         if dtype is torch.half and self.precision.scales:
             fitting = scalars.where(seed > _LARGEST_HALF_SEED, _LARGEST_HALF_SEED, seed)

@@ -1,6 +1,7 @@
 """One call of `fn` on every lane of a batch: what step, backward and evaluate have in common."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +16,7 @@ from samestep.lanes.buffers import Buffers, Changes
 from samestep.lanes.lane import Lane, Running
 from samestep.lanes.rounds import Gathered, Rounds
 from samestep.lanes.scheduler import Scheduler, Threads
+from samestep.lanes.world import lanes_as_world
 from samestep.partition import share
 from samestep.stopwatch import COMPUTE, DATA, OTHER, WAITING, Stopwatch
 
@@ -78,7 +80,7 @@ class Runner:
         for index in self.assignment.filled(batch.size):
             rows = share(batch.size, count, index)
             lane = Lane(index, count, rows.start, len(rows))
-            lanes.append(Running(lane, filled, training, pass_of(batch), scheduler.wait))
+            lanes.append(Running(lane, filled, device, training, pass_of(batch), scheduler.wait))
         reports: list[Any] = [None] * len(lanes)
         changes: Changes | None = None
         changed: list[torch.Tensor] = []
@@ -105,7 +107,8 @@ class Runner:
                 changes, changed = buffers.changes()
 
         try:
-            scheduler.run(lanes, run_lane)
+            with nullcontext() if _needs_no_world(count, modules, device) else lanes_as_world():
+                scheduler.run(lanes, run_lane)
         except BaseException:
             buffers.restore()
             self.stopwatch.switch(OTHER)
@@ -130,7 +133,18 @@ class Runner:
         return payloads, sent
 
 
+def _needs_no_world(lanes: int, modules: list[nn.Module], device: torch.device) -> bool:
+    """On a CPU, torch's SyncBatchNorm runs only without a process group. One lane needs none."""
+    is_alone = lanes == 1 and device.type == "cpu"
+    return is_alone and any(isinstance(each, nn.SyncBatchNorm) for each in modules)
+
+
 def _explain(error: Exception, lane: int, batch_size: int) -> None:
+    if "SyncBatchNorm expected input tensor to be on" in str(error):
+        raise SamestepError(
+            "torch's SyncBatchNorm doesn't run on a CPU. Call "
+            "samestep.nn.convert_sync_batchnorm(model), whose layers run anywhere."
+        ) from error
     if "Expected more than 1 value per channel" in str(error):
         raise SamestepError(
             f"Batch norm sees one lane at a time, and lane {lane} has one sample of this batch's "

@@ -1,0 +1,165 @@
+"""Makes torch.distributed's world the lanes, on the threads that run one.
+
+torch keeps its default group and its tables of groups in one object, which gets a subclass that
+answers for the running lane. Any other thread, and the loop's own code, see what they saw.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import product
+from typing import Any
+
+import torch.distributed as dist
+
+from samestep import _torch
+from samestep.comm.group import is_ours
+from samestep.errors import SamestepError, numbered
+from samestep.lanes.lane import current
+from samestep.lanes.process_group import LaneGroup, View, building, group_of, view
+
+_REAL = _torch.world()
+_RealWorld: Any = type(_REAL)
+_real_new_group = _torch.new_group_function()
+
+
+def _as_lanes(group: Any) -> LaneGroup | None:
+    """What `group` stands for here; None if it keeps its own meaning."""
+    if isinstance(group, LaneGroup):
+        return group
+    if (seen := view()) is None or not isinstance(group, dist.ProcessGroup) or is_ours(group):
+        return None
+    # torch.distributed.nn's default argument is the default group at the time of its import.
+    if group is (default := _RealWorld.default_pg.fget(_REAL)):
+        return _named(None)
+    tables = _RealWorld.pg_group_ranks.fget(_REAL)
+    if len(tables[default]) != seen.lanes:
+        raise SamestepError(
+            f"fn uses a process group of {numbered('process', tables[group])}, which was made "
+            "outside it. Inside fn the ranks are lanes, so call new_group there, or under "
+            "`with run.lanes_as_ranks():`."
+        )
+    return _named(tuple(tables[group]))
+
+
+class _Table:
+    """One of torch's tables by group, with an entry for each group of lanes."""
+
+    def __init__(self, real: dict[Any, Any], entry: Callable[[LaneGroup], Any]) -> None:
+        self._real, self._entry = real, entry
+
+    def __getitem__(self, group: Any) -> Any:
+        return self._real[group] if (lanes := _as_lanes(group)) is None else self._entry(lanes)
+
+    def __contains__(self, group: Any) -> bool:
+        return group in self._real or _as_lanes(group) is not None
+
+    def get(self, group: Any, default: Any = None) -> Any:
+        return self[group] if group in self else default  # noqa: SIM401
+
+    def __delitem__(self, group: Any) -> None:
+        """To destroy a group of lanes is to do nothing."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._real, name)
+
+
+def _table(name: str, entry: Callable[[LaneGroup], Any]) -> property:
+    real = getattr(_RealWorld, name).fget
+    return property(lambda self: _Table(real(self), entry) if view() else real(self))
+
+
+class _World(_RealWorld):  # type: ignore[misc]
+    pg_group_ranks = _table("pg_group_ranks", lambda g: {r: i for i, r in enumerate(g.members())})
+    pg_map = _table("pg_map", lambda group: (group.name(), None))
+    pg_names = _table("pg_names", lambda group: group.group_name)
+    pg_backend_config = _table("pg_backend_config", LaneGroup.name)
+    pg_to_tag = _table("pg_to_tag", lambda group: f"ptd:{group.group_name}")
+
+    @_RealWorld.default_pg.getter  # type: ignore[untyped-decorator]
+    def default_pg(self) -> Any:
+        return _named(None) if current.running or building.view else super().default_pg
+
+
+def _new_group(ranks: Sequence[int] | None = None, *arguments: Any, **options: Any) -> Any:
+    if (seen := view()) is None:
+        return _real_new_group(ranks, *arguments, **options)
+    lanes = sorted(map(int, range(seen.lanes) if ranks is None else ranks))
+    if not lanes or len(set(lanes)) < len(lanes) or lanes[0] < 0 or lanes[-1] >= seen.lanes:
+        raise SamestepError(
+            f"new_group got the ranks {lanes}. Here ranks are lanes, so give any of 0 to "
+            f"{seen.lanes - 1}, each once, or raise `lanes`."
+        )
+    if ranks is not None and not options.get("sort_ranks", True) and lanes != list(ranks):
+        raise SamestepError("A group's lanes are always in order. Leave sort_ranks out.")
+    return _named(tuple(lanes))
+
+
+def _named(lanes: tuple[int, ...] | None) -> LaneGroup:
+    """torch's functional collectives find a group by its name."""
+    _torch.register_group(group := group_of(lanes))
+    return group
+
+
+@contextmanager
+def lanes_as_world() -> Iterator[None]:
+    """In this block, a thread that has a `view` sees the lanes."""
+    before = type(_REAL), _torch.new_group_function()
+    _REAL.__class__ = _World
+    _torch.set_new_group_function(_new_group)
+    try:
+        yield
+    finally:
+        _REAL.__class__ = before[0]
+        _torch.set_new_group_function(before[1])
+
+
+@contextmanager
+def lanes_as_ranks(seen: View) -> Iterator[None]:
+    before, building.view = building.view, seen
+    try:
+        with lanes_as_world():
+            yield
+    finally:
+        building.view = before
+
+
+class _Redirected:
+    """A method of a group, which is that of another group where `other` gives one."""
+
+    def __init__(self, name: str, original: Any, other: Callable[[Any], Any]) -> None:
+        self.name, self.original, self._other = name, original, other
+
+    def __get__(self, group: Any, kind: type) -> Any:
+        if group is None or (target := self._other(group)) is None or target is group:
+            return self.original.__get__(group, kind)
+        return getattr(target, self.name)
+
+
+def _as_real(group: LaneGroup) -> Any:
+    return dist.group.WORLD if group is group_of(None) and not view() else None
+
+
+_runs = 0
+
+
+@contextmanager
+def redirecting() -> Iterator[None]:
+    """For a run's life, a default group that was captured on one side of `fn` works on both.
+
+    A real group is a C++ object, so it is its class that has to pass the calls on.
+    """
+    global _runs
+    names = [n for n in vars(LaneGroup) if n in vars(dist.ProcessGroup) and n[:2] != "__"]
+    names.remove("group_name")
+    kinds: dict[type, Any] = {dist.ProcessGroup: _as_lanes, LaneGroup: _as_real}
+    if not _runs:
+        for kind, name in product(kinds, names):
+            setattr(kind, name, _Redirected(name, vars(kind)[name], kinds[kind]))
+    _runs += 1
+    try:
+        yield
+    finally:
+        _runs -= 1
+        if not _runs:
+            for kind, name in product(kinds, names):
+                setattr(kind, name, vars(kind)[name].original)
