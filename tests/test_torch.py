@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+import torch.testing._internal.two_tensor
 from processes import results
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -79,9 +80,16 @@ def test_fused_updates_obey_found_inf(skips):
 
 def test_tensors():
     tensor = torch.zeros(2).add_(1)
-    with _torch.preserve_version(tensor):
-        tensor.add_(1)
     assert _torch.version(tensor) == 1
+    _torch.set_version(tensor, 7)
+    assert _torch.version(tensor) == 7
+    copy = _torch.lazy_clone(tensor)
+    assert tensor.sum() == 2 and _torch.data_address(tensor) == _torch.data_address(copy)
+    tensor.data.mul_(2)
+    assert copy.sum() == 2 and _torch.data_address(tensor) != _torch.data_address(copy)
+    assert _torch.lazy_clone(torch.frombuffer(bytearray(4), dtype=torch.float)) is None
+    wrapper = torch.testing._internal.two_tensor.TwoTensor(tensor, tensor)
+    assert [_torch.is_plain(each) for each in (tensor, tensor.to_sparse(), wrapper)] == [1, 0, 0]
     one, other = torch.empty(2, device="meta"), torch.empty(2, device="meta")
     assert _torch.storage_id(one) == _torch.storage_id(one[1:]) != _torch.storage_id(other)
     sparse = torch.sparse_coo_tensor([[0, 0]], [1, 2], check_invariants=True)
@@ -98,6 +106,8 @@ def test_modules():
     assert list(map(id, _torch.trainable([model, norm, norm]))) == [id(norm.weight)]
     assert list(_torch.buffers_of(norm))[-2:] == ["num_batches_tracked", "cache"]
     assert _torch.unsaved_buffers_of(norm) == {"cache"}
+    assert "cache" in vars(norm)[_torch.BUFFERS] and "bias" in vars(norm)[_torch.PARAMETERS]
+    assert _torch.is_script_table(_torch.buffers_of(torch.jit.script(nn.BatchNorm1d(2))))
     assert getattr(model.state_dict(), _torch.STATE_DICT_METADATA)["0"] == {"version": 2}
 
 
@@ -191,3 +201,32 @@ def test_the_record_of_process_groups():
         return _torch.finished_work([torch.ones(())]).get_future().wait()
 
     assert results(1, look) == [[1]]
+
+
+def test_kernel_settings():
+    def changed():
+        before = _torch.kernel_settings()
+        from torch.backends import cuda, cudnn
+
+        cudnn.benchmark = cuda.matmul.allow_tf32 = True
+        return [name for name, now in _torch.kernel_settings().items() if now != before[name]]
+
+    benchmark, tf32, *_ = results(1, changed)[0]
+    assert benchmark == "cudnn.benchmark" and tf32.startswith("TF32")
+
+
+def test_a_hook_on_every_module():
+    seen, model = [], nn.Sequential(nn.Identity())
+    with _torch.hook_on_every_module(lambda module, _: seen.append(module)):
+        model(0)
+    model(0)
+    assert seen == [model, model[0]]
+
+
+def test_the_terms_of_a_loss():
+    x, y = torch.ones(3, 2, requires_grad=True), torch.tensor([0, 1, -100])
+    entropy = nn.functional.cross_entropy(x, y)
+    assert _torch.terms_of(entropy / 4 + 0.1 * x.mean()) == [_torch.Term(2, True), (6, False)]
+    assert _torch.terms_of(x.sum() / torch.tensor(5) - x.sum()) == [(5, False), (None, False)]
+    assert _torch.terms_of(nn.functional.mse_loss(x[:2], x[1:])) == [(4, False)]
+    assert _torch.terms_of(checkpoint(nn.functional.nll_loss, x, y, use_reentrant=False)) == []

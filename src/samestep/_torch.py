@@ -1,11 +1,16 @@
 """All of torch's private names that samestep uses. tests/test_torch.py has a test for each."""
 
+import math
+import re
 import sys
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
+from itertools import product
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -35,7 +40,30 @@ def foreach_copy_(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> N
 
 # Tensors.
 version: Callable[[torch.Tensor], int] = attrgetter("_version")
-preserve_version = torch.autograd._unsafe_preserve_version_counter
+# Unlike `data_ptr`, it leaves a tensor copy-on-write.
+data_address: Callable[[torch.Tensor], int] = torch._C._data_address  # type: ignore[attr-defined]
+_IN_TUPLES = torch.__version__ >= "2.7"
+
+
+def set_version(tensor: torch.Tensor, number: int) -> None:
+    arguments: Any = ((tensor,), (number,)) if _IN_TUPLES else (tensor, number)
+    torch._C._autograd._unsafe_set_version_counter(*arguments)
+
+
+def lazy_clone(tensor: torch.Tensor) -> torch.Tensor | None:
+    """A copy that is made when either is first written; None for memory that isn't torch's own."""
+    try:
+        return torch._lazy_clone(tensor)
+    except RuntimeError:
+        return None
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether its elements lie in its own memory, one beside the other or by strides."""
+    is_odd = tensor.is_quantized or tensor.is_nested or tensor.is_meta or tensor.is_neg()
+    is_wrapper = torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
+    is_wrapper = is_wrapper or not torch._C._has_storage(tensor)
+    return tensor.layout is torch.strided and not (is_odd or is_wrapper)
 
 
 def storage_id(tensor: torch.Tensor) -> int:
@@ -55,6 +83,24 @@ children_of: Callable[[nn.Module], dict[str, Any]] = attrgetter("_modules")
 parameters_of: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")
 buffers_of: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")
 unsaved_buffers_of: Callable[[nn.Module], set[str]] = attrgetter("_non_persistent_buffers_set")
+# The attributes that hold those tables.
+BUFFERS, PARAMETERS = "_buffers", "_parameters"
+
+
+def is_script_table(value: object) -> bool:
+    """A TorchScript module's parameters or buffers, which stay in C++."""
+    return type(value) is torch.jit._script.OrderedDictWrapper
+
+
+@contextmanager
+def hook_on_every_module(hook: Callable[[nn.Module, Any], None]) -> Iterator[None]:
+    """Before its forward. Under a new key each time, a compiled model would be compiled again."""
+    table = nn.modules.module._global_forward_pre_hooks
+    table[-1] = hook
+    try:
+        yield
+    finally:
+        table.pop(-1, None)
 
 
 def trainable(modules: Iterable[nn.Module]) -> list[torch.Tensor]:
@@ -105,6 +151,51 @@ def search_graph(roots: Tensors) -> tuple[list[torch.Tensor], bool]:
             elif hasattr(node, "variable"):
                 leaves.append(node.variable)
     return leaves, may_reenter
+
+
+class Term(NamedTuple):
+    """A reduction in a loss. It divides by `count`, which is None for a bare sum."""
+
+    count: Any
+    counts_targets: bool = False
+
+
+_LINEAR = re.compile("(Add|Sub|Mul|Div|Neg|ToCopy|Clone|View|Squeeze|Unsqueeze|Alias)Backward")
+_MEAN, _SUM = 1, 2
+
+
+def terms_of(loss: torch.Tensor | None) -> list[Term]:
+    """The means and sums that a loss adds up, as far as the last few nodes of its graph show."""
+
+    def saved(node: Any, name: str) -> Any:
+        # Under activation checkpointing, to read it would run the block again.
+        is_packed = getattr(getattr(node, f"_raw_saved_{name}", None), "unpack_hook", None)
+        return None if is_packed else getattr(node, f"_saved_{name}", None)
+
+    def visit(node: Any, depth: int, divisor: Any, is_scaled: bool) -> list[Term]:
+        if node is None or depth > 8 or not node.next_functions:
+            return []
+        name, inputs = node.name(), [each for each, _ in node.next_functions]
+        if _LINEAR.match(name):
+            if name.startswith("Div"):
+                divisor, inputs = saved(node, "other"), inputs[:1]
+            is_scaled |= name.startswith(("Mul", "Div"))
+            return [t for each in inputs for t in visit(each, depth + 1, divisor, is_scaled)]
+        kinds = {"MeanBackward0": _MEAN, "SumBackward0": _SUM}
+        kind = kinds.get(name) or getattr(node, "_saved_reduction", None)
+        if kind not in (_MEAN, _SUM) or inputs[0] is None:
+            return []
+        if kind == _MEAN and name.startswith("NllLoss"):
+            return [] if (count := saved(node, "total_weight")) is None else [Term(count, True)]
+        elements = math.prod(inputs[0]._input_metadata[node.next_functions[0][1]].shape)
+        if kind == _MEAN:
+            inner = visit(inputs[0], depth + 1, divisor, is_scaled) if elements == 1 else []
+            return inner or [Term(elements)]
+        if isinstance(divisor, torch.Tensor):
+            return [Term(divisor.detach())] if divisor.numel() == 1 else []
+        return [] if is_scaled or elements == 1 else [Term(None)]
+
+    return visit(getattr(loss, "grad_fn", None), 0, None, False)
 
 
 def set_engine_modes(optimizes_scripts: bool, uses_threads: bool) -> tuple[bool, bool]:
@@ -169,6 +260,33 @@ def uncompiled(value: Any) -> Any:
 def plugged_in_device_type() -> str:
     """The name under which a package has added a device to torch."""
     return torch._C._get_privateuse1_backend_name()
+
+
+_SETTINGS = {
+    "cudnn.enabled": "_get_cudnn_enabled",
+    "cudnn.benchmark": "_get_cudnn_benchmark",
+    "cudnn.deterministic": "_get_cudnn_deterministic",
+    "mkldnn.enabled": "_get_mkldnn_enabled",
+    "use_deterministic_algorithms": "_get_deterministic_algorithms",
+    "allow_fp16_reduced_precision_reduction": "_get_cublas_allow_fp16_reduced_precision_reduction",
+    "allow_bf16_reduced_precision_reduction": "_get_cublas_allow_bf16_reduced_precision_reduction",
+    "enable_flash_sdp": "_get_flash_sdp_enabled",
+    "enable_mem_efficient_sdp": "_get_mem_efficient_sdp_enabled",
+    "enable_cudnn_sdp": "_get_cudnn_sdp_enabled",
+    "enable_math_sdp": "_get_math_sdp_enabled",
+}
+_GETTERS = {name: getattr(torch._C, getter) for name, getter in _SETTINGS.items()}
+if _precision := getattr(torch._C, "_get_fp32_precision_getter", None):
+    for _pair in product(("cuda", "mkldnn"), ("matmul", "conv", "rnn")):
+        _GETTERS["TF32 for {} {}".format(*_pair)] = partial(_precision, *_pair)
+else:
+    _GETTERS["TF32 for matmul"] = torch.get_float32_matmul_precision
+    _GETTERS["TF32 for cudnn"] = torch._C._get_cudnn_allow_tf32
+
+
+def kernel_settings() -> dict[str, Any]:
+    """The process's switches that choose kernels. Their public getters are slow, and some raise."""
+    return {name: getter() for name, getter in _GETTERS.items()}
 
 
 def abort_process_group(group: Any) -> None:

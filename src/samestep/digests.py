@@ -1,11 +1,19 @@
 """A fingerprint of a model's exact bits."""
 
 import hashlib
+import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
+
+from samestep import _torch
+from samestep.nests import map_leaves
+
+_SMALL_BYTES = 1 << 14
+_NUMBERS = frozenset({int, float, bool})
 
 
 def digest(model: nn.Module | Mapping[str, Any]) -> str:
@@ -26,7 +34,8 @@ def flat_bytes(tensor: torch.Tensor) -> torch.Tensor:
 
 def bytes_of(tensor: torch.Tensor) -> memoryview:
     """A tensor's elements in row-major order."""
-    return flat_bytes(tensor.cpu()).numpy().data
+    # A copy, since `numpy` marks a tensor's memory for good as that of an array.
+    return flat_bytes(tensor.to("cpu", copy=True)).numpy().data
 
 
 def word_sums(tensors: Sequence[torch.Tensor], device: torch.device) -> torch.Tensor:
@@ -39,3 +48,50 @@ def word_sums(tensors: Sequence[torch.Tensor], device: torch.device) -> torch.Te
         total = data[:whole].view(torch.int64).sum()
         sums.append((total + data[whole:].sum() if whole < len(data) else total).to(device))
     return torch.stack(sums) if sums else torch.zeros(0, dtype=torch.int64, device=device)
+
+
+def checksum(nest: Any) -> int:
+    """Of the numbers and text in a nest. Other objects, and tensors on a GPU, count for nothing."""
+    total = 0
+
+    def add(leaf: Any) -> None:
+        nonlocal total
+        if (
+            isinstance(leaf, np.ndarray)
+            and leaf.dtype.kind in "biuf"
+            and leaf.nbytes > _SMALL_BYTES
+        ):
+            leaf = torch.from_numpy(leaf.flatten().view(np.uint8))
+        if isinstance(leaf, torch.Tensor):
+            is_readable = leaf.is_cpu and _torch.is_plain(leaf)
+            leaf = _condensed(flat_bytes(leaf)).numpy().data if is_readable else b""
+        elif isinstance(leaf, np.ndarray | np.generic):
+            leaf = b"" if leaf.dtype.hasobject else leaf.tobytes()
+        elif not isinstance(leaf, bytes):
+            leaf = ascii(leaf).encode()
+        total = zlib.crc32(leaf, total)
+
+    map_leaves(add, nest, _is_data)
+    return total
+
+
+def _is_data(value: Any) -> bool:
+    if type(value) is list and value and type(value[0]) in _NUMBERS:
+        return _NUMBERS.issuperset(map(type, value))
+    return isinstance(value, torch.Tensor | np.ndarray | np.generic | bytes | str | int | float)
+
+
+def _condensed(data: torch.Tensor) -> torch.Tensor:
+    """A new tensor. Summing blocks of words is far quicker than a CRC, and keeps their order."""
+    if len(data) <= _SMALL_BYTES:
+        return data.clone()
+    data, whole = data.clone() if data.storage_offset() % 8 else data, len(data) // 512 * 512
+    sums = data[:whole].view(torch.int64).view(-1, 64).sum(1)
+    return torch.cat([sums.view(torch.uint8), data[whole:]])
+
+
+def row_sums(tensor: torch.Tensor) -> torch.Tensor:
+    """The wrapping sum of each row's words, taken where it is."""
+    rows = flat_bytes(tensor).view(len(tensor), -1)
+    is_aligned = rows.numel() and not (rows.shape[1] % 8 or rows.storage_offset() % 8)
+    return (rows.view(torch.int64) if is_aligned else rows).sum(1)

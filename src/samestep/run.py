@@ -81,13 +81,22 @@ class Run:
             given["transport"] = os.environ.get("SAMESTEP_TRANSPORT") or transport
         options = Options(folder, **given)
         self._session = session = Session(options)
-        self.rank, self.world_size = session.comm.rank, session.comm.size
+        self.world_size, self._is_main = session.comm.size, session.comm.rank == 0
         self.dir = folder
-        self.is_main = self.rank == 0
         self.device, self.devices = session.comm.device, session.devices
         self.lanes, self.threads = session.settings.lanes, session.settings.threads
         self.transport = session.comm.transport
         self._ending = Ending(session.close)
+
+    @property
+    def rank(self) -> int:
+        """This process's number. Nothing that is trained may depend on it."""
+        self._session.draws.note_branch()
+        return self._session.comm.rank
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
 
     @property
     def steps(self) -> int:
@@ -106,7 +115,10 @@ class Run:
         return self._session
 
     def loader(self, dataset: Any, batch_size: int | None = None, **options: Any) -> Loader:
-        """Global batches of `batch_size`. It takes DataLoader's arguments, such as `shuffle`."""
+        """Global batches of `batch_size`. It takes DataLoader's arguments, such as `shuffle`.
+
+        `transform` gets each whole collated batch before it is cut into lanes, as mixup needs.
+        """
         return self._open("loader").loader(dataset, batch_size, options)
 
     def stream(self, tokens: Any, rows: int, block: int) -> Loader:
@@ -123,8 +135,10 @@ class Run:
 
     def split(self, batch: Any) -> Batch:
         """Cuts into lanes a batch that every process holds: any nest of tensors, by rows."""
-        self._open("split").train_state.request_split()
-        return split(batch, self._session.assignment)
+        train_state = self._open("split").train_state
+        if not (origins := train_state.origins()):
+            train_state.request_split()
+        return split(batch, self._session.assignment, origins)
 
     def lanes_as_ranks(self) -> AbstractContextManager[None]:
         """In this block torch.distributed's world is the lanes, as it is inside `fn`.
@@ -169,7 +183,7 @@ class Run:
 
     def log(self, values: Mapping[str, Any], *, show: bool = True) -> None:
         """Adds a row to metrics.jsonl and, with `show`, prints it, on the main process alone."""
-        if self.is_main:
+        if self._is_main:
             row = self._session.output.log(values)
             if show:
                 self.print(rows.line(row))
@@ -179,7 +193,7 @@ class Run:
 
         The main process of a run with a folder gets the path of the PNG file.
         """
-        if not self.is_main:
+        if not self._is_main:
             return None
         return self._session.output.log_file(name, "image", pictures.png(image), ".png")
 
@@ -187,7 +201,7 @@ class Run:
         self, name: str, labels: Any, predictions: Any, classes: Sequence[object]
     ) -> None:
         """Logs a confusion matrix, from each sample's true and predicted index into `classes`."""
-        if self.is_main:
+        if self._is_main:
             counts = pictures.confusion(labels, predictions, classes)
             self._session.output.log_file(name, "confusion", counts, ".json")
 
@@ -197,7 +211,7 @@ class Run:
 
     def print(self, *values: object, **options: Any) -> None:
         """`print`, on the main process alone."""
-        if self.is_main:
+        if self._is_main:
             builtins.print(*values, **{"flush": True, **options})
 
     def save(self) -> None:
@@ -212,11 +226,12 @@ class Run:
         """The main process runs the block, and then the others do: for a download or a cache."""
         comm = self._open("main_first").comm
         comm.all_gather("main_first")
-        if not self.is_main:
+        if not self._is_main:
             comm.all_gather("the end of main_first")
         yield
-        if self.is_main:
+        if self._is_main:
             comm.all_gather("the end of main_first")
+        self._session.draws.follow_main()
 
     def gather(self, value: Any) -> list[Any]:
         """Every process's `value`, in order of rank. It takes what a checkpoint can store."""

@@ -1,15 +1,19 @@
 """Randomness as a function of position, so that no generator's state has to be saved."""
 
+import ctypes
 import hashlib
 import random
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
 
 _MASK = (1 << 64) - 1
 CPU = torch.device("cpu")
+GENERATORS = "torch's", "NumPy's", "Python's", "the GPU's"
 
 
 def derive(key: int, *numbers: int) -> int:
@@ -65,17 +69,28 @@ class RandomState:
         np.random.set_state(self._numpy)
         random.setstate(self._python)
 
-    def is_like(self, other: "RandomState") -> bool:
-        pairs = (self._torch, other._torch), (self._on_device, other._on_device)
-        same_words = repr((self._numpy, self._python)) == repr((other._numpy, other._python))
-        return same_words and all(torch.equal(*pair) for pair in pairs)
+    def state_dict(self) -> list[Any]:
+        return [self._torch, self._on_device, self._numpy, self._python]
+
+    def load_state_dict(self, state: list[Any]) -> None:
+        self._torch, self._on_device, self._numpy, self._python = state
 
 
-def has_drawn(key: int, device: torch.device) -> bool:
-    """Whether any generator has moved since it was seeded with `key`. It seeds them anew."""
-    now = RandomState(device)
-    seed_all(key, device)
-    return not now.is_like(RandomState(device))
+def checksums(device: torch.device) -> list[int]:
+    """One for each generator in `GENERATORS` that this device has."""
+    source = np.random.get_bit_generator()  # type: ignore[attr-defined]
+    if isinstance(source, np.random.MT19937):  # `get_state` is fifty times as slow
+        words = ctypes.string_at(source.ctypes.state_address, 625 * 4)
+    else:
+        words = repr(source.state).encode()
+    found = [
+        zlib.crc32(torch.default_generator.get_state().numpy().data),
+        zlib.crc32(words),
+        hash(random.getstate()[1]),
+    ]
+    if device.type != "cpu":
+        found.append(zlib.crc32(torch.get_device_module(device).get_rng_state(device).numpy()))
+    return found
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset
 
-from samestep import config, seeds, statuses
+from samestep import config, statuses
 from samestep.checkpoint import restoring
 from samestep.checkpoint.best import Best
 from samestep.checkpoint.directory import RunDirectory, require_shared
@@ -36,11 +36,13 @@ from samestep.logs.monitor import Layout
 from samestep.logs.output import Output, Recording
 from samestep.logs.progress import Progress
 from samestep.logs.rows import LossWindow
+from samestep.loop.draws import Draws
 from samestep.loop.loader import Loader, StreamedLoader
 from samestep.loop.loops import Observer
 from samestep.loop.state import TrainState
 from samestep.partition import share
 from samestep.step import evaluation
+from samestep.step.agreement import Agreement
 from samestep.step.backlog import Backlog
 from samestep.step.carry import Carry
 from samestep.step.forward_backward import ForwardBackward
@@ -110,12 +112,13 @@ class Session:
         torch.set_num_threads(settings.threads)
         if comm.links and comm.links.shared:
             comm.links.shared.allow_spinning(settings.threads)
-        seeds.seed_all(seeds.named(settings.seed, "start"), device)
+        self.draws = Draws(settings.seed, comm)
         hosted = share(settings.lanes, comm.size, comm.rank)
         self.assignment = LaneAssignment(settings.lanes, hosted, device)
         self.signals, self.tracked = Signals(), Tracked(comm)
         self._state: dict[str, Any] = {}
-        self._runner = Runner(comm, self.assignment, Stopwatch(), self.signals)
+        agreement = Agreement(self.tracked, self.draws, self.options.deterministic)
+        self._runner = Runner(self.tracked, self.assignment, Stopwatch(), self.signals, agreement)
         stack.callback(self._runner.threads.close)
         self._precision = Precision(self.options.precision, device)
         self._passes = ForwardBackward(self._runner, self.tracked, self._precision)
@@ -133,7 +136,7 @@ class Session:
             policy = Policy(options, self._best, LossWindow(), conditions)
             saved = self.tracked, self._state
             self.checkpoints = manager = CheckpointManager(
-                directory, policy, *saved, self.signals, stopwatch, self._backlog.settle
+                directory, policy, *saved, self.signals, self.draws, stopwatch, self._backlog.settle
             )
             stack.callback(manager.close)
             self.train_state = manager.train_state
@@ -141,7 +144,7 @@ class Session:
                 layout = Layout(comm.size, settings.lanes, comm.transport, comm.device)
                 recording = Recording(directory.path, manager.log, policy.window, layout, progress)
         else:
-            self.train_state = TrainState(settings.seed, comm.device, stopwatch, Observer())
+            self.train_state = TrainState(settings.seed, self.draws, stopwatch, Observer())
         self.output = Output(self.train_state, options.log_every, recording)
         stack.push(lambda kind, error, trace: self.output.close(self._stopped, error))
         self._count_steps()
@@ -172,6 +175,8 @@ class Session:
         self.tracked.add(objects, self.train_state.context)
         if self.checkpoints:
             self.checkpoints.on_track(list(objects))
+        self._runner.modules.look(self.tracked.modules())  # the loop's edits count from here
+        self._runner.modules.tensors.note_versions()
 
     def loader(self, dataset: Any, batch_size: int | None, options: dict[str, Any]) -> Loader:
         parts = dataset, self.train_state, self.assignment

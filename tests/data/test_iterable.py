@@ -94,7 +94,7 @@ def test_a_source_that_differs_between_the_processes_is_refused():
         def __iter__(self):
             return ((*POINTS[i], i) for i in range(int(os.environ["RANK"]), 20, 2))
 
-    assert "must yield the same on every process" in failure(2, train, None, Sharded())
+    assert "What the IterableDataset yields, in batch 0" in failure(2, train, None, Sharded())
 
 
 def test_length_drop_last_and_refused_arguments():

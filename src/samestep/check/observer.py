@@ -26,8 +26,8 @@ from samestep.lanes.lane import current
 from samestep.nests import map_leaves
 from samestep.parallel.flat import as_real
 from samestep.run import Run
-from samestep.step import forward_backward
 from samestep.step.forward_backward import unit_of
+from samestep.step.losses import read_loss
 from samestep.step.result import Result
 
 Fn = Callable[[Any], Any]
@@ -81,7 +81,7 @@ class ObservedRun(Run):
             rows.pop(index, None)
             self._write(kind="part", call=call, lane=index, digest=_digest(part))
             returned = fn(part)
-            value, count, _ = forward_backward.read_loss(returned, size)
+            value, count, *_ = read_loss(returned, size)
             shown = repr(0.0 if value is None else value.item())
             rows[index] = _LaneRow(index, shown, float(count), running.site is not None)
             return returned
@@ -92,7 +92,11 @@ class ObservedRun(Run):
                 row.gradients[name] = row.gradients.get(name, "") + digest({"": gradient})
                 if keeps_gradient and row.count:
                     wide = as_real(gradient.to_dense().cpu()).double().contiguous()
-                    wide = wide * float(running.weight) * unit_of(batch.size, self.lanes, row.count)
+                    wide = (
+                        wide
+                        * float(running.weight)
+                        * unit_of(batch.size, self.lanes, row.count, False)
+                    )
                     self._first_gradient[name] = self._first_gradient.get(name, 0) + wide
 
         trained = {id(each) for group in groups for each in group["params"]}

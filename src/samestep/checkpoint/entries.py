@@ -31,6 +31,8 @@ def capture(value: Any, tracked: Tracked) -> dict[str, Any]:
                 if _torch.buffers_of(module).get(name) is not None
             },
         }
+        if written := tracked.written.saved(value):
+            entry["module"]["written"] = written
     elif isinstance(value, Optimizer):
         entry["optimizer"] = {"type": type(value).__name__, "groups": _groups(value, tracked)}
     return entry
@@ -49,6 +51,8 @@ def lacks_groups(value: Any, entry: dict[str, Any]) -> bool:
 
 def load(name: str, value: Any, entry: dict[str, Any], tracked: Tracked) -> None:
     if isinstance(value, nn.Module) and "module" in entry:
+        # First, since `fn` may have registered a buffer or changed its shape.
+        tracked.written.load(value, entry["module"].get("written", []))
         _load_module(name, value, entry["state"], entry["module"])
     elif isinstance(value, Optimizer) and "optimizer" in entry:
         _match_optimizer(name, value, entry["optimizer"], tracked)

@@ -21,6 +21,7 @@ from samestep.codec import Encoder
 from samestep.config import Options
 from samestep.errors import notice
 from samestep.logs.rows import LossWindow, MetricsLogger
+from samestep.loop.draws import Draws
 from samestep.loop.loops import Observer, Point
 from samestep.loop.state import TrainState
 from samestep.stopwatch import SAVING, Stopwatch
@@ -45,13 +46,14 @@ class CheckpointManager(Observer):
         tracked: Tracked,
         state: dict[str, Any],
         signals: Signals,
+        draws: Draws,
         stopwatch: Stopwatch,
         settle: Callable[[], None],
     ) -> None:
         self._path, self._origin, self._named = directory.path, directory.origin, directory.named
         self._policy, self._tracked, self._comm = policy, tracked, tracked.comm
         self._state, self._signals, self._settle = state, signals, settle
-        self.train_state = TrainState(policy.conditions["seed"], self._comm.device, stopwatch, self)
+        self.train_state = TrainState(policy.conditions["seed"], draws, stopwatch, self)
         self._is_main = self._comm.rank == 0
         self._image = Image() if self._is_main else None
         self._writer = Writer(directory.path)

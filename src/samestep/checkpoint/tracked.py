@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from samestep import _torch
 from samestep.codec import Encoder
@@ -13,6 +14,7 @@ from samestep.comm import values
 from samestep.comm.communicator import Communicator
 from samestep.digests import digest, word_sums
 from samestep.errors import SamestepError
+from samestep.lanes.modules.edits import Written
 from samestep.loop.loader import Loader
 
 
@@ -23,6 +25,7 @@ class Tracked:
         self.marks: dict[str, list[Any]] = {}
         self.objects: dict[str, Any] = {}
         self._models: list[nn.Module] = []
+        self.written = Written()
 
     def add(self, objects: dict[str, Any], context: str) -> None:
         """Every process calls this. Models end up with process 0's weights and buffers."""
@@ -93,7 +96,8 @@ class Tracked:
             table = "".join(f"\n  process {r}: {each}" for r, each in enumerate(all_settings))
             raise SamestepError(
                 f"The processes differ in the loader {name!r}:{table}\nMake the same loaders, in "
-                "the same order, from the whole dataset on every process."
+                "the same order, from the whole dataset on every process. Call random_split below "
+                "samestep.Run, which seeds it."
             )
         state = values.broadcast(self.comm, state, operation)
         if self.comm.rank:
@@ -134,6 +138,18 @@ class Tracked:
                     seen.add(id(child))
                     found.append(child)
         return found
+
+    def name_of(self, module: nn.Module) -> str:
+        return next(
+            str(key)
+            for name, model in self.objects.items()
+            if isinstance(model, nn.Module)
+            for key, each in model.named_modules(prefix=name)
+            if each is module
+        )
+
+    def optimizers(self) -> dict[str, Optimizer]:
+        return {name: each for name, each in self.objects.items() if isinstance(each, Optimizer)}
 
     def names(self) -> dict[int, str]:
         """The name of each parameter, by its id."""

@@ -1,13 +1,14 @@
 """Global batches, of which this process holds its own lanes' parts, and their sources."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
 
 from samestep import seeds
+from samestep.digests import checksum, row_sums
 from samestep.errors import SamestepError
 from samestep.nests import map_leaves
 from samestep.partition import share
@@ -19,6 +20,11 @@ class LaneAssignment(NamedTuple):
     lanes: int
     hosted: range
     device: torch.device
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether there are other processes."""
+        return len(self.hosted) < self.lanes
 
     def filled(self, size: int) -> range:
         """The hosted lanes that get samples from a batch of `size`."""
@@ -35,6 +41,24 @@ class LaneAssignment(NamedTuple):
         return pinned.to(self.device, non_blocking=True)
 
 
+class Parts(NamedTuple):
+    """The parts of the hosted lanes that aren't empty."""
+
+    parts: list[Any]
+    # Checksums of what every process must have read alike, by what the message calls it.
+    content: dict[str, int]
+
+
+class Made(NamedTuple):
+    """A batch as its source gives it."""
+
+    size: int
+    read_parts: Callable[[], Parts]
+    read_whole: Callable[[], Any]
+    # The dataset's indices, if there are such.
+    samples: Any = None
+
+
 class Batch:
     """What loaders and `run.split` yield. Give it to `run.step` or `run.backward`.
 
@@ -43,31 +67,28 @@ class Batch:
 
     def __init__(
         self,
-        size: int,
+        made: Made,
         index: int,
         pass_name: str,
         assignment: LaneAssignment,
-        read_parts: Callable[[], list[Any]],
-        read_whole: Callable[[], Any],
         on_trained: Callable[[], None] | None = None,
-        samples: Any = None,
+        on_whole: Callable[[], None] | None = None,
     ) -> None:
-        self.size = size
+        self.size = made.size
         self.index = index
-        self._pass_name = pass_name
-        self._remark = ""
-        self._assignment = assignment
-        self._read_parts = read_parts
-        self._read_whole = read_whole
-        self._on_trained = on_trained
-        self._samples = samples
+        self._made, self._pass_name, self._assignment = made, pass_name, assignment
+        self._on_trained, self._on_whole = on_trained, on_whole
         self._parts: list[Any] | None = None
+        self._content: dict[str, int] = {}
+        self._sums: torch.Tensor | None = None
         self._counted_in = -1
 
     def whole(self) -> Any:
         """All the samples, collated as one batch. One process may call this alone."""
+        if self._on_whole:
+            self._on_whole()
         with seeds.preserved():
-            return self._assignment.place(self._read_whole())
+            return self._assignment.place(self._made.read_whole())
 
     def __repr__(self) -> str:
         return f"Batch(size={self.size}, index={self.index})"
@@ -80,17 +101,50 @@ class Batch:
             "        inputs, targets = batch\n"
             "        ...\n"
             "    run.step(loss, batch, optimizer)\n"
-            "To look at the samples, use batch.whole()."
+            f"{_WHOLE}"
         )
 
     __iter__ = __getitem__ = _refuse
+
+    @classmethod
+    def __torch_function__(cls, *_: object, **__: object) -> NoReturn:
+        raise SamestepError(
+            f"A Batch isn't a tensor. Give it to run.step or run.evaluate. {_WHOLE}"
+        )
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_") or not hasattr(torch.Tensor, name):
+            raise AttributeError(f"'Batch' object has no attribute {name!r}")
+        raise _NoTensor(f"A Batch isn't a tensor, and has no {name!r}. {_WHOLE}")
+
+
+class _NoTensor(SamestepError, AttributeError):
+    pass
+
+
+_WHOLE = (
+    "For the samples themselves use batch.whole(), as in "
+    "update_bn((batch.whole() for batch in loader), model)."
+)
 
 
 def parts_of(batch: Batch) -> list[Any]:
     """The parts of the hosted lanes that aren't empty. The first call may reseed the generators."""
     if batch._parts is None:
-        batch._parts = [batch._assignment.place(part) for part in batch._read_parts()]
+        parts, batch._content = batch._made.read_parts()
+        batch._parts = [batch._assignment.place(part) for part in parts]
     return batch._parts
+
+
+def content_of(batch: Batch) -> dict[str, int]:
+    """After `parts_of`. The processes compare this."""
+    where = f", in {describe(batch)}," * bool(batch._pass_name)
+    return {what + where: value for what, value in batch._content.items()}
+
+
+def sums_on_device(batch: Batch) -> torch.Tensor | None:
+    """Checksums of what a split batch holds on a GPU, where the processes compare them."""
+    return batch._sums
 
 
 def pass_of(batch: Batch) -> str:
@@ -98,20 +152,17 @@ def pass_of(batch: Batch) -> str:
     return batch._pass_name
 
 
-def remark_on(batch: Batch, remark: str) -> None:
-    batch._remark = f" {remark}"
-
-
 def describe(batch: Batch) -> str:
     """The processes compare this text in each call."""
     if not batch._pass_name:
         return f"a split batch ({batch.size} samples)"
-    return f"batch {batch.index}{batch._remark} of {batch._pass_name} ({batch.size} samples)"
+    return f"batch {batch.index} of {batch._pass_name} ({batch.size} samples)"
 
 
 def samples_of(batch: Batch, rows: range) -> list[int]:
     """The dataset's indices of `rows`, or the rows themselves where there is no dataset."""
-    return list(rows) if batch._samples is None else batch._samples[rows].tolist()
+    samples = batch._made.samples
+    return list(rows) if samples is None else samples[rows].tolist()
 
 
 def mark_trained(batch: Batch, iteration: int) -> bool:
@@ -135,30 +186,59 @@ def _has_rows(value: object) -> bool:
     return isinstance(value, tuple) and bool(value) and all(isinstance(i, str) for i in value)
 
 
-def split(whole: Any, assignment: LaneAssignment) -> Batch:
+def rows_in(whole: Any, maker: str) -> int:
     sizes: list[int] = []
     map_leaves(lambda leaf: sizes.append(len(leaf)), whole, _has_rows)
     if len(set(sizes)) != 1 or not sizes[0]:
         found = f"their first dimensions are {sizes}" if sizes else "it found none"
         raise SamestepError(
-            f"run.split needs tensors with one row for each sample, and at least one row; {found}. "
+            f"{maker} tensors with one row for each sample, and at least one row; {found}. "
             "Keep values that aren't per sample out of the batch."
         )
+    return sizes[0]
 
-    def part(lane: int) -> Any:
-        rows = share(sizes[0], assignment.lanes, lane)
 
-        def cut(leaf: Any) -> Any:
-            # A copy, or an in-place edit in `fn` would reach only this process's batch.
-            piece = leaf[rows.start : rows.stop]
-            if isinstance(piece, torch.Tensor):
-                return piece.clone()
-            return piece.copy() if isinstance(piece, np.ndarray) else piece
+def cut(whole: Any, rows: range) -> Any:
+    def copied(leaf: Any) -> Any:
+        # Or an in-place edit in `fn` would reach only this process's batch.
+        piece = leaf[rows.start : rows.stop]
+        if isinstance(piece, torch.Tensor):
+            return piece.clone()
+        return piece.copy() if isinstance(piece, np.ndarray) else piece
 
-        return map_leaves(cut, whole, _has_rows)
+    return map_leaves(copied, whole, _has_rows)
 
-    parts = [part(lane) for lane in assignment.filled(sizes[0])]
-    return Batch(sizes[0], 0, "", assignment, lambda: parts, lambda: whole)
+
+def cut_transformed(whole: Any, size: int, lanes: int, hosted: Iterable[int]) -> list[Any]:
+    """The parts of what a loader's `transform` has returned."""
+    if (rows := rows_in(whole, "A loader's transform must return")) != size:
+        raise SamestepError(
+            f"The loader's transform made {rows} rows of {size} samples. Keep one row for each, "
+            "or use run.split(transform(batch.whole()))."
+        )
+    return [cut(whole, share(size, lanes, lane)) for lane in hosted]
+
+
+def split(whole: Any, assignment: LaneAssignment, on_trained: Callable[[], None] | None) -> Batch:
+    size = rows_in(whole, "run.split needs")
+    parts = [cut(whole, share(size, assignment.lanes, lane)) for lane in assignment.filled(size)]
+    read = Parts(parts, {})
+    batch = Batch(Made(size, lambda: read, lambda: whole), 0, "", assignment, on_trained)
+    if assignment.is_shared:
+        read.content["The content of the batch given to run.split"] = checksum(whole)
+        leaves: list[torch.Tensor] = []
+        map_leaves(leaves.append, whole)
+        there = [each for each in leaves if not each.is_cpu and each.dim() and not each.is_sparse]
+        if there:
+            batch._sums = torch.cat([row_sums(each).to(assignment.device) for each in there])
+    return batch
+
+
+class Keys(NamedTuple):
+    """The seeds of a pass. In an evaluation the order is the loader's, and the draws are new."""
+
+    order: int
+    draws: int
 
 
 class Source(ABC):
@@ -170,7 +250,5 @@ class Source(ABC):
     length: int | None
 
     @abstractmethod
-    def batches(
-        self, key: int, number: int, start: int
-    ) -> Generator[tuple[int, Callable[[], list[Any]], Callable[[], Any], Any], None, None]:
-        """For each batch: its size, what reads its parts and its whole, and its sample indices."""
+    def batches(self, keys: Keys, number: int, start: int) -> Generator[Made, None, None]:
+        """Those of pass `number`, from batch `start` on."""

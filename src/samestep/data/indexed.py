@@ -1,6 +1,7 @@
 """The source for a dataset that is read by index."""
 
 import itertools
+import zlib
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sized
 from functools import partial
 from typing import Any
@@ -10,10 +11,11 @@ from torch.utils.data import BatchSampler, DistributedSampler
 
 from samestep import seeds
 from samestep.data import order
-from samestep.data.batch import LaneAssignment, Source
-from samestep.data.reader import Job, Reader, from_start, unwrap
+from samestep.data.batch import Keys, LaneAssignment, Made, Parts, Source
+from samestep.data.reader import Job, Read, Reader, from_start, unwrap
 from samestep.data.workers import Workers
-from samestep.errors import SamestepError, require_count
+from samestep.digests import checksum
+from samestep.errors import SamestepError, notice_once, require_count
 
 _WORKER_OPTIONS = {
     "num_workers",
@@ -26,6 +28,9 @@ _WORKER_OPTIONS = {
 }
 # DataLoader's arguments that have no work here: the run's seed fixes the order.
 _IGNORED_OPTIONS = {"generator", "in_order", "pin_memory_device"}
+_PROBE_EVERY = 64
+# The setting that holds a checksum of a Subset's indices.
+SUBSET = "subset"
 
 
 class Indexed(Source):
@@ -40,6 +45,7 @@ class Indexed(Source):
         sampler: Iterable[int] | None = None,
         batch_sampler: Iterable[Any] | None = None,
         collate_fn: Callable[[Any], Any] | None = None,
+        transform: Callable[[Any], Any] | None = None,
         **options: Any,
     ) -> None:
         _check_arguments(dataset, batch_size, shuffle, sampler, batch_sampler, options)
@@ -54,7 +60,8 @@ class Indexed(Source):
         self._may_repeat = batch_sampler is not None or (
             self._subset is not None and not np.diff(np.sort(self._subset)).all()
         )
-        self._reader = Reader(inner, collate_fn, assignment.lanes)
+        self._reader = Reader(inner, collate_fn, transform, assignment.lanes)
+        self._has_probed = False
         options = {name: value for name, value in options.items() if name in _WORKER_OPTIONS}
         self._workers = Workers(self._reader, options) if options.get("num_workers") else None
         self.settings = {
@@ -63,25 +70,54 @@ class Indexed(Source):
             "shuffle": bool(shuffle),
             "drop_last": bool(drop_last),
         }
+        if self._subset is not None:
+            self.settings[SUBSET] = f"{checksum(self._subset):08x}"
         if batch_sampler is None:
             self.length = order.batch_count(self._size, self._batch_size, drop_last)
         else:
             known = isinstance(batch_sampler if sampler is None else sampler, Sized)
             self.length = len(batch_sampler) if known else None  # type: ignore[arg-type]
 
-    def batches(self, key: int, number: int, start: int) -> Generator[Any, None, None]:
-        reader, assignment = self._reader, self._assignment
-        jobs = (
-            Job(key, draw, assignment.filled(len(draw.samples)))
-            for draw in self._draws(seeds.named(key, "order"), number, start)
-        )
+    def batches(self, keys: Keys, number: int, start: int) -> Generator[Made, None, None]:
+        reader, draws = self._reader, self._draws(seeds.named(keys.order, "order"), number, start)
+        jobs = (self._job(keys.draws, draw, draw.number == start) for draw in draws)
         # Without workers a part is read when it is first needed, so a preview costs nothing.
-        ahead = self._workers.read(jobs) if self._workers else ((job, None) for job in jobs)
-        for job, parts in ahead:
-            size = len(job.draw.samples)
-            everything = Job(key, job.draw, range(min(size, assignment.lanes)))
-            read = partial(reader.parts, job) if parts is None else parts.copy
-            yield size, read, partial(reader.whole, everything), job.draw.samples
+        ahead: Iterable[tuple[Job, Read | None]] = ((job, None) for job in jobs)
+        if self._workers:
+            ahead = self._workers.read(jobs, seeds.derive(keys.draws, self._assignment.hosted[0]))
+        for job, read in ahead:
+            samples = job.draw.samples
+            yield Made(
+                len(samples), partial(self._parts, job, read), partial(reader.whole, job), samples
+            )
+
+    def _job(self, key: int, draw: order.Draw, is_first: bool) -> Job:
+        """A process reads only its own samples, so a few are read by all, to compare datasets."""
+        size, is_shared, twice = len(draw.samples), self._assignment.is_shared, False
+        probes: list[int] = []
+        if is_first and (is_shared or (self._workers and not self._has_probed)):
+            probes, twice = sorted({0, size - 1}), not self._has_probed
+        elif is_shared and draw.number % _PROBE_EVERY == 0:
+            probes = [0]
+        return Job(key, draw, self._assignment.filled(size), probes, twice)
+
+    def _parts(self, job: Job, read: Read | None) -> Parts:
+        parts, checksums = read or self._reader.parts(job)
+        self._has_probed |= job.probes_twice
+        if not self._assignment.hosted[0] and any(len(set(each)) > 1 for each in checksums):
+            notice_once(
+                "a dataset with state",
+                f"{type(self._reader.dataset).__name__} gave two values for one sample under one "
+                "seed. Its draws or its state will depend on the processes and workers, and may "
+                "repeat. Use the global generators, or keep its own in an attribute.",
+            )
+        if not self._assignment.is_shared:
+            return Parts(list(parts), {})
+        samples = job.draw.samples
+        content = {"The choice of samples": zlib.crc32(samples.tobytes())}
+        for row, (first, *_) in zip(job.probes, checksums, strict=True):
+            content[f"The content of the dataset's sample {samples[row]}"] = first
+        return Parts(list(parts), content)
 
     def _draws(self, key: int, number: int, start: int) -> Iterator[order.Draw]:
         if self._batch_sampler is not None:

@@ -7,25 +7,23 @@ order on any number of processes from a source that can't be indexed.
 import copy
 import itertools
 import weakref
-import zlib
 from collections.abc import Callable, Generator, Iterator
 from functools import partial
 from typing import Any
 
-import numpy as np
-import torch
 from torch.utils.data import default_collate
 
 from samestep import seeds
-from samestep.data.batch import LaneAssignment, Source
+from samestep.data.batch import Keys, LaneAssignment, Made, Parts, Source, cut_transformed
 from samestep.data.indexed import check_options
-from samestep.digests import bytes_of
+from samestep.data.reachable import Seeder
+from samestep.digests import checksum
 from samestep.errors import SamestepError, notice, require_count
-from samestep.nests import map_leaves
 from samestep.partition import share
 
 # How many batches a wrapper may read ahead of training before a save falls back to replaying.
 _STATES_KEPT = 16
+_CONTENT = "What the IterableDataset yields"
 
 
 class _Cursor:
@@ -71,6 +69,7 @@ class Streamed(Source):
         *,
         drop_last: bool = False,
         collate_fn: Callable[[Any], Any] | None = None,
+        transform: Callable[[Any], Any] | None = None,
         **options: Any,
     ) -> None:
         if batch_size is None:
@@ -95,7 +94,8 @@ class Streamed(Source):
             notice("an IterableDataset is read without workers, which would change its order.")
         self._assignment = assignment
         self._batch_size, self._drop_last = int(batch_size), drop_last
-        self._collate = collate_fn or default_collate
+        self._collate, self._transform = collate_fn or default_collate, transform
+        self._seeder = Seeder(collate_fn, transform)
         self._dataset, steps = _with_own_steps(dataset)
         # Hugging Face's state leaves out the samples in a shuffle buffer, so it isn't exact.
         is_exact = not any("BufferShuffled" in type(step).__name__ for step in steps)
@@ -103,11 +103,11 @@ class Streamed(Source):
         self._first_state = copy.deepcopy(dataset.state_dict()) if seeks else None
         # By pass and number of batches read: the dataset's state, and whether it had ended.
         self.states: dict[tuple[int, int], dict[str, Any]] = {}
-        self.checksum = 0
         self.length = None
         self.settings = {"batch size": self._batch_size, "drop_last": bool(drop_last)}
 
-    def batches(self, key: int, number: int, start: int) -> Generator[Any, None, None]:
+    def batches(self, keys: Keys, number: int, start: int) -> Generator[Made, None, None]:
+        key = keys.draws
         saved = self.states.get((number, start))
         if saved and saved["ended"]:
             return  # a dataset that has run out may have gone back to its beginning
@@ -124,24 +124,34 @@ class Streamed(Source):
                     self.states[number, index + 1] = {"state": cursor.state, "ended": ended}
                     self.states.pop((number, index + 1 - _STATES_KEPT), None)
                     self.states = {k: v for k, v in self.states.items() if k[0] >= number - 1}
-                if index == start:
-                    self.checksum = _checksum(batch)
-                seed = seeds.derive(key, -1, index)
-                whole = partial(self._collated, batch, seed)
-                yield len(batch), partial(self._parts, batch, seed), whole, None
+                # Now, since collating may edit the samples.
+                content = {_CONTENT: checksum(batch)} if self._assignment.is_shared else {}
+                parts = partial(self._parts, batch, key, index, content)
+                yield Made(len(batch), parts, partial(self._whole, batch, key, index))
             if ended:
                 return
 
-    def _parts(self, batch: list[Any], seed: int) -> list[Any]:
-        parts = []
-        for lane in self._assignment.filled(len(batch)):
-            rows = share(len(batch), self._assignment.lanes, lane)
-            parts.append(self._collated(batch[rows.start : rows.stop], seeds.derive(seed, lane)))
-        return parts
+    def _parts(self, batch: list[Any], key: int, index: int, content: dict[str, int]) -> Parts:
+        size, lanes, parts = len(batch), self._assignment.lanes, []
+        hosted = self._assignment.filled(size)
+        if self._transform:
+            return Parts(
+                cut_transformed(self._whole(batch, key, index), size, lanes, hosted), content
+            )
+        with self._seeder.reading(key):
+            for lane in hosted:
+                rows, seed = share(size, lanes, lane), seeds.derive(key, -1, index, lane)
+                samples = batch[rows.start : rows.stop]
+                parts.append(self._seeder.call("collate", seed, self._collate, samples))
+        return Parts(parts, content)
 
-    def _collated(self, samples: list[Any], seed: int) -> Any:
-        seeds.seed_all(seed)
-        return self._collate(samples)
+    def _whole(self, batch: list[Any], key: int, index: int) -> Any:
+        call = self._seeder.call
+        with self._seeder.reading(key):
+            whole = call("collate", seeds.derive(key, -1, index), self._collate, batch)
+            if self._transform:
+                whole = call("transform", seeds.derive(key, -4, index), self._transform, whole)
+        return whole
 
 
 def _with_own_steps(dataset: Any) -> tuple[Any, list[Any]]:
@@ -166,22 +176,3 @@ def _with_own_steps(dataset: Any) -> tuple[Any, list[Any]]:
     twin = object.__new__(type(dataset))
     vars(twin).update(vars(dataset), _ex_iterable=copied(dataset._ex_iterable))
     return twin, steps
-
-
-def _checksum(samples: list[Any]) -> int:
-    """Of the tensors, arrays, numbers and text in them. Other objects count for nothing."""
-    total = 0
-
-    def add(leaf: Any) -> None:
-        nonlocal total
-        if isinstance(leaf, torch.Tensor):
-            leaf = bytes_of(leaf) if leaf.layout is torch.strided and not leaf.is_nested else b""
-        elif isinstance(leaf, np.ndarray | np.generic):
-            leaf = b"" if leaf.dtype.hasobject else leaf.tobytes()
-        elif not isinstance(leaf, bytes):
-            leaf = ascii(leaf).encode()
-        total = zlib.crc32(leaf, total)
-
-    kinds = torch.Tensor | np.ndarray | np.generic | bytes | str | int | float
-    map_leaves(add, samples, lambda each: isinstance(each, kinds))
-    return total

@@ -9,8 +9,13 @@ import torch
 from torch.utils.data import Subset, TensorDataset, default_collate
 
 from samestep import seeds
+from samestep.data.batch import cut_transformed
 from samestep.data.order import Draw, Indices
+from samestep.data.reachable import Seeder
+from samestep.digests import checksum
 from samestep.partition import share
+
+Function = Callable[[Any], Any]
 
 
 class Job(NamedTuple):
@@ -19,6 +24,15 @@ class Job(NamedTuple):
     key: int
     draw: Draw
     lanes: Sequence[int]
+    # Rows that every process reads too, to compare them; and whether twice, to see if they repeat.
+    probes: Sequence[int] = ()
+    probes_twice: bool = False
+
+
+class Read(NamedTuple):
+    parts: list[Any]
+    # For each probe, the checksum of each reading.
+    checksums: list[list[int]]
 
 
 def _inherits(dataset: object, base: type) -> bool:
@@ -67,34 +81,54 @@ def _as_in_a_worker() -> Iterator[None]:
 
 
 class Reader:
-    def __init__(self, dataset: Any, collate_fn: Callable[[Any], Any] | None, lanes: int) -> None:
+    def __init__(
+        self, dataset: Any, collate_fn: Function | None, transform: Function | None, lanes: int
+    ) -> None:
         self.dataset = dataset
-        self._collate = collate_fn or default_collate
+        self._collate, self._transform = collate_fn or default_collate, transform
         self._lanes = lanes
         self._many = _reads_many(dataset)
         is_tensors = type(dataset) is torch.Tensor or _inherits(dataset, TensorDataset)
         self._at_once = is_tensors and self._collate is default_collate
+        self.seeder = Seeder(dataset, collate_fn, transform)
 
-    def parts(self, job: Job) -> list[Any]:
+    def parts(self, job: Job) -> Read:
         """Each lane's collated part. It leaves the global generators reseeded."""
-        samples = job.draw.samples
+        samples, parts = job.draw.samples, []
         shares = [(lane, share(len(samples), self._lanes, lane)) for lane in job.lanes]
+        if self._transform and shares:
+            parts = cut_transformed(self.whole(job), len(samples), self._lanes, job.lanes)
+        elif self._at_once:
+            parts = [self._index(samples[rows.start : rows.stop]) for _, rows in shares]
+        else:
+            with _as_in_a_worker(), self.seeder.reading(job.key):
+                parts = [self._collated(self._samples(job, i, rows), job, i) for i, rows in shares]
+        return Read(parts, [self._probe(job, row) for row in job.probes])
+
+    def _probe(self, job: Job, row: int) -> list[int]:
         if self._at_once:
-            return [self._index(samples[rows.start : rows.stop]) for _, rows in shares]
-        with _as_in_a_worker():
-            return [self._collated(self._samples(job, i, rows), job, i) for i, rows in shares]
+            return [checksum(self._index(job.draw.samples[row : row + 1]))]
+        with _as_in_a_worker(), self.seeder.reading(job.key):
+            readings = range(1 + job.probes_twice)
+            return [checksum(self._samples(job, 0, range(row, row + 1))) for _ in readings]
 
     def whole(self, job: Job) -> Any:
-        """The samples of all of `job.lanes`, collated as one batch."""
-        if self._at_once:
-            return self._index(job.draw.samples)
+        """The samples of all lanes, collated as one batch."""
+        with _as_in_a_worker(), self.seeder.reading(job.key):
+            batch = self._index(job.draw.samples) if self._at_once else self._all_collated(job)
+            if self._transform is None:
+                return batch
+            key = seeds.derive(job.key, -4, job.draw.number)
+            return self.seeder.call("transform", key, self._transform, batch)
+
+    def _all_collated(self, job: Job) -> Any:
         size = len(job.draw.samples)
-        with _as_in_a_worker():
-            lists = [self._samples(job, lane, share(size, self._lanes, lane)) for lane in job.lanes]
-            if not all(isinstance(each, list) for each in lists):
-                # This __getitems__ returns a ready batch, so only it can make a larger one.
-                return self._collated(self._samples(job, 0, range(size)), job, 0)
-            return self._collated([sample for each in lists for sample in each], job, 0)
+        lanes = range(min(size, self._lanes))
+        lists = [self._samples(job, lane, share(size, self._lanes, lane)) for lane in lanes]
+        if not all(isinstance(each, list) for each in lists):
+            # This __getitems__ returns a ready batch, so only it can make a larger one.
+            return self._collated(self._samples(job, 0, range(size)), job, 0)
+        return self._collated([sample for each in lists for sample in each], job, 0)
 
     def _index(self, samples: Indices) -> Any:
         rows = torch.from_numpy(samples)
@@ -106,19 +140,20 @@ class Reader:
         return columns[0] if is_one else columns
 
     def _samples(self, job: Job, lane: int, rows: range) -> Any:
-        samples = job.draw.samples[rows.start : rows.stop].tolist()
+        samples, call = job.draw.samples[rows.start : rows.stop].tolist(), self.seeder.call
         if self._many:
-            seeds.seed_all(seeds.derive(job.key, -2, job.draw.number, lane))
-            return self.dataset.__getitems__(samples)
+            key = seeds.derive(job.key, -2, job.draw.number, lane)
+            return call("sample", key, self.dataset.__getitems__, samples)
         repeats = job.draw.repeats
         read = []
         for row, sample in zip(rows, samples, strict=True):
             key = seeds.derive(job.key, sample)
-            seeds.seed_all(seeds.derive(key, repeats[row]) if repeats and repeats[row] else key)
-            read.append(self.dataset[sample])
+            key = seeds.derive(key, repeats[row]) if repeats and repeats[row] else key
+            read.append(call("sample", key, self.dataset.__getitem__, sample))
         return read
 
     def _collated(self, samples: Any, job: Job, lane: int) -> Any:
-        if self._collate is not default_collate:
-            seeds.seed_all(seeds.derive(job.key, -3, job.draw.number, lane))
-        return self._collate(samples)
+        if self._collate is default_collate:
+            return self._collate(samples)
+        key = seeds.derive(job.key, -3, job.draw.number, lane)
+        return self.seeder.call("collate", key, self._collate, samples)

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from samestep.data.batch import LaneAssignment, Source
+from samestep.data.batch import Keys, LaneAssignment, Made, Parts, Source
+from samestep.digests import checksum
 from samestep.errors import SamestepError, require_count
 from samestep.partition import share
 
@@ -37,17 +38,22 @@ class Stream(Source):
             "block": self._block,
         }
 
-    def batches(self, key: int, number: int, start: int) -> Generator[Any, None, None]:
+    def batches(self, keys: Keys, number: int, start: int) -> Generator[Made, None, None]:
         assert self.length is not None
         size = len(self._starts)
         for index in range(start, self.length):
-            yield size, partial(self._parts, index), partial(self._read, index, range(size)), None
+            whole = partial(self._read, index, range(size))
+            yield Made(size, partial(self._parts, index, index == start), whole)
 
-    def _parts(self, index: int) -> list[Any]:
-        size, lanes = len(self._starts), self._assignment.lanes
-        return [
-            self._read(index, share(size, lanes, lane)) for lane in self._assignment.filled(size)
-        ]
+    def _parts(self, index: int, is_first: bool) -> Parts:
+        size, lanes, content = len(self._starts), self._assignment.lanes, {}
+        if self._assignment.is_shared:
+            # The processes compare all rows of their first batch, and then one row of each.
+            firsts = self._starts[slice(None) if is_first else [index % size]] + index * self._block
+            rows = [self.tokens[first : first + self._block].astype(np.int64) for first in firsts]
+            content["The content of the stream"] = checksum(rows)
+        hosted = self._assignment.filled(size)
+        return Parts([self._read(index, share(size, lanes, lane)) for lane in hosted], content)
 
     def _read(self, index: int, rows: range) -> tuple[torch.Tensor, torch.Tensor]:
         columns = np.arange(index * self._block, min((index + 1) * self._block, self._longest))

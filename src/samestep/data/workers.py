@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from samestep.data.reader import Job, Reader
+from samestep.data.reachable import signature
+from samestep.data.reader import Job, Read, Reader
 
 
 class _Jobs(Dataset[Any]):
@@ -20,7 +21,7 @@ class _Jobs(Dataset[Any]):
         self._reader = reader
         self._worker_init_fn = worker_init_fn
 
-    def __getitem__(self, job: Any) -> list[Any]:
+    def __getitem__(self, job: Any) -> Read:
         return self._reader.parts(job)
 
     def start_worker(self, worker: int) -> None:
@@ -60,32 +61,38 @@ class _Feed:
         return iter(self.jobs)
 
 
-def _unchanged(parts: list[Any]) -> list[Any]:
-    return parts
+def _unchanged(read: Any) -> Any:
+    return read
 
 
 class Workers:
     def __init__(self, reader: Reader, options: dict[str, Any]) -> None:
-        self._jobs = _Jobs(reader, options.pop("worker_init_fn", None))
+        self._jobs, self._roots = (
+            _Jobs(reader, options.pop("worker_init_fn", None)),
+            reader.seeder.roots,
+        )
         self._options = options
-        # Two passes at once (a preview, an evaluation) must not share persistent workers.
-        self._idle = [self._new_loader()]
+        # Two passes at once (a preview, an evaluation) must not share persistent workers. Each
+        # loader is kept with the signature of the dataset that its workers have a copy of.
+        self._idle: list[tuple[DataLoader[Any], list[Any]]] = [(self._new_loader(), [])]
 
-    def _new_loader(self) -> tuple[DataLoader[Any], _Feed]:
-        feed = _Feed()
-        loader = DataLoader(
+    def _new_loader(self) -> DataLoader[Any]:
+        return DataLoader(
             self._jobs,
             batch_size=None,
-            sampler=feed,
+            sampler=_Feed(),
             collate_fn=_unchanged,
             worker_init_fn=self._jobs.start_worker,
             generator=torch.Generator(),  # or it would draw from the user's
             **self._options,
         )
-        return loader, feed
 
-    def read(self, jobs: Iterable[Job]) -> Iterator[tuple[Job, list[Any]]]:
-        loader, feed = self._idle.pop() if self._idle else self._new_loader()
+    def read(self, jobs: Iterable[Job], key: int) -> Iterator[tuple[Job, Read]]:
+        """`key` gives the seeds that new workers start with."""
+        now = signature(self._roots) if self._options.get("persistent_workers") else []
+        self._idle = [each for each in self._idle if each[1] == now]
+        loader: Any = self._idle.pop()[0] if self._idle else self._new_loader()
+        loader.generator.manual_seed(key)
         sent: deque[Job] = deque()
 
         def record() -> Iterator[Job]:
@@ -93,9 +100,9 @@ class Workers:
                 sent.append(job)
                 yield job
 
-        feed.jobs = record()
+        loader.sampler.jobs = record()
         try:
-            for parts in loader:
-                yield sent.popleft(), parts
+            for read in loader:
+                yield sent.popleft(), read
         finally:
-            self._idle.append((loader, feed))
+            self._idle.append((loader, now))

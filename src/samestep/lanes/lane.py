@@ -66,6 +66,8 @@ class Running:
         self.anchor: torch.Tensor | None = None
         # What the lane's gradients are multiplied by, once its backward pass has made them.
         self.weight: Any = 1.0
+        # Whether `fn` has itself run a backward pass into `.grad`.
+        self.has_own_gradients = False
         # During the backward pass, what takes a parameter and its gradient.
         self.take_gradient: Callable[[torch.Tensor, torch.Tensor], None] | None = None
 

@@ -9,16 +9,15 @@ import functools
 import queue
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
-from torch import nn
 
-from samestep import _torch
-from samestep.lanes import state
-from samestep.lanes.buffers import Buffers
+from samestep import _torch, seeds
 from samestep.lanes.lane import Running, current
+from samestep.lanes.modules.state import ModuleState
 from samestep.lanes.rounds import Rounds
+from samestep.lanes.thread_modes import ThreadModes
 
 
 class _Unwind(BaseException):
@@ -60,13 +59,10 @@ def _closed_gate() -> threading.Lock:
 class Scheduler:
     """One call's lanes. Only the thread that has the turn touches this."""
 
-    def __init__(
-        self, rounds: Rounds, threads: Threads, modules: Sequence[nn.Module], buffers: Buffers
-    ) -> None:
+    def __init__(self, rounds: Rounds, threads: Threads, modules: ModuleState) -> None:
         self._rounds = rounds
         self._threads = threads
         self._modules = modules
-        self._buffers = buffers
         self._new: deque[Running] = deque()
         self._waiting: list[Running] = []
         self._ready: deque[Running] = deque()
@@ -78,9 +74,8 @@ class Scheduler:
         self._work = work
         self._several = len(lanes) > 1
         if self._several:
-            self._modes = state.ThreadModes(self._buffers.device)
+            self._modes = ThreadModes(lanes[0].device)
             self._context = contextvars.copy_context()  # has NumPy's and torch.compile's settings
-            self._first_attributes = state.Attributes(self._modules)
             self._all_done = _closed_gate()
         self._new.extend(lanes)
         try:
@@ -160,10 +155,9 @@ class Scheduler:
         # The tensor may be a buffer, which the next lane overwrites before the round.
         running.request = running.request._replace(tensor=running.request.tensor.clone())
         running.gate = running.gate or _closed_gate()
-        self._waiting.append(running)
-        with state.set_aside(self._modules, self._buffers):
+        with seeds.preserved(running.device), self._modules.set_aside():
+            self._waiting.append(running)
             if self._new and not self._error:
-                self._first_attributes.restore()
                 self._threads_used += 1
                 job = functools.partial(self._context.copy().run, self._on_thread)
                 self._threads.start(self._threads_used - 1, job)

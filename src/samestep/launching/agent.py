@@ -155,6 +155,9 @@ def launch(arguments: Sequence[str], processes: int, hosts: Rendezvous, max_rest
         if name.startswith("torch.distributed.elastic"):
             logging.getLogger(name).setLevel(logging.CRITICAL)
     os.environ["SAMESTEP_LAUNCHER"] = str(os.getpid())
+    # Or each process would go through a set of strings in an order of its own.
+    if os.environ.get("PYTHONHASHSEED", "") in ("", "random"):
+        os.environ["PYTHONHASHSEED"] = "0"
     # For scripts that make their own process group.
     if hosts.interface:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", hosts.interface)

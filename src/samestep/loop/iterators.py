@@ -6,7 +6,9 @@ trained on, and only its requests are save points.
 """
 
 import itertools
+import math
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 from samestep.loop.loader_state import LoaderIterator, LoaderState
@@ -18,6 +20,10 @@ class Iterators:
         self._leads: dict[str, LoaderIterator] = {}
         self._made: Counter[tuple[str, str]] = Counter()
         self._ticks = itertools.count(1)
+        # Since the last call: for each pass, what counts the latest batch that was read whole.
+        self.read_whole: dict[LoaderIterator, Callable[[], None]] = {}
+        # By loader: a pass that is being read whole, and the calls that had been made before.
+        self.whole_passes: dict[str, tuple[LoaderIterator, int]] = {}
 
     def number(self, context: str, what: str) -> int:
         """0, 1, 2 and so on within `context`, which a resumed script counts in the same way."""
@@ -60,6 +66,15 @@ class Iterators:
                     p for p in each.in_body if p.context != context or p.made < lead.advanced
                 ]
 
+    def count_whole_passes(self, context: str, before_call: float = math.inf) -> None:
+        """Gives a new shuffle to the loaders that `context` has used only through `whole()`."""
+        for name, (current, calls) in list(self.whole_passes.items()):
+            if current.context == context and current.cycle is None and calls < before_call:
+                del self.whole_passes[name]
+                place = self.place(name)
+                if not (place.last and place.last.context == context):
+                    place.passes = max(place.passes, current.number + 1)
+
     def all_trained(self, context: str) -> bool:
         """Whether no pass in `context` has handed out a batch that its position leaves out."""
         lasts = [place.last for place in self.places.values() if place.last]
@@ -75,6 +90,8 @@ class Iterators:
 
     def forget(self, context: str) -> None:
         """Drops what belonged to an iteration that is over."""
+        self.count_whole_passes(context)
+        self.read_whole.clear()
         self._leads.pop(context, None)
         for key in [key for key in self._made if key[0] == context]:
             del self._made[key]

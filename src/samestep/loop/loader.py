@@ -11,7 +11,8 @@ from types import CodeType, FrameType
 from typing import Any, NoReturn
 
 from samestep import seeds
-from samestep.data.batch import Batch, LaneAssignment, Source, remark_on
+from samestep.data.batch import Batch, Keys, LaneAssignment, Source
+from samestep.data.indexed import SUBSET
 from samestep.data.iterable import Streamed
 from samestep.data.order import batch_count
 from samestep.errors import SamestepError
@@ -19,7 +20,6 @@ from samestep.loop.loader_state import LoaderIterator, LoaderState
 from samestep.loop.state import TrainState
 from samestep.stopwatch import DATA
 
-_MUST_AGREE = "(content {:08x}; an IterableDataset must yield the same on every process)"
 _CALLS = ("CALL", "CALL_FUNCTION")
 _BOOKKEEPING = ("PRECALL", "PUSH_NULL", "EXTENDED_ARG")
 
@@ -83,6 +83,8 @@ class Loader:
         """False for a pass that had ended when the run was saved."""
         train_state, place, cycles = self._train_state, self._place, current.cycle is not None
         self._check(place.settings)
+        if not train_state.context:
+            train_state.iterators.count_whole_passes("", before_call=train_state.calls)
         if place.skips(current.context):
             return False
         current.made = train_state.iterators.tick()
@@ -109,7 +111,8 @@ class Loader:
                 if current.cycle is None:
                     exhausted = True
                     return
-                current.number, current.start = self._place.passes, 0
+                following = (current.number + 1) * current.read_whole
+                current.number, current.start = max(self._place.passes, following), 0
             raise SamestepError(
                 "forever() found no batch in this loader. Use a dataset that isn't empty, and with "
                 "drop_last a batch_size that is no larger than it."
@@ -133,18 +136,20 @@ class Loader:
                 yield batch
 
     def _batches(
-        self, number: int, start: int, current: LoaderIterator | None
+        self, number: int, start: int, current: LoaderIterator | None, draws: int | None = None
     ) -> Generator[Batch, None, None]:
         key = seeds.derive(seeds.named(self._train_state.seed, self._name), number)
+        keys = Keys(key, key if draws is None else draws)
         length = self._source.settings.get("dataset length")
         extent = "" if length is None else f" with dataset length {length}"
-        pass_name = f"pass {number} of {self._name}{extent}"
-        with closing(self._source.batches(key, number, start)) as made:
-            for index, (size, parts, whole, samples) in enumerate(made, start):
-                trained = partial(self._trained, current, number, index) if current else None
-                yield Batch(
-                    size, index, pass_name, self._assignment, parts, whole, trained, samples
-                )
+        pass_name = f"{f'pass {number}' if current else 'a pass'} of {self._name}{extent}"
+        with closing(self._source.batches(keys, number, start)) as batches:
+            for index, made in enumerate(batches, start):
+                trained = on_whole = None
+                if current:
+                    trained = partial(self._trained, current, number, index)
+                    on_whole = partial(self._train_state.note_whole, current, index, trained)
+                yield Batch(made, index, pass_name, self._assignment, trained, on_whole)
 
     def _trained(self, current: LoaderIterator, number: int, index: int) -> None:
         self._place.settings = self._source.settings
@@ -169,8 +174,14 @@ class Loader:
         changes = [
             f"{name} was {old!r} and is now {now.get(name)!r}"
             for name, old in saved.items()
-            if old != now.get(name)
+            if old != now.get(name) and name != SUBSET
         ]
+        if not changes and SUBSET in saved and saved[SUBSET] != now.get(SUBSET, saved[SUBSET]):
+            raise SamestepError(
+                "This loader's Subset has other samples than the saved one, so a resume would "
+                "train on held-out data. Call random_split below samestep.Run or with a seeded "
+                "generator, and start a new run folder."
+            )
         if changes:
             raise SamestepError(
                 f"This loader doesn't match the saved one: {'; '.join(changes)}. Set it back to "
@@ -178,9 +189,9 @@ class Loader:
             )
 
 
-def evaluation_pass(loader: Loader) -> Generator[Batch, None, None]:
+def evaluation_pass(loader: Loader, key: int | None = None) -> Generator[Batch, None, None]:
     """A whole pass that is no request, and leaves the loader's place as it is."""
-    return loader._batches(loader._place.passes, 0, None)
+    return loader._batches(loader._place.passes, 0, None, key)
 
 
 class StreamedLoader(Loader):
@@ -196,15 +207,6 @@ class StreamedLoader(Loader):
         """An estimate, as DataLoader's is, so nothing else relies on it."""
         settings = self._streamed.settings
         return batch_count(len(self.dataset), settings["batch size"], settings["drop_last"])
-
-    def _batches(
-        self, number: int, start: int, current: LoaderIterator | None
-    ) -> Generator[Batch, None, None]:
-        with closing(super()._batches(number, start, current)) as batches:
-            for batch in batches:
-                if batch.index == start:
-                    remark_on(batch, _MUST_AGREE.format(self._streamed.checksum))
-                yield batch
 
     def state_dict(self) -> dict[str, Any]:
         state = super().state_dict()

@@ -21,12 +21,13 @@ class LoaderIterator:
     alive: bool = True
     trained: bool = False  # in this process or, for the rest of a saved pass, before
     pending: bool = False  # its latest batch hasn't been trained on
+    read_whole: bool = False  # `whole()` was called on a batch of it, other than its first
     follows: bool = False  # it has run inside another pass's loop, or is fed across iterations
 
 
 @dataclass
 class LoaderState:
-    """Only training on a batch moves it, so a preview or an evaluation changes nothing."""
+    """Only training moves its position, so a preview or an evaluation changes nothing."""
 
     settings: dict[str, Any] = field(default_factory=dict)
     passes: int = 0  # how many were trained on; the other fields describe the last of them

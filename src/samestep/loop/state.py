@@ -1,16 +1,15 @@
 """Counts steps, runs the loops, and knows the points at which a save is exact."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from functools import partial
 from typing import Any
 
-import torch
-
 from samestep import seeds
 from samestep.errors import SamestepError, require_count
+from samestep.loop.draws import Draws
 from samestep.loop.iterators import Iterators
 from samestep.loop.loader_state import LoaderIterator
 from samestep.loop.loops import Iteration, Loop, Numbers, Observer, Point
@@ -18,9 +17,7 @@ from samestep.stopwatch import Stopwatch
 
 
 class TrainState:
-    def __init__(
-        self, seed: int, device: torch.device, stopwatch: Stopwatch, observer: Observer
-    ) -> None:
+    def __init__(self, seed: int, draws: Draws, stopwatch: Stopwatch, observer: Observer) -> None:
         self.seed = seed
         self.steps = 0
         self.calls = 0  # to step and backward
@@ -34,7 +31,7 @@ class TrainState:
         # The checkpoint's point, until the first step; and whether the script has yet to reach it.
         self.target: Point | None = None
         self.catching_up = False
-        self._device = device
+        self.draws = draws
         self._after_key = seeds.named(seed, "after a call")
         self._request_key = seeds.named(seed, "request")
         self._loops: dict[str, Loop] = {}
@@ -75,9 +72,6 @@ class TrainState:
         """After the run's end, a loop that is still open must not save."""
         self._observer = Observer()
 
-    def _seed(self, key: int) -> None:
-        seeds.seed_all(key, self._device)
-
     def before_training(self) -> None:
         if self._has_trained:
             return
@@ -96,6 +90,7 @@ class TrainState:
         """Counts a call to step or backward, and seeds the user's code that follows it."""
         self.calls += 1
         self.steps += new_batch
+        self.iterators.read_whole.clear()
         self._just_trained, self.just_evaluated, self._saves = True, False, 0
         for iteration in self._open:
             iteration.trained = True
@@ -106,7 +101,28 @@ class TrainState:
             for key in self._ended:
                 self._loops[key].sealed = True
             self._ended, self._left = [], []
-        self._seed(seeds.derive(self._after_key, self.calls))
+        self.draws.seed(seeds.derive(self._after_key, self.calls))
+
+    def note_whole(self, current: LoaderIterator, index: int, trained: Callable[[], None]) -> None:
+        """The script has read batch `index` of a pass whole. A preview reads only the first."""
+        if self._paused:
+            return
+        if current.pending:
+            self.iterators.read_whole[current] = trained
+        if index > current.start:
+            current.read_whole = True
+            if self.iterators.whole_passes.get(current.loader, [None])[0] is not current:
+                self.iterators.whole_passes[current.loader] = current, self.calls
+
+    def origins(self) -> Callable[[], None] | None:
+        """For a split batch: to train on it is to train on the open passes that were read whole."""
+        marks = [mark for current, mark in self.iterators.read_whole.items() if current.alive]
+
+        def mark_all() -> None:
+            for mark in marks:
+                mark()
+
+        return mark_all if marks else None
 
     def request_split(self) -> None:
         """A script with no loop and no loader has only this to mark its steps."""
@@ -120,12 +136,11 @@ class TrainState:
             self._just_trained = False
             # Looking costs as much as a small step, so it is done ever more seldom.
             if not self._draws_between_splits and self.calls.bit_count() <= 2:
-                key = seeds.derive(self._after_key, self.calls)
-                self._draws_between_splits = seeds.has_drawn(key, self._device)
+                self._draws_between_splits = self.draws.has_drawn()
             self._observer.save_point(Point("split"), due=False)
         else:
             return
-        self._seed(seeds.derive(self._request_key, self.calls))
+        self.draws.seed(seeds.derive(self._request_key, self.calls))
 
     def request_batch(self, current: LoaderIterator, index: int, at_end: bool) -> None:
         """Called before `current` advances to batch `index`."""
@@ -144,7 +159,7 @@ class TrainState:
         elif current is self.iterators.lead(self.context) and self._may_save(at_end):
             self._observer.save_point(here, due=False)
         if not self.catching_up and (not at_end or current is self.iterators.lead(self.context)):
-            self._seed(seeds.derive(self._request_key, self.calls, index))
+            self.draws.seed(seeds.derive(self._request_key, self.calls, index))
 
     def _may_save(self, at_end: bool) -> bool:
         # An iteration of run.range is one step, however many batches it takes. At the end of an
@@ -167,7 +182,7 @@ class TrainState:
         """Seeds the code that follows a pass, so that it draws the same if the pass is skipped."""
         if self.context:
             ended = self.iterators.place(loader).ended_so_far()
-            self._seed(seeds.derive(seeds.named(self.seed, self.context + loader), ended))
+            self.draws.seed(seeds.derive(seeds.named(self.seed, self.context + loader), ended))
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -239,7 +254,7 @@ class TrainState:
         self.iterations += 1
         self.just_evaluated, self._saves = False, 0
         self._open.append(Iteration(key, self.context, is_epoch))
-        self._seed(seeds.named(self.seed, self.context))
+        self.draws.seed(seeds.named(self.seed, self.context))
         return self._open[-1]
 
     def _end(self, key: str, left: bool) -> None:
@@ -247,7 +262,7 @@ class TrainState:
         self._saves = 0
         if left:
             self._observer.left("loop")
-        self._seed(seeds.named(self.seed, key))
+        self.draws.seed(seeds.named(self.seed, key))
 
     def _forget(self, context: str) -> None:
         """Drops the loops and loaders that belonged to an iteration that is over."""
@@ -268,6 +283,7 @@ class TrainState:
         point = self._point()
         if point.kind == "loop" and self._open and self._open[-1].trained:
             self._open[-1].counted_as_done = True
+            self.iterators.count_whole_passes(self.context)
         return point
 
     def point_of_end(self) -> Point:

@@ -6,10 +6,11 @@ from typing import Any, NoReturn
 import torch
 
 from samestep.data.batch import samples_of
-from samestep.errors import SamestepError, numbered
+from samestep.errors import SamestepError, notice_once, numbered
 from samestep.parallel.reducer import squared_norm
 from samestep.partition import share
 from samestep.scalars import Scalar
+from samestep.step.agreement import different_split
 from samestep.step.forward_backward import ForwardBackward, Task
 from samestep.step.result import Figures, Unread
 
@@ -49,8 +50,11 @@ class Backlog:
 
     def conclude(self, task: Task, figures: Figures, is_counted: bool = False) -> None:
         """Every process calls this."""
-        if figures.weights_differ:
+        if figures.processes_differ:
             self._passes.tracked.require_equal(task.what, task.step - 1)
+            raise different_split(task.step)
+        if figures.lanes.remark and self._passes.runner.comm.rank == 0:
+            notice_once("the objective", figures.lanes.remark)
         if figures.verdict.fails:
             self._refuse_nonfinite(task, figures.lanes.bad_lanes)
         if not is_counted:
@@ -58,6 +62,10 @@ class Backlog:
 
     def _refuse_nonfinite(self, task: Task, lanes: list[int]) -> NoReturn:
         what, where = "The loss", ""
+        masked = (
+            " If all of a lane's targets are masked, its mean is NaN: return "
+            "samestep.Mean(loss, count), which leaves out a count of 0."
+        ) * bool(lanes)
         if not lanes:
             found = self._bad_gradients(task)
             lanes = sorted(found)
@@ -70,7 +78,7 @@ class Backlog:
         raise SamestepError(
             f"{what} is NaN or infinite in step {task.step}{where}.\nNo weight was changed. Check "
             "the samples and the learning rate, or leave such steps out with "
-            "samestep.Run(..., skip_nonfinite=True)."
+            "samestep.Run(..., skip_nonfinite=True)." + masked
         )
 
     def _bad_gradients(self, task: Task) -> dict[int, str]:
@@ -78,7 +86,7 @@ class Backlog:
         finder, names = _Finder(), self._passes.tracked.names()
         call = self._passes.run(task, finder, [])
         found, _ = self._passes.runner.all_gather(call, list(finder.first.items()), [])
-        call.buffers.restore()
+        self._passes.runner.modules.end(undo=True)
         parameters = task.reducer.parameters
         return {lane: names[id(parameters[i])] for each in found for lane, i in each}
 

@@ -61,5 +61,9 @@ def differs(signs: Sequence[Sign], sent: Sequence[Sequence[torch.Tensor]]) -> Sc
     edited, checksums, positions = zip(*signs, strict=True)
     if positions[0] is None or edited.count(edited[0]) < len(signs):
         return any(edited) or len(set(checksums)) > 1
+    return tensors_differ(positions, sent)
+
+
+def tensors_differ(positions: Sequence[int], sent: Sequence[Sequence[torch.Tensor]]) -> Scalar:
     sums = torch.stack([theirs[at] for at, theirs in zip(positions, sent, strict=True)])
     return (sums != sums[0]).any()

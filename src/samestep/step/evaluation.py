@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from samestep import _torch, metrics, seeds
+from samestep import metrics, seeds
 from samestep.checkpoint.tracked import Tracked
 from samestep.comm.fetch import Fetch
 from samestep.data.batch import Batch
@@ -15,6 +15,8 @@ from samestep.lanes.lane import Running
 from samestep.loop.loader import Loader, evaluation_pass
 from samestep.loop.state import TrainState
 from samestep.step.carry import Carry, keep_carried
+from samestep.step.losses import is_model_output, scalars_of
+from samestep.step.modes import evaluating
 from samestep.step.runner import Runner
 from samestep.stopwatch import named
 
@@ -34,19 +36,15 @@ def evaluate(
     tracked: Tracked,
 ) -> dict[str, Any]:
     modules, device = tracked.modules(), runner.comm.device
-    modes = {id(module): module.training for module in modules}
-    children = {id(child) for module in modules for child in _torch.children_of(module).values()}
-    roots = [module for module in modules if id(module) not in children]
     key = seeds.derive(seeds.named(train_state.seed, "evaluate"), train_state.calls)
     tally = metrics.Tally()
     pending: list[_Scores] = []
     if isinstance(batches, Loader):
         batches = evaluation_pass(batches)
+    runner.align("evaluate", modules)
     try:
-        for root in roots:
-            root.eval()
         # How often a script evaluates must not change what it trains.
-        with torch.no_grad(), seeds.preserved(device), train_state.paused():
+        with evaluating(modules), torch.no_grad(), seeds.preserved(device), train_state.paused():
             for number, batch in enumerate([batches] if isinstance(batches, Batch) else batches):
                 pending.append(_score(fn, batch, seeds.derive(key, number), runner, modules))
                 # A GPU has the next batch to work on while the host waits for this one's metrics.
@@ -58,12 +56,6 @@ def evaluate(
         for carry in tracked.objects.values():
             if isinstance(carry, Carry):
                 carry.forget_evaluation()
-        # A module may do more in train() than set its flag. That call reaches its children too,
-        # so a child is visited after each of its parents.
-        for root in roots:
-            for _, module in root.named_modules(remove_duplicate=False):
-                if module.training != modes.get(id(module), module.training):
-                    module.train(not module.training)
     train_state.just_evaluated = True
     return tally.result()
 
@@ -78,10 +70,12 @@ def _score(fn: Score, batch: Batch, key: int, runner: Runner, modules: list[nn.M
                 f"The function given to run.evaluate returned a {type(values).__name__}. Return a "
                 "dict of metrics, as in {'accuracy': predictions == labels}."
             )
+        values = scalars_of(values) if values and is_model_output(values) else values
         return metrics.pack(values or {}, running.lane.size, tensors)
 
-    call = runner.run("evaluate", batch, key, modules, work, training=False)
+    call = runner.run("evaluate", batch, key, modules, work, trained=None)
     reports, sent = runner.all_gather(call, call.reports, tensors)
+    runner.modules.end()
     keep_carried(call.lanes)
     return reports, Fetch(sent, runner.comm.device)
 

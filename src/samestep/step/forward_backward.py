@@ -1,6 +1,6 @@
 """Each lane's forward and backward pass."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -9,51 +9,18 @@ from torch import nn
 from samestep import _torch, metrics, scalars
 from samestep.checkpoint.tracked import Tracked
 from samestep.data.batch import Batch
-from samestep.errors import SamestepError
 from samestep.lanes.lane import Running
-from samestep.metrics import Mean, count_of
+from samestep.lanes.modules.state import written_parameter
 from samestep.parallel import flat
 from samestep.parallel.reducer import Reducer
 from samestep.scalars import Scalar
+from samestep.step import losses
 from samestep.step.hooks import Hooks, hand_over
+from samestep.step.losses import Loss, read_loss
 from samestep.step.precision import Precision
 from samestep.step.runner import Call, Runner
 
 _LARGEST_HALF_SEED = 2.0**15
-
-
-class Loss(NamedTuple):
-    """A mean over `count` things. There is no value if the host knows that the count is 0."""
-
-    value: torch.Tensor | None
-    count: Scalar
-    metrics: Mapping[str, Any]
-
-
-def read_loss(returned: Any, samples: int) -> Loss:
-    metrics: Mapping[str, Any] = {}
-    if isinstance(returned, Mapping):
-        if "loss" not in returned:
-            raise SamestepError(
-                f"fn returned a dict with the keys {list(returned)}. Add the loss under 'loss'."
-            )
-        metrics = {name: value for name, value in returned.items() if name != "loss"}
-        returned = returned["loss"]
-    count: Scalar = float(samples)
-    if isinstance(returned, Mean):
-        returned, count = returned.value, count_of("loss", returned)
-        if not isinstance(returned, torch.Tensor):
-            count = float(count)  # a placeholder, as in Mean(0.0, mask.sum()), needs a count of 0
-    if returned is None or (isinstance(count, float) and not count):
-        return Loss(None, 0.0, metrics)
-    if not isinstance(returned, torch.Tensor) or returned.numel() != 1:
-        shape = f" of shape {list(returned.shape)}" if isinstance(returned, torch.Tensor) else ""
-        raise SamestepError(
-            f"fn returned a {type(returned).__name__}{shape} as its loss. Return the mean over "
-            "the part as a tensor (without .item()), samestep.Mean(mean, count), a dict with "
-            "'loss', or None."
-        )
-    return Loss(returned, count, metrics)
 
 
 class Task(NamedTuple):
@@ -75,6 +42,8 @@ class LaneReport(NamedTuple):
     loss: metrics.Entry
     has_graph: bool
     metrics: metrics.Packed
+    kind: str
+    denominators: list[Any] | None
 
     @classmethod
     def of(cls, lane: int, loss: Sequence[Any], *others: Any) -> "LaneReport":
@@ -100,27 +69,39 @@ class ForwardBackward:
         """Its reports are `LaneReport`s, which refer to what it appends to `tensors`."""
         fn, parameters = self.precision.wrap(task.fn), task.reducer.parameters
         versions = list(map(_torch.version, parameters))
-        device = self.runner.comm.device
+        lanes, _, device = self.runner.assignment
+        is_inspected = lanes > 1 and losses.is_inspected(task.call)
 
         def forward_backward(running: Running, part: Any) -> LaneReport:
             index, _, _, size = running.lane
             loss = read_loss(fn(part), size)
             self._refuse_writes(parameters, versions)
             packed = metrics.pack(loss.metrics, size, tensors)
+            counts = losses.denominators(loss, size, tensors) if is_inspected else None
             has_graph = self._backward(task, running, loss, sink)
             self._refuse_writes(parameters, versions)
             sink.end_lane(index)
             value = loss.value
             if value is not None and device.type != "cpu":
                 value = value.detach().to(device)
-            return LaneReport(index, metrics.mean(value, loss.count, tensors), has_graph, packed)
+            entry = metrics.mean(value, loss.count, tensors)
+            return LaneReport(index, entry, has_graph, packed, loss.kind, counts)
 
         operation = f"{task.what} (call {task.call}, parameters {task.reducer.name})"
         self.hooks.attach(_torch.trainable(task.modules))
+        self.hooks.set_aside()
         try:
             return self.runner.run(
-                operation, task.batch, task.key, task.modules, forward_backward, True
+                operation,
+                task.batch,
+                task.key,
+                task.modules,
+                forward_backward,
+                task.reducer.positions,
             )
+        except BaseException:
+            self.hooks.discard()
+            raise
         finally:
             self.hooks.put_back()
 
@@ -130,11 +111,17 @@ class ForwardBackward:
         seeds = [torch.empty_like(token) for token in roots]
         has_graph = loss.value is not None and loss.value.requires_grad
         count = float(loss.count) if roots else loss.count  # without a loss it passes on others'
-        if has_graph and loss.value is not None and (isinstance(count, torch.Tensor) or count):
-            seed, running.weight = self._weigh(task.batch.size, running, count, loss.value.dtype)
-            roots.append(loss.value)
-            seeds.append(scalars.like(loss.value, seed))
-        if not roots:
+        counts = loss.value is not None and (isinstance(count, torch.Tensor) or bool(count))
+        if counts and loss.value is not None and (has_graph or running.has_own_gradients):
+            seed, running.weight = self._weigh(task.batch.size, running, loss._replace(count=count))
+            if running.has_own_gradients:
+                self.hooks.scale(seed)
+            if has_graph:
+                roots.append(loss.value)
+                seeds.append(scalars.like(loss.value, seed))
+        elif running.has_own_gradients:
+            self.hooks.discard()
+        if not roots and not running.has_own_gradients:
             return False
         lane, positions = running.lane.index, task.reducer.positions
         weight = running.weight
@@ -148,35 +135,33 @@ class ForwardBackward:
                 weighted = _weighted(gradient, weight, is_empty) if is_weighted else gradient
                 sink.add(lane, index, weighted)
 
-        inputs = self._inputs(task, running, roots)
-        self.hooks.set_aside()
         running.take_gradient = take
         try:
-            _torch.backward(roots, seeds, inputs)
+            if roots:
+                _torch.backward(roots, seeds, self._inputs(task, running, roots))
             for parameter in self.hooks.parameters:
-                if parameter.grad is not None:  # torch.utils.swap_tensors has taken its hook
+                # From `fn`'s own backward call; or torch.utils.swap_tensors has taken its hook.
+                if parameter.grad is not None:
                     hand_over(parameter)
         finally:
             running.take_gradient = None
         return has_graph
 
-    def _weigh(
-        self, batch_size: int, running: Running, count: Scalar, dtype: torch.dtype
-    ) -> tuple[Scalar, Scalar]:
+    def _weigh(self, batch_size: int, running: Running, loss: Loss) -> tuple[Scalar, Scalar]:
         """The seed of the backward pass, and what its gradients are then multiplied by.
 
         Together they weight a lane by its count over `unit_of`. Equal lanes start from 1, as ranks
         do. Whether a Mean's are equal is known only later, so they always start from 1.
         """
-        seed, weight = self.precision.scale, 1.0
-        if running.filled > 1:
+        seed, weight, count = self.precision.scale, 1.0, loss.count
+        if running.filled > 1 and loss.kind != losses.SUMMED:
             weight = count * running.filled / batch_size
             # torch.distributed may pass gradients between lanes, which must have their weight then.
             if running.uses_distributed or (
                 isinstance(count, float) and count == running.lane.size
             ):
                 seed, weight = seed * weight, 1.0
-        if dtype is torch.half and self.precision.scales:
+        if self.precision.scales and loss.value is not None and loss.value.dtype is torch.half:
             fitting = scalars.where(seed > _LARGEST_HALF_SEED, _LARGEST_HALF_SEED, seed)
             seed, weight = fitting, weight * seed / fitting
         return seed, weight
@@ -194,25 +179,25 @@ class ForwardBackward:
             return ()
         leaves, may_reenter = _torch.search_graph(roots)
         wanted = task.reducer.positions
-        if all(id(leaf) in wanted or leaf is running.anchor for leaf in leaves):
+        # Only parameters are left out: an input may need its gradient, for a hook or a `.grad`.
+        others = [leaf for leaf in leaves if id(leaf) not in wanted]
+        inputs = [leaf for leaf in others if not isinstance(leaf, nn.Parameter)]
+        if len(inputs) == len(others):
             self._plain.add(key)
             return ()
         # A reentrant function hides its parameters from the search, so all of the graph must run.
-        return () if may_reenter else [*parameters, *filter(torch.is_tensor, [running.anchor])]
+        return () if may_reenter else [*parameters, *inputs]
 
     def _refuse_writes(self, parameters: list[torch.Tensor], versions: list[int]) -> None:
         if versions != (now := list(map(_torch.version, parameters))):
             changed = next(p for p, a, b in zip(parameters, versions, now, strict=True) if a != b)
-            raise SamestepError(
-                f"fn changed the parameter {self.tracked.names()[id(changed)]} in place, so each "
-                "lane would see other weights. Edit parameters between steps, or make it a buffer."
-            )
+            raise written_parameter(self.tracked.names()[id(changed)])
 
 
-def unit_of(batch_size: int, lanes: int, count: Scalar) -> Scalar:
+def unit_of(batch_size: int, lanes: int, count: Scalar, is_sum: bool) -> Scalar:
     """The count that has weight 1 in the sum: a lane's mean size, or the only lane's `count`."""
     filled = min(lanes, batch_size)
-    return batch_size / filled if filled > 1 else count
+    return batch_size / filled if filled > 1 and not is_sum else count
 
 
 def _weighted(

@@ -5,13 +5,18 @@ from collections.abc import Sequence
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from samestep import _torch
+from samestep import _torch, scalars
 from samestep.lanes.lane import current
+from samestep.scalars import Scalar
 
 
 def hand_over(parameter: torch.Tensor) -> None:
     running, gradient = current.running, parameter.grad
-    if running is not None and running.take_gradient is not None and gradient is not None:
+    if running is None or gradient is None:
+        return
+    if running.take_gradient is None:
+        running.has_own_gradients = True
+    else:
         parameter.grad = None
         running.take_gradient(parameter, gradient)
 
@@ -39,6 +44,16 @@ class Hooks:
             if parameter.grad is not None:
                 self._held.setdefault(parameter, parameter.grad)
                 parameter.grad = None
+
+    def scale(self, factor: Scalar) -> None:
+        """As on a rank, what `fn`'s own backward calls have left in `.grad` counts too."""
+        for parameter in self.parameters:
+            if parameter.grad is not None:
+                parameter.grad = parameter.grad * scalars.on(parameter.grad, factor)
+
+    def discard(self) -> None:
+        for parameter in self.parameters:
+            parameter.grad = None
 
     def put_back(self) -> None:
         while self._held:

@@ -11,6 +11,7 @@ from samestep import metrics
 from samestep.comm.fetch import Fetch
 from samestep.errors import SamestepError
 from samestep.scalars import Scalar
+from samestep.step import losses
 from samestep.step.verdict import Lanes, Sent, Verdict
 
 
@@ -57,24 +58,32 @@ class LaneFigures(NamedTuple):
     metrics: dict[str, Any]
     # The lanes whose loss isn't finite.
     bad_lanes: list[int]
+    # Why the lanes' losses don't add up to the whole batch's, if that was seen.
+    remark: str | None
 
 
 def read_lanes(lanes: Lanes, sent: Sent) -> LaneFigures:
     """Every process gets the same figures, or the same error."""
-    tally, bad_lanes = metrics.Tally(), []
-    for rank, (lane, loss, _, packed) in lanes:
+    tally, bad_lanes, inspected = metrics.Tally(), [], []
+    for rank, (lane, loss, _, packed, kind, counts) in lanes:
+        if counts and kind == losses.BY_SAMPLES:
+            read = [float(sent[rank][c[0]]) if isinstance(c, list) else c for c in counts]
+            inspected.append((lane, read))
         if packed:
             tally.add(packed, sent[rank])
         if not math.isfinite(loss.read("loss", sent[rank]).value):
             bad_lanes.append(lane)
-    return LaneFigures(tally.result(), bad_lanes)
+    return LaneFigures(
+        tally.result(), bad_lanes, losses.remark_on(inspected) if inspected else None
+    )
 
 
 class Figures(NamedTuple):
     """A step's figures on the host."""
 
     verdict: Verdict
-    weights_differ: bool
+    # In their weights, or in a split batch.
+    processes_differ: bool
     lanes: LaneFigures
 
     def result(self) -> Result:

@@ -1,6 +1,7 @@
 """One call of `fn` on every lane of a batch: what step, backward and evaluate have in common."""
 
-from collections.abc import Callable, Sequence
+import zlib
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
@@ -9,15 +10,17 @@ from torch import nn
 
 from samestep import _torch, seeds
 from samestep.checkpoint.signals import Signals
-from samestep.comm.communicator import Communicator
+from samestep.checkpoint.tracked import Tracked
 from samestep.data.batch import Batch, LaneAssignment, describe, parts_of, pass_of
 from samestep.errors import SamestepError
-from samestep.lanes.buffers import Buffers, Changes
 from samestep.lanes.lane import Lane, Running
+from samestep.lanes.modules.agreement import Comparison, edited_places
+from samestep.lanes.modules.state import ModuleState, StateReport
 from samestep.lanes.rounds import Gathered, Rounds
 from samestep.lanes.scheduler import Scheduler, Threads
 from samestep.lanes.world import lanes_as_world
 from samestep.partition import share
+from samestep.step.agreement import Agreement
 from samestep.stopwatch import COMPUTE, DATA, OTHER, WAITING, Stopwatch
 
 
@@ -28,30 +31,50 @@ class Call(NamedTuple):
     # What each of them returned.
     reports: list[Any]
     rounds: Rounds
-    # As they were before the call; and what lane 0 has done to them, if it is hosted here.
-    buffers: Buffers
-    changes: Changes | None
-    changed: list[torch.Tensor]
     busy_us: int
 
 
 class _Envelope(NamedTuple):
     payload: Any
+    # Checksums of what must be the same everywhere.
+    facts: int
+    edits: int
     buffer_layout: int
-    buffer_changes: Changes | None
-    buffer_tensors: int
+    # What lane 0 has left in the modules. Its tensors are the last so many.
+    modules: StateReport | None
+    module_tensors: int
     stop_signal: int
     busy_us: int
 
 
 class Runner:
+    """A call is `run`, `all_gather` and `modules.end`."""
+
     def __init__(
-        self, comm: Communicator, assignment: LaneAssignment, stopwatch: Stopwatch, signals: Signals
+        self,
+        tracked: Tracked,
+        assignment: LaneAssignment,
+        stopwatch: Stopwatch,
+        signals: Signals,
+        agreement: Agreement,
     ) -> None:
-        self.comm, self.assignment, self.stopwatch = comm, assignment, stopwatch
-        self.threads = Threads()
-        self._signals = signals
-        self._buffers = Buffers([], comm.device)
+        self.comm, self.assignment, self.stopwatch = tracked.comm, assignment, stopwatch
+        self.threads, self.agreement = Threads(), agreement
+        self.modules = ModuleState(self.comm, assignment.lanes, tracked.written, tracked.name_of)
+        self._tracked, self._signals = tracked, signals
+
+    def _begin(self, modules: list[nn.Module], trained: Iterable[int]) -> None:
+        groups = [g for each in self._tracked.optimizers().values() for g in each.param_groups]
+        trained = {*trained, *(id(p) for g in groups for p in g["params"] if p.requires_grad)}
+        self._edited = edited_places(*self.modules.look(modules), trained)
+        self.modules.begin(trained)
+
+    def align(self, operation: str, modules: list[nn.Module]) -> None:
+        """Every process calls this, and gets what the loop has done to process 0's modules."""
+        if self.comm.size > 1:
+            self._begin(modules, ())
+            self.all_gather(Call([], [], Rounds(self.comm, operation, 0), 0), None, [], False)
+            self.modules.end()
 
     def run(
         self,
@@ -60,41 +83,42 @@ class Runner:
         key: int,
         modules: list[nn.Module],
         work: Callable[[Running, Any], Any],
-        training: bool,
+        trained: Iterable[int] | None,
     ) -> Call:
-        """Calls `work` on each hosted lane's part, seeded from `key`. Then call `all_gather`."""
+        """Calls `work` on each hosted lane's part, seeded from `key`.
+
+        `trained` has the ids of the parameters that get gradients, and is None in an evaluation.
+        """
         if not isinstance(batch, Batch):
             raise SamestepError(
                 f"run.{operation.split()[0]} needs a batch from run.loader or run.split, not a "
                 f"{type(batch).__name__}. For tensors that every process holds, pass "
                 "run.split(batch)."
             )
-        count, _, device = self.assignment
+        (count, _, device), training = self.assignment, trained is not None
         self.stopwatch.switch(DATA)
         parts = parts_of(batch)
         self.stopwatch.switch(COMPUTE)
-        self._buffers = buffers = Buffers(modules, device, self._buffers)
+        self._begin(modules, trained or ())
+        self.agreement.note_call(batch, modules if training else [])
         filled, lanes = min(count, batch.size), []
         rounds = Rounds(self.comm, f"{operation} on {describe(batch)}", filled)
-        scheduler = Scheduler(rounds, self.threads, modules, buffers)
+        scheduler = Scheduler(rounds, self.threads, self.modules)
         for index in self.assignment.filled(batch.size):
             rows = share(batch.size, count, index)
             lane = Lane(index, count, rows.start, len(rows))
             lanes.append(Running(lane, filled, device, training, pass_of(batch), scheduler.wait))
         reports: list[Any] = [None] * len(lanes)
-        changes: Changes | None = None
-        changed: list[torch.Tensor] = []
 
         def run_lane(running: Running) -> None:
-            nonlocal changes, changed
             index = running.lane.index
             position = index - lanes[0].lane.index
-            if position:
-                buffers.restore()
+            self.modules.start_lane()
             seeds.seed_all(seeds.derive(key, index), device)
             _torch.use_static_shapes()
             try:
                 reports[position] = work(running, parts[position])
+                self.modules.end_lane(index, is_first_here=not position)
             except Exception as error:
                 _explain(error, index, batch.size)
                 # For the report, which is written when the lane is long gone.
@@ -103,33 +127,53 @@ class Runner:
             finally:
                 # Or a cast made under the caller's autocast would outlive the weight's update.
                 torch.clear_autocast_cache()
-            if index == 0 and buffers:
-                changes, changed = buffers.changes()
 
         try:
             with nullcontext() if _needs_no_world(count, modules, device) else lanes_as_world():
                 scheduler.run(lanes, run_lane)
         except BaseException:
-            buffers.restore()
+            self.modules.end(undo=True)
+            self.agreement.forget()
             self.stopwatch.switch(OTHER)
             raise
-        return Call(lanes, reports, rounds, buffers, changes, changed, self.stopwatch.busy_us())
+        return Call(lanes, reports, rounds, self.stopwatch.busy_us())
 
-    def all_gather(self, call: Call, payload: Any, tensors: Sequence[torch.Tensor]) -> Gathered:
-        """Every process ends a call with this. It leaves lane 0's buffers in all of them."""
-        buffers, signal = call.buffers, self._signals.received
+    def all_gather(
+        self, call: Call, payload: Any, tensors: Sequence[torch.Tensor], has_run: bool = True
+    ) -> Gathered:
+        """Every process calls this. It compares them, and leaves lane 0's module state in all."""
+        modules, agreement = self.modules, self.agreement
+        report, own = modules.report()
+        edits = zlib.crc32(repr(sorted(self._edited.items())).encode()) if self._edited else 0
+        checksums = agreement.checksum() if has_run else 0, edits, modules.tensors.flat.layout
         mine = _Envelope(
-            payload, buffers.layout, call.changes, len(call.changed), signal, call.busy_us
+            payload, *checksums, report, len(own), self._signals.received, call.busy_us
         )
-        self.stopwatch.switch(WAITING)
-        envelopes, sent = call.rounds.finish(mine, [*tensors, *call.changed])
-        self.stopwatch.switch(OTHER)
-        payloads, layouts, changes, counts, signals, busy_us = zip(*envelopes, strict=True)
-        self.stopwatch.met(busy_us)
-        self._signals.agreed = max(signals)
-        if changes[0]:
-            changed = sent[0][len(sent[0]) - counts[0] :]
-            buffers.share(Changes(*changes[0]), changed, self.comm, len(set(layouts)) == 1)
+        try:
+            self.stopwatch.switch(WAITING)
+            envelopes, sent = call.rounds.finish(mine, [*tensors, *own])
+            self.stopwatch.switch(OTHER)
+            columns = zip(*envelopes, strict=True)
+            payloads, facts, all_edits, layouts, reports, counts, signals, busy_us = columns
+            if has_run:
+                self.stopwatch.met(busy_us)
+            self._signals.agreed = max(signals)
+            alike, comparison = len(set(layouts)) == 1, None
+            if len({*zip(facts, all_edits, layouts, strict=True)}) > 1:
+                sent = [[each.clone() for each in theirs] for theirs in sent]  # all-gathers follow
+                if len(set(facts)) > 1:
+                    agreement.explain()
+                if len(set(all_edits)) > 1 or not alike:
+                    comparison = Comparison(modules, list(self._edited), alike)
+            modules.keep(reports[0], sent[0][len(sent[0]) - counts[0] :], alike)
+            if comparison:
+                comparison.settle(has_run, agreement.where())
+        except BaseException:
+            modules.end(undo=True)
+            raise
+        finally:
+            if has_run:
+                agreement.forget()
         return payloads, sent
 
 
@@ -151,6 +195,11 @@ def _explain(error: Exception, lane: int, batch_size: int) -> None:
             f"{batch_size}. Use samestep.nn.SyncBatchNorm, through "
             "samestep.nn.convert_sync_batchnorm(model); or drop_last=True, with at least two "
             "samples a lane."
+        ) from error
+    if "impl/COW.cpp" in str(error) or "Materializing a storage" in str(error):
+        raise SamestepError(
+            "torch failed on a model's tensor that samestep had made copy-on-write, to see whether "
+            "fn writes it. If fn calls resize_ on a tensor of the model, assign a new one instead."
         ) from error
     if "does not have a deterministic implementation" in str(error):
         raise SamestepError(

@@ -34,6 +34,8 @@ class StepReport(NamedTuple):
     lanes: list[LaneReport]
     gradients: GradientReport
     weights: desync.Sign | None
+    # Where the checksums of a split batch that lies on a GPU are among the tensors.
+    batch_sums: int | None
     optimizer_is_observed: bool
 
 
@@ -61,15 +63,16 @@ class Stepper:
         if not optimizer:
             check.note_update()  # the script's own update is an edit that hides no difference
         sign = check.sign(tensors, device) if runner.comm.size > 1 else None
+        sums_at = runner.agreement.note_step(task.batch, optimizer, clip, tensors)
 
         # Each lane's gradients go to the reducer as they appear, and full buckets leave at once.
         reducer.begin()
         try:
             call = self._passes.run(task, reducer, tensors)
             observed = bool(optimizer and is_observed(optimizer))
-            mine = StepReport(call.reports, reducer.flush(), sign, observed)
+            mine = StepReport(call.reports, reducer.flush(), sign, sums_at, observed)
             reports, sent = runner.all_gather(call, mine, tensors)
-            by_rank, gradients, signs, observers = zip(*reports, strict=True)
+            by_rank, gradients, signs, batch_sums, observers = zip(*reports, strict=True)
             lanes = [(r, LaneReport.of(*lane)) for r, each in enumerate(by_rank) for lane in each]
             # These may raise, so they come before the sum: a process that left in the middle of
             # that would fill its buffers again while a slower one still reads them.
@@ -86,9 +89,13 @@ class Stepper:
         if differs is True:
             self._tracked.require_equal(task.what, task.step - 1)
             differs = False
+        if sums_at is not None:
+            differs = differs | desync.tensors_differ(batch_sums, sent)
         halted, tolerates = backlog.halted | differs, self._options.skip_nonfinite
-        unit = unit_of(task.batch.size, runner.assignment.lanes, total.count)
+        unit = unit_of(task.batch.size, runner.assignment.lanes, total.count, total.is_sum)
         verdict = decide(total, unit, squared_norm, clip, self._passes.precision, tolerates, halted)
+
+        runner.modules.end(undo=verdict.nonfinite | halted)  # or statistics would keep the NaN
 
         stopwatch.switch(UPDATE)
         if optimizer:
@@ -100,7 +107,6 @@ class Stepper:
         else:
             _add_to_grad(reducer, verdict)
         stopwatch.switch(OTHER)
-        call.buffers.restore_if(verdict.nonfinite | halted)  # or statistics would keep the NaN
 
         figures: Figures | Unread
         if lane_figures:
@@ -152,6 +158,7 @@ class Stepper:
 
     def _begin(self) -> None:
         self._train_state.before_training()
+        self._train_state.draws.close()
         self._calls_here += 1
         if self._calls_here == _SETTLED_AFTER and self._runner.comm.device.type == "cpu":
             allocator.keep_freed_memory()
@@ -178,7 +185,8 @@ class Stepper:
             last_place, key = self._failure
             key = seeds.named(key if place == last_place else state.seed, place)
             self._failure = place, key
-            seeds.seed_all(key, self._runner.comm.device)
+            self._runner.modules.end(undo=True)
+            state.draws.seed(key)
             raise
 
     def _is_tracked(self, optimizer: Optimizer) -> bool:

@@ -8,6 +8,7 @@ import torch
 from samestep.errors import SamestepError
 from samestep.scalars import Scalar, is_finite, negate, sqrt, where
 from samestep.step.forward_backward import LaneReport
+from samestep.step.losses import SUMMED
 from samestep.step.precision import Precision
 
 # Each lane's report with its process's rank; and by rank, the tensors that the reports refer to.
@@ -20,6 +21,7 @@ class Total(NamedTuple):
 
     weighted: Scalar
     count: Scalar
+    is_sum: bool
 
 
 class Verdict(NamedTuple):
@@ -47,10 +49,15 @@ def total_of(lanes: Lanes, sent: Sent, device: torch.device) -> Total:
             "The loss doesn't depend on any parameter that requires a gradient. Check for "
             ".detach(), torch.no_grad() and frozen layers."
         )
+    kinds = {report.kind: report.lane for _, report in lanes if report.kind}
+    if (is_sum := SUMMED in kinds) and len(kinds) > 1:
+        listing = " and ".join(f"{kind} in lane {lane}" for kind, lane in kinds.items())
+        raise SamestepError(f"fn returned {listing}. Return a Sum in every lane, or in none.")
     if device.type == "cpu":
-        return Total(weighted, count)
+        return Total(weighted, 1.0 if is_sum else count, is_sum)
     pairs = on_device or [torch.zeros(2, dtype=torch.double, device=device)]
-    return Total(*torch.stack(pairs).sum(0).unbind())
+    total, counted = torch.stack(pairs).sum(0).unbind()
+    return Total(total, counted.sign() if is_sum else counted, is_sum)
 
 
 def decide(

@@ -1,0 +1,161 @@
+"""What DDP can't show: lane 0's state is kept, a trained weight is refused, and the cost."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+from processes import Job, results, same_everywhere
+from torch import nn
+
+import samestep
+from samestep import _torch
+
+
+def start(model, lanes=4, **options):
+    run = samestep.Run(lanes=lanes, **options)
+    optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=0.1)
+    run.track(model=model, optimizer=optimizer)
+    return lambda fn: run.step(fn, run.split(torch.arange(2.0 * lanes).view(-1, 2)), optimizer)
+
+
+def holder():
+    model = nn.Linear(2, 1)
+    model.frozen = nn.Parameter(torch.zeros(5000), requires_grad=False)
+    model.swapped = nn.Parameter(torch.zeros(1), requires_grad=False)
+    model.register_buffer("table", torch.from_numpy(np.zeros(5000, np.float32)))
+    model.numbers, model.total, model.doomed = [], 0, "here"
+    return model
+
+
+def write(model, x):
+    lane = samestep.lane().index + 1
+    model.frozen.data.numpy()[7] += lane
+    model.swapped = nn.Parameter(model.swapped + lane, requires_grad=False)
+    model.table[lane] += 1
+    model.numbers.append(lane)
+    model.total += lane
+    if lane > 1:
+        model.extra = lane
+    elif hasattr(model, "doomed"):
+        del model.doomed
+    return {"loss": model(x).mean(), "seen": samestep.Cat([len(model.numbers), model.total])}
+
+
+def held(model):
+    tensors = model.frozen[7], model.swapped, model.table[1], model.table.sum()
+    present = hasattr(model, "extra"), hasattr(model, "doomed")
+    return [float(each) for each in tensors], model.numbers, model.total, present
+
+
+@pytest.mark.parametrize("pauses", [False, True])
+def test_each_lane_starts_from_the_step_s_state_and_lane_0_s_is_kept(pauses):
+    def job():
+        step = start(model := holder())
+
+        def fn(x):
+            returned = write(model, x)
+            if pauses:
+                samestep.all_reduce(x)
+                assert model.numbers[-1] == samestep.lane().index + 1
+                assert model.table[model.numbers[-1]] > 0
+            return returned
+
+        seen = [step(fn).metrics["seen"] for _ in range(2)]
+        return seen, held(model)
+
+    seen, kept = same_everywhere(job)
+    assert seen == [[1, 1, 1, 2, 1, 3, 1, 4], [2, 2, 2, 3, 2, 4, 2, 5]]
+    assert kept == ([2, 2, 2, 2], [1, 1], 2, (False, False))
+
+
+@pytest.mark.parametrize("lanes", [1, 4])
+def test_a_step_that_is_skipped_or_raises_leaves_no_write(lanes):
+    def job():
+        step = start(model := holder(), lanes, skip_nonfinite=True)
+        before = copy.deepcopy(held(model))
+        assert step(lambda x: write(model, x)["loss"] * torch.nan).skipped
+        with pytest.raises(KeyError):
+            step(lambda x: write(model, x)["missing"])
+        return held(model) == before
+
+    assert all(results(min(lanes, 2), job))
+
+
+def test_every_write_to_a_trained_parameter_is_refused_by_name_and_undone():
+    def job():
+        step = start(model := nn.Sequential(nn.Linear(2, 5000)))
+        layer, before = model[0], samestep.digest(model)
+        alias = layer.weight.data
+        writes = [
+            lambda: layer.weight.data[4000].zero_(),
+            lambda: alias.mul_(2),
+            lambda: layer.weight.detach().clamp_(0, 1),
+            lambda: setattr(layer.weight, "data", layer.weight.data + 1),
+            lambda: setattr(layer, "weight", nn.Parameter(layer.weight + 1)),
+        ]
+        for each in writes:
+            with pytest.raises(samestep.SamestepError, match=r"parameter model\.0\.weight"):
+                step(lambda x, each=each: (each(), model(x).mean())[1])
+            assert samestep.digest(model) == before
+
+    results(2, job)
+
+
+def test_a_kernel_that_only_takes_a_writable_address_is_no_write():
+    def job():
+        step = start(model := nn.LSTM(2, 64))
+        for _ in range(5):
+            step(lambda x: model(x[None])[0].square().mean())
+        return samestep.digest(model)
+
+    assert len(set(results(2, job))) == 1
+
+
+def test_what_is_not_written_is_neither_copied_nor_sent():
+    def job():
+        model = nn.Linear(2, 1)
+        model.register_buffer("table", torch.randn(1 << 20))
+        model.frozen = nn.Parameter(torch.randn(1 << 20), requires_grad=False)
+        step = start(model)
+
+        def fn(x):
+            return model(x).mean() * model.table[5] * model.frozen[:9].sum()
+
+        step(fn)
+        addresses = list(map(_torch.data_address, (model.table, model.frozen)))
+        with torch.profiler.profile(profile_memory=True, record_shapes=True) as profile:
+            for _ in range(17):
+                step(fn)
+        assert addresses == list(map(_torch.data_address, (model.table, model.frozen)))
+        names = {event.name for event in profile.events() if [1 << 20] in event.input_shapes}
+        assert "aten::_lazy_clone" in names and not names & {"aten::copy_", "aten::equal"}
+        return max(event.cpu_memory_usage for event in profile.events())
+
+    assert max(results(2, job)) < 1 << 16
+
+
+def test_a_late_write_to_memory_that_has_no_copy_is_refused():
+    def job():
+        step = start(model := holder())
+        for _ in range(3):
+            step(lambda x: model(x).mean())
+        step(lambda x: model(x).mean() + model.table.add_(1).sum())
+
+    assert "fn wrote model.table" in Job(1, job).wait()[0].error
+
+
+def test_an_object_that_cannot_be_sent_gets_one_notice():
+    def job():
+        step = start(model := nn.Linear(2, 1))
+
+        def fn(x):
+            model.posterior = torch.distributions.Normal(model(x), 1.0)
+            samestep.all_reduce(x)
+            return model.posterior.log_prob(x).mean()
+
+        return [step(fn).loss for _ in range(2)]
+
+    outcomes = Job(2, job).wait()
+    assert outcomes[0].value and outcomes[0].value == outcomes[1].value
+    assert "".join(each.output for each in outcomes).count("a Normal in model.posterior") == 1

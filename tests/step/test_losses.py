@@ -1,0 +1,152 @@
+"""Sums, token means and Hugging Face outputs as losses; and backward calls of `fn`'s own."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from processes import Job, results, same_everywhere
+from torch import nn
+
+import samestep
+
+LAYOUTS = [(1, "alone"), (3, "shared")]
+
+
+def beside_plain(run, model, fn, batch, plain=None):
+    """`plain` gives the whole batch's loss."""
+    model.zero_grad()
+    loss = (plain or fn)(batch)
+    expected = torch.autograd.grad(loss, list(model.parameters()))
+    result = run.backward(fn, run.split(batch))
+    torch.testing.assert_close(
+        tuple(p.grad for p in model.parameters()), expected, rtol=1e-5, atol=1e-6
+    )
+    assert result.loss == pytest.approx(loss.item())
+    return result
+
+
+@pytest.mark.parametrize(("lanes", "rows"), [(1, 5), (4, 10), (4, 3)])
+def test_a_sum_is_the_whole_batch_s(lanes, rows):
+    def job():
+        run, model, x = samestep.Run(lanes=lanes), nn.Linear(4, 2), torch.randn(rows, 4)
+        run.track(model=model)
+        plain = lambda x: model(x).square().sum()  # noqa: E731
+        return beside_plain(run, model, lambda x: samestep.Sum(model(x).square()), x, plain).loss
+
+    same_everywhere(job, layouts=LAYOUTS[: 1 + (lanes > 1)])
+
+
+def test_a_hugging_face_output_counts_its_tokens():
+    def job():
+        import transformers
+
+        run = samestep.Run(lanes=4)
+        sizes = {"vocab_size": 20, "n_embd": 8, "n_layer": 1, "n_head": 1}
+        model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes)).eval()
+        run.track(model=model)
+        labels = (tokens := torch.randint(20, (4, 9))).clone()
+        labels[0, 3:] = labels[1] = -100
+        batch = {"input_ids": tokens, "labels": labels}
+        result = beside_plain(run, model, lambda b: model(**b), batch, lambda b: model(**b).loss)
+        assert result.metrics == {}
+        assert list(run.evaluate(lambda b: model(**b), run.split(batch))) == ["loss"]
+        with pytest.raises(samestep.SamestepError, match="Pass it the labels"):
+            run.backward(lambda b: model(b["input_ids"]), run.split(batch))
+
+    results(1, job)
+
+
+def entropy(logits, labels, **options):
+    return F.cross_entropy(logits.flatten(0, 1), labels.flatten(), **options)
+
+
+def masked(logits, labels):
+    kept = labels >= 0
+    return (logits[..., 0] * kept).sum() / kept.sum()
+
+
+# What the notice must say, or None for none.
+LOSSES = [
+    (entropy, "mean over 6 things in lane 0 and 8 in lane 1"),
+    (lambda z, y: entropy(z, y, label_smoothing=0.1) / 4 + z.square().mean(), "samestep.Mean"),
+    (masked, "samestep.Mean"),
+    (lambda z, y: z[y >= 0].square().mean(), "samestep.Mean"),
+    (lambda z, y: entropy(z, y, reduction="sum") - 0.5 * z.sum(), "samestep.Sum"),
+    (lambda z, y: samestep.Mean(entropy(z, y), (y >= 0).sum()), None),
+    (lambda z, y: entropy(z, y.clamp(0)), None),
+    (lambda z, y: z.sum() / len(z) + z[0].mean(), None),
+]
+
+
+def test_a_loss_that_is_not_the_whole_batch_s_gets_one_notice():
+    def job():
+        for loss, _ in LOSSES:
+            print("next", flush=True)
+            with samestep.Run(lanes=2, threads=1) as run:
+                model, labels = nn.Linear(3, 5), torch.randint(5, (5, 4))
+                labels[:3, 2:] = -100
+                run.track(model=model)
+                for _ in range(2):
+                    batch = run.split((torch.randn(5, 4, 3), labels))
+                    run.backward(lambda b, loss=loss, m=model: loss(m(b[0]), b[1]), batch)
+
+    first, second = Job(2, job).wait()
+    assert first.status == 0 and "samestep:" not in second.output
+    for said, (_, text) in zip(first.output.split("next")[1:], LOSSES, strict=True):
+        assert said.count("samestep: ") == bool(text) and (text or "") in said
+
+
+def test_mistakes_name_their_fix():
+    def job():
+        run, model = samestep.Run(lanes=2), nn.Linear(3, 5)
+        run.track(model=model)
+        batch = run.split((torch.randn(2, 1, 3), torch.tensor([[1], [-100]])))
+        with pytest.raises(samestep.SamestepError, match=r"(?s)in lane 1.*samestep\.Mean"):
+            run.backward(lambda b: entropy(model(b[0]), b[1]), batch)
+        kinds = samestep.Sum, torch.mean
+        with pytest.raises(samestep.SamestepError, match="a Sum in lane 0 and a plain loss"):
+            run.backward(lambda b: kinds[samestep.lane().index](model(b[0])), batch)
+
+    results(1, job)
+
+
+def test_a_backward_call_in_fn_counts_as_on_a_rank():
+    def job():
+        run, model, x = samestep.Run(lanes=4), nn.Linear(4, 2), torch.randn(10, 4)
+        run.track(model=model)
+
+        def in_two_halves(x):
+            (first := model(x).sin().mean()).backward()
+            samestep.all_reduce(torch.ones(()))
+            return first.detach() + model(x).cos().mean()
+
+        def all_inside(x):
+            (loss := plain(x)).backward()
+            return loss.detach()
+
+        def adversarial(x):
+            model(probe := x.clone().requires_grad_()).sum().backward()
+            model.zero_grad()
+            return plain(x + 0 * probe.grad)
+
+        def plain(x):
+            return model(x).sin().mean() + model(x).cos().mean()
+
+        fns = in_two_halves, all_inside, adversarial
+        return [beside_plain(run, model, fn, x, plain).grad_norm for fn in fns]
+
+    same_everywhere(job, layouts=LAYOUTS)
+
+
+def test_a_hook_on_an_input_runs():
+    def job():
+        run, model, seen = samestep.Run(lanes=2), nn.Linear(4, 2), []
+        run.track(model=model)
+
+        def fn(x):
+            x.requires_grad_().register_hook(seen.append)
+            return model(x).mean()
+
+        run.backward(fn, run.split(torch.ones(4, 4)))
+        return len(seen)
+
+    assert results(1, job) == [2]
