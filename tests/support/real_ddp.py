@@ -22,7 +22,7 @@ def _optimizer(model):
 
 
 def _outcome(model):
-    tensors = dict([*model.named_parameters(), *model.named_buffers()])
+    tensors = dict([*model.named_parameters(), *model.named_buffers(remove_duplicate=False)])
     return {name: each.detach().clone() for name, each in tensors.items()}
 
 

@@ -164,7 +164,7 @@ class Runner:
                 if len(set(facts)) > 1:
                     agreement.explain()
                 if len(set(all_edits)) > 1 or not alike:
-                    comparison = Comparison(modules, list(self._edited), alike)
+                    comparison = Comparison(modules, list(self._edited))
             modules.keep(reports[0], sent[0][len(sent[0]) - counts[0] :], alike)
             if comparison:
                 comparison.settle(has_run, agreement.where())

@@ -42,10 +42,16 @@ def edited_places(
 class Comparison:
     """Every process makes this before `state.keep`, if their edits or flat buffers differ."""
 
-    def __init__(self, state: ModuleState, places: Sequence[Place], alike: bool) -> None:
-        self._state, self._alike = state, alike
-        flat = [(each.position, each.path) for each in state.tensors.flat.members]
-        everyone = values.gather(state.comm, [*places, *flat * (not alike)], _OPERATION)
+    def __init__(self, state: ModuleState, places: Sequence[Place]) -> None:
+        self._state = state
+        # Batch norm writes its statistics without a trace, so all of an edited module is compared.
+        edited = {position for position, _ in places}
+        buffers = [
+            (each.position, each.path)
+            for each in state.tensors.by_id.values()
+            if each.is_flat or (each.position in edited and each.path[:-1] == _TABLES[0])
+        ]
+        everyone = values.gather(state.comm, [*places, *buffers], _OPERATION)
         self._places: list[Place] = sorted(set().union(*everyone))
         state.start_lane()  # the flat buffers as the step found them
         self._before = [self._sign(each) for each in self._places]
