@@ -1,5 +1,8 @@
 """Eval mode reaches all that `fn` runs, and each evaluation has random numbers of its own."""
 
+import os
+import signal
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -59,3 +62,41 @@ def test_a_compiled_model_is_not_compiled_again_for_each_evaluation():
 
     (outcome,) = Job(1, job).wait()
     assert outcome.value == 1 and "Warning" not in outcome.output, outcome.output
+
+
+class Augmented(torch.utils.data.Dataset):
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        return torch.rand(1)
+
+
+def draws_of_evaluations(folder, stop_at=None):
+    with samestep.Run(folder, lanes=4) as run:
+        model = nn.Linear(1, 1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        run.track(model=model, optimizer=optimizer)
+        test, found = run.loader(Augmented(), 8), []
+
+        def evaluate():
+            scores = run.evaluate(lambda x: {"data": x.mean(), "noise": torch.rand(())}, test)
+            found.extend(scores.values())
+
+        for epoch in run.epochs(3):
+            evaluate()
+            if epoch == stop_at:
+                os.kill(os.getpid(), signal.SIGTERM)
+            run.step(lambda x: model(x).mean(), run.split(torch.ones(4, 1)), optimizer)
+            evaluate()
+            evaluate()
+        for _ in run.range(2):
+            evaluate()
+    return found
+
+
+def test_each_evaluation_draws_anew_and_the_same_after_a_resume(tmp_path):
+    (whole,) = results(1, draws_of_evaluations, None)
+    assert len(set(whole)) == len(whole) == 22
+    assert [each.status for each in Job(3, draws_of_evaluations, tmp_path, 0).wait()] == [75] * 3
+    assert results(2, draws_of_evaluations, tmp_path) == [whole[6:]] * 2

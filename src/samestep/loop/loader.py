@@ -189,8 +189,8 @@ class Loader:
             )
 
 
-def evaluation_pass(loader: Loader, key: int | None = None) -> Generator[Batch, None, None]:
-    """A whole pass that is no request, and leaves the loader's place as it is."""
+def evaluation_pass(loader: Loader, key: int) -> Generator[Batch, None, None]:
+    """A whole pass that leaves the loader's place as it is. `key` seeds its augmentation."""
     return loader._batches(loader._place.passes, 0, None, key)
 
 

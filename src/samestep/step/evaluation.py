@@ -36,11 +36,11 @@ def evaluate(
     tracked: Tracked,
 ) -> dict[str, Any]:
     modules, device = tracked.modules(), runner.comm.device
-    key = seeds.derive(seeds.named(train_state.seed, "evaluate"), train_state.calls)
+    key = seeds.derive(train_state.draws.next_evaluation(), train_state.calls)
     tally = metrics.Tally()
     pending: list[_Scores] = []
     if isinstance(batches, Loader):
-        batches = evaluation_pass(batches)
+        batches = evaluation_pass(batches, seeds.named(key, "data"))
     runner.align("evaluate", modules)
     try:
         # How often a script evaluates must not change what it trains.
