@@ -80,7 +80,7 @@ def __getattr__(name: str) -> Any:
     if name == "nn":
         return importlib.import_module("samestep.nn")
     if name == "Run" and os.environ.get("SAMESTEP_CHECK"):
-        return importlib.import_module("samestep.check.observer").ObservedRun
+        return importlib.import_module("samestep.check.observer").run_class()
     for home, names in _HOMES.items():
         if name in names:
             if home != "errors":

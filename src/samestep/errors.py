@@ -20,18 +20,19 @@ def notice(text: str) -> None:
     print(f"samestep: {text}", file=sys.stderr, flush=True)
 
 
-_said: set[str] = set()
+# What this run has said once, by topic.
+notices: dict[str, str] = {}
 
 
 def notice_once(topic: str, text: str) -> None:
     """Once in each run."""
-    if topic not in _said:
-        _said.add(topic)
+    if topic not in notices:
+        notices[topic] = text
         notice(text)
 
 
 def forget_notices() -> None:
-    _said.clear()
+    notices.clear()
 
 
 def report(error: SamestepError) -> None:

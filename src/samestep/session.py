@@ -146,11 +146,11 @@ class Session:
         else:
             self.train_state = TrainState(settings.seed, self.draws, stopwatch, Observer())
         self.output = Output(self.train_state, options.log_every, recording)
-        stack.push(lambda kind, error, trace: self.output.close(self._stopped, error))
+        stack.push(lambda kind, error, trace: self.output.close(self.stopped, error))
         self._count_steps()
 
     @property
-    def _stopped(self) -> bool:
+    def stopped(self) -> bool:
         return bool(self.checkpoints and self.checkpoints.stopped)
 
     def _count_steps(self) -> None:
@@ -209,7 +209,7 @@ class Session:
             self.cleanup.__exit__(type(error), error, error.__traceback__)
             return
         with self.cleanup:
-            if not self._stopped:
+            if not self.stopped:
                 self.comm.all_gather(END)
                 self._backlog.settle()
                 if self.checkpoints:

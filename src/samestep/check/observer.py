@@ -1,36 +1,41 @@
-"""The `Run` that a script gets under `samestep check`. It records each step from outside it."""
+"""The `Run` of the trials that compare bits. It records each step from outside it."""
 
+import gc
 import hashlib
-import json
 import os
 import signal
-import sys
-from collections.abc import Callable, Iterator
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from safetensors.torch import save_file
-from torch import nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
-from samestep import _torch
-from samestep.comm.communicator import END
-from samestep.data.batch import Batch
+from samestep import sites
+from samestep.check.confined import ConfinedRun, read_orders
+from samestep.check.gradients import GradientRun
+from samestep.data.batch import Batch, pass_of
 from samestep.digests import digest
 from samestep.lanes.lane import current
 from samestep.nests import map_leaves
-from samestep.parallel.flat import as_real
-from samestep.run import Run
-from samestep.step.forward_backward import unit_of
+from samestep.step.evaluation import Score
 from samestep.step.losses import read_loss
 from samestep.step.result import Result
 
 Fn = Callable[[Any], Any]
+
+# The first trial waits so long for an epoch's end and an evaluation, and then goes on a little.
+_FEWEST_CALLS, _MOST_CALLS, _MOST_S, _CALLS_AFTER = 8, 200, 10.0, 3
+
+
+def run_class() -> type[ConfinedRun]:
+    return GradientRun if read_orders().for_objective else ObservedRun
 
 
 @dataclass
@@ -38,20 +43,23 @@ class _LaneRow:
     lane: int
     loss: str
     count: float
-    collectives: bool
     gradients: dict[str, str] = field(default_factory=dict)
 
 
-class ObservedRun(Run):
+class ObservedRun(ConfinedRun):
     def __init__(self, dir: str | os.PathLike[str] | None = None, **options: Any) -> None:
-        # `trials.Script.run` gives these.
-        self._orders = orders = json.loads(os.environ["SAMESTEP_CHECK"])
-        options["lanes"] = orders["lanes"] or options.get("lanes")
-        options["default_lanes"] = options.get("default_lanes") or orders["default_lanes"]
-        options["resume"] = None
-        super().__init__(None if dir is None else orders["folder"], **options)
-        self._first_gradient: dict[str, torch.Tensor] = {}
-        self._write(kind="start", lanes=self.lanes, has_folder=dir is not None)
+        super().__init__(dir, **options)
+        self._evaluations: Counter[tuple[int, str]] = Counter()
+        self._last_call = self._orders.calls
+        self._began_s: float | None = None
+        self._has_passes = self._epoch_has_ended = False
+        self._session.cleanup.push(self._write_end)
+
+    @property
+    def rank(self) -> int:
+        if current.running:
+            self._write(kind="rank", line=sites.describe(sites.find()))
+        return super().rank
 
     def step(
         self, fn: Fn, batch: Batch, optimizer: Optimizer, *, clip: float | None = None
@@ -63,41 +71,40 @@ class ObservedRun(Run):
         with self._observing(fn, batch, None) as observed:
             return super().backward(observed, batch)
 
-    def _write(self, **row: Any) -> None:
-        with Path(self._orders["trace"], f"{self.rank}-{os.getpid()}.jsonl").open("a") as file:
-            file.write(json.dumps(row) + "\n")
+    def evaluate(self, fn: Score, loader: Iterable[Batch]) -> dict[str, Any]:
+        scores = super().evaluate(fn, loader)
+        self._evaluations[place := (self._call, self._session.train_state.context)] += 1
+        self._write(
+            kind="evaluation",
+            call=self._call,
+            step=self.steps,
+            place=f"{place[1]} {self._evaluations[place]}",
+            scores={name: _digest(value) for name, value in scores.items()},
+        )
+        return scores
 
     @contextmanager
     def _observing(self, fn: Fn, batch: Batch, optimizer: Optimizer | None) -> Iterator[Fn]:
         groups = getattr(optimizer, "param_groups", [])
-        call = self._begin_call(groups)
-        keeps_gradient = call == 0 and self._orders["keep_gradient"]
+        call = self._begin_call(groups, batch)
         rows: dict[int, _LaneRow] = {}
 
         def observed(part: Any) -> Any:
-            running = current.running
-            assert running
-            index, _, _, size = running.lane
+            assert current.running
+            index, _, _, size = current.running.lane
             rows.pop(index, None)
             self._write(kind="part", call=call, lane=index, digest=_digest(part))
             returned = fn(part)
             value, count, *_ = read_loss(returned, size)
-            shown = repr(0.0 if value is None else value.item())
-            rows[index] = _LaneRow(index, shown, float(count), running.site is not None)
+            rows[index] = _LaneRow(
+                index, repr(0.0 if value is None else value.item()), float(count)
+            )
             return returned
 
         def on_gradient(name: str, gradient: torch.Tensor | None) -> None:
             running = current.running
             if running and gradient is not None and (row := rows.get(running.lane.index)):
                 row.gradients[name] = row.gradients.get(name, "") + digest({"": gradient})
-                if keeps_gradient and row.count:
-                    wide = as_real(gradient.to_dense().cpu()).double().contiguous()
-                    wide = (
-                        wide
-                        * float(running.weight)
-                        * unit_of(batch.size, self.lanes, row.count, False)
-                    )
-                    self._first_gradient[name] = self._first_gradient.get(name, 0) + wide
 
         trained = {id(each) for group in groups for each in group["params"]}
         with ExitStack() as hooks:
@@ -109,56 +116,74 @@ class ObservedRun(Run):
             finally:
                 for row in rows.values():
                     self._write(kind="lane", call=call, **vars(row))
-        if keeps_gradient:
-            save_file(self._first_gradient, Path(self._orders["trace"], "gradient.safetensors"))
 
-    def _begin_call(self, groups: list[dict[str, Any]]) -> int:
-        session = self._session
-        session.train_state.before_training()
-        call = session.train_state.calls
-        models = {k: v for k, v in session.tracked.objects.items() if isinstance(v, nn.Module)}
-        weights = {
-            f"{name}.{key}": digest({"": tensor})
-            for name, model in models.items()
-            for key, tensor in model.state_dict().items()
-        }
+    def _begin_call(self, groups: list[dict[str, Any]], batch: Batch) -> int:
+        self._session.train_state.before_training()
+        call = self._call
+        self._write_state(groups)
+        if self._began_s is None:
+            self._began_s = time.monotonic()
+            self._write(kind="untracked", names=self._untracked())
+        if isinstance(batch, Batch) and pass_of(batch):
+            self._epoch_has_ended |= self._has_passes and batch.index == 0
+            self._has_passes |= batch.index > 0
+        if self._last_call is None:
+            self._last_call = self._far_enough(time.monotonic() - self._began_s)
+        if self._last_call is not None and call >= self._last_call:
+            self._write(kind="end", is_in_first_epoch=self._is_in_first_epoch())
+            self._end_script()
+        if call + 1 == self._orders.stop_at:
+            self._session.signals.received = signal.SIGUSR1.value
+        return call
+
+    def _is_in_first_epoch(self) -> bool:
+        state = self._session.train_state
+        has_epochs = self._has_passes or state.epoch is not None
+        return has_epochs and not (state.epochs or self._epoch_has_ended)
+
+    def _far_enough(self, elapsed_s: float) -> int | None:
+        """The call at which to end, once that is known."""
+        call = self._call
+        has_evaluated = any(after > self._first_call for after, _ in self._evaluations)
+        if has_evaluated and not self._is_in_first_epoch():
+            return max(_FEWEST_CALLS, call + _CALLS_AFTER)
+        if call >= _MOST_CALLS or elapsed_s > _MOST_S:
+            return max(_FEWEST_CALLS, call)
+        return None
+
+    def _write_state(self, groups: list[dict[str, Any]]) -> None:
         settings = {
             f"{key} of group {index}": repr(value)
             for index, group in enumerate(groups)
             for key, value in group.items()
             if key != "params"
         }
-        self._write(kind="call", call=call, step=self.steps, weights=weights, settings=settings)
-        if call == 0:
-            self._write(kind="layers", layers=_lane_dependent_layers(models))
-        if call >= self._orders["calls"]:
-            # The script ends here, where none of its own code can write a file.
-            session.comm.all_gather(END)
-            session.cleanup.close()
-            sys.stdout.flush()
-            os._exit(0)
-        if call + 1 == self._orders["stop_at"]:
-            session.signals.received = signal.SIGUSR1.value
-        return call
+        weights = self._weights()
+        self._write(
+            kind="state", call=self._call, step=self.steps, weights=weights, settings=settings
+        )
+
+    def _write_end(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if error is None and not self._session.stopped:
+            self._write_state([])
+
+    def _untracked(self) -> list[str]:
+        """The optimizers and schedulers that a resume would start afresh."""
+        tracked = list(self._session.tracked.objects.values())
+        inner = [getattr(each, "optimizer", None) for each in tracked]
+        found = [
+            each for each in gc.get_objects() if issubclass(type(each), Optimizer | LRScheduler)
+        ]
+        return [
+            type(each).__name__
+            for each in found
+            if not any(each is other for other in tracked)
+            # One scheduler may hold others, and saves them.
+            and not (isinstance(each, LRScheduler) and each.optimizer in inner)
+        ]
 
 
-def _lane_dependent_layers(models: dict[str, nn.Module]) -> dict[str, list[str]]:
-    found: dict[str, list[str]] = {"draw random numbers": [], "use per-lane statistics": []}
-    for name, model in models.items():
-        for key, module in model.named_modules(prefix=name):
-            rate = module.p if isinstance(module, _torch.Dropout) else vars(module).get("dropout")
-            if module.training and (isinstance(module, nn.RReLU) or rate):
-                found["draw random numbers"].append(key)
-            if (
-                module.training
-                and isinstance(module, _torch.BatchNorm)
-                and not hasattr(module, "group")
-            ):
-                found["use per-lane statistics"].append(key)
-    return found
-
-
-def _digest(part: Any) -> str:
+def _digest(nest: Any) -> str:
     total = hashlib.sha256()
 
     def add(leaf: Any) -> None:
@@ -169,6 +194,6 @@ def _digest(part: Any) -> str:
         )
 
     map_leaves(
-        add, part, lambda each: isinstance(each, torch.Tensor | np.ndarray | str | int | float)
+        add, nest, lambda each: isinstance(each, torch.Tensor | np.ndarray | str | int | float)
     )
     return total.hexdigest()[:16]

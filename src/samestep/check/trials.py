@@ -10,6 +10,21 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 
+class Orders(NamedTuple):
+    """What a trial's `Run` is to do. Calls to step and backward count on from run to run."""
+
+    default_lanes: int
+    # The script ends after so many calls. Without it, once it has come far enough.
+    calls: int | None
+    # Each pass over a loader ends after so many batches.
+    batches: int | None
+    folder: str = ""
+    lanes: int | None = None
+    stop_at: int | None = None
+    # Record whole gradients at the first weights, and not the bits of training.
+    for_objective: bool = False
+
+
 @dataclass
 class Trial:
     folder: Path
@@ -24,28 +39,22 @@ class Trial:
     def calls(self) -> int:
         return len({row["call"] for row in self.of_kind("lane")})
 
+    @property
+    def notices(self) -> dict[str, str]:
+        return {row["topic"]: row["text"] for row in self.of_kind("notice")}
+
 
 @dataclass(frozen=True)
 class Script:
     arguments: Sequence[str]
-    calls: int
-    default_lanes: int
+    orders: Orders
     scratch: Path
 
-    def run(self, name: str, processes: int = 1, hash_seed: int = 1, **orders: Any) -> Trial:
+    def run(self, name: str, processes: int = 1, hash_seed: int = 1, **changes: Any) -> Trial:
         """A second trial of the same name resumes the first, and adds to its records."""
         trial = Trial(self.scratch / name)
         trial.folder.mkdir(exist_ok=True)
-        orders = {
-            "folder": str(trial.folder / "run"),
-            "trace": str(trial.folder),
-            "calls": self.calls,
-            "default_lanes": self.default_lanes,
-            "lanes": None,
-            "stop_at": None,
-            "keep_gradient": False,
-            **orders,
-        }
+        orders = self.orders._replace(folder=str(trial.folder), **changes)
         variables = {"SAMESTEP_CHECK": json.dumps(orders), "PYTHONHASHSEED": str(hash_seed)}
         trial.status, trial.output = _execute(self.arguments, processes, variables)
         for path in sorted(trial.folder.glob("*.jsonl")):
@@ -69,43 +78,57 @@ def _execute(
     return done.returncode, done.stdout
 
 
+class Fact(NamedTuple):
+    """The first three fields sort facts in the order in which they come about."""
+
+    call: int
+    stage: int
+    lane: int
+    kind: str
+    what: str
+    place: str = ""
+
+
 class Difference(NamedTuple):
+    call: int
     step: int
     kind: str
     what: str
 
 
-def _facts(trial: Trial) -> Iterator[tuple[tuple[int, int, int], str, str, Any]]:
-    """Each recorded value, with a key that sorts them in the order in which they come about."""
+def _facts(trial: Trial) -> Iterator[tuple[Fact, Any]]:
     for row in trial.rows:
         call, lane = row.get("call", 0), row.get("lane", 0)
-        if row["kind"] == "call":
+        if row["kind"] == "state":
             for name, value in row["weights"].items():
-                yield (call, 0, 0), "weight", f"the weight {name}", value
+                yield Fact(call, 0, 0, "weight", f"the weight {name}"), value
             for name, value in row["settings"].items():
-                yield (call, 1, 0), "setting", f"the optimizer's {name}", value
+                yield Fact(call, 2, 0, "setting", f"the optimizer's {name}"), value
+        elif row["kind"] == "evaluation":
+            for name, value in row["scores"].items():
+                yield Fact(call, 1, 0, "score", f"an evaluation's {name}", row["place"]), value
         elif row["kind"] == "part":
-            yield (call, 2, lane), "batch", f"lane {lane}'s batch", row["digest"]
+            yield Fact(call, 3, lane, "batch", f"lane {lane}'s batch"), row["digest"]
         elif row["kind"] == "lane":
-            yield (call, 3, lane), "loss", f"lane {lane}'s loss", (row["loss"], row["count"])
+            yield Fact(call, 4, lane, "loss", f"lane {lane}'s loss"), (row["loss"], row["count"])
             for name, value in row["gradients"].items():
-                yield (call, 4, lane), "gradient", f"lane {lane}'s gradient of {name}", value
+                yield Fact(call, 5, lane, "gradient", f"lane {lane}'s gradient of {name}"), value
 
 
 def first_difference(reference: Trial, other: Trial) -> Difference | None:
-    """A value that one trial has and the other lacks differs too."""
-    found: list[dict[tuple[Any, str, str], set[Any]]] = [{}, {}]
+    """A value that only one has differs too; but a resumed script may evaluate above its loop."""
+    found: list[dict[Fact, set[Any]]] = [{}, {}]
     for values, trial in zip(found, (reference, other), strict=True):
-        for order, kind, what, value in _facts(trial):
-            values.setdefault((order, kind, what), set()).add(value)
-    steps = {
-        row["call"]: row["step"] for trial in (other, reference) for row in trial.of_kind("call")
-    }
-    for key in sorted({**found[0], **found[1]}, key=lambda key: key[0]):
-        if found[0].get(key) != found[1].get(key):
-            (call, _, _), kind, what = key
-            if key not in found[0] or key not in found[1]:
-                return Difference(steps[call] + 1, "missing", f"{what}, which only one run has")
-            # The weights at the start of a step are the outcome of the one before.
-            return Difference(steps[call] + (kind != "weight"), kind, what)
+        for fact, value in _facts(trial):
+            values.setdefault(fact, set()).add(value)
+    rows = [row for trial in (other, reference) for row in trial.rows if "step" in row]
+    steps = {row["call"]: row["step"] for row in rows}
+    for fact in sorted({**found[0], **found[1]}, key=lambda fact: fact[:3]):
+        if found[0].get(fact) != found[1].get(fact):
+            call, step = fact.call, steps[fact.call]
+            if fact in found[0] and fact in found[1]:
+                # The weights at the start of a step are the outcome of the one before.
+                return Difference(call, step + (fact.stage > 1), fact.kind, fact.what)
+            if fact.kind != "score":
+                return Difference(call, step + 1, "missing", f"{fact.what}, which only one run has")
     return None

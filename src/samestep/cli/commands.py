@@ -31,7 +31,7 @@ def add_to(commands: Any) -> None:
     summary = "test that a script gives the same bits on several processes and after a resume"
     add = (parser := command(check, summary)).add_argument
     add("-n", type=processes.whole, default=3, help="processes, up to the lanes (default: 3)")
-    add("--steps", type=processes.whole, default=8, help="how many to compare (default: 8)")
+    add("--steps", type=processes.whole, help="how many (default: past an epoch and an evaluation)")
     add("--lanes", type=processes.whole, default=4, help="if the script sets none (default: 4)")
     _add_script(parser)
 

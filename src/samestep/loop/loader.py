@@ -3,6 +3,7 @@
 import dis
 import functools
 import inspect
+import itertools
 import sys
 from collections.abc import Generator, Iterator
 from contextlib import closing
@@ -34,6 +35,7 @@ class Loader:
         self._source = source
         self._train_state = train_state
         self._assignment = assignment
+        self._most_batches: int | None = None
         # The same after a resume, also for a loader that is made inside a loop.
         context = train_state.context
         self._name = f"{context}loader {train_state.iterators.number(context, 'loader')}"
@@ -144,7 +146,8 @@ class Loader:
         extent = "" if length is None else f" with dataset length {length}"
         pass_name = f"{f'pass {number}' if current else 'a pass'} of {self._name}{extent}"
         with closing(self._source.batches(keys, number, start)) as batches:
-            for index, made in enumerate(batches, start):
+            left = None if self._most_batches is None else max(0, self._most_batches - start)
+            for index, made in enumerate(itertools.islice(batches, left), start):
                 trained = on_whole = None
                 if current:
                     trained = partial(self._trained, current, number, index)
@@ -192,6 +195,12 @@ class Loader:
 def evaluation_pass(loader: Loader, key: int) -> Generator[Batch, None, None]:
     """A whole pass that leaves the loader's place as it is. `key` seeds its augmentation."""
     return loader._batches(loader._place.passes, 0, None, key)
+
+
+def shorten(loader: Loader, batches: int | None) -> bool:
+    """Ends each pass after so many batches, and says whether it may have more."""
+    loader._most_batches, length = batches, loader._source.length
+    return batches is not None and (length is None or length > batches)
 
 
 class StreamedLoader(Loader):

@@ -1,0 +1,101 @@
+"""A script's `Run` in any trial: in a scratch folder, with short passes and an early end."""
+
+import functools
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Any, ClassVar, NoReturn
+
+import safetensors.torch
+import torch
+from torch import nn
+
+from samestep import errors
+from samestep.check.trials import Orders
+from samestep.comm.communicator import END
+from samestep.digests import digest
+from samestep.loop.loader import Loader, shorten
+from samestep.run import Run
+
+
+def read_orders() -> Orders:
+    return Orders(*json.loads(os.environ["SAMESTEP_CHECK"]))
+
+
+class ConfinedRun(Run):
+    # A script may make several runs, one after the other.
+    _runs: ClassVar[list["ConfinedRun"]] = []
+    _folders: ClassVar[dict[str, int]] = {}
+
+    def __init__(self, dir: str | os.PathLike[str] | None = None, **options: Any) -> None:
+        self._orders = orders = read_orders()
+        options["lanes"] = orders.lanes or options.get("lanes")
+        options["default_lanes"] = options.get("default_lanes") or orders.default_lanes
+        options["resume"] = None
+        if dir is not None:
+            number = self._folders.setdefault(os.path.abspath(dir), len(self._folders))
+            dir = Path(orders.folder, f"run {number}")
+        super().__init__(dir, **options)
+        _spare_saved_weights(Path(orders.folder))
+        self._first_call = self._runs[-1]._call if self._runs else 0
+        self._runs.append(self)
+        self._session.cleanup.callback(self._write_notices)
+        self._write(kind="start", call=self._call, lanes=self.lanes, has_folder=dir is not None)
+
+    @property
+    def _call(self) -> int:
+        return self._first_call + self._session.train_state.calls
+
+    def loader(self, dataset: Any, batch_size: int | None = None, **options: Any) -> Loader:
+        return self._shortened(super().loader(dataset, batch_size, **options))
+
+    def stream(self, tokens: Any, rows: int, block: int) -> Loader:
+        return self._shortened(super().stream(tokens, rows, block))
+
+    def _shortened(self, loader: Loader) -> Loader:
+        self._write(kind="loader", is_shortened=shorten(loader, self._orders.batches))
+        return loader
+
+    def _write(self, **row: Any) -> None:
+        name = f"{self._session.comm.rank}-{os.getpid()}.jsonl"
+        with Path(self._orders.folder, name).open("a") as file:
+            file.write(json.dumps(row) + "\n")
+
+    def _write_notices(self) -> None:
+        for topic, text in errors.notices.items():
+            self._write(kind="notice", topic=topic, text=text)
+
+    def _models(self) -> dict[str, nn.Module]:
+        return {k: v for k, v in self._session.tracked.objects.items() if isinstance(v, nn.Module)}
+
+    def _weights(self) -> dict[str, str]:
+        return {
+            f"{name}.{key}": digest({"": tensor})
+            for name, model in self._models().items()
+            for key, tensor in model.state_dict().items()
+        }
+
+    def _end_script(self) -> NoReturn:
+        """Here none of its own code can write a file."""
+        self._session.comm.all_gather(END)
+        self._session.cleanup.close()
+        sys.stdout.flush()
+        os._exit(0)
+
+
+@functools.cache
+def _spare_saved_weights(scratch: Path) -> None:
+    """At an epoch's end many scripts save a model, which must not replace a trained one."""
+
+    def diverted(save: Any) -> Any:
+        def save_elsewhere(content: Any, f: Any, *others: Any, **options: Any) -> Any:
+            if isinstance(f, str | os.PathLike) and os.path.isfile(f):
+                is_ours = Path(f).resolve().is_relative_to(scratch.resolve())
+                f = f if is_ours else str(scratch / "spared")
+            return save(content, f, *others, **options)
+
+        return save_elsewhere
+
+    torch.save = diverted(torch.save)
+    vars(safetensors.torch)["serialize_file"] = diverted(safetensors.serialize_file)
