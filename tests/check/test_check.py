@@ -37,19 +37,42 @@ def forked(monkeypatch):
 @pytest.mark.parametrize(
     ("mistake", "expected"),
     [
-        ("rank", ["2 processes: DIFFERENT in step 1", "lane 1's loss", "depends on the rank"]),
-        ("counter", ["2 processes: DIFFERENT in step 1", "lane 1's loss", "a counter"]),
-        ("generator", ["DIFFERENT in step 1", "lane 1's batch", "a generator of your own"]),
-        ("unseeded", ["DIFFERENT in step 1", "lane 0's batch", "an unseeded generator"]),
+        ("rank", ["2 processes: DIFFERENT in step 1", "lane 1's loss", "rank, which it reads at"]),
+        ("counter", ["DIFFERENT in step 1", "lane 1's loss", "so look for", "a global counter"]),
+        ("reads", ["2 processes: the script FAILS", "The content of the dataset's sample"]),
+        ("unseeded", ["DIFFERENT in step 1", "lane 0's loss", "Even two runs on one process"]),
+        ("score", ["2 processes: DIFFERENT after step 8", "an evaluation's size"]),
         ("schedule", ["resume: DIFFERENT in step 6", "lr of group 0", "isn't tracked"]),
-        ("optimizer", ["resume: DIFFERENT in step 5", "isn't tracked"]),
+        ("optimizer", ["resume: DIFFERENT in step 5", "SGD isn't tracked"]),
     ],
 )
 def test_it_finds_a_planted_mistake(mistake, expected, tmp_path, capsys, forked):
     assert cli.main(["check", PLANTED, mistake, str(tmp_path / "run")]) == 1
     output = capsys.readouterr().out
-    for text in expected:
-        assert text in output
+    assert [text for text in expected if text not in output] == [], output
+
+
+@pytest.mark.parametrize(
+    ("mistake", "cause"),
+    [
+        ("sum", "Cause: the loss is 1/2 of the whole batch's, so it is a sum"),
+        ("tokens", "Cause: the loss is a mean over"),
+        ("pairs", "it is no mean over independent samples"),
+        ("hook", "The losses agree, and the gradient of model.0.weight differs most"),
+        ("fp16", "too small by the loss scale"),
+        ("in place", "Cause: torch.distributed's all_reduce, at"),
+    ],
+)
+def test_another_objective_fails_with_its_cause(mistake, cause, tmp_path, capsys, forked):
+    assert cli.main(["check", "-n", "1", "--steps", "1", PLANTED, mistake, str(tmp_path)]) == 1
+    output = capsys.readouterr().out
+    assert cause in output and "The bits agree" not in output
+    assert output.splitlines()[-1].startswith("FAILED: the lanes train another objective")
+
+
+def test_a_model_with_collectives_may_depend_on_the_lanes(tmp_path, capsys, forked):
+    assert cli.main(["check", "-n", "1", "--steps", "1", PLANTED, "gathered", str(tmp_path)]) == 0
+    assert capsys.readouterr().out.endswith("but the objective depends on the lanes.\n")
 
 
 def test_it_finds_an_unordered_set_with_real_interpreters(tmp_path, capsys):
@@ -58,12 +81,17 @@ def test_it_finds_an_unordered_set_with_real_interpreters(tmp_path, capsys):
 
 
 def test_a_right_script_passes_and_its_folder_is_untouched(tmp_path, capsys, forked):
-    assert cli.main(["check", PLANTED, "none", str(tmp_path / "run")]) == 0
+    (tmp_path / "best.pt").write_text("trained for a week")
+    assert cli.main(["check", PLANTED, "saves", str(tmp_path / "run")]) == 0
     output = capsys.readouterr().out
+    assert "recorded 11 step(s), 1 evaluation(s)" in output and "ended after 8 batches" in output
     assert "2 processes: the same bits" in output
     assert "stop after step 4 and resume: the same bits" in output
+    assert "stop after step 9 and resume: the same bits" in output
     assert "model.1: these draw random numbers" in output
-    assert os.listdir(tmp_path) == []
+    assert output.endswith("The bits agree.\n")
+    assert os.listdir(tmp_path) == ["best.pt"]
+    assert (tmp_path / "best.pt").read_text() == "trained for a week"
 
 
 def test_a_failing_script_is_shown(tmp_path, capsys, forked):

@@ -8,6 +8,7 @@ import time
 import accelerator
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from processes import Job, results
 from torch import nn
@@ -109,6 +110,60 @@ def test_steps_and_figures_equal_plain_pytorch(count, name):
             torch.testing.assert_close(found.cpu(), expected.cpu(), rtol=0, atol=1e-7)
 
     results(count, compare)
+
+
+class WrittenForRanks(nn.Module):
+    """Its tensors are too large to be copied with the small buffers."""
+
+    def __init__(self, norm):
+        super().__init__()
+        self.fast, self.norm = nn.Linear(80, 80), norm(80)
+        self.slow = copy.deepcopy(self.fast).requires_grad_(False)
+        self.register_buffer("constant", torch.randn(80, 80))
+        self.register_buffer("seen", torch.zeros(80, 80))
+
+    def forward(self, x):
+        self.slow.weight.data.mul_(0.5).add_(self.fast.weight.data, alpha=0.5)
+        moments = x.T @ x
+        dist.all_reduce(moments)
+        self.seen.data += moments
+        return (
+            (self.norm(self.fast(x @ self.constant)) - self.slow(x @ self.seen) / 99).sin().mean()
+        )
+
+
+@pytest.mark.parametrize("norm", [nn.BatchNorm1d, nn.SyncBatchNorm])
+def test_a_lane_is_a_rank(norm):
+    if norm is nn.SyncBatchNorm and accelerator.KIND != "cuda":
+        pytest.skip("torch has its kernels for CUDA only")
+
+    def digest():
+        run = accelerator.start(lanes=4)
+        model = WrittenForRanks(norm).to(run.device)
+        optimizer = torch.optim.SGD(model.fast.parameters(), lr=0.1)
+        run.track(model=model, optimizer=optimizer)
+        slow, batches = model.slow.weight.cpu().clone(), torch.randn(3, 12, 80)
+        for batch in batches:
+            slow = (slow + model.fast.weight.detach().cpu()) / 2
+            run.step(model, run.split(batch), optimizer)
+        torch.testing.assert_close(model.slow.weight.cpu(), slow)
+        rows = batches.flatten(0, 1)
+        torch.testing.assert_close(model.seen.cpu(), rows.T @ rows, atol=1e-3, rtol=1e-3)
+        return samestep.digest(model)
+
+    assert results(3, digest) == results(1, digest) * 3
+
+
+def test_a_split_batch_that_differs_on_the_device_is_named():
+    def fail():
+        run = accelerator.start(lanes=2)
+        _, optimizer, loss = small(run)
+        for step in range(3):
+            batch = torch.randn(8, 6) + (step == 1) * run.rank
+            run.step(loss, run.split(batch.to(run.device)), optimizer)
+
+    outcomes = Job(2, fail).wait(60)
+    assert "run.split differs between the processes in step 2" in outcomes[0].output
 
 
 def small(run):

@@ -1,6 +1,7 @@
-"""The examples of a GAN and of unfreezing."""
+"""The examples of a GAN, of unfreezing and of a momentum encoder."""
 
 import json
+import math
 
 from loop_checks import example, one_result
 
@@ -22,3 +23,10 @@ def test_unfreezing_has_one_digest_with_stops_before_at_and_after_the_change(tmp
     assert line.startswith("digest: ")
     accuracy = column(tmp_path / "resumed", "accuracy of the average")
     assert accuracy[5] > accuracy[2] + 0.1
+
+
+def test_a_momentum_encoder_with_a_queue_has_one_digest_and_learns(tmp_path):
+    (line,) = one_result(tmp_path, example, "momentum_encoder.py", stops=[21])
+    assert line.startswith("digest: ")
+    losses = column(tmp_path / "resumed", "loss")
+    assert losses[-1] < min(losses[0], math.log(257) / 2)
