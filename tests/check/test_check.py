@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from loop_checks import fork_jobs_from_here
 from processes import Job
 
 from samestep import cli
@@ -23,14 +24,14 @@ def run_script(arguments):
     runpy.run_path(arguments[0], run_name="__main__")
 
 
+def execute(arguments, processes, variables):
+    """A trial in forked processes, which start ten times as fast but share one hash seed."""
+    outcomes = Job(processes, run_script, list(arguments), environment=variables).wait()
+    return outcomes[0].status, "".join(each.output for each in outcomes)
+
+
 @pytest.fixture
 def forked(monkeypatch):
-    """Trials in forked processes, which start ten times as fast but share one hash seed."""
-
-    def execute(arguments, processes, variables):
-        outcomes = Job(processes, run_script, list(arguments), environment=variables).wait()
-        return outcomes[0].status, "".join(each.output for each in outcomes)
-
     monkeypatch.setattr(trials, "_execute", execute)
 
 
@@ -39,7 +40,7 @@ def forked(monkeypatch):
     [
         ("rank", ["2 processes: DIFFERENT in step 1", "lane 1's loss", "rank, which it reads at"]),
         ("counter", ["DIFFERENT in step 1", "lane 1's loss", "so look for", "a global counter"]),
-        ("reads", ["2 processes: the script FAILS", "The content of the dataset's sample"]),
+        ("reads", ["DIFFERENT in step 1", "lane 1's batch", "a dataset or collate_fn that keeps"]),
         ("unseeded", ["DIFFERENT in step 1", "lane 0's loss", "Even two runs on one process"]),
         ("score", ["2 processes: DIFFERENT after step 8", "an evaluation's size"]),
         ("schedule", ["resume: DIFFERENT in step 6", "lr of group 0", "isn't tracked"]),
@@ -104,16 +105,27 @@ def test_a_failing_script_is_shown(tmp_path, capsys, forked):
 def test_every_recipe_passes(recipe, tmp_path, capsys, forked):
     arguments = ["-m", "samestep", "train", recipe, "--out", str(tmp_path / "run")]
     assert cli.main(["check", "--steps", "4", *arguments]) == 0
-    assert capsys.readouterr().out.count("the same bits") == 2
+    output = capsys.readouterr().out
+    assert output.count("the same bits") == 2 and "notice" not in output
     assert os.listdir(tmp_path) == []
 
 
 @pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
-def test_every_example_passes(example, tmp_path, capsys, forked):
+def test_every_example_passes(example, tmp_path):
     flags = [] if example.stem == "contrastive" else ["--out", str(tmp_path / "run")]
     flags += ["--tiny"] * (example.stem == "finetune_language_model")
-    assert cli.main(["check", "-n", "2", "--steps", "4", str(example), *flags]) == 0
-    assert "2 processes: the same bits" in capsys.readouterr().out
+
+    def check():
+        if "--tiny" in flags:
+            from transformers import ByT5Tokenizer, GPT2LMHeadModel  # noqa: F401
+        fork_jobs_from_here()
+        trials._execute = execute
+        return cli.main(["check", "-n", "2", "--steps", "4", str(example), *flags])
+
+    (outcome,) = Job(1, check).wait()
+    assert outcome.value == 0, outcome
+    assert "2 processes: the same bits" in outcome.output
+    assert "notice" not in outcome.output
     assert os.listdir(tmp_path) == []
 
 

@@ -6,6 +6,8 @@ import real_ddp
 import torch
 from hypothesis import Phase, given, seed, settings
 from hypothesis import strategies as st
+from loop_checks import fork_jobs_from_here
+from processes import results
 from rank_layers import LAYERS, Stack
 
 GENERATED = 12
@@ -79,4 +81,11 @@ class Language:
 
 
 def test_other_people_s_models(tmp_path):
-    real_ddp.compare([Language("dynamic RoPE"), Language("experts"), Quantised()], 4, tmp_path)
+    def compare():
+        import vector_quantize_pytorch  # noqa: F401
+        from transformers import LlamaForCausalLM, MixtralForCausalLM  # noqa: F401
+
+        fork_jobs_from_here()
+        real_ddp.compare([Language("dynamic RoPE"), Language("experts"), Quantised()], 4, tmp_path)
+
+    results(1, compare)

@@ -64,7 +64,7 @@ def test_on_gpus_a_host_sends_what_a_ring_would(hosts, each):
         parties = [one for one in ranks + partition.rails(ranks) if rank in one]
         groups = {tuple(one): dist.new_group(list(one)) for one in parties}
 
-        class Groups:
+        class Groups(SimpleNamespace):
             def __getitem__(self, members):
                 return groups[tuple(members)]
 
@@ -73,7 +73,7 @@ def test_on_gpus_a_host_sends_what_a_ring_would(hosts, each):
                 """A call on the meta device returns nothing to wait for."""
 
         network = SimpleNamespace(rank=rank, size=size)
-        transfers = FakeTransfers(Groups(), torch.device("cpu"), "nccl")
+        transfers = FakeTransfers(Groups(rank=rank), torch.device("cpu"), "nccl")
         comm = Communicator("network", device, Links(ranks, network, transfers, None))
         weights = torch.empty(124_000_000, device=device)
         reducer, (sent, _) = Reducer([weights], size, comm), count_sends()

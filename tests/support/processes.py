@@ -18,7 +18,10 @@ from samestep.launching.rendezvous import LOOPBACK, OneHost
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
-    ["torch", "torch._dynamo", "samestep.run", "samestep.nn", "pytest", "hypothesis", "cloudpickle"]
+    [
+        *("torch", "torch._dynamo", "pytest", "hypothesis", "cloudpickle"),
+        *("samestep.run", "samestep.nn", "samestep.launching.rendezvous"),
+    ]
 )
 
 # The reference first; then each process count over each transport.

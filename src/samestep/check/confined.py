@@ -5,7 +5,7 @@ import json
 import os
 import sys
 from pathlib import Path
-from typing import Any, ClassVar, NoReturn
+from typing import Any, NoReturn
 
 import safetensors.torch
 import torch
@@ -23,23 +23,24 @@ def read_orders() -> Orders:
     return Orders(*json.loads(os.environ["SAMESTEP_CHECK"]))
 
 
-class ConfinedRun(Run):
-    # A script may make several runs, one after the other.
-    _runs: ClassVar[list["ConfinedRun"]] = []
-    _folders: ClassVar[dict[str, int]] = {}
+# A script may make several runs, one after the other.
+_runs: list["ConfinedRun"] = []
+_folders: dict[str, int] = {}
 
+
+class ConfinedRun(Run):
     def __init__(self, dir: str | os.PathLike[str] | None = None, **options: Any) -> None:
         self._orders = orders = read_orders()
         options["lanes"] = orders.lanes or options.get("lanes")
         options["default_lanes"] = options.get("default_lanes") or orders.default_lanes
         options["resume"] = None
         if dir is not None:
-            number = self._folders.setdefault(os.path.abspath(dir), len(self._folders))
+            number = _folders.setdefault(os.path.abspath(dir), len(_folders))
             dir = Path(orders.folder, f"run {number}")
         super().__init__(dir, **options)
         _spare_saved_weights(Path(orders.folder))
-        self._first_call = self._runs[-1]._call if self._runs else 0
-        self._runs.append(self)
+        self._first_call = _runs[-1]._call if _runs else 0
+        _runs.append(self)
         self._session.cleanup.callback(self._write_notices)
         self._write(kind="start", call=self._call, lanes=self.lanes, has_folder=dir is not None)
 

@@ -10,6 +10,7 @@ import torch
 
 from samestep.comm import placement
 from samestep.comm.devices import usable_cores
+from samestep.metrics import Sum
 from samestep.run import Run
 
 _GRADIENT_BYTES = 32 << 20
@@ -47,7 +48,7 @@ def _summing(run: Run) -> Callable[[], None]:
     run.track(weights=weights)
 
     def backward() -> None:
-        run.backward(lambda _: weights.sum(), run.split(torch.zeros(run.lanes))).item()
+        run.backward(lambda _: Sum(weights), run.split(torch.zeros(run.lanes))).item()
         weights.grad = None
 
     return backward
