@@ -65,11 +65,14 @@ def holding(megabytes):
     model = nn.Linear(8, 8)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     run.track(model=model, optimizer=optimizer)
-    tables = {True: torch.ones(megabytes << 18), False: torch.ones(1)}
+    tables = {True: torch.ones(megabytes << 18), False: None}
     batch = run.split(torch.randn(8, 8))
 
+    def first_of(table):
+        return tables[True][0] if table is None else table[0]
+
     def step():
-        run.step(lambda x: (model(x) * model.table[0]).mean(), batch, optimizer)
+        run.step(lambda x: (model(x) * first_of(model.table)).mean(), batch, optimizer)
 
     def measure(is_large):
         model.register_buffer("table", tables[is_large])

@@ -36,6 +36,8 @@ class Penalty(torch.autograd.Function):
         return gradient + 1 / len(gradient)
 
 
+if mistake == "cache" and not (cache := Path(folder).with_name("cache.pt")).exists():
+    torch.save(torch.randn(3), cache)
 names = [f"feature {i}" for i in range(8)]
 order = [names.index(name) for name in (set(names) if mistake == "set" else names)]
 model = nn.Sequential(nn.Linear(3, 8), nn.Dropout(0.5), nn.Linear(8, 8))

@@ -42,6 +42,7 @@ def forked(monkeypatch):
         ("counter", ["DIFFERENT in step 1", "lane 1's loss", "so look for", "a global counter"]),
         ("reads", ["DIFFERENT in step 1", "lane 1's batch", "a dataset or collate_fn that keeps"]),
         ("unseeded", ["DIFFERENT in step 1", "lane 0's loss", "Even two runs on one process"]),
+        ("cache", ["DIFFERENT before the first step", "Cause: something that the first run left"]),
         ("score", ["2 processes: DIFFERENT after step 8", "an evaluation's size"]),
         ("schedule", ["resume: DIFFERENT in step 6", "lr of group 0", "isn't tracked"]),
         ("optimizer", ["resume: DIFFERENT in step 5", "SGD isn't tracked"]),

@@ -31,21 +31,28 @@ def explain(script: Script, alone: Trial, difference: Difference, resumed: bool)
     """Tries one process again, to tell plain irreproducibility from what the trial changed."""
     calls = difference.call + 1
 
-    def differs_as_early(name: str, hash_seed: int) -> bool:
-        other = first_difference(alone, script.run(name, hash_seed=hash_seed, calls=calls))
+    def differ_as_early(first: Trial, second: Trial) -> bool:
+        other = first_difference(first, second)
         return other is not None and other.call < calls
 
     for hash_seed in (3, 4) if resumed else (2,):
-        if differs_as_early(f"hash {hash_seed}", hash_seed):
-            if differs_as_early("again", 1):
-                return (
-                    "Even two runs on one process differ. Look for an unseeded generator of your "
-                    "own, the time, or a model that is built before samestep.Run."
-                )
+        rehashed = script.run(f"hash {hash_seed}", hash_seed=hash_seed, calls=calls)
+        if not differ_as_early(alone, rehashed):
+            continue
+        if not differ_as_early(alone, again := script.run("again", calls=calls)):
             return (
                 "Cause: an unordered set, or hash() of text. The result changes with "
                 "PYTHONHASHSEED alone. Use sorted()."
             )
+        if not differ_as_early(rehashed, again):
+            return (
+                "Cause: something that the first run left behind, since later runs agree with each "
+                "other. If filling a cache draws random numbers, give it a generator of its own."
+            )
+        return (
+            "Even two runs on one process differ. Look for an unseeded generator of your own, the "
+            "time, or a model that is built before samestep.Run."
+        )
     untracked = [name for row in alone.of_kind("untracked") for name in row["names"]]
     if resumed and untracked and difference.kind in ("weight", "setting"):
         return f"Likely cause: {' and '.join(untracked)} isn't tracked. Pass it to run.track."

@@ -37,7 +37,7 @@ class Trial:
 
     @property
     def calls(self) -> int:
-        return len({row["call"] for row in self.of_kind("lane")})
+        return max((row["call"] + 1 for row in self.of_kind("lane")), default=0)
 
     @property
     def notices(self) -> dict[str, str]:
