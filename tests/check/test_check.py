@@ -44,7 +44,7 @@ def forked(monkeypatch):
         ("unseeded", ["DIFFERENT in step 1", "lane 0's loss", "Even two runs on one process"]),
         ("cache", ["DIFFERENT before the first step", "Cause: something that the first run left"]),
         ("score", ["2 processes: DIFFERENT after step 8", "an evaluation's size"]),
-        ("schedule", ["resume: DIFFERENT in step 6", "lr of group 0", "isn't tracked"]),
+        ("schedule", ["resume: DIFFERENT in step 6", "lr of group 0", "LambdaLR isn't tracked"]),
         ("optimizer", ["resume: DIFFERENT in step 5", "SGD isn't tracked"]),
     ],
 )

@@ -21,6 +21,7 @@ from samestep import sites
 from samestep.check.confined import ConfinedRun, read_orders
 from samestep.check.gradients import GradientRun
 from samestep.data.batch import Batch, pass_of
+from samestep.data.reachable import reachable
 from samestep.digests import digest
 from samestep.lanes.lane import current
 from samestep.nests import map_leaves
@@ -170,17 +171,13 @@ class ObservedRun(ConfinedRun):
     def _untracked(self) -> list[str]:
         """The optimizers and schedulers that a resume would start afresh."""
         tracked = list(self._session.tracked.objects.values())
-        inner = [getattr(each, "optimizer", None) for each in tracked]
+        # One scheduler may hold others, and saves them.
+        inner = reachable(each for each in tracked if isinstance(each, LRScheduler))
+        tracked += [each for each in inner if isinstance(each, LRScheduler)]
         found = [
             each for each in gc.get_objects() if issubclass(type(each), Optimizer | LRScheduler)
         ]
-        return [
-            type(each).__name__
-            for each in found
-            if not any(each is other for other in tracked)
-            # One scheduler may hold others, and saves them.
-            and not (isinstance(each, LRScheduler) and each.optimizer in inner)
-        ]
+        return [type(each).__name__ for each in found if id(each) not in map(id, tracked)]
 
 
 def _digest(nest: Any) -> str:
