@@ -226,7 +226,8 @@ def test_a_hook_on_every_module():
 def test_the_terms_of_a_loss():
     x, y = torch.ones(3, 2, requires_grad=True), torch.tensor([0, 1, -100])
     entropy = nn.functional.cross_entropy(x, y)
-    assert _torch.terms_of(entropy / 4 + 0.1 * x.mean()) == [_torch.Term(2, True), (6, False)]
-    assert _torch.terms_of(x.sum() / torch.tensor(5) - x.sum()) == [(5, False), (None, False)]
-    assert _torch.terms_of(nn.functional.mse_loss(x[:2], x[1:])) == [(4, False)]
+    assert _torch.terms_of(entropy / 4 + 0.1 * x.mean()) == [(2, True, True), (6, True, False)]
+    terms = _torch.terms_of(x.sum() / torch.tensor(5) - x.sum())
+    assert terms == [(5, True, False), (None, False, False)]
+    assert _torch.terms_of(nn.functional.mse_loss(x[:2], x[1:])) == [_torch.Term(4)]
     assert _torch.terms_of(checkpoint(nn.functional.nll_loss, x, y, use_reentrant=False)) == []

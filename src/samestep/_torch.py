@@ -157,6 +157,7 @@ class Term(NamedTuple):
     """A reduction in a loss. It divides by `count`, which is None for a bare sum."""
 
     count: Any
+    is_scaled: bool = False
     counts_targets: bool = False
 
 
@@ -186,13 +187,14 @@ def terms_of(loss: torch.Tensor | None) -> list[Term]:
         if kind not in (_MEAN, _SUM) or inputs[0] is None:
             return []
         if kind == _MEAN and name.startswith("NllLoss"):
-            return [] if (count := saved(node, "total_weight")) is None else [Term(count, True)]
+            count = saved(node, "total_weight")
+            return [] if count is None else [Term(count, is_scaled, counts_targets=True)]
         elements = math.prod(inputs[0]._input_metadata[node.next_functions[0][1]].shape)
         if kind == _MEAN:
             inner = visit(inputs[0], depth + 1, divisor, is_scaled) if elements == 1 else []
-            return inner or [Term(elements)]
+            return inner or [Term(elements, is_scaled)]
         if isinstance(divisor, torch.Tensor):
-            return [Term(divisor.detach())] if divisor.numel() == 1 else []
+            return [Term(divisor.detach(), is_scaled)] if divisor.numel() == 1 else []
         return [] if is_scaled or elements == 1 else [Term(None)]
 
     return visit(getattr(loss, "grad_fn", None), 0, None, False)

@@ -1,5 +1,6 @@
 """A fingerprint of a model's exact bits."""
 
+import ctypes
 import hashlib
 import zlib
 from collections.abc import Mapping, Sequence
@@ -13,6 +14,7 @@ from samestep import _torch
 from samestep.nests import map_leaves
 
 _SMALL_BYTES = 1 << 14
+_HEAD_BYTES = 64
 _NUMBERS = frozenset({int, float, bool})
 
 
@@ -36,6 +38,36 @@ def bytes_of(tensor: torch.Tensor) -> memoryview:
     """A tensor's elements in row-major order."""
     # A copy, since `numpy` marks a tensor's memory for good as that of an array.
     return flat_bytes(tensor.to("cpu", copy=True)).numpy().data
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether its elements fill a run of memory, in any order of dimensions (channels_last)."""
+    order = sorted(range(tensor.dim()), key=tensor.stride().__getitem__, reverse=True)
+    return tensor.permute(order).is_contiguous()
+
+
+class Heads:
+    """Reads the first bytes of each tensor that is dense and on the CPU, and of any other none.
+
+    Version counters miss an edit through `.data`. This finds one that touches a whole tensor.
+    """
+
+    def __init__(self) -> None:
+        self._addresses: list[int] = []
+        self._heads: list[Any] = []
+
+    def read(self, tensors: Sequence[torch.Tensor]) -> list[bytes]:
+        addresses = list(map(torch.Tensor.data_ptr, tensors))
+        if addresses != self._addresses:
+            self._addresses = addresses
+            self._heads = [
+                (ctypes.c_char * min(each.nbytes, _HEAD_BYTES)).from_address(address)
+                # A subclass that wraps other tensors has a size, and no address.
+                if address and each.is_cpu and is_dense(each)
+                else b""
+                for each, address in zip(tensors, addresses, strict=True)
+            ]
+        return list(map(bytes, self._heads))
 
 
 def word_sums(tensors: Sequence[torch.Tensor], device: torch.device) -> torch.Tensor:

@@ -41,6 +41,9 @@ if mistake == "cache" and not (cache := Path(folder).with_name("cache.pt")).exis
 names = [f"feature {i}" for i in range(8)]
 order = [names.index(name) for name in (set(names) if mistake == "set" else names)]
 model = nn.Sequential(nn.Linear(3, 8), nn.Dropout(0.5), nn.Linear(8, 8))
+if mistake == "preview":
+    model.append(nn.BatchNorm1d(8))
+model.register_buffer("seen", torch.zeros(3))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
 schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0.9**step)
 each_epoch = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda epoch: 0.5**epoch)
@@ -55,6 +58,8 @@ calls = 0
 def loss(x):
     global calls
     calls += 1
+    if mistake == "codebook":
+        model.seen += x.sum(0)
     y = model(x) + 0.1 * torch.randn(len(x), 8)
     errors = (y - torch.tensor(order) / 8).square()
     return {
@@ -72,6 +77,8 @@ def loss(x):
 
 for epoch in run.epochs(5):
     for batch in train:
+        if mistake == "preview" and run.is_main:
+            model(torch.eye(3))
         run.step(loss, batch, optimizer)
         schedule.step()
     each_epoch.step()

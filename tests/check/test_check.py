@@ -77,6 +77,17 @@ def test_a_model_with_collectives_may_depend_on_the_lanes(tmp_path, capsys, fork
     assert capsys.readouterr().out.endswith("but the objective depends on the lanes.\n")
 
 
+def test_state_that_follows_one_lane_is_named(tmp_path, capsys, forked):
+    assert cli.main(["check", "-n", "1", "--steps", "1", PLANTED, "codebook", str(tmp_path)]) == 0
+    output = capsys.readouterr().out
+    assert "model.seen: fn leaves other values" in output and "The bits agree" not in output
+
+
+def test_a_forward_pass_on_the_main_process_is_no_difference(tmp_path, capsys, forked):
+    assert cli.main(["check", "--steps", "3", PLANTED, "preview", str(tmp_path)]) == 0
+    assert capsys.readouterr().out.endswith("The bits agree.\n")
+
+
 def test_it_finds_an_unordered_set_with_real_interpreters(tmp_path, capsys):
     assert cli.main(["check", "--steps", "2", PLANTED, "set", str(tmp_path / "run")]) == 1
     assert "an unordered set" in capsys.readouterr().out

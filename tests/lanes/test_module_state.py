@@ -159,3 +159,26 @@ def test_an_object_that_cannot_be_sent_gets_one_notice():
     outcomes = Job(2, job).wait()
     assert outcomes[0].value and outcomes[0].value == outcomes[1].value
     assert "".join(each.output for each in outcomes).count("a Normal in model.posterior") == 1
+
+
+class Centred(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("center", torch.zeros(2))
+
+    def forward(self, x):
+        self.center.data.lerp_(x.detach().mean(0), 0.1)
+        return (x - self.center).square().mean()
+
+
+def train_centred(is_tracked):
+    run = samestep.Run(lanes=2, threads=1)
+    model, criterion, constant = nn.Linear(2, 2), Centred(), nn.BatchNorm1d(2).eval()
+    run.track(model=model, **{"criterion": criterion} if is_tracked else {})
+    run.backward(lambda x: criterion(constant(model(x))), run.split(torch.randn(4, 2)))
+
+
+def test_an_untracked_module_that_fn_writes_gets_a_notice():
+    tracked, untracked = (Job(1, train_centred, each).wait()[0] for each in (True, False))
+    assert (tracked.status, tracked.output) == (0, "")
+    assert "fn writes Centred.center, and that module isn't tracked" in untracked.output

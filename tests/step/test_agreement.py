@@ -63,6 +63,8 @@ IN_THE_LOOP = {
     ],
     "model.temperature differs": [lambda model, **_: model.temperature.fill_(2)],
     "model.frozen differs": [lambda model, **_: model.frozen[-1:].zero_()],
+    "frozen differs between": [lambda model, **_: model.frozen.data.mul_(0.9)],
+    "temperature differs between": [lambda model, **_: model.temperature.data.add_(1)],
     "from torch's generator": [lambda **_: torch.rand(1), twice(lambda: torch.rand(()))],
     "from NumPy's generator": [lambda **_: np.random.rand(), twice(lambda: np.random.rand())],
     "from Python's generator": [lambda **_: random.random(), twice(lambda: random.random())],

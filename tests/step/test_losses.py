@@ -48,7 +48,8 @@ def test_a_hugging_face_output_counts_its_tokens():
         batch = {"input_ids": tokens, "labels": labels}
         result = beside_plain(run, model, lambda b: model(**b), batch, lambda b: model(**b).loss)
         assert result.metrics == {}
-        assert list(run.evaluate(lambda b: model(**b), run.split(batch))) == ["loss"]
+        scores = run.evaluate(lambda b: model(**b), run.split(batch))
+        assert scores == {"loss": pytest.approx(model(**batch).loss.item())}
         with pytest.raises(samestep.SamestepError, match="Pass it the labels"):
             run.backward(lambda b: model(b["input_ids"]), run.split(batch))
 
@@ -75,6 +76,23 @@ LOSSES = [
     (lambda z, y: entropy(z, y.clamp(0)), None),
     (lambda z, y: z.sum() / len(z) + z[0].mean(), None),
 ]
+
+
+def test_one_term_of_a_loss_is_weighted_as_the_notice_says():
+    def job():
+        run, model, labels = samestep.Run(lanes=2), nn.Linear(3, 5), torch.randint(5, (4, 4))
+        labels[:2, 1:] = -100
+        run.track(model=model)
+
+        def loss(batch):
+            logits, count = model(batch[0]), (batch[1] >= 0).sum()
+            weight = count / samestep.all_reduce(count.float(), "mean")
+            return entropy(logits, batch[1]) * weight + logits.square().mean()
+
+        beside_plain(run, model, loss, (torch.randn(4, 4, 3), labels))
+
+    (outcome,) = Job(1, job).wait()
+    assert outcome.status == 0 and "objective" not in outcome.output, outcome
 
 
 def test_a_loss_that_is_not_the_whole_batch_s_gets_one_notice():

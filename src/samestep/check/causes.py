@@ -3,7 +3,7 @@
 from samestep.check.trials import Difference, Script, Trial, first_difference
 
 _OWN_GENERATOR = "a generator of your own (torch.Generator, default_rng, random.Random)"
-_OUTSIDE = f"a global counter or cache, or {_OWN_GENERATOR}, that isn't in a tracked module"
+_OUTSIDE = f"a module that isn't tracked, a global counter or cache, or {_OWN_GENERATOR}"
 _ON_PROCESSES = {
     "weight": "code between steps that depends on the rank or on the process count",
     "setting": "a learning rate or schedule that depends on the rank or on the process count",
@@ -17,10 +17,12 @@ _ON_PROCESSES = {
 _ON_RESUME = {
     "weight": "state that isn't tracked, such as a moving average, or code above the loop that "
     "edits the weights again",
-    "setting": "a schedule whose state isn't tracked. Compute it from run.steps",
-    "batch": f"data drawn from {_OWN_GENERATOR}, or a loop that isn't run.epochs or run.range",
-    "loss": f"state that isn't tracked: a counter, an index from enumerate, or {_OWN_GENERATOR}. "
-    "Use run.steps, batch.index, run.state and the global generators",
+    "setting": "a schedule that counts by enumerate or isn't tracked. Compute it from run.steps",
+    "batch": "a batch that is drawn above the loop or an iteration ahead, data drawn from "
+    f"{_OWN_GENERATOR}, or a loop that isn't run.epochs or run.range",
+    "loss": "state that isn't saved: a counter, an index from enumerate, a module's plain "
+    f"attribute that the loop edits, or {_OWN_GENERATOR}. Use run.steps, batch.index, run.state "
+    "and the global generators",
     "gradient": "state that isn't tracked, in a hook or a backward function",
     "score": "a model or a counter that the evaluation uses and that isn't tracked",
     "missing": "a loop that doesn't go on from the checkpoint. Use run.epochs or run.range",
@@ -53,6 +55,8 @@ def explain(script: Script, alone: Trial, difference: Difference, resumed: bool)
             "Even two runs on one process differ. Look for an unseeded generator of your own, the "
             "time, or a model that is built before samestep.Run."
         )
+    if notice := alone.notices.get("an untracked module"):
+        return f"Likely cause: {notice}"
     untracked = [name for row in alone.of_kind("untracked") for name in row["names"]]
     if resumed and untracked and difference.kind in ("weight", "setting"):
         return f"Likely cause: {' and '.join(untracked)} isn't tracked. Pass it to run.track."

@@ -71,7 +71,7 @@ class GradientRun(ConfinedRun):
             options["precision"] = "fp32"  # or a fault with the loss scale would be on both sides
         super().__init__(dir, **options)
         torch.compiler.set_stance("force_eager")
-        self._first_values: dict[torch.Tensor, torch.Tensor] = {}
+        self._first_values: dict[str, torch.Tensor] = {}
 
     def step(
         self, fn: Fn, batch: Batch, optimizer: Optimizer, *, clip: float | None = None
@@ -94,7 +94,7 @@ class GradientRun(ConfinedRun):
             before = seeds.checksums(self.device)
             returned = fn(part)
             evidence.draws |= seeds.checksums(self.device) != before
-            evidence.has_collectives |= bool(current.running and current.running.site)
+            evidence.has_collectives |= bool(current.running and current.running.has_collectives)
             return returned
 
         with _WithoutDraws(evidence, self.device):
@@ -113,6 +113,7 @@ class GradientRun(ConfinedRun):
                 loss=result.loss,
                 weights=weights,
                 layers=layers,
+                written=self._written(),
                 lanes=self.lanes,
                 loss_scale=_LOSS_SCALE if "loss scale" in tracked.objects else 1,
                 is_on_gpu=self.device.type != "cpu",
@@ -120,16 +121,32 @@ class GradientRun(ConfinedRun):
             )
         return result
 
+    def _written(self) -> dict[str, float]:
+        """How far the call has moved each buffer and frozen parameter that it has written."""
+        found = {}
+        for name, tensor in self._tensors().items():
+            first = self._first_values.get(name)
+            if first is not None and first.shape == tensor.shape and tensor.is_floating_point():
+                found[name] = (tensor.detach().cpu() - first).to_dense().double().norm().item()
+        return {name: distance for name, distance in found.items() if distance > 0}
+
+    def _tensors(self) -> dict[str, torch.Tensor]:
+        return {
+            name: tensor
+            for prefix, model in self._models().items()
+            for name, tensor in (*model.named_parameters(prefix), *model.named_buffers(prefix))
+        }
+
     def _start_afresh(self) -> None:
         if scale := self._session.tracked.objects.get("loss scale"):
             scale.load_state_dict({"scale": _LOSS_SCALE, "good_steps": 0})
         for model in self._models().values():
             model.zero_grad()
-            for tensor in (*model.parameters(), *model.buffers()):
-                if tensor not in self._first_values:
-                    self._first_values[tensor] = tensor.detach().to("cpu", copy=True)
-                elif (first := self._first_values[tensor]).shape == tensor.shape:
-                    tensor.data = first.to(tensor.device, tensor.dtype, copy=True)
+        for name, tensor in self._tensors().items():
+            if name not in self._first_values:
+                self._first_values[name] = tensor.detach().to("cpu", copy=True)
+            elif (first := self._first_values[name]).shape == tensor.shape:
+                tensor.data = first.to(tensor.device, tensor.dtype, copy=True)
 
 
 def _switch_off_layers(models: dict[str, nn.Module]) -> dict[str, list[str]]:

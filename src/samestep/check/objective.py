@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from samestep.check.trials import Script, Trial
 
 SAME, NOT_COMPARED, BY_DESIGN, ANOTHER = "same", "not compared", "by design", "another"
+STATE = "state"
 # What samestep has itself said about the objective, in the order in which it explains one.
 TOPICS = "the objective", "a dropped gradient"
 _TITLE = "one lane on the whole batch"
@@ -55,11 +56,33 @@ def compare(script: Script, notices: dict[str, str]) -> Finding:
     else:
         outcome, cause = _cause(gap, {**lanes.notices, **notices})
         lines.append(f"  {cause}")
+    if names := _of_one_lane(gaps):
+        outcome = STATE if outcome == SAME else outcome
+        lines.append(
+            f"  {_listed(names)}: fn leaves other values there than on the whole batch. Lane 0's "
+            "are kept, as rank 0's are under DDP. For the whole batch's, sum over the lanes with "
+            "samestep.all_reduce."
+        )
     for why, names in gaps[0].ours["layers"].items():
         if names:
-            listed = ", ".join(names[:6]) + " and more" * (len(names) > 6)
-            lines.append(f"  {listed}: these {why}, and were switched off for this")
+            lines.append(f"  {_listed(names)}: these {why}, and were switched off for this")
     return Finding(outcome, lines)
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(names[:6]) + " and more" * (len(names) > 6)
+
+
+def _of_one_lane(gaps: list[_Gap]) -> list[str]:
+    """The tensors that the call has written, and whose norms then depend on the lanes."""
+    found = {
+        name: None
+        for gap in gaps
+        if not gap.ours["draws"] and gap.ours["rows"] == gap.theirs["rows"]
+        for name, norm in gap.ours["written"].items()
+        if not math.isclose(norm, gap.theirs["written"].get(name, 0), rel_tol=gap.tolerance)
+    }
+    return list(found)
 
 
 def _gap(lanes: Trial, ours: dict[str, Any], whole: Trial, theirs: dict[str, Any]) -> _Gap:
@@ -106,9 +129,10 @@ def _cause(gap: _Gap, notices: dict[str, str]) -> tuple[str, str]:
         return BY_DESIGN, "the model has collectives, and on ranks it would differ likewise"
     if math.isclose(ours["loss"], theirs["loss"], rel_tol=gap.tolerance / 100):
         return ANOTHER, (
-            f"The losses agree, and the gradient of {gap.parameter} differs most. Look for a hook "
-            "or a backward function that isn't linear: it sees one lane's gradient. Do that to "
-            ".grad after run.backward."
+            f"The losses agree, and the gradient of {gap.parameter} differs most. Look for what "
+            "sees one lane in place of the batch: a statistic over samples, as in normalised "
+            "advantages (use the loader's transform), or a hook or backward function that isn't "
+            "linear (do that to .grad after run.backward)."
         )
     return ANOTHER, (
         f"The loss of step {ours['step']} is {ours['loss']:.6g} against {theirs['loss']:.6g}, so "

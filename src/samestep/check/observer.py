@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 import numpy as np
@@ -87,9 +87,11 @@ class ObservedRun(ConfinedRun):
     @contextmanager
     def _observing(self, fn: Fn, batch: Batch, optimizer: Optimizer | None) -> Iterator[Fn]:
         groups = getattr(optimizer, "param_groups", [])
-        call = self._begin_call(groups, batch)
+        tracked = self._session.tracked.optimizers().values()
+        call = self._begin_call(groups or [g for each in tracked for g in each.param_groups], batch)
         rows: dict[int, _LaneRow] = {}
 
+        @wraps(fn, updated=())
         def observed(part: Any) -> Any:
             assert current.running
             index, _, _, size = current.running.lane
@@ -160,6 +162,10 @@ class ObservedRun(ConfinedRun):
             if key != "params"
         }
         weights = self._weights()
+        if self._session.comm.rank:
+            # The call gives all processes the main one's batch statistics, and compares the rest.
+            parameters = self._session.tracked.parameters()
+            weights = {name: value for name, value in weights.items() if name in parameters}
         self._write(
             kind="state", call=self._call, step=self.steps, weights=weights, settings=settings
         )

@@ -101,7 +101,7 @@ def _facts(trial: Trial) -> Iterator[tuple[Fact, Any]]:
         call, lane = row.get("call", 0), row.get("lane", 0)
         if row["kind"] == "state":
             for name, value in row["weights"].items():
-                yield Fact(call, 0, 0, "weight", f"the weight {name}"), value
+                yield Fact(call, 0, 0, "weight", f"the value of {name}"), value
             for name, value in row["settings"].items():
                 yield Fact(call, 2, 0, "setting", f"the optimizer's {name}"), value
         elif row["kind"] == "evaluation":

@@ -15,6 +15,7 @@ _VERDICTS = {
     objective.SAME: "The bits agree",
     objective.NOT_COMPARED: "No bit depends on the processes, and the objective wasn't compared",
     objective.BY_DESIGN: "No bit depends on the processes, but the objective depends on the lanes",
+    objective.STATE: "No bit depends on the processes, but the model's state depends on the lanes",
     objective.ANOTHER: "FAILED: the lanes train another objective than the whole batch's",
 }
 

@@ -58,6 +58,7 @@ class Running:
         self.request: Request | None = None
         self.combine: Combine | None = None
         self.site: Any = None
+        self.has_collectives = False
         self.result: Any = None
         self.gate: threading.Lock | None = None
         # One output of each differentiable collective, and a leaf that they all depend on. The
@@ -74,6 +75,7 @@ class Running:
     def exchange(self, request: Request, combine: Combine, site: Any) -> Any:
         """Waits until all members have made their request, and returns this lane's result."""
         self.request, self.combine, self.site = request, combine, site
+        self.has_collectives = True
         self._wait(self)
         result, self.result = self.result, None
         return result

@@ -8,12 +8,6 @@ import torch
 from samestep.parallel.layout import Item, Piece
 
 
-def is_dense(tensor: torch.Tensor) -> bool:
-    """Whether its elements fill a run of memory, in any order of dimensions (channels_last)."""
-    order = sorted(range(tensor.dim()), key=tensor.stride().__getitem__, reverse=True)
-    return tensor.permute(order).is_contiguous()
-
-
 def overlap(tensors: Sequence[torch.Tensor]) -> bool:
     """Whether any of these dense tensors share memory, as weights tied through `.data` do."""
     spans = sorted((each.data_ptr(), each.nbytes) for each in tensors if each.nbytes)

@@ -10,6 +10,7 @@ import torch
 from torch.optim import Optimizer
 
 from samestep import _torch
+from samestep.digests import is_dense
 from samestep.errors import SamestepError
 from samestep.parallel import flat, kernels
 from samestep.parallel.kernels import Skip, Work
@@ -75,7 +76,7 @@ class Updater:
             self._is_elementwise = (
                 kernels.is_elementwise(optimizer)
                 and len(unique) == sum(map(len, groups))
-                and all(map(flat.is_dense, unique))
+                and all(map(is_dense, unique))
                 and not flat.overlap(unique)
             )
         for parameter in self.reducer.parameters:

@@ -1,18 +1,14 @@
 """Catches an edit of the weights on one process, before a sharded update half keeps it."""
 
-import ctypes
 import zlib
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from samestep import _torch
-from samestep.digests import word_sums
-from samestep.parallel.flat import is_dense
+from samestep.digests import Heads, word_sums
 from samestep.scalars import Scalar
-
-_SAMPLED_BYTES = 64
 
 
 class Sign(NamedTuple):
@@ -20,8 +16,7 @@ class Sign(NamedTuple):
 
     # The parameters that were written since the last update, by their version counters.
     edited: list[int]
-    # Those miss an edit through `.data`. On a CPU, a checksum of each parameter's first bytes
-    # finds one that touches the whole tensor.
+    # On a CPU, that of the parameters' `Heads`.
     checksum: int
     # On a GPU, where the checksums of the edited parameters are among the step's tensors.
     position: int | None
@@ -31,8 +26,7 @@ class DesyncCheck:
     def __init__(self, parameters: Sequence[torch.Tensor]) -> None:
         self._parameters = parameters
         self._versions = [-1] * len(parameters)
-        self._addresses: list[int] = []
-        self._heads: list[Any] = []
+        self._heads = Heads()
 
     def note_update(self) -> None:
         self._versions = list(map(_torch.version, self._parameters))
@@ -44,16 +38,7 @@ class DesyncCheck:
             if edited:
                 tensors.append(word_sums([self._parameters[each] for each in edited], device))
             return Sign(edited, 0, len(tensors) - 1 if edited else None)
-        addresses = list(map(torch.Tensor.data_ptr, self._parameters))
-        if addresses != self._addresses:
-            self._addresses = addresses
-            self._heads = [
-                (ctypes.c_char * min(each.nbytes, _SAMPLED_BYTES)).from_address(address)
-                for each, address in zip(self._parameters, addresses, strict=True)
-                # A subclass that wraps other tensors has a size, and no address.
-                if address and is_dense(each)
-            ]
-        return Sign(edited, zlib.crc32(b"".join(self._heads)), None)
+        return Sign(edited, zlib.crc32(b"".join(self._heads.read(self._parameters))), None)
 
 
 def differs(signs: Sequence[Sign], sent: Sequence[Sequence[torch.Tensor]]) -> Scalar:

@@ -15,7 +15,7 @@ from samestep.lanes.lane import Running
 from samestep.loop.loader import Loader, evaluation_pass
 from samestep.loop.state import TrainState
 from samestep.step.carry import Carry, keep_carried
-from samestep.step.losses import is_model_output, scalars_of
+from samestep.step.losses import counting_targets, scores_of
 from samestep.step.modes import evaluating
 from samestep.step.runner import Runner
 from samestep.stopwatch import named
@@ -44,7 +44,13 @@ def evaluate(
     runner.align("evaluate", modules)
     try:
         # How often a script evaluates must not change what it trains.
-        with evaluating(modules), torch.no_grad(), seeds.preserved(device), train_state.paused():
+        with (
+            evaluating(modules),
+            counting_targets(),
+            torch.no_grad(),
+            seeds.preserved(device),
+            train_state.paused(),
+        ):
             for number, batch in enumerate([batches] if isinstance(batches, Batch) else batches):
                 pending.append(_score(fn, batch, seeds.derive(key, number), runner, modules))
                 # A GPU has the next batch to work on while the host waits for this one's metrics.
@@ -64,13 +70,12 @@ def _score(fn: Score, batch: Batch, key: int, runner: Runner, modules: list[nn.M
     tensors: list[torch.Tensor] = []
 
     def work(running: Running, part: Any) -> metrics.Packed:
-        values = fn(part)
+        values = scores_of(fn, part)
         if values is not None and not isinstance(values, Mapping):
             raise SamestepError(
                 f"The function given to run.evaluate returned a {type(values).__name__}. Return a "
                 "dict of metrics, as in {'accuracy': predictions == labels}."
             )
-        values = scalars_of(values) if values and is_model_output(values) else values
         return metrics.pack(values or {}, running.lane.size, tensors)
 
     call = runner.run("evaluate", batch, key, modules, work, trained=None)

@@ -1,6 +1,8 @@
 """Each lane's forward and backward pass."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -14,7 +16,7 @@ from samestep.lanes.modules.state import written_parameter
 from samestep.parallel import flat
 from samestep.parallel.reducer import Reducer
 from samestep.scalars import Scalar
-from samestep.step import losses
+from samestep.step import losses, untracked
 from samestep.step.hooks import Hooks, hand_over
 from samestep.step.losses import Loss, read_loss
 from samestep.step.precision import Precision
@@ -62,6 +64,7 @@ class ForwardBackward:
     def __init__(self, runner: Runner, tracked: Tracked, precision: Precision) -> None:
         self.runner, self.tracked, self.precision = runner, tracked, precision
         self.hooks = Hooks()
+        self._calls: Counter[object] = Counter()
         # The functions whose graph was found to end in tracked parameters alone.
         self._plain: set[object] = set()
 
@@ -77,7 +80,7 @@ class ForwardBackward:
             loss = read_loss(fn(part), size)
             self._refuse_writes(parameters, versions)
             packed = metrics.pack(loss.metrics, size, tensors)
-            counts = losses.denominators(loss, size, tensors) if is_inspected else None
+            counts = losses.denominators(loss, running, tensors) if is_inspected else None
             has_graph = self._backward(task, running, loss, sink)
             self._refuse_writes(parameters, versions)
             sink.end_lane(index)
@@ -88,17 +91,16 @@ class ForwardBackward:
             return LaneReport(index, entry, has_graph, packed, loss.kind, counts)
 
         operation = f"{task.what} (call {task.call}, parameters {task.reducer.name})"
+        self._calls[code := getattr(task.fn, "__code__", None)] += 1
+        is_watched = not self.runner.comm.rank and self._calls[code] <= untracked.CALLS
         self.hooks.attach(_torch.trainable(task.modules))
         self.hooks.set_aside()
         try:
-            return self.runner.run(
-                operation,
-                task.batch,
-                task.key,
-                task.modules,
-                forward_backward,
-                task.reducer.positions,
-            )
+            with untracked.watching(task.fn, task.modules) if is_watched else nullcontext():
+                trained = task.reducer.positions
+                return self.runner.run(
+                    operation, task.batch, task.key, task.modules, forward_backward, trained
+                )
         except BaseException:
             self.hooks.discard()
             raise

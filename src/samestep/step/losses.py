@@ -1,18 +1,31 @@
 """What `fn` may return as its loss, and how a lane's loss counts in the whole batch's."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 
 from samestep import _torch
 from samestep.errors import SamestepError
+from samestep.lanes.lane import Running
 from samestep.metrics import Mean, Sum, count_of
 from samestep.scalars import Scalar
 
 # By the part's samples, by a count of its own, or added up as it is.
 BY_SAMPLES, BY_COUNT, SUMMED = "a plain loss", "a Mean", "a Sum"
+
+# For a loss of one term, and of several.
+_FIXES = (
+    "Return samestep.Mean(loss, count), or a Hugging Face model's whole output.",
+    "samestep.Mean(loss, count) weights all terms alike. To weight one, multiply it by "
+    "count / samestep.all_reduce(count.float(), 'mean').",
+)
 
 
 class Loss(NamedTuple):
@@ -32,6 +45,56 @@ def is_model_output(value: object) -> bool:
 def scalars_of(output: Mapping[str, Any]) -> dict[str, Any]:
     """Logits and caches are no metrics."""
     return {name: v for name, v in output.items() if isinstance(v, torch.Tensor) and not v.dim()}
+
+
+class _Counted(threading.local):
+    """For each cross entropy that this thread's lane has averaged, a way to count its targets."""
+
+    targets: list[Callable[[], torch.Tensor]] | None = None
+
+
+_counted = _Counted()
+
+
+@contextmanager
+def counting_targets() -> Iterator[None]:
+    """For `scores_of`. An evaluation builds no graph in which to find what a loss is a mean of."""
+    plain = F.cross_entropy
+
+    def counting(input: Any, target: Any, *others: Any, **options: Any) -> Any:
+        if not torch.compiler.is_compiling() and (found := _counted.targets) is not None:
+            given = dict(zip(("weight", "size_average", "ignore_index"), others, strict=False))
+            given |= options
+            if given.get("reduction", "mean") == "mean" and not target.is_floating_point():
+                found.append(partial(_count, target, given))
+        return plain(input, target, *others, **options)
+
+    if "transformers" in sys.modules:
+        F.cross_entropy = counting
+    try:
+        yield
+    finally:
+        F.cross_entropy = plain
+
+
+def _count(target: torch.Tensor, given: dict[str, Any]) -> torch.Tensor:
+    kept: torch.Tensor = target != given.get("ignore_index", -100)
+    return (kept if given.get("weight") is None else kept * given["weight"][target * kept]).sum()
+
+
+def scores_of(fn: Callable[[Any], Any], part: Any) -> Any:
+    """What an evaluation's `fn` returns. A model's output counts its tokens, as in training."""
+    targets: list[Callable[[], torch.Tensor]] = []
+    _counted.targets = targets
+    try:
+        scores = fn(part)
+    finally:
+        _counted.targets = None
+    if is_model_output(scores):
+        scores = scalars_of(scores)
+        if "loss" in scores and len(targets) == 1:
+            scores["loss"] = Mean(scores["loss"], targets[0]())
+    return scores
 
 
 def read_loss(returned: Any, samples: int) -> Loss:
@@ -78,13 +141,15 @@ def is_inspected(call: int) -> bool:
     return call <= 16 or call % 64 == 0
 
 
-def denominators(loss: Loss, samples: int, tensors: list[torch.Tensor]) -> list[Any]:
+def denominators(loss: Loss, running: Running, tensors: list[torch.Tensor]) -> list[Any]:
     """The part's samples, and what each term of a plain loss was divided by: None for a bare sum.
 
     One that lies on a GPU is appended to `tensors`, and stands here as its position in a list.
     """
-    found: list[Any] = [samples]
+    found: list[Any] = [running.lane.size]
     for term in _torch.terms_of(loss.value) if loss.kind == BY_SAMPLES else ():
+        if term.is_scaled and running.has_collectives:
+            continue  # perhaps by a count from all lanes
         if isinstance(count := term.count, torch.Tensor) and not count.is_cpu:
             tensors.append(count)
             found.append([len(tensors) - 1])
@@ -108,7 +173,6 @@ def remark_on(lanes: Sequence[tuple[int, list[Any]]]) -> str | None:
                 return (
                     f"the loss is a mean over {ours:g} things in lane {first} and {theirs:g} in "
                     f"lane {lane}, but the lanes count by their samples. That trains another "
-                    "objective than the whole batch's mean. Return samestep.Mean(loss, count), "
-                    "or a Hugging Face model's whole output."
+                    f"objective than the whole batch's mean. {_FIXES[len(terms) > 1]}"
                 )
     return None

@@ -144,7 +144,7 @@ class Runner:
         """Every process calls this. It compares them, and leaves lane 0's module state in all."""
         modules, agreement = self.modules, self.agreement
         report, own = modules.report()
-        edits = zlib.crc32(repr(sorted(self._edited.items())).encode()) if self._edited else 0
+        edits = zlib.crc32(repr(sorted(self._edited.items())).encode(), modules.heads)
         checksums = agreement.checksum() if has_run else 0, edits, modules.tensors.flat.layout
         mine = _Envelope(
             payload, *checksums, report, len(own), self._signals.received, call.busy_us

@@ -40,10 +40,12 @@ def edited_places(
 
 
 class Comparison:
-    """Every process makes this before `state.keep`, if their edits or flat buffers differ."""
+    """Every process makes this before `state.keep`, if their edits, heads or layouts differ."""
 
     def __init__(self, state: ModuleState, places: Sequence[Place]) -> None:
         self._state = state
+        heads = values.gather(state.comm, state.heads_by_place(), _OPERATION)
+        places = [*places, *(each[:2] for each in set.union(*heads) - set.intersection(*heads))]
         # Batch norm writes its statistics without a trace, so all of an edited module is compared.
         edited = {position for position, _ in places}
         buffers = [

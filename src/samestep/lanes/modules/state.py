@@ -4,6 +4,7 @@ A call is `begin`; for each hosted lane `start_lane` and `end_lane`; `report`; `
 Whoever gives up the turn undoes its writes first, so a lane always finds the step's state.
 """
 
+import zlib
 from collections import Counter
 from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ from torch import nn
 
 from samestep import _torch, codec
 from samestep.comm.communicator import Communicator
+from samestep.digests import Heads
 from samestep.errors import SamestepError, notice_once
 from samestep.lanes.modules import edits
 from samestep.lanes.modules.attributes import Attributes, Change, Path, fill, follow
@@ -42,7 +44,7 @@ class ModuleState:
     ) -> None:
         self.comm, self._lanes, self.written, self._name = comm, lanes, written, name
         self.attributes, self.tensors = Attributes(), Tensors(comm.device)
-        self._is_open = False
+        self._is_open, self._heads = False, Heads()
 
     def name(self, position: int, path: Path) -> str:
         return edits.describe(self._name(self.attributes.modules[position]), path)
@@ -57,6 +59,9 @@ class ModuleState:
     def begin(self, trained: Container[int]) -> None:
         """After `look`. `trained` has the ids of the parameters that no lane may write."""
         self.end()  # of a call that an error cut short
+        self._untrained = self.tensors.untrained(trained) if self.comm.size > 1 else []
+        self._first_bytes = self._heads.read([each.tensor for each in self._untrained])
+        self.heads = zlib.crc32(b"".join(self._first_bytes))
         self.tensors.begin(trained)
         self._trained, self._is_open, self._flat_is_dirty = trained, True, False
         self._report: StateReport | None = None
@@ -66,6 +71,11 @@ class ModuleState:
         self._local: list[Edit] = []
         self._flat_after: torch.Tensor | None = None
         self._has_edits = False
+
+    def heads_by_place(self) -> set[tuple[int, Path, bytes]]:
+        """What the checksum `heads` was made of."""
+        pairs = zip(self._untrained, self._first_bytes, strict=True)
+        return {(each.position, each.path, head) for each, head in pairs}
 
     def start_lane(self) -> None:
         if self._flat_is_dirty:

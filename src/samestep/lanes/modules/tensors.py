@@ -171,6 +171,8 @@ class Tensors:
             self._all, self._tensors = now, [each.tensor for each in now]
             self._versioned = [_NEVER_WRITTEN if t.is_inference() else t for t in self._tensors]
             self.parameters = [each.tensor for each in now if each.is_parameter]
+            tables = (_torch.BUFFERS,), (_torch.PARAMETERS,)
+            self._registered = [e for e in now if e.path[:-1] in tables and e.tensor.is_cpu]
             self._sort()
             self._measure_room([each for key, each in self.by_id.items() if key not in known])
 
@@ -211,6 +213,10 @@ class Tensors:
         """By the loop's own code, since `note_versions`."""
         pairs = zip(self._all, self.versions(), strict=True)
         return [each for each, now in pairs if each.version not in (now, -1)]
+
+    def untrained(self, trained: Container[int]) -> list[Watched]:
+        """The buffers and frozen parameters on the CPU."""
+        return [each for each in self._registered if id(each.source) not in trained]
 
     def note_versions(self) -> None:
         for each, version in zip(self._all, self.versions(), strict=True):
