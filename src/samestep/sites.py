@@ -2,7 +2,7 @@
 
 import os
 import sys
-from types import FrameType
+from types import FrameType, FunctionType
 
 import torch
 
@@ -18,6 +18,12 @@ def is_users(filename: str) -> bool:
     if filename.startswith(_LIBRARIES):
         return filename.startswith((_RECIPES, "<st", "<ipy"))
     return not filename.startswith(_PYTHON) or "-packages" in filename
+
+
+def is_the_script_s(kind: type | FunctionType) -> bool:
+    """Whether the script or a module beside it defines `kind`, and not an installed package."""
+    file = str(getattr(sys.modules.get(kind.__module__), "__file__", None) or "<")
+    return kind.__module__ == "__main__" or (is_users(file) and "-packages" not in file)
 
 
 def find(frame: FrameType | None = None) -> Site | None:

@@ -1,7 +1,6 @@
 """What a dataset holds besides samples: generators of its own, and settings such as an epoch."""
 
 import inspect
-import sys
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -23,11 +22,6 @@ _MOST_OBJECTS = 3000
 _FEW_ITEMS, _MANY_ITEMS = 16, 256
 
 
-def _is_the_script_s(kind: Any) -> bool:
-    file = getattr(sys.modules.get(kind.__module__), "__file__", None) or "<"
-    return kind.__module__ == "__main__" or (sites.is_users(file) and "-packages" not in file)
-
-
 def _children(value: Any) -> Iterable[Any]:
     if isinstance(value, dict):
         return islice(value.values(), _MANY_ITEMS)
@@ -41,9 +35,9 @@ def _children(value: Any) -> Iterable[Any]:
     if isinstance(value, FunctionType):
         with suppress(ValueError):  # a variable that has no value yet
             nonlocals, named, *_ = inspect.getclosurevars(value)
-            return [*nonlocals.values(), *named.values()] if _is_the_script_s(value) else ()
+            return [*nonlocals.values(), *named.values()] if sites.is_the_script_s(value) else ()
     if isinstance(value, type):
-        own = filter(_is_the_script_s, value.__mro__)
+        own = filter(sites.is_the_script_s, value.__mro__)
         shared = [each for kind in value.__mro__ for each in vars(kind).values()]
         return [*filter(generators.is_own, shared), *(e for k in own for e in vars(k).values())]
     is_ours = type(value).__module__.startswith(("samestep.run", "samestep.loop", "logging"))

@@ -4,7 +4,6 @@ A module's attributes, buffers and hooks are all entries of dicts, so one mechan
 """
 
 import functools
-import sys
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
@@ -61,10 +60,8 @@ def _is_helper(kind: Any, owner: Any) -> bool:
     package = kind.__module__.partition(".")[0]
     if issubclass(kind, type | nn.Module) or package in ("torch", "samestep", "builtins"):
         return False
-    if kind is SimpleNamespace or package in ("__main__", owner.__module__.partition(".")[0]):
-        return True
-    file = getattr(sys.modules.get(kind.__module__), "__file__", None) or "<"
-    return sites.is_users(file) and "-packages" not in file
+    is_the_owner_s = package == owner.__module__.partition(".")[0]
+    return kind is SimpleNamespace or is_the_owner_s or sites.is_the_script_s(kind)
 
 
 def container_of(value: Any, module: nn.Module) -> Any:
