@@ -28,6 +28,7 @@ BLIND = [
     (Agreement, "checksum", lambda *_: 0),
     (LaneAssignment, "is_shared", False),
     (Tensors, "edited", lambda _: []),
+    (Tensors, "untrained", lambda *_: []),
     (seeds, "checksums", lambda _: []),
 ]
 
