@@ -57,6 +57,7 @@ def ddp_mishap(name, folder):
         optimizer.zero_grad()
         model(x).square().mean().backward()
         optimizer.step()
+    del model
     dist.destroy_process_group()
 
 

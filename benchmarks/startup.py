@@ -59,6 +59,7 @@ for inputs, labels in DataLoader(data, 16, sampler=DistributedSampler(data)):
     report()
     break
 dist.barrier()
+del model
 dist.destroy_process_group()
 """
 SCRIPTS = {"samestep": _OPENING + _SAMESTEP, "torchrun": _OPENING + _DDP}

@@ -10,6 +10,7 @@ model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
 model(torch.tensor([1.0 + dist.get_rank()])).backward()
 print(f"gradient {model.module.weight.grad.item()}\\n", end="")
 dist.barrier()
+del model
 dist.destroy_process_group()
 """
 

@@ -49,6 +49,9 @@ def under_ddp(programs):
             wrapped(program.batch(step).chunk(dist.get_world_size())[dist.get_rank()]).backward()
             optimizer.step()
         outcomes.append(_outcome(model))
+    # If DDP's reducer outlives the group, it joins gloo's threads while it holds the GIL, and one
+    # of them may be waiting for the GIL.
+    del wrapped
     dist.destroy_process_group()
     return outcomes
 
