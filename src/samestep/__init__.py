@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from samestep import nn
+    from samestep.checkpoint.reading import load
     from samestep.data.batch import Batch
     from samestep.digests import digest
     from samestep.errors import SamestepError
@@ -44,12 +45,14 @@ __all__ = [
     "digest",
     "lane",
     "launch",
+    "load",
     "nn",
     "reduce_scatter",
 ]
 
 # Names are imported on first use, so that the command line starts without torch.
 _HOMES = {
+    "checkpoint.reading": ["load"],
     "data.batch": ["Batch"],
     "loop.loader": ["Loader"],
     "digests": ["digest"],

@@ -83,7 +83,11 @@ children_of: Callable[[nn.Module], dict[str, Any]] = attrgetter("_modules")
 parameters_of: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")
 buffers_of: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")
 unsaved_buffers_of: Callable[[nn.Module], set[str]] = attrgetter("_non_persistent_buffers_set")
-# The attributes that hold those tables.
+_HOOKS = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
+_TABLES = "_modules", "_parameters", "_buffers", *_HOOKS
+tables_of: Callable[[nn.Module], tuple[Any, ...]] = attrgetter(*_TABLES)
+# The attributes that hold those tables, and all that every module has.
+MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
 BUFFERS, PARAMETERS = "_buffers", "_parameters"
 
 
@@ -256,6 +260,13 @@ def uncompiled(value: Any) -> Any:
     """The model inside a compiled one, so that a checkpoint has the plain model's keys."""
     dynamo = sys.modules.get("torch._dynamo")
     return value._orig_mod if dynamo and isinstance(value, dynamo.OptimizedModule) else value
+
+
+def plain_name(key: str) -> str:
+    """The name that a tensor or a submodule would have if no part of the model were compiled."""
+    if "_orig_mod" not in key:
+        return key
+    return ".".join(each for each in key.split(".") if each != "_orig_mod")
 
 
 # Devices and process groups.

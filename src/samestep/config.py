@@ -43,6 +43,7 @@ class Options:
     progress: bool
     log_every: int | None
     tensorboard: bool
+    hyperparameters: str
 
     def __post_init__(self) -> None:
         require_count("seed", self.seed, minimum=0)
@@ -61,6 +62,10 @@ class Options:
             raise SamestepError(
                 f"transport must be one of {', '.join(TRANSPORTS)}, not {self.transport!r}."
             )
+        if self.hyperparameters not in ("checkpoint", "script"):
+            raise SamestepError(
+                f"hyperparameters must be 'checkpoint' or 'script', not {self.hyperparameters!r}."
+            )
         if not self.folder and (self.save_every or self.resume or self.best or self.tensorboard):
             what = "tensorboard needs" if self.tensorboard else "save_every, best and resume need"
             raise SamestepError(f"{what} a folder, as in samestep.Run('runs/name', ...).")
@@ -69,6 +74,10 @@ class Options:
         """Every process calls this."""
         names = "seed", "lanes", "threads", "default_lanes", "save_every", "skip_nonfinite"
         mine = {name: str(getattr(self, name)) for name in names}
+        mine["best"], mine["hyperparameters"] = (
+            str(self.best and [*self.best]),
+            self.hyperparameters,
+        )
         mine["has_folder"] = str(self.folder is not None)
         mine["--lanes"] = os.environ.get("SAMESTEP_LANES", "not given")
         everyone = comm.payloads("Run()", mine)

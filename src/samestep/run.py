@@ -4,21 +4,25 @@ import builtins
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from torch import nn
 from torch.optim import Optimizer
 
+from samestep.checkpoint import reading
 from samestep.comm import values
 from samestep.config import Options
 from samestep.data.batch import Batch, split
+from samestep.ending import Ending
 from samestep.errors import SamestepError
 from samestep.lanes import world
 from samestep.lanes.lane import require_outside
 from samestep.lanes.process_group import View
 from samestep.logs import pictures, rows
 from samestep.loop.loader import Loader
-from samestep.session import Ending, Session
+from samestep.session import Session
 from samestep.step import evaluation
 from samestep.step.carry import Carry
 from samestep.step.result import Result
@@ -28,7 +32,8 @@ class Run:
     """Joins the launcher's processes, or runs alone, and seeds torch, NumPy and `random`.
 
     Every process makes the same calls to `track`, `step`, `backward`, `evaluate`, `save`,
-    `main_first`, `gather`, `broadcast` and `reduce`. It cleans up at exit, or after a `with` block.
+    `main_first`, `gather`, `broadcast` and `reduce`. It cleans up at exit, after a `with` block,
+    or when the process makes another `Run`.
 
     Args:
         dir: The folder for checkpoints and metrics.jsonl. Without it nothing is written.
@@ -36,7 +41,7 @@ class Run:
         threads: torch's threads in each process: 1 unless set, or "auto". It affects the bits.
         save_every: Steps between checkpoints, besides those at each epoch's end.
         keep: How many of the last checkpoints to keep, or "all".
-        best: Also keep the best by a metric of `evaluate`, as in ("test/accuracy", "max").
+        best: Also keep the best by a figure of `evaluate` or `log`, as in ("accuracy", "max").
         resume: A checkpoint to go on from, in place of the newest in `dir`.
         default_lanes: The lanes if neither the script, the launcher nor a checkpoint gives any.
         device: "auto", "cpu" or "cuda".
@@ -50,6 +55,8 @@ class Run:
         progress: With a folder, show a bar on a terminal, and a line every 5 s anywhere else.
         log_every: Steps between the rows of `loss/mean` in metrics.jsonl, or None for no such rows.
         tensorboard: Also write what is logged as TensorBoard's event files, in `dir`/tensorboard.
+        hyperparameters: Whose learning rate, weight decay and schedule a resume goes on with, where
+            the script has been edited: "checkpoint" or "script".
     """
 
     def __init__(
@@ -73,6 +80,7 @@ class Run:
         progress: bool = True,
         log_every: int | None = 100,
         tensorboard: bool = False,
+        hyperparameters: str = "checkpoint",
     ) -> None:
         given = {name: value for name, value in locals().items() if name not in ("self", "dir")}
         folder = None if dir is None else Path(dir).expanduser().absolute()
@@ -80,18 +88,20 @@ class Run:
         if transport == "auto":
             given["transport"] = os.environ.get("SAMESTEP_TRANSPORT") or transport
         options = Options(folder, **given)
+        Ending.end_the_last()
         self._session = session = Session(options)
         self.world_size, self._is_main = session.comm.size, session.comm.rank == 0
         self.dir = folder
         self.device, self.devices = session.comm.device, session.devices
         self.lanes, self.threads = session.settings.lanes, session.settings.threads
         self.transport = session.comm.transport
-        self._ending = Ending(session.close)
+        self._ending = Ending(session)
 
     @property
     def rank(self) -> int:
         """This process's number. Nothing that is trained may depend on it."""
         self._session.draws.note_branch()
+        self._session.train_state.note_question("rank")
         return self._session.comm.rank
 
     @property
@@ -101,7 +111,13 @@ class Run:
     @property
     def steps(self) -> int:
         """The batches trained on so far, across resumes."""
+        self._session.train_state.note_question("steps")
         return self._session.train_state.steps
+
+    @property
+    def replaying(self) -> bool:
+        """Whether a resumed script is on its way to the checkpoint, in code that has run before."""
+        return self._session.train_state.catching_up
 
     @property
     def state(self) -> dict[str, Any]:
@@ -111,7 +127,7 @@ class Run:
     def _open(self, call: str) -> Session:
         require_outside(f"run.{call}")
         if self._ending.has_come:
-            raise SamestepError(f"run.{call} was called after the run's `with` block had ended.")
+            raise SamestepError(f"run.{call} was called after {self._ending.cause}.")
         return self._session
 
     def loader(self, dataset: Any, batch_size: int | None = None, **options: Any) -> Loader:
@@ -136,7 +152,7 @@ class Run:
     def split(self, batch: Any) -> Batch:
         """Cuts into lanes a batch that every process holds: any nest of tensors, by rows."""
         train_state = self._open("split").train_state
-        if not (origins := train_state.origins()):
+        if not (origins := train_state.iterators.origins()):
             train_state.request_split()
         return split(batch, self._session.assignment, origins)
 
@@ -162,12 +178,12 @@ class Run:
     ) -> Result:
         """Calls `fn` on each lane's part and updates the weights once, after clipping to `clip`."""
         session = self._open("step")
-        return session.record(session.stepper.step(fn, batch, optimizer, clip), batch)
+        return session.train(partial(session.stepper.step, fn, batch, optimizer, clip), batch)
 
     def backward(self, fn: Callable[[Any], Any], batch: Batch) -> Result:
         """Adds the whole batch's gradient to `.grad` of the tracked models."""
         session = self._open("backward")
-        return session.record(session.stepper.backward(fn, batch), batch)
+        return session.train(partial(session.stepper.backward, fn, batch), batch)
 
     def evaluate(self, fn: evaluation.Score, loader: Iterable[Batch]) -> dict[str, Any]:
         """The metrics that `fn` returns, over the whole set, in eval mode and without gradients."""
@@ -220,6 +236,16 @@ class Run:
         if checkpoints is None:
             raise SamestepError("run.save() needs a folder, as in samestep.Run('runs/name').")
         checkpoints.save()
+
+    def load(self, model: nn.Module, *, best: bool = False, name: str | None = None) -> int:
+        """`samestep.load` from this run's folder, once all that it has saved is on the disk."""
+        checkpoints = self._open("load").checkpoints
+        if checkpoints is None or self.dir is None:
+            raise SamestepError("run.load() needs a folder. For another, use samestep.load.")
+        checkpoints.flush()
+        objects = self._session.tracked.objects
+        name = name or next((key for key, each in objects.items() if each is model), None)
+        return reading.load(self.dir, model, best=best, name=name)
 
     @contextmanager
     def main_first(self) -> Iterator[None]:

@@ -1,24 +1,22 @@
 """Builds the parts of a run in order, and takes them down again."""
 
-import atexit
 import os
 import sys
-import traceback
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch.utils.data import IterableDataset
 
-from samestep import config, statuses
+from samestep import config
 from samestep.checkpoint import restoring
 from samestep.checkpoint.best import Best
 from samestep.checkpoint.directory import RunDirectory, require_shared
 from samestep.checkpoint.manager import CheckpointManager, Policy
 from samestep.checkpoint.signals import Signals
-from samestep.checkpoint.tracked import Tracked
+from samestep.checkpoint.tracked import Tracked, refuse_metrics
 from samestep.comm import devices, placement
 from samestep.comm.communicator import END
 from samestep.comm.connect import connect
@@ -28,7 +26,7 @@ from samestep.data.batch import Batch, LaneAssignment
 from samestep.data.indexed import Indexed
 from samestep.data.iterable import Streamed
 from samestep.data.stream import Stream
-from samestep.errors import SamestepError, forget_notices, report
+from samestep.errors import SamestepError, forget_notices
 from samestep.lanes import world
 from samestep.logs import events
 from samestep.logs.capture import Log
@@ -96,7 +94,7 @@ class Session:
             return None, None
         directory = RunDirectory(self.options.folder)
         stack.callback(directory.close)
-        directory.open(self.options.resume, self.comm)
+        directory.open(self.options.resume, self.comm, self.options.timeout_s)
         if not place.one_host:
             require_shared(directory.path, self.comm)
         progress = Progress(sys.stderr) if self.options.progress and place.rank == 0 else None
@@ -109,6 +107,7 @@ class Session:
     def _prepare_steps(self, saved_settings: dict[str, Any], stack: ExitStack) -> None:
         comm, device = self.comm, self.comm.device
         self.settings = settings = config.settle(self.options, saved_settings, comm)
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(settings.threads)
         if comm.links and comm.links.shared:
             comm.links.shared.allow_spinning(settings.threads)
@@ -136,7 +135,7 @@ class Session:
             policy = Policy(options, self._best, LossWindow(), conditions)
             saved = self.tracked, self._state
             self.checkpoints = manager = CheckpointManager(
-                directory, policy, *saved, self.signals, self.draws, stopwatch, self._backlog.settle
+                directory, policy, *saved, self.signals, self.draws, stopwatch, self._settle
             )
             stack.callback(manager.close)
             self.train_state = manager.train_state
@@ -151,15 +150,23 @@ class Session:
 
     @property
     def stopped(self) -> bool:
-        return bool(self.checkpoints and self.checkpoints.stopped)
+        return self.signals.has_stopped
+
+    def _settle(self) -> None:
+        self._backlog.settle()
+        self._runner.modules.note_script_s_edits()
 
     def _count_steps(self) -> None:
         self._steps_seen = self.train_state.steps
         if self._watchdog:
             self._watchdog.count(self._steps_seen)
 
-    def record(self, result: Result, batch: Batch) -> Result:
-        """After a call to step or backward. A batch that it has seen before adds no samples."""
+    def train(self, call: Callable[[], Result], batch: Batch) -> Result:
+        """A call to step or backward. A batch that it has seen before adds no samples."""
+        if (result := self.stepper.repeat(batch)) is not None:
+            return result
+        with self.checkpoints.training_call() if self.checkpoints else nullcontext():
+            result = call()
         samples = batch.size * (self.train_state.steps > self._steps_seen)
         self._count_steps()
         self.output.after_call(result, samples)
@@ -172,6 +179,9 @@ class Session:
         return self._state
 
     def track(self, objects: dict[str, Any]) -> None:
+        if self.settings.lanes > 1:
+            refuse_metrics(objects)
+        self._runner.modules.note_script_s_edits()
         self.tracked.add(objects, self.train_state.context)
         if self.checkpoints:
             self.checkpoints.on_track(list(objects))
@@ -199,13 +209,21 @@ class Session:
     def evaluate(self, fn: evaluation.Score, batches: Iterable[Batch]) -> dict[str, Any]:
         self._backlog.settle()
         fn = self._precision.wrap(fn)
-        scores = evaluation.evaluate(fn, batches, self._runner, self.train_state, self.tracked)
-        self._best.observe(scores, self.train_state.calls)
+        manager, state = self.checkpoints, self.train_state
+        may_stop = manager.may_stop_evaluation if manager else bool
+        scores = evaluation.evaluate(fn, batches, self._runner, state, self.tracked, may_stop)
+        if scores is None:
+            assert manager
+            manager.stop_evaluation()
+        state.evaluated(scores)
+        self._best.observe(scores, state.calls)
         return scores
 
     def close(self, error: BaseException | None, at_exit: bool) -> None:
         """`error` is what ends the script, if it doesn't end well."""
         if error is not None:
+            if self.checkpoints and isinstance(error, Exception):
+                self.checkpoints.after_failure()
             self.cleanup.__exit__(type(error), error, error.__traceback__)
             return
         with self.cleanup:
@@ -217,6 +235,8 @@ class Session:
                 if not at_exit:
                     self.stepper.unshard_all()
                 mark_finished()
+        if not at_exit and not self.stopped:
+            self.signals.obey()
 
 
 def _without_surplus(place: placement.Placement, options: Options) -> placement.Placement:
@@ -229,35 +249,3 @@ def _without_surplus(place: placement.Placement, options: Options) -> placement.
         raise SystemExit(0)
     on_this_host = min(place.local_size, lanes - (place.rank - place.local_rank))
     return replace(place, size=lanes, local_size=on_this_host)
-
-
-class Ending:
-    """Ends a session once: after its `with` block, or else when Python exits."""
-
-    def __init__(self, close: Callable[[BaseException | None, bool], None]) -> None:
-        """`close` takes the error that ends the script, if any, and whether Python is exiting."""
-        self.has_come = False
-        self._close = close
-        self._pid, self._earlier_error = os.getpid(), getattr(sys, "last_value", None)
-        atexit.register(self._at_exit)
-
-    def after_block(self, error: BaseException | None) -> None:
-        self._end(None if isinstance(error, SystemExit) and not error.code else error, False)
-
-    def _end(self, error: BaseException | None, at_exit: bool) -> None:
-        if not self.has_come and os.getpid() == self._pid:  # a forked child doesn't own the run
-            self.has_come = True
-            atexit.unregister(self._at_exit)
-            self._close(error, at_exit)
-
-    def _at_exit(self) -> None:
-        try:
-            uncaught = getattr(sys, "last_value", None)
-            self._end(None if uncaught is self._earlier_error else uncaught, True)
-        except Exception as error:
-            # Python would print this and still exit with 0.
-            report(
-                error if isinstance(error, SamestepError) else SamestepError(traceback.format_exc())
-            )
-            sys.stdout.flush()
-            os._exit(statuses.FAILED)

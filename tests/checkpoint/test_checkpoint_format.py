@@ -103,7 +103,7 @@ def test_the_version_1_checkpoint_opens_and_resumes(tmp_path):
 
 def test_a_newer_format_is_refused_and_not_taken_for_damage(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(files, "FORMAT", 2)
+        patch.setattr(files, "FORMAT", 3)
         files.write(tmp_path / "newer", {}, memoryview(b""))
-    with pytest.raises(samestep.SamestepError, match="format version 2"):
+    with pytest.raises(samestep.SamestepError, match="format version 3"):
         reading.inspect(tmp_path / "newer")

@@ -20,10 +20,11 @@ from torch.optim.lr_scheduler import LRScheduler
 from samestep import sites
 from samestep.check.confined import ConfinedRun, read_orders
 from samestep.check.gradients import GradientRun
-from samestep.data.batch import Batch, pass_of
+from samestep.data.batch import Batch, index_of, pass_of
 from samestep.data.reachable import reachable
 from samestep.digests import digest
 from samestep.lanes.lane import current
+from samestep.loop.record import TRAIN
 from samestep.nests import map_leaves
 from samestep.step.evaluation import Score
 from samestep.step.losses import read_loss
@@ -78,7 +79,7 @@ class ObservedRun(ConfinedRun):
         self._write(
             kind="evaluation",
             call=self._call,
-            step=self.steps,
+            step=self._session.train_state.steps,
             place=f"{place[1]} {self._evaluations[place]}",
             scores={name: _digest(value) for name, value in scores.items()},
         )
@@ -86,6 +87,9 @@ class ObservedRun(ConfinedRun):
 
     @contextmanager
     def _observing(self, fn: Fn, batch: Batch, optimizer: Optimizer | None) -> Iterator[Fn]:
+        if self._session.train_state.has_answer(TRAIN):
+            yield fn
+            return
         groups = getattr(optimizer, "param_groups", [])
         tracked = self._session.tracked.optimizers().values()
         call = self._begin_call(groups or [g for each in tracked for g in each.param_groups], batch)
@@ -128,8 +132,8 @@ class ObservedRun(ConfinedRun):
             self._began_s = time.monotonic()
             self._write(kind="untracked", names=self._untracked())
         if isinstance(batch, Batch) and pass_of(batch):
-            self._epoch_has_ended |= self._has_passes and batch.index == 0
-            self._has_passes |= batch.index > 0
+            self._epoch_has_ended |= self._has_passes and index_of(batch) == 0
+            self._has_passes |= index_of(batch) > 0
         if self._last_call is None:
             self._last_call = self._far_enough(time.monotonic() - self._began_s)
         if self._last_call is not None and call >= self._last_call:
@@ -167,7 +171,11 @@ class ObservedRun(ConfinedRun):
             parameters = self._session.tracked.parameters()
             weights = {name: value for name, value in weights.items() if name in parameters}
         self._write(
-            kind="state", call=self._call, step=self.steps, weights=weights, settings=settings
+            kind="state",
+            call=self._call,
+            step=self._session.train_state.steps,
+            weights=weights,
+            settings=settings,
         )
 
     def _write_end(self, kind: object, error: BaseException | None, trace: object) -> None:

@@ -1,5 +1,7 @@
 """One tracked object's entry in a checkpoint: how it is made, checked and loaded."""
 
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -7,7 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from samestep import _torch
-from samestep.checkpoint.tracked import Tracked
+from samestep.checkpoint.tracked import Tracked, listing
 from samestep.errors import SamestepError
 
 
@@ -19,23 +21,63 @@ def capture(value: Any, tracked: Tracked) -> dict[str, Any]:
     """The object's state, with what `state_dict` leaves out. The tensors aren't copied."""
     entry = {"state": value.state_dict()}
     if isinstance(value, nn.Module):
-        parameters = dict(value.named_parameters())
+        entry["state"] = renamed(entry["state"], _torch.plain_name)
+        parameters, modules = _plain(value.named_parameters()), _plain(value.named_modules())
         entry["module"] = {
-            "evaluating": [name for name, each in value.named_modules() if not each.training],
+            "evaluating": [name for name, each in modules.items() if not each.training],
             "frozen": [name for name, each in parameters.items() if not each.requires_grad],
             "gradients": {k: p.grad for k, p in parameters.items() if p.grad is not None},
             "buffers": {
                 f"{prefix}.{name}".lstrip("."): _torch.buffers_of(module)[name]
-                for prefix, module in value.named_modules()
+                for prefix, module in modules.items()
                 for name in sorted(_torch.unsaved_buffers_of(module))
                 if _torch.buffers_of(module).get(name) is not None
             },
         }
-        if written := tracked.written.saved(value):
+        if written := tracked.written.saved(modules):
             entry["module"]["written"] = written
     elif isinstance(value, Optimizer):
         entry["optimizer"] = {"type": type(value).__name__, "groups": _groups(value, tracked)}
     return entry
+
+
+def _plain(named: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """A compiled module gives way to the one inside it."""
+    return {_torch.plain_name(name): each for name, each in named}
+
+
+def renamed(weights: dict[str, Any], rename: Callable[[str], str]) -> dict[str, Any]:
+    if all(rename(key) == key for key in weights):
+        return weights
+    new = OrderedDict((rename(key), value) for key, value in weights.items())
+    versions = getattr(weights, _torch.STATE_DICT_METADATA, {})
+    setattr(new, _torch.STATE_DICT_METADATA, {rename(k): v for k, v in versions.items()})
+    return new
+
+
+def load_weights(
+    name: str, model: nn.Module, weights: dict[str, Any], resize: bool = False
+) -> None:
+    """With `resize` a buffer takes the saved shape, as those of quantisation's observers must."""
+    by_name = _plain(weights.items())
+    for key, buffer in _plain(model.named_buffers()).items() if resize else ():
+        value = by_name.get(key)
+        if value is not None and value.shape != buffer.shape and value.dtype == buffer.dtype:
+            buffer.data = torch.empty_like(value, device=buffer.device)
+    own = model.state_dict()
+    _require_alike(name, listing(weights), listing(own))
+    keys = {_torch.plain_name(key): key for key in (*dict(model.named_modules()), *own)}
+    model.load_state_dict(renamed(weights, lambda key: keys.get(_torch.plain_name(key), key)))
+
+
+def _require_alike(name: str, saved: dict[str, str], now: dict[str, str]) -> None:
+    changes = [
+        f"{key} was {saved.get(key, 'absent')} and is now {now.get(key, 'absent')}"
+        for key in {**saved, **now}
+        if saved.get(key) != now.get(key)
+    ]
+    if changes:
+        raise _changed(name, changes)
 
 
 def _groups(optimizer: Optimizer, tracked: Tracked) -> list[list[str | None]]:
@@ -49,18 +91,44 @@ def lacks_groups(value: Any, entry: dict[str, Any]) -> bool:
     return isinstance(value, Optimizer) and len(value.param_groups) < len(saved)
 
 
-def load(name: str, value: Any, entry: dict[str, Any], tracked: Tracked) -> None:
+def load(name: str, value: Any, entry: dict[str, Any], tracked: Tracked, resize: bool) -> None:
     if isinstance(value, nn.Module) and "module" in entry:
-        # First, since `fn` may have registered a buffer or changed its shape.
-        tracked.written.load(value, entry["module"].get("written", []))
-        _load_module(name, value, entry["state"], entry["module"])
+        _load_module(name, value, entry, tracked, resize)
     elif isinstance(value, Optimizer) and "optimizer" in entry:
         _match_optimizer(name, value, entry["optimizer"], tracked)
         value.load_state_dict(entry["state"])
-    elif len(entry) > 1 or isinstance(value, nn.Module | Optimizer):
+        _undo_casts(value, entry["state"])
+    elif {"module", "optimizer"} & entry.keys() or isinstance(value, nn.Module | Optimizer):
         raise _changed(name, [f"it was another kind of object and is now a {type(value).__name__}"])
+    elif states := entry.get("by_process"):
+        if len(states) != tracked.comm.size:
+            raise SamestepError(
+                f"{name!r} was saved with a state for each of {len(states)} process(es), and there "
+                f"are now {tracked.comm.size}. Resume on {len(states)}, or leave it out of "
+                "run.track. Figures that fn returns, as samestep.Sum or Mean, suit any count."
+            )
+        value.load_state_dict(states[tracked.comm.rank])
     else:
         value.load_state_dict(entry["state"])
+
+
+def _undo_casts(optimizer: Optimizer, saved: dict[str, Any]) -> None:
+    """torch gives all of a parameter's state that parameter's dtype, master weights too."""
+    numbers = [number for group in saved.get("param_groups", ()) for number in group["params"]]
+    parameters = [each for group in optimizer.param_groups for each in group["params"]]
+
+    def uncast(loaded: Any, value: Any) -> Any:
+        if isinstance(loaded, torch.Tensor) and isinstance(value, torch.Tensor):
+            return loaded if loaded.dtype == value.dtype else value.to(loaded.device)
+        if isinstance(loaded, dict) and isinstance(value, dict):
+            loaded.update({k: uncast(loaded[k], value[k]) for k in loaded.keys() & value.keys()})
+        elif type(loaded) in (list, tuple) and len(loaded) == len(value):
+            return type(loaded)(map(uncast, loaded, value))
+        return loaded
+
+    for number, parameter in zip(numbers, parameters, strict=False):
+        if parameter in optimizer.state:
+            uncast(optimizer.state[parameter], saved.get("state", {}).get(number))
 
 
 def _changed(name: str, changes: list[str]) -> Mismatch:
@@ -71,38 +139,36 @@ def _changed(name: str, changes: list[str]) -> Mismatch:
     )
 
 
-def _load_module(name: str, model: nn.Module, state: dict[str, Any], extra: dict[str, Any]) -> None:
-    def form(weights: dict[str, Any], key: str) -> str:
-        if isinstance(tensor := weights.get(key), torch.Tensor):
-            return f"{list(tensor.shape)} {str(tensor.dtype)[6:]}"
-        return "present" if key in weights else "absent"
-
-    now = model.state_dict()
-    changes = [
-        f"{key} was {form(state, key)} and is now {form(now, key)}"
-        for key in {**state, **now}
-        if form(state, key) != form(now, key)
-    ]
-    if changes:
-        raise _changed(name, changes)
-    model.load_state_dict(state)
-    evaluating, frozen = set(extra["evaluating"]), set(extra["frozen"])
+def _load_module(
+    name: str, model: nn.Module, entry: dict[str, Any], tracked: Tracked, resize: bool
+) -> None:
+    extra, modules = entry["module"], _plain(model.named_modules())
+    written = [(_torch.plain_name(key), *rest) for key, *rest in extra.get("written", [])]
+    if not any(path[0] == _torch.PARAMETERS for _, path, *_ in written):
+        # Nothing is touched in a model that the script has yet to change.
+        saved, now = listing(entry["state"]), listing(model.state_dict())
+        if any(saved.get(key) != now.get(key) for key in _plain(model.named_parameters())):
+            _require_alike(name, saved, now)
+    # First, since `fn` may have registered a buffer or changed its shape.
+    tracked.written.load(modules, written)
+    load_weights(name, model, entry["state"], resize)
+    evaluating, frozen = (set(map(_torch.plain_name, extra[k])) for k in ("evaluating", "frozen"))
+    gradients, buffers = _plain(extra["gradients"].items()), _plain(extra["buffers"].items())
     for key, module in model.named_modules():
-        module.training = key not in evaluating
-    for key, parameter in model.named_parameters():
+        module.training = _torch.plain_name(key) not in evaluating
+    for key, parameter in _plain(model.named_parameters()).items():
         parameter.requires_grad_(key not in frozen)
-        gradient = extra["gradients"].get(key)
+        gradient = gradients.get(key)
         if gradient is not None and not gradient.is_sparse:
             gradient = torch.empty_like(parameter).copy_(gradient)
         parameter.grad = gradient
-    for prefix, module in model.named_modules():
+    for prefix, module in modules.items():
         for key in _torch.unsaved_buffers_of(module):
-            saved = extra["buffers"].get(f"{prefix}.{key}".lstrip("."))
-            held = _torch.buffers_of(module)[key]
-            if saved is not None and held is not None:
-                held.data = saved.to(held.device)
-            elif saved is not None:
-                _torch.buffers_of(module)[key] = saved
+            value, held = buffers.get(f"{prefix}.{key}".lstrip(".")), _torch.buffers_of(module)[key]
+            if value is not None and held is not None:
+                held.data = value.to(held.device)
+            elif value is not None:
+                _torch.buffers_of(module)[key] = value
 
 
 def _match_optimizer(
@@ -111,16 +177,17 @@ def _match_optimizer(
     if saved["type"] != type(optimizer).__name__:
         raise _changed(name, [f"it was {saved['type']} and is now {type(optimizer).__name__}"])
     by_name = tracked.parameters()
-    for group in saved["groups"][len(optimizer.param_groups) :]:
+    groups = [[key and _torch.plain_name(key) for key in group] for group in saved["groups"]]
+    for group in groups[len(optimizer.param_groups) :]:
         if all(key in by_name for key in group):
             optimizer.add_param_group({"params": [by_name[key] for key in group]})
     now = _groups(optimizer, tracked)
-    was_sizes, sizes = [len(g) for g in saved["groups"]], [len(g) for g in now]
+    was_sizes, sizes = [len(g) for g in groups], [len(g) for g in now]
     if was_sizes != sizes:
         raise _changed(name, [f"its groups had {was_sizes} parameters and now have {sizes}"])
     changes = [
         f"the parameter that was {old} is now {new}"
-        for olds, news in zip(saved["groups"], now, strict=True)
+        for olds, news in zip(groups, now, strict=True)
         for old, new in zip(olds, news, strict=True)
         if old and new and old != new
     ]

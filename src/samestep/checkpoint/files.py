@@ -1,20 +1,24 @@
 """One checkpoint: a folder with state.json, tensors.safetensors and their manifest."""
 
+import errno
+import functools
 import hashlib
 import json
 import os
+import weakref
+from io import FileIO
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
 
 from samestep import codec
 from samestep.errors import SamestepError
 from samestep.seeds import CPU
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST, STATE, TENSORS = "manifest.json", "state.json", "tensors.safetensors"
+_DTYPES = {name: dtype for dtype, name in codec.DTYPES.items()}
 
 
 def write(folder: Path, state: dict[str, Any], tensors: memoryview) -> None:
@@ -42,6 +46,16 @@ def sync(folder: Path) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        # Some CIFS and FUSE mounts can't sync a folder.
+        if error.errno not in (
+            errno.EINVAL,
+            errno.ENOTSUP,
+            errno.ENOSYS,
+            errno.EACCES,
+            errno.EPERM,
+        ):
+            raise
     finally:
         os.close(descriptor)
 
@@ -84,16 +98,57 @@ def sha256_of(path: Path) -> str:
     return total.hexdigest()
 
 
+def closed_in_children(file: FileIO) -> FileIO:
+    """A forked child, which may outlive the run, doesn't hold on to `file`."""
+    _parent_s().add(file)
+    return file
+
+
+@functools.cache
+def _parent_s() -> "weakref.WeakSet[FileIO]":
+    found: weakref.WeakSet[FileIO] = weakref.WeakSet()
+
+    def close_all() -> None:
+        for each in found:
+            each.close()
+
+    os.register_at_fork(after_in_child=close_all)
+    return found
+
+
+def state_of(folder: Path) -> dict[str, Any]:
+    state: dict[str, Any] = json.loads((folder / STATE).read_bytes())
+    return state
+
+
 class Checkpoint:
-    """An open checkpoint, which stays readable if its folder is deleted. Check it first."""
+    """An open checkpoint, which stays readable if its folder is deleted. Check it first.
+
+    safetensors' own reader maps the file, and on NFS a forked child would then keep its folder.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.state: dict[str, Any] = json.loads((folder / STATE).read_bytes())
-        self._tensors = safe_open(folder / TENSORS, framework="pt")
+        self.state = state_of(folder)
+        self._file = closed_in_children(FileIO(folder / TENSORS))
+        self.close = weakref.finalize(self, self._file.close)
+        self._start = 8 + int.from_bytes(self._file.read(8), "little")
+        self._header = json.loads(self._file.read(self._start - 8))
+
+    def _tensor(self, key: str) -> torch.Tensor:
+        entry = self._header[key]
+        first, end = entry["data_offsets"]
+        data = torch.empty(end - first, dtype=torch.uint8, device="cpu")
+        left = data.numpy().data
+        self._file.seek(self._start + first)
+        while left:
+            if not (count := self._file.readinto(left)):
+                raise SamestepError(f"{self.folder / TENSORS} was cut short while it was read.")
+            left = left[count:]
+        return data.view(_DTYPES[entry["dtype"]]).view(entry["shape"])
 
     def decode(self, data: Any, device: torch.device = CPU) -> Any:
-        return codec.decode(data, self._tensors.get_tensor, device)
+        return codec.decode(data, self._tensor, device)
 
     def models(self) -> list[str]:
         return [name for name, entry in self.state["objects"].items() if "module" in entry]

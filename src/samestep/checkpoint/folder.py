@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from samestep.checkpoint import files
-from samestep.errors import SamestepError, notice
+from samestep.errors import SamestepError, notice, notice_once
 
 _NAME = re.compile(r"step-(\d+)(?:\.(\d+))?")
 
@@ -51,14 +51,35 @@ def newest_whole(candidates: list[Path]) -> Path:
     )
 
 
-def set_aside_after(run: Path, kept: Path) -> None:
-    """Moves the checkpoints that are newer than `kept` to set-aside/, where they stay."""
-    for path in listed(run):
-        if order(path) > order(kept):
-            target = run / "set-aside" / f"{path.name}-{secrets.token_hex(3)}"
-            target.parent.mkdir(exist_ok=True)
-            path.rename(target)
-            notice(f"moved {path.name} to {target}.")
+def newest_sure(candidates: list[Path]) -> Path | None:
+    """The newest from which a resume is exact. None stands for the start."""
+    while candidates:
+        path = newest_whole(candidates)
+        if not (doubt := files.state_of(path).get("doubt")):
+            return path
+        notice(f"passing over {path}, since {doubt}. samestep.load and resume= can name it.")
+        candidates = candidates[: candidates.index(path)]
+    return None
+
+
+def newer_than(run: Path, name: str | None) -> list[Path]:
+    return [path for path in listed(run) if not name or order(path) > order(Path(name))]
+
+
+def set_aside_after(run: Path, name: str | None, rows: Path) -> None:
+    """Moves the checkpoints that are newer than `name`. The last gets a copy of the rows."""
+    if (newer := newer_than(run, name)) and rows.exists():
+        shutil.copyfile(rows, newer[-1] / rows.name)
+    set_aside(run, newer)
+
+
+def set_aside(run: Path, checkpoints: list[Path]) -> None:
+    """Moves them to set-aside/, where they stay."""
+    for path in checkpoints:
+        target = run / "set-aside" / f"{path.name}-{secrets.token_hex(3)}"
+        target.parent.mkdir(exist_ok=True)
+        path.rename(target)
+        notice(f"moved {path.name} to {target}.")
 
 
 def sweep(run: Path) -> None:
@@ -94,8 +115,14 @@ def prune(run: Path, keep: int, spared: set[str | None]) -> None:
     kept = list({order(path)[0]: path for path in found}.values())[-keep:]
     for path in found:
         if path not in kept and path.name not in spared:
-            # Renamed first, so that a kill can't leave half a checkpoint under a real name.
-            shutil.rmtree(path.rename(path.with_name(f".unfinished-{path.name}")))
+            try:
+                # Renamed first, so that a kill can't leave half a checkpoint under a real name.
+                shutil.rmtree(path.rename(path.with_name(f".unfinished-{secrets.token_hex(4)}")))
+            except OSError as error:
+                text = (
+                    f"can't remove the old checkpoint {path} ({error.strerror}); the run goes on."
+                )
+                notice_once("pruning", text)
 
 
 class Writer:

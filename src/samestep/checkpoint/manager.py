@@ -1,19 +1,18 @@
 """Looks after a run's folder: resumes from it, decides when to save, and stops on a signal."""
 
 import signal
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import datetime, timezone
-from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
-import torch
-
-from samestep import statuses
-from samestep.checkpoint import changes, files, folder, restoring, snapshot
+from samestep.checkpoint import changes, files, folder, format1, restoring, snapshot
 from samestep.checkpoint.best import Best
 from samestep.checkpoint.directory import RunDirectory, is_in
 from samestep.checkpoint.folder import Writer
+from samestep.checkpoint.forms import Form
+from samestep.checkpoint.hyperparameters import Hyperparameters
 from samestep.checkpoint.signals import Signals
 from samestep.checkpoint.snapshot import Image
 from samestep.checkpoint.tracked import Tracked
@@ -26,6 +25,8 @@ from samestep.loop.loops import Observer, Point
 from samestep.loop.state import TrainState
 from samestep.stopwatch import SAVING, Stopwatch
 
+_FOR_BEST = "it was written in the middle of the loop's body, to keep the best weights"
+
 
 @dataclass(frozen=True)
 class Policy:
@@ -37,7 +38,9 @@ class Policy:
 
 
 class CheckpointManager(Observer):
-    """It owns the run's `train_state`. `settle` raises what the last step has yet to raise."""
+    """It owns the run's `train_state`. `settle` brings the last step and the modules up to date."""
+
+    saves = True
 
     def __init__(
         self,
@@ -50,64 +53,101 @@ class CheckpointManager(Observer):
         stopwatch: Stopwatch,
         settle: Callable[[], None],
     ) -> None:
-        self._path, self._origin, self._named = directory.path, directory.origin, directory.named
+        self._directory, self._path, options = directory, directory.path, policy.options
         self._policy, self._tracked, self._comm = policy, tracked, tracked.comm
         self._state, self._signals, self._settle = state, signals, settle
         self.train_state = TrainState(policy.conditions["seed"], draws, stopwatch, self)
         self._is_main = self._comm.rank == 0
         self._image = Image() if self._is_main else None
         self._writer = Writer(directory.path)
+        self._form, self._updates = Form(tracked), changes.Updates(tracked)
+        script_wins = options.hyperparameters == "script"
+        self._hyperparameters = Hyperparameters(tracked, script_wins, self.say)
         self._restorer: restoring.Restorer | None = None
-        self._started_from: Path | None = None
         self._departures: dict[str, changes.Departure] = {}
         self._said: set[str] = set()
-        self.stopped = False
+        # The newest checkpoint that a resume would take, and whether a save is waiting for a point.
+        self._sure: str | None = None
+        self._is_owed = self._newest_is_doubted = False
         self._kept_bytes = 0
         if directory.checkpoint:
-            self._resume(directory.checkpoint, self._comm.device)
+            self._resume(directory.checkpoint)
             directory.checkpoint = None
         rows = directory.path / "metrics.jsonl"
-        self._rows = MetricsLogger(rows, self._kept_bytes, policy.options.tensorboard)
+        self._rows = MetricsLogger(rows, self._kept_bytes, options.tensorboard)
         self._note_saved()
-        signals.install(speak=self._is_main)
+        signals.install(self._is_main, options.timeout_s, lambda: self._comm.calls)
 
-    def _say(self, text: str) -> None:
-        if self._is_main and text not in self._said:
+    # What the train state asks, and tells.
+
+    def say(self, text: str) -> None:
+        if self._is_main and text and text not in self._said:
             self._said.add(text)
             notice(text)
 
-    def _resume(self, checkpoint: files.Checkpoint, device: torch.device) -> None:
+    def form(self) -> int:
+        return self._form()
+
+    def way_back(self) -> str:
+        return f"To go back, pass resume= with an earlier checkpoint in {self._path}."
+
+    def busy(self, is_busy: bool) -> None:
+        if is_busy and not self._signals.is_busy:
+            self._tracked.written.begin_loop(self._settle)
+        self._signals.is_busy = is_busy
+        if not is_busy:
+            self._signals.obey()
+
+    def left(self, kind: str) -> None:
+        calls, size = self.train_state.calls, self._rows.size
+        self._departures[kind] = changes.Departure(self._tracked, self._state, calls, size)
+
+    # Resuming.
+
+    def _resume(self, checkpoint: files.Checkpoint) -> None:
         saved, train_state = checkpoint.state, self.train_state
         restoring.compare(saved["settings"], self._policy.conditions, self._is_main)
-        train_state.load_state_dict(saved["clock"])
+        if "places" in saved["clock"]:
+            format1.load(saved["clock"], train_state)
+        else:
+            train_state.load_state_dict(checkpoint.decode(saved["clock"], self._comm.device))
         self._policy.window.restore(saved)
-        self._restorer = restoring.Restorer(checkpoint, self._tracked, device, self._is_main)
+        self._form.renewed.update(saved.get("tracked_anew", ()))
+        self._restorer = restoring.Restorer(
+            checkpoint, self._tracked, self._hyperparameters, self.say
+        )
         self._restorer.restore_state(self._state)
         if is_in(checkpoint.folder, self._path):
-            self._started_from = checkpoint.folder
-            self._kept_bytes = saved["metrics_bytes"]
+            self._sure, self._kept_bytes = checkpoint.folder.name, saved["metrics_bytes"]
             self._policy.best.record = saved["best"]
+            self._policy.best.saved(self._sure, train_state.calls)
         in_pass = train_state.target is not None and train_state.target.kind == "pass"
         hint = " That is in mid-pass, where enumerate and islice count from 0 again."
-        self._say(
+        self.say(
             f"resuming from {checkpoint.folder}, after step {train_state.steps}.{hint * in_pass}"
         )
+        if doubt := saved.get("doubt"):
+            self.say(f"training from it may give other bits than an unbroken run: {doubt}.")
 
     def on_track(self, names: list[str]) -> None:
         for name in names:
             value = self._tracked.objects[name]
             if not snapshot.is_sharded(value):
                 snapshot.encode(name, value, self._tracked, Encoder())  # to refuse it now
+            self._hyperparameters.on_track(name)
         Encoder().encode(self._state, "run.state")
+        scope = self.train_state.scope
+        self._form.on_track(names, in_first_iteration=bool(scope) and scope[0][1] == 0)
         if self._restorer:
-            self._restorer.on_track(names, self.train_state.catching_up)
+            with self._form.ignoring_changes():
+                self._restorer.on_track(names, self.train_state.catching_up)
 
     def log(self, row: dict[str, Any]) -> None:
-        if self.train_state.replaying or (self._restorer and self._restorer.awaits_save):
-            self._rows.held.append(row)
-        else:
+        self._policy.best.observe(row, self.train_state.calls, is_logged=True)
+        is_repeat = bool(self._restorer and self._restorer.awaits_save)
+        if not self._restorer and not self._directory.has_newer:
             self._take_over()
-            self._rows.write(row)
+        self._rows.add(row, may_be_known=self.train_state.catching_up or is_repeat)
 
     def set_up(self) -> None:
         if self._restorer:
@@ -117,69 +157,112 @@ class CheckpointManager(Observer):
         self._rows.held.clear()  # the file has them from the first time
         self._policy.best.forget_unsaved()
         if self._restorer:
-            self._restorer.put_back(self._state, self.train_state.context, expected=skipped_loops)
+            with self._form.ignoring_changes():
+                self._restorer.put_back(self._state, self.train_state.context, skipped_loops)
+        self._updates.note()
 
     def first_step(self) -> None:
         self._signals.training = True
+        self.busy(True)
         if self._restorer:
-            self._restorer.finish()
+            with self._form.ignoring_changes():
+                self._restorer.finish()
             self._restorer = None
         self._take_over()
 
     def _take_over(self) -> None:
-        """Clears away what is newer than the checkpoint, once the resume has been accepted."""
+        """Sets aside what is newer than the checkpoint. Only a run that goes on may do this."""
+        if self._is_main and self._directory.has_newer:
+            folder.set_aside_after(self._path, self._sure, self._rows.path)
+        self._directory.has_newer = False
         if self._is_main:
-            if self._started_from:
-                folder.set_aside_after(self._path, self._started_from)
-                self._started_from = None
             self._rows.open(self.train_state.steps)
 
-    def left(self, kind: str) -> None:
-        calls, size = self.train_state.calls, self._rows.size
-        self._departures[kind] = changes.Departure(self._tracked, calls, size)
+    def after_failure(self) -> None:
+        """On its way back to an evaluation, a script may lack a variable of the epoch."""
+        state, target = self.train_state, self.train_state.target
+        is_on_its_way = state.catching_up and state.has_repeated and not self._directory.named
+        if self._is_main and self._sure and is_on_its_way and target and target.kind == "evaluate":
+            self.say(
+                f"the script failed on its way back to {target.describe()}, where the run was "
+                "stopped. The same command now goes on from the checkpoint before."
+            )
+            folder.set_aside(self._path, [self._path / "checkpoints" / self._sure])
+            self._directory.has_newer = True
 
-    def saved_too_early(self) -> None:
-        self._say(
-            "run.save() counted this step or epoch as done, but more training follows in it, which "
-            "a resume from that checkpoint would leave out. Call it last in the loop's body."
-        )
+    # Saving.
 
-    def resumed_inexactly(self) -> None:
-        self._say(
-            "this script draws random numbers between steps outside any loop of the run, so the "
-            "bits may differ from those of an unbroken run. Loop with run.range."
-        )
+    @contextmanager
+    def training_call(self) -> Iterator[None]:
+        """Around step and backward, where the weights that were last evaluated are about to go."""
+        state, best = self.train_state, self._policy.best
+        state.before_training()
+        self.busy(True)
+        if best.is_pending and not self._updates.weights_were_edited():
+            best.adopt_newest(state.calls)
+        if best.is_due(state.calls, self._comm):
+            self._save(state.point_in_body(), wait=False, doubt=_FOR_BEST)
+        if best.has_evaluated or state.epochs > 1:
+            self.say(best.absence())
+        with self._form.ignoring_changes(), self._updates.training_call():
+            yield
 
-    def nothing_left(self, name: str, done: int, stopped: bool) -> None:
-        how = "it was left early" if stopped else f"all {done} are done"
-        self._say(f"the loop {name!r} is already finished: {how}. Ask for more to extend it.")
-
-    def save_point(self, point: Point, due: bool) -> None:
+    def save_point(self, point: Point, due: bool, doubt: str = "") -> None:
         if self._writer.error:
             self._writer.wait()
-        every, steps = self._policy.options.save_every, self.train_state.steps
-        if self._signals.agreed:
-            self._stop(point, self._signals.agreed)
-        elif (
-            due
-            or (every and steps // every > self._saved_steps // every)
-            or self._policy.best.is_due(self.train_state.calls)
-        ):
+        state, signals = self.train_state, self._signals
+        if due:
+            signals.agreed = max(self._comm.payloads("save", signals.received))
+        every = self._policy.options.save_every
+        due |= bool(every and state.steps // every > self._saved_steps // every)
+        if doubt:
+            self._defer(point, due, doubt)
+        elif signals.agreed and not state.is_between_phases:
+            self._stop(point)
+        elif due or self._is_owed or self._policy.best.is_due(state.calls, self._comm):
             self._save(point, wait=False)
 
-    def _stop(self, point: Point, number: int) -> None:
-        self._save(point, wait=True)
-        self.stopped = True
-        self._say(
-            f"stopped by {signal.Signals(number).name} after step {self.train_state.steps}, "
-            f"and saved in {self._path}. Run the same command to go on, on any number of "
-            f"processes up to {self._policy.conditions['lanes']}."
+    def _defer(self, point: Point, due: bool, doubt: str) -> None:
+        """The save waits for a sure point. Outside the run's loops none may ever come."""
+        is_wanted = due or self._signals.agreed
+        if is_wanted and (self._is_owed or point.kind == "pass"):
+            self.say(f"a save has to wait, since {doubt}.")
+        if self._signals.agreed and not self.train_state.context and point.kind == "pass":
+            self.say("stopped without a save. The same command goes on from the last checkpoint.")
+            self._signals.stop()
+        if due and point.kind == "loop":
+            self._save(point, wait=False, doubt=doubt)
+        self._is_owed |= bool(is_wanted)
+
+    def may_stop_evaluation(self) -> bool:
+        """Every process calls this. A script may have swapped other weights in, to score them."""
+        state = self.train_state
+        can_return = state.point_of_evaluation() or (
+            not state.context and (state.was_left or state.is_between_phases)
         )
-        raise SystemExit(statuses.STOPPED)
+        is_sure = can_return and not state.catching_up and not self._updates.weights_were_edited()
+        return bool(self._comm.payloads("save", bool(is_sure and not state.failed))[0])
+
+    def stop_evaluation(self) -> NoReturn:
+        if point := self.train_state.point_of_evaluation():
+            self._stop(point)
+        if self.train_state.was_left:
+            self._save_the_end()
+        self._stop(None)
+
+    def _stop(self, point: Point | None) -> NoReturn:
+        if point:
+            self._save(point, wait=True)
+        self.say(
+            f"stopped by {signal.Signals(self._signals.agreed).name} after step "
+            f"{self.train_state.steps}, and saved in {self._path}. Run the same command to go on, "
+            f"on any number of processes up to {self._policy.conditions['lanes']}."
+        )
+        self._signals.stop()
 
     def save(self) -> None:
         """`run.save`. Every process calls this."""
-        point, target = self.train_state.point_of_call(), self.train_state.target
+        (point, doubt), target = self.train_state.point_of_call(), self.train_state.target
         if self._restorer and target and point.saves and point[:3] == target[:3]:
             if point.saves == target.saves:  # the call that wrote the checkpoint, once more
                 self.caught_up(skipped_loops=True)
@@ -188,96 +271,166 @@ class CheckpointManager(Observer):
                 return
         if self._restorer and self._restorer.waiting and not self.train_state.catching_up:
             lacking = ", ".join(map(repr, sorted(self._restorer.waiting)))
-            self._say(f"run.save() wrote nothing, since the checkpoint's {lacking} would be lost.")
+            self.say(f"run.save() wrote nothing, since the checkpoint's {lacking} would be lost.")
+        if self._directory.has_newer:
+            self.say("run.save() wrote nothing, since only training replaces newer checkpoints.")
+        if doubt:
+            self.say(f"a resume will pass over this run.save(), since {doubt}.")
         departure = self._departure(point) if point.saves and not self.train_state.context else None
-        self._save(point, wait=True, edited=departure.edited() if departure else [])
+        self._save(point, wait=True, edited=departure.edited() if departure else [], doubt=doubt)
         if departure:
             departure.metrics_bytes = self._rows.size
+        if not self._signals.is_busy:
+            self._signals.obey()
+
+    def flush(self) -> None:
+        """Every process calls this. Afterwards the disk has all checkpoints, the best too."""
+        state = self.train_state
+        if self._policy.best.is_due(state.calls, self._comm):
+            self._save(state.point_in_body(), wait=False, doubt=_FOR_BEST)
+        self._writer.wait()
+        self._comm.all_gather("save")
 
     def _departure(self, point: Point) -> changes.Departure | None:
         found = self._departures.get(point.kind)
         return found if found and found.calls == self.train_state.calls else None
 
     def _save(
-        self, point: Point, wait: bool, metrics_bytes: int | None = None, edited: Sequence[str] = ()
+        self,
+        point: Point,
+        wait: bool,
+        metrics_bytes: int | None = None,
+        edited: Sequence[str] = (),
+        doubt: str = "",
     ) -> None:
         """Every process calls this. With `wait`, all return only when the disk has it.
 
         The rows after `metrics_bytes` are those that a resumed script will log again.
         """
-        train_state = self.train_state
+        train_state, best = self.train_state, self._policy.best
         on_its_way = train_state.catching_up and train_state.target != Point("none")
-        if self._restorer and (self._restorer.waiting or on_its_way):
+        if self._directory.has_newer or (self._restorer and (self._restorer.waiting or on_its_way)):
             return  # the checkpoint that is being restored has more than this one would
-        with train_state.stopwatch.timing(SAVING):
-            self._start_writing(point, wait, metrics_bytes, edited)
+        with train_state.stopwatch.timing(SAVING), self._signals.saving():
+            self._settle()
+            self._writer.wait()
+            self._tracked.require_equal("save", train_state.steps)
+            own = {"state": self._state, "clock": train_state.state_dict(point)}
+            encoder = Encoder()
+            data = snapshot.take(self._tracked, own, self._image, encoder, self._updates.by_lanes)
+            self._mention(data, encoder)
+            self._note_saved()
+            if metrics_bytes is None or not self._restorer:
+                self._take_over()
+            name = folder.next_name(self._path, train_state.steps) if self._is_main else ""
+            best.saved(name, train_state.calls)
+            self._newest_is_doubted = bool(doubt)
+            if not doubt:
+                self._sure, self._is_owed = name, train_state.is_between_phases
+            if self._image:
+                data |= self._notes(metrics_bytes, edited, doubt)
+                tensors, sure = self._image.data(), self._sure
+                self._writer.start(lambda: self._write(name, data, tensors, sure), not wait)
             if wait:
                 self._comm.all_gather("save")
 
-    def _start_writing(
-        self, point: Point, wait: bool, metrics_bytes: int | None, edited: Sequence[str]
-    ) -> None:
-        train_state, best = self.train_state, self._policy.best
-        self._settle()
-        self._writer.wait()
-        self._tracked.require_equal("save", train_state.steps)
-        data = snapshot.take(self._tracked, self._state, self._image)
-        self._note_saved()
-        self._take_over()
-        name = folder.next_name(self._path, train_state.steps) if self._is_main else ""
-        best.saved(name, train_state.calls)
-        if self._image:
-            data |= {
-                "saved_at": datetime.now(timezone.utc).isoformat(timespec="seconds"),
-                "settings": self._policy.conditions,
-                "clock": train_state.state_dict(point),
-                "tracked_at": dict(self._tracked.marks),
-                "edited_after_loop": list(edited),
-                "metrics_bytes": self._rows.size if metrics_bytes is None else metrics_bytes,
-                "best": best.record,
-                "origin": self._origin,
-                **self._policy.window.saved(),
-            }
-            tensors = self._image.data()
-            self._writer.start(lambda: self._write(name, data, tensors), background=not wait)
+    def _mention(self, data: dict[str, Any], encoder: Encoder) -> None:
+        """What a resume will lack or refuse is said at the first save."""
+        for kind in self._updates.unsaved(encoder.tensors.values()) if self._is_main else ():
+            self.say(
+                f"a {kind} optimizer steps and isn't tracked, so a resume would lose its state. "
+                "Pass it to run.track, also if it lies inside another optimizer."
+            )
+        for name, entry in data.get("objects", {}).items():
+            if "by_process" in entry:
+                self.say(
+                    f"{name!r} depends on the process, so this run resumes only on "
+                    f"{self._comm.size} process(es). Return figures from fn, as samestep.Sum."
+                )
+
+    def _notes(self, size: int | None, edited: Sequence[str], doubt: str) -> dict[str, Any]:
+        return {
+            "saved_at": datetime.now(timezone.utc).isoformat(timespec="seconds"),
+            "settings": self._policy.conditions,
+            "tracked_at": dict(self._tracked.marks),
+            "tracked_anew": sorted(self._form.renewed),
+            "tracked_as": dict(self._tracked.listings),
+            "hyperparameters": dict(self._hyperparameters.in_force),
+            "edited_after_loop": list(edited),
+            "metrics_bytes": self._rows.size if size is None else size,
+            "best": self._policy.best.record,
+            "origin": self._directory.origin,
+            "doubt": doubt,
+            **self._policy.window.saved(),
+        }
 
     def _note_saved(self) -> None:
         self._saved_steps, self._saved_calls = self.train_state.steps, self.train_state.calls
         self._saved_state = changes.fingerprint(self._state, "run.state")
 
-    def _write(self, name: str, data: dict[str, Any], tensors: memoryview) -> None:
+    def _write(
+        self, name: str, data: dict[str, Any], tensors: memoryview, sure: str | None
+    ) -> None:
+        self._directory.require_lock()
         self._rows.sync()
         folder.add(self._path, name, data, tensors)
         if (keep := self._policy.options.keep) != "all":
-            spared = {self._named, data["best"] and data["best"]["name"]}
+            spared = {self._directory.named, sure, data["best"] and data["best"]["name"]}
             folder.prune(self._path, int(keep), spared)
 
     def finish(self) -> None:
-        """Every process calls this when the script has ended well."""
-        train_state = self.train_state
-        if self._rows.held:
-            self._take_over()
+        """Every process calls this when the script has ended without an uncaught error."""
+        state = self.train_state
+        if state.fault and (state.catching_up or not state.was_left):
+            raise state.fault
+        if state.failed:
+            self.after_failure()
+        elif self._restorer:
+            self._restorer.require_whole()
+        self.say(self._policy.best.absence() if state.has_trained else "")
         due = (
-            train_state.calls != self._saved_calls
+            state.calls != self._saved_calls
             or changes.fingerprint(self._state, "run.state") != self._saved_state
-            or train_state.was_left
-            or self._policy.best.is_due(train_state.calls)
+            or state.was_left
+            or state.paused_clock is not None
+            or self._newest_is_doubted
+            or self._policy.best.is_pending
         )
         if self._comm.payloads("the end of the script", due)[0]:
-            point = train_state.point_of_end()
-            if departure := self._departure(point):
-                with departure.modes():
-                    self._save(point, True, departure.metrics_bytes, departure.edited())
-            else:
-                self._save(point, wait=True)
-        with train_state.stopwatch.timing(SAVING):
+            self._save_the_end()
+        with state.stopwatch.timing(SAVING), self._signals.saving():
             self._writer.wait()
+        if self._is_main and not (self._directory.has_newer or state.failed):
+            self._rows.append_held(state.steps)
+
+    def _save_the_end(self) -> None:
+        state = self.train_state
+        state.failed = any(self._comm.payloads("the end of the script", state.failed))
+        point, doubt = state.point_of_end()
+        departure = self._departure(point)
+        edited = departure.edited() if departure else []
+        # After a signal the same command will come again, and run the code below the loop.
+        signalled, is_edited = self._comm.payloads("save", (self._signals.received, edited))[0]
+        state.has_left_for_now = bool(signalled or self._signals.agreed)
+        if departure and state.has_left_for_now:
+            self._state.clear()
+            self._state.update(departure.state)
+            doubt = doubt or "the script had changed it below the loop" * bool(is_edited)
+        if doubt:
+            self.say(f"the same command will go on from the last sure checkpoint, since {doubt}.")
+        if departure:
+            with departure.modes():
+                self._save(point, True, departure.metrics_bytes, edited, doubt)
+        else:
+            self._save(point, wait=True, doubt=doubt)
 
     def close(self) -> None:
-        self.train_state.detach()
-        self._signals.restore()
+        self.train_state.observer = Observer()  # a loop that is still open must not save
+        self._updates.close()
         try:
-            self._writer.wait()
+            with self._signals.saving():
+                self._writer.wait()
         finally:
+            self._signals.restore()
             self._rows.close()
-            self._image = None
+            self._image = self._restorer = None

@@ -1,13 +1,16 @@
-"""`samestep inspect` and `samestep export`."""
+"""`samestep.load`, `samestep inspect` and `samestep export`. None of them changes a run."""
 
+import os
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
+from torch import nn
 
-from samestep.checkpoint import files, folder
+from samestep import _torch
+from samestep.checkpoint import entries, files, folder
 from samestep.digests import digest
 from samestep.errors import SamestepError
 
@@ -29,29 +32,58 @@ def inspect(path: Path) -> list[dict[str, Any]]:
                 "bytes": sum(file.stat().st_size for file in each.iterdir()),
                 "saved_at": state["saved_at"],
                 "settings": state["settings"],
+                "resumable": not state.get("doubt"),
                 "digests": {name: digest(checkpoint.weights(name)) for name in checkpoint.models()},
             }
     return [{**row, "best": row["name"] == best} for row in rows]
+
+
+def _open(path: Path, model: str | None, best: bool, flag: str) -> tuple[files.Checkpoint, str]:
+    source = folder.newest_whole(folder.find(path))
+    if best:
+        if not (record := files.state_of(source)["best"]):
+            raise SamestepError(f"{path} has no best checkpoint. Train with Run(..., best=...).")
+        source = folder.newest_whole([source.with_name(record["name"])])
+    checkpoint = files.Checkpoint(source)
+    models = checkpoint.models()
+    model = model or (models[0] if len(models) == 1 else "model")
+    if model not in models:
+        raise SamestepError(
+            f"Choose a model with {flag}. The checkpoint has: {', '.join(models) or 'none'}."
+        )
+    return checkpoint, model
+
+
+def load(
+    path: str | os.PathLike[str], model: nn.Module, *, best: bool = False, name: str | None = None
+) -> int:
+    """Loads a checkpoint's weights into `model`, and returns its step. It needs no `Run`.
+
+    Args:
+        path: A checkpoint, or a run's folder for its newest.
+        best: Take the run's best checkpoint.
+        name: The name under which the model was tracked, if there were several.
+    """
+    if not isinstance(model, nn.Module):
+        raise SamestepError(
+            f"samestep.load(path, model) needs a torch module, not a {type(model).__name__}."
+        )
+    checkpoint, name = _open(Path(path).expanduser(), name, best, "name=")
+    try:
+        entries.load_weights(name, model, checkpoint.weights(name), resize=True)
+    except entries.Mismatch as error:
+        changes = str(error).rpartition("\n")[0]
+        raise SamestepError(f"{changes}\nBuild the model as the run had it at that step.") from None
+    return int(checkpoint.state["clock"]["steps"])
 
 
 def export(path: Path, target: Path, model: str | None, best: bool) -> tuple[Path, str]:
     """Writes one model's weights, and returns their checkpoint and their digest."""
     if target.suffix not in (".safetensors", ".pth", ".pt"):
         raise SamestepError(f"{target} must end in .safetensors or .pth.")
-    checkpoint = files.Checkpoint(folder.newest_whole(folder.find(path)))
-    if best:
-        if not checkpoint.state["best"]:
-            raise SamestepError(f"{path} has no best checkpoint. Train with Run(..., best=...).")
-        source = checkpoint.folder.with_name(checkpoint.state["best"]["name"])
-        checkpoint = files.Checkpoint(folder.newest_whole([source]))
-    models = checkpoint.models()
-    model = model or (models[0] if len(models) == 1 else "model")
-    if model not in models:
-        raise SamestepError(
-            f"Choose a model with --model. The checkpoint has: {', '.join(models) or 'none'}."
-        )
+    checkpoint, model = _open(path, model, best, "--model")
     # Each name of a tied weight gets its own copy, so plain load_state_dict finds them all.
-    weights = checkpoint.weights(model)
+    weights = entries.renamed(checkpoint.weights(model), _torch.plain_name)
     unfinished = target.with_name(f".{target.name}.unfinished")
     try:
         if target.suffix != ".safetensors":

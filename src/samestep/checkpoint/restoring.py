@@ -1,14 +1,17 @@
 """Hands a checkpoint's state to the objects as they are tracked."""
 
 import platform
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
 import torch
+from torch import nn
 from torch.optim import Optimizer
 
 from samestep.checkpoint import changes, entries, files
+from samestep.checkpoint.hyperparameters import Hyperparameters
 from samestep.checkpoint.tracked import Tracked
 from samestep.config import Settings
 from samestep.errors import SamestepError, notice
@@ -55,20 +58,27 @@ class Restorer:
     """Holds a checkpoint until the first step after the resume."""
 
     def __init__(
-        self, checkpoint: files.Checkpoint, tracked: Tracked, device: torch.device, speak: bool
+        self,
+        checkpoint: files.Checkpoint,
+        tracked: Tracked,
+        hyperparameters: Hyperparameters,
+        say: Callable[[str], None],
     ) -> None:
         self._checkpoint = checkpoint
         self._tracked = tracked
-        self._device = device
-        self._say = notice if speak else lambda text: None
+        self._device, self._hyperparameters, self._say = tracked.comm.device, hyperparameters, say
+        # By name: why a model that the script has yet to change couldn't be restored.
+        self._mismatches: dict[str, entries.Mismatch] = {}
         self._saved: dict[str, Any] = checkpoint.state["objects"]
         self._marks: dict[str, list[Any]] = checkpoint.state["tracked_at"]
         self.waiting = set(self._saved)
+        self._optional = {name for name, entry in self._saved.items() if "by_process" in entry}
         self.edited_after_loop: list[str] = checkpoint.state["edited_after_loop"]
         # Whether the script has yet to repeat the `run.save` that wrote the checkpoint.
         self.awaits_save = bool(checkpoint.state["clock"]["point"]["saves"])
         # The fingerprint of each object, as it was just after it was restored.
         self._restored: dict[str, str | None] = {}
+        self._has_applied = False
 
     def restore_state(self, state: dict[str, Any]) -> list[str]:
         """Puts the saved values into `run.state`, and names those that it had to replace."""
@@ -111,15 +121,48 @@ class Restorer:
                     self._restore(other)
 
     def _restore_if_ready(self, name: str, catching_up: bool) -> None:
-        """The code between two phases may still add a head or a parameter group."""
-        if catching_up and entries.lacks_groups(self._tracked.objects[name], self._saved[name]):
+        """The code on the way may still add a head or a parameter group, prune or cast."""
+        value = self._tracked.objects[name]
+        # A scheduler that is built later must find the optimizer as the script has built it.
+        is_early = self._hyperparameters.script_wins and isinstance(value, Optimizer)
+        is_early |= isinstance(value, Optimizer) and bool(self._mismatches)
+        if catching_up and (is_early or entries.lacks_groups(value, self._saved[name])):
             return
         try:
             self._restore(name)
-        except entries.Mismatch:
+        except entries.Mismatch as error:
             loops = self._checkpoint.state["clock"]["loops"].values()
-            if not (catching_up and any(loop["sealed"] for loop in loops)):
+            if not (
+                catching_up and (self._is_built_alike(name) or any(e["sealed"] for e in loops))
+            ):
                 raise
+            self._mismatches[name] = error
+            self._say(
+                f"{name!r} has another form in the checkpoint, and is restored once the script "
+                "has come to its place in the loop."
+            )
+
+    def _is_built_alike(self, name: str) -> bool:
+        """Format 1 doesn't say how a model was when it was tracked."""
+        now = self._tracked.listings.get(name)
+        listings = self._checkpoint.state.get("tracked_as", self._tracked.listings)
+        return now is not None and listings.get(name) == now
+
+    def require_whole(self) -> None:
+        """At the end of a script that hasn't trained, and has had a model as it was built."""
+        for name in self.waiting.intersection(self._mismatches):
+            raise self._mismatches[name]
+        if again := [k for k in self.edited_after_loop if self._has_changed(k)]:
+            self._say(
+                f"{', '.join(map(repr, again))} was saved after the code below the loop had "
+                "changed it, and that code has now changed it a second time."
+            )
+
+    def _has_changed(self, name: str) -> bool:
+        return (
+            name in self._restored
+            and changes.of_object(name, self._tracked) != self._restored[name]
+        )
 
     def keep_settings(self) -> None:
         """A learning rate that is set after `track` stands, unless a scheduler is in charge."""
@@ -133,12 +176,10 @@ class Restorer:
 
     def put_back(self, state: dict[str, Any], context: str, expected: bool) -> None:
         """Undoes what the script changed on its way here, where the checkpoint has it already."""
-        changed = [
-            name
-            for name, before in self._restored.items()
-            if changes.of_object(name, self._tracked) != before
-        ]
-        for name in self._tracked.objects:
+        changed = list(filter(self._has_changed, self._restored))
+        # Models first, since an optimizer's state takes its form from their parameters.
+        objects = self._tracked.objects
+        for name in sorted(objects, key=lambda name: not isinstance(objects[name], nn.Module)):
             waiting = name in self.waiting
             if name in changed or (waiting and self._marks[name] == self._tracked.marks[name]):
                 self._restore(name)
@@ -146,6 +187,7 @@ class Restorer:
                 # It was tracked in an iteration that is over. The next one may track another.
                 with suppress(entries.Mismatch):
                     self._restore(name)
+        self._apply_edits()
         undone = [*map(repr, changed), *self.restore_state(state)]
         if undone and not expected:
             self._say(
@@ -154,22 +196,31 @@ class Restorer:
             )
 
     def finish(self) -> None:
-        if missing := sorted(self.waiting.difference(self._tracked.objects)):
+        if missing := sorted(self.waiting.difference(self._tracked.objects, self._optional)):
             raise SamestepError(
                 f"The checkpoint has {', '.join(map(repr, missing))}, which this script hasn't "
                 "tracked before its first step. Pass the same names to run.track as before, or "
                 "start a new run folder."
             )
-        for name in sorted(self.waiting):
+        for name in sorted(self.waiting.intersection(self._tracked.objects)):
             self._restore(name)
+        if not self._has_applied:
+            self._apply_edits()
         if self.edited_after_loop:
             self._say(
                 f"{', '.join(map(repr, self.edited_after_loop))} changed between the end of the "
                 "loop and this checkpoint, so the bits will differ from those of one longer run."
             )
 
+    def _apply_edits(self) -> None:
+        self._has_applied = True
+        if self._hyperparameters.apply():
+            self._restored = {k: changes.of_object(k, self._tracked) for k in self._restored}
+
     def _restore(self, name: str) -> None:
         entry = self._checkpoint.decode(self._saved[name], self._device)
-        entries.load(name, self._tracked.objects[name], entry, self._tracked)
+        value, saved = self._tracked.objects[name], self._checkpoint.state.get("hyperparameters")
+        entries.load(name, value, entry, self._tracked, resize=self._is_built_alike(name))
+        self._hyperparameters.compare(name, saved and saved.get(name), entry["state"])
         self.waiting.discard(name)
         self._restored[name] = changes.of_object(name, self._tracked)

@@ -8,11 +8,15 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch import nn
+from torch.optim import Optimizer
 
 from samestep import _torch
 from samestep.checkpoint import entries
-from samestep.checkpoint.tracked import Tracked
+from samestep.checkpoint.tracked import Tracked, state_checksum
 from samestep.codec import DTYPES, Encoder
+from samestep.comm import values
+from samestep.loop.loader import Loader
 from samestep.parallel.state import ShardedState, WholeState, sharded_state
 
 
@@ -65,7 +69,13 @@ def _allocate(size: int) -> torch.Tensor:
     return torch.frombuffer(memory, dtype=torch.uint8)
 
 
-def take(tracked: Tracked, state: dict[str, Any], image: Image | None) -> dict[str, Any]:
+def take(
+    tracked: Tracked,
+    own: dict[str, Any],
+    image: Image | None,
+    encoder: Encoder,
+    by_lanes: set[str],
+) -> dict[str, Any]:
     """Every process calls this. The one with an `image` gets the JSON, and the tensors in there.
 
     Sharded optimizer state goes straight into the image, so the whole is copied only once.
@@ -77,12 +87,12 @@ def take(tracked: Tracked, state: dict[str, Any], image: Image | None) -> dict[s
             value.gather_state()
         if (shards := sharded_state(value)) is not None:
             sharded[name] = shards, shards.outline("meta")
+    by_process = _by_process(tracked, by_lanes)
     if image is None:
         for shards, outline in sharded.values():
             shards.fill(outline, wanted=False)
         return {}
 
-    encoder = Encoder()
     objects = {}
     for name, value in tracked.objects.items():
         if name in sharded:
@@ -92,7 +102,9 @@ def take(tracked: Tracked, state: dict[str, Any], image: Image | None) -> dict[s
         finally:
             if name in sharded:
                 value.state = sharded[name][0]
-    data = {"objects": objects, "state": encoder.encode(state, "run.state")}
+    for name, states in by_process.items():
+        objects[name]["by_process"] = encoder.encode(states, f"{name}:by_process")
+    data = {"objects": objects, **{k: encoder.encode(v, f"run.{k}") for k, v in own.items()}}
     views = image.lay_out(encoder.tensors)
     for key, tensor in encoder.tensors.items():
         if not tensor.is_meta:
@@ -102,6 +114,28 @@ def take(tracked: Tracked, state: dict[str, Any], image: Image | None) -> dict[s
     for shards, outline in sharded.values():
         _fill(shards, outline, places)
     return data
+
+
+def plain_objects(tracked: Tracked) -> list[str]:
+    """Those that nothing keeps equal across the processes after `track`."""
+    return [
+        name
+        for name, value in tracked.objects.items()
+        if not isinstance(value, nn.Module | Optimizer | Loader)
+        and not hasattr(value, "gather_state")
+        and not type(value).__module__.startswith(("samestep.", "torch.optim."))
+    ]
+
+
+def _by_process(tracked: Tracked, by_lanes: set[str]) -> dict[str, list[Any]]:
+    """Every process's state, of the objects in which they differ or would on another count."""
+    states = {name: tracked.objects[name].state_dict() for name in plain_objects(tracked)}
+    if not states:
+        return {}
+    mine = {name: None if name in by_lanes else state_checksum(v) for name, v in states.items()}
+    everyone = tracked.comm.payloads("save", mine)
+    differing = [k for k in states if any(e[k] is None or e[k] != everyone[0][k] for e in everyone)]
+    return {name: values.gather(tracked.comm, states[name], "save") for name in differing}
 
 
 def is_sharded(value: Any) -> bool:
@@ -121,10 +155,11 @@ def _fill(shards: ShardedState, outline: WholeState, places: dict[int, torch.Ten
         for key, tensor in state.items():
             if isinstance(tensor, torch.Tensor) and tensor.is_meta:
                 place = places[_torch.storage_id(tensor)]
-                state[key] = place = torch.view_as_complex(place) if tensor.is_complex() else place
-                if not tensor.is_contiguous():
+                state[key] = place
+                # A complex tensor's place is that of its real parts, and may not be aligned for it.
+                if tensor.is_complex() or not tensor.is_contiguous():
                     state[key] = torch.empty_like(tensor, device="cpu")
                     reordered.append((place, state[key]))
     shards.fill(outline)
     for place, tensor in reordered:
-        place.copy_(tensor)
+        place.copy_(torch.view_as_real(tensor) if tensor.is_complex() else tensor)

@@ -23,6 +23,8 @@ class Tracked:
         self.comm = comm
         # Where each name was last tracked: the context, and how often before in that context.
         self.marks: dict[str, list[Any]] = {}
+        # A checksum of each model's listing at that time.
+        self.listings: dict[str, int] = {}
         self.objects: dict[str, Any] = {}
         self._models: list[nn.Module] = []
         self.written = Written()
@@ -50,6 +52,8 @@ class Tracked:
         for name, value in objects.items():
             if not isinstance(value, nn.Module):
                 self._equalise(operation, name, value)
+            else:
+                self.listings[name] = zlib.crc32(repr(listing(value.state_dict())).encode())
             before, count = self.marks.get(name, (None, 0))
             self.marks[name] = [context, (count + 1) * (before == context)]
         self.objects.update(objects)
@@ -81,14 +85,12 @@ class Tracked:
     def _equalise(self, operation: str, name: str, value: Any) -> None:
         if self.comm.size == 1:
             return
-        encoder = Encoder()
         try:
-            state = value.state_dict()
-            text = json.dumps(encoder.encode(state, name)) + digest(encoder.tensors)
+            mine = state_checksum(state := value.state_dict())
         except SamestepError:
             # Sharded state is one whole already, and what can't be stored can't be sent.
             return
-        checksums = self.comm.payloads(operation, zlib.crc32(text.encode()))
+        checksums = self.comm.payloads(operation, mine)
         if len(set(checksums)) == 1:
             return
         if isinstance(value, Loader):
@@ -121,7 +123,7 @@ class Tracked:
 
     def parameters(self) -> dict[str, torch.Tensor]:
         return {
-            f"{name}.{key}": parameter
+            _torch.plain_name(f"{name}.{key}"): parameter
             for name, model in self.objects.items()
             if isinstance(model, nn.Module)
             for key, parameter in model.named_parameters()
@@ -154,6 +156,33 @@ class Tracked:
     def names(self) -> dict[int, str]:
         """The name of each parameter, by its id."""
         return {id(parameter): name for name, parameter in reversed(self.parameters().items())}
+
+
+def refuse_metrics(objects: dict[str, Any]) -> None:
+    """A torchmetrics object holds one rank's share, and a checkpoint would hold lane 0's."""
+    for name, value in objects.items():
+        is_bare = isinstance(value, nn.Module) and next(value.parameters(), None) is None
+        if is_bare and any(hasattr(e, "add_state") and hasattr(e, "sync") for e in value.modules()):
+            raise SamestepError(
+                f"{name} is a {type(value).__name__}, whose state differs from lane to lane, so "
+                "it couldn't be resumed. Return the figure from fn, as in {'total': "
+                "samestep.Sum(x)}, and add up result.metrics in run.state."
+            )
+
+
+def state_checksum(state: Any) -> int:
+    encoder = Encoder()
+    return zlib.crc32((json.dumps(encoder.encode(state, "")) + digest(encoder.tensors)).encode())
+
+
+def listing(weights: dict[str, Any]) -> dict[str, str]:
+    """The shape and dtype of each entry of a state dict."""
+    return {
+        _torch.plain_name(key): f"{list(value.shape)} {str(value.dtype)[6:]}"
+        if isinstance(value, torch.Tensor)
+        else "present"
+        for key, value in weights.items()
+    }
 
 
 def _trackable(name: str, value: Any) -> Any:

@@ -115,6 +115,7 @@ def _lines(rows: list[dict[str, Any]]) -> list[str]:
         lines.append(
             f"{row['name']:<17} ok  {row['epochs']} epochs  {row['bytes'] / 1e6:.1f} MB  "
             f"{row['saved_at']}  {digests}{'  (best)' * row['best']}"
+            f"{'  (a resume passes over it)' * (not row['resumable'])}"
         )
     return lines + [", ".join(f"{k} {v}" for k, v in settings.items())] * bool(settings)
 

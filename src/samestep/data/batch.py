@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from samestep import seeds
+from samestep.data.memory import Memory
 from samestep.digests import checksum, row_sums
 from samestep.errors import SamestepError
 from samestep.nests import map_leaves
@@ -59,6 +60,14 @@ class Made(NamedTuple):
     samples: Any = None
 
 
+class Uses(NamedTuple):
+    """What a batch tells its pass: that it was trained on, read whole, or asked for its index."""
+
+    trained: Callable[[], None] | None = None
+    whole: Callable[[], None] | None = None
+    counted: Callable[[], None] | None = None
+
+
 class Batch:
     """What loaders and `run.split` yield. Give it to `run.step` or `run.backward`.
 
@@ -71,17 +80,22 @@ class Batch:
         index: int,
         pass_name: str,
         assignment: LaneAssignment,
-        on_trained: Callable[[], None] | None = None,
-        on_whole: Callable[[], None] | None = None,
+        uses: Uses,
     ) -> None:
         self.size = made.size
-        self.index = index
+        self._index = index
         self._made, self._pass_name, self._assignment = made, pass_name, assignment
-        self._on_trained, self._on_whole = on_trained, on_whole
+        self._on_trained, self._on_whole, self._on_index = uses
         self._parts: list[Any] | None = None
         self._content: dict[str, int] = {}
         self._sums: torch.Tensor | None = None
         self._counted_in = -1
+
+    @property
+    def index(self) -> int:
+        if self._on_index:
+            self._on_index()
+        return self._index
 
     def whole(self) -> Any:
         """All the samples, collated as one batch. One process may call this alone."""
@@ -91,7 +105,7 @@ class Batch:
             return self._assignment.place(self._made.read_whole())
 
     def __repr__(self) -> str:
-        return f"Batch(size={self.size}, index={self.index})"
+        return f"Batch(size={self.size}, index={self._index})"
 
     def _refuse(self, *_: object) -> NoReturn:
         raise SamestepError(
@@ -152,11 +166,20 @@ def pass_of(batch: Batch) -> str:
     return batch._pass_name
 
 
+def index_of(batch: Batch) -> int:
+    return batch._index
+
+
+def is_the_script_s(batch: Batch) -> bool:
+    """Whether it was split from data that no loader of the run has just given."""
+    return not (batch._pass_name or batch._on_trained)
+
+
 def describe(batch: Batch) -> str:
     """The processes compare this text in each call."""
     if not batch._pass_name:
         return f"a split batch ({batch.size} samples)"
-    return f"batch {batch.index} of {batch._pass_name} ({batch.size} samples)"
+    return f"batch {batch._index} of {batch._pass_name} ({batch.size} samples)"
 
 
 def samples_of(batch: Batch, rows: range) -> list[int]:
@@ -223,7 +246,7 @@ def split(whole: Any, assignment: LaneAssignment, on_trained: Callable[[], None]
     size = rows_in(whole, "run.split needs")
     parts = [cut(whole, share(size, assignment.lanes, lane)) for lane in assignment.filled(size)]
     read = Parts(parts, {})
-    batch = Batch(Made(size, lambda: read, lambda: whole), 0, "", assignment, on_trained)
+    batch = Batch(Made(size, lambda: read, lambda: whole), 0, "", assignment, Uses(on_trained))
     if assignment.is_shared:
         read.content["The content of the batch given to run.split"] = checksum(whole)
         leaves: list[torch.Tensor] = []
@@ -248,6 +271,7 @@ class Source(ABC):
     settings: dict[str, Any]
     # Batches in a pass, if that is known.
     length: int | None
+    memory: Memory | None = None
 
     @abstractmethod
     def batches(self, keys: Keys, number: int, start: int) -> Generator[Made, None, None]:

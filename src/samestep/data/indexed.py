@@ -12,6 +12,7 @@ from torch.utils.data import BatchSampler, DistributedSampler
 from samestep import seeds
 from samestep.data import order
 from samestep.data.batch import Keys, LaneAssignment, Made, Parts, Source
+from samestep.data.memory import Memory
 from samestep.data.reader import Job, Read, Reader, from_start, unwrap
 from samestep.data.workers import Workers
 from samestep.digests import checksum
@@ -56,6 +57,9 @@ class Indexed(Source):
         if sampler is not None:
             batch_sampler = BatchSampler(sampler, self._batch_size, drop_last)
         self._batch_sampler = batch_sampler
+        if batch_sampler is not None:
+            owner = getattr(batch_sampler, "sampler", batch_sampler)
+            self.memory = Memory(owner, partial(_first_indices, batch_sampler))
         inner, self._subset = unwrap(dataset)
         self._may_repeat = batch_sampler is not None or (
             self._subset is not None and not np.diff(np.sort(self._subset)).all()
@@ -133,6 +137,11 @@ class Indexed(Source):
         if self._may_repeat:
             draws = itertools.islice(order.with_repeats(draws), start, None)
         return draws
+
+
+def _first_indices(batch_sampler: Iterable[Any], key: int, number: int) -> int:
+    draws = order.by_sampler(batch_sampler, key, number)
+    return checksum([each.samples for each in itertools.islice(draws, 16)])
 
 
 def check_options(options: dict[str, Any]) -> None:

@@ -16,6 +16,7 @@ from torch.utils.data import default_collate
 from samestep import seeds
 from samestep.data.batch import Keys, LaneAssignment, Made, Parts, Source, cut_transformed
 from samestep.data.indexed import check_options
+from samestep.data.memory import Memory
 from samestep.data.reachable import Seeder
 from samestep.digests import checksum
 from samestep.errors import SamestepError, notice, require_count
@@ -32,15 +33,17 @@ class _Cursor:
     def __init__(self, dataset: Any, key: int, number: int, state: Any) -> None:
         self._dataset, self._key, self._number = dataset, key, number
         self._samples: Iterator[Any] | None = None
-        self.state = state
+        self.state, self.has_drawn = state, False
 
-    def read(self, index: int, count: int) -> list[Any]:
+    def read(self, index: int, count: int, note_draws: bool = False) -> list[Any]:
         with seeds.preserved():
             displaced = self.state is not None and _OWNERS.get(id(self._dataset)) is not self
             if self._samples is None or displaced:
                 self._samples = self._open()
             seeds.seed_all(seeds.derive(self._key, index))
+            before = seeds.checksums(seeds.CPU) if note_draws else None
             batch = list(itertools.islice(self._samples, count))
+            self.has_drawn |= note_draws and seeds.checksums(seeds.CPU) != before
         if self.state is not None:
             self.state = copy.deepcopy(self._dataset.state_dict())
         return batch
@@ -99,11 +102,15 @@ class Streamed(Source):
         self._dataset, steps = _with_own_steps(dataset)
         # Hugging Face's state leaves out the samples in a shuffle buffer, so it isn't exact.
         is_exact = not any("BufferShuffled" in type(step).__name__ for step in steps)
+        self._maps_batches = any(getattr(step, "batched", False) for step in steps)
         seeks = is_exact and hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict")
         self._first_state = copy.deepcopy(dataset.state_dict()) if seeks else None
         # By pass and number of batches read: the dataset's state, and whether it had ended.
         self.states: dict[tuple[int, int], dict[str, Any]] = {}
         self.length = None
+        if not steps:
+            first = None if seeks else partial(_first_samples, dataset, self._batch_size)
+            self.memory = Memory(dataset, first)
         self.settings = {"batch size": self._batch_size, "drop_last": bool(drop_last)}
 
     def batches(self, keys: Keys, number: int, start: int) -> Generator[Made, None, None]:
@@ -115,12 +122,13 @@ class Streamed(Source):
             notice(f"reading {start} batches of an IterableDataset again, to get to its place.")
         cursor = _Cursor(self._dataset, key, number, saved["state"] if saved else self._first_state)
         for index in itertools.count(start if saved else 0):
-            batch = cursor.read(index, self._batch_size)
+            batch = cursor.read(index, self._batch_size, self._maps_batches)
             ended = len(batch) < self._batch_size
             if not batch or (ended and self._drop_last):
                 return
             if index >= start:
-                if cursor.state is not None:
+                # From a state, a batched map would draw again under the seed of another place.
+                if cursor.state is not None and not cursor.has_drawn:
                     self.states[number, index + 1] = {"state": cursor.state, "ended": ended}
                     self.states.pop((number, index + 1 - _STATES_KEPT), None)
                     self.states = {k: v for k, v in self.states.items() if k[0] >= number - 1}
@@ -152,6 +160,10 @@ class Streamed(Source):
             if self._transform:
                 whole = call("transform", seeds.derive(key, -4, index), self._transform, whole)
         return whole
+
+
+def _first_samples(dataset: Any, count: int, key: int, number: int) -> int:
+    return checksum(_Cursor(dataset, key, number, None).read(0, count))
 
 
 def _with_own_steps(dataset: Any) -> tuple[Any, list[Any]]:

@@ -81,14 +81,15 @@ def last_step(train_state: TrainState, loaders: Iterable[Loader]) -> int | None:
         return None
     left, length = 0, 1  # of the body of the loop at hand, from the inside out
     if loops[-1][1]:
-        lead = train_state.iterators.lead(train_state.context)
-        if lead is None or lead.cycle is not None:
+        lead = train_state.iterators.lead()
+        if lead is None or lead.cycles:
             return None
         loader = next((each for each in loaders if each.state_dict()["name"] == lead.loader), None)
         if loader is None:
             return None
         try:
-            left, length = max(0, len(loader) - loader.position), len(loader)
+            position = train_state.iterators.places[lead.loader].position
+            left, length = max(0, len(loader) - position), len(loader)
         except TypeError:  # an iterable dataset that doesn't say
             return None
     for loop, _ in reversed(loops):

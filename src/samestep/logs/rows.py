@@ -3,12 +3,13 @@
 import json
 import math
 import os
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Protocol
 
-from samestep.errors import SamestepError
+from samestep.errors import SamestepError, notice
 from samestep.logs.events import EventFile
 
 
@@ -48,30 +49,59 @@ def _stepless(text: str) -> str:
 
 
 class MetricsLogger:
-    """The file of rows. A resume cuts it back to the length that it had at the checkpoint."""
+    """The file of rows. A resume that trains cuts it back to its length at the checkpoint."""
 
     def __init__(self, path: Path, size: int, tensorboard: bool) -> None:
         self.path, self._tensorboard = path, tensorboard
+        self._expected = size
         self.size = min(size, path.stat().st_size) if path.exists() else 0
         self._descriptor: int | None = None
-        # Rows of a resumed script that may be logging for the second time.
-        self.held: list[dict[str, Any]] = []
+        # The rows of a resumed script that has yet to train, each with whether it may be logged
+        # for the second time.
+        self.held: list[tuple[dict[str, Any], bool]] = []
         self._copy: EventFile | None = None
 
-    def open(self, step: int) -> None:
+    def add(self, row: dict[str, Any], may_be_known: bool) -> None:
+        if self._descriptor is None or may_be_known:
+            self.held.append((row, may_be_known))
+        else:
+            self.open(row["step"])
+            self.write(row)
+
+    def open(self, step: int, cut: bool = True) -> None:
         """Cuts the file back, and adds the held rows that it doesn't have."""
         with self._explained():
             if self._descriptor is None:
-                flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
-                self._descriptor = os.open(self.path, flags, 0o666)
-                os.ftruncate(self._descriptor, self.size)
+                self._descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
+                self._cut(self._descriptor, self.size if cut else self.path.stat().st_size)
                 self._copy = EventFile(self.path, step) if self._tensorboard else None
             if self.held:
                 held, self.held = self.held, []
-                known = set(map(_stepless, self.path.read_text(errors="replace").splitlines()))
-                for row in held:
-                    if _stepless(json.dumps(row)) not in known:
+                data = self.path.read_bytes()
+                known, later = (
+                    Counter(map(_stepless, each.decode(errors="replace").splitlines()))
+                    for each in (data, data[self._expected :])
+                )
+                for row, may_be_known in held:
+                    later[text := _stepless(json.dumps(row))] -= 1
+                    if not known[text] if may_be_known else cut or later[text] < 0:
                         self.write(row)
+
+    def _cut(self, descriptor: int, size: int) -> None:
+        if size and os.pread(descriptor, 1, size - 1) != b"\n":
+            size = self.path.read_bytes().rfind(b"\n", 0, size) + 1
+        if size < self._expected:
+            notice(
+                f"{self.path} has {size:,} bytes of whole rows, and had {self._expected:,} at the "
+                "checkpoint. The rows in between are lost, and new ones follow the last whole one."
+            )
+        os.ftruncate(descriptor, size)
+        self.size = size
+
+    def append_held(self, step: int) -> None:
+        """For a script that has ended without training. No row is cut."""
+        if self.held:
+            self.open(step, cut=False)
 
     def write(self, row: dict[str, Any]) -> None:
         assert self._descriptor is not None

@@ -1,107 +1,478 @@
-"""The passes of all loaders, and which of them drives the loop.
+"""Hands out the batches of all passes, by the checkpoint's record while a resume is on its way.
 
 In `for a in first: step(a); step(next(second))`, a save at the request to `second` would resume
 with the wrong batch from `first`. So each context has one *lead*, the outermost pass that is being
-trained on, and only its requests are save points.
+trained on. Its requests end a body, as a loop's next iteration does, and only they are save points.
 """
 
-import itertools
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
-from typing import Any
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
 
-from samestep.loop.loader_state import LoaderIterator, LoaderState
+from samestep import seeds
+from samestep.data.memory import Memory
+from samestep.errors import SamestepError
+from samestep.loop.guards import Counters
+from samestep.loop.loops import Point
+from samestep.loop.passes import LoaderState, Pass, Scope, Spot, boundary
+from samestep.loop.record import BATCH, ITER, Event, Key
+
+if TYPE_CHECKING:
+    from samestep.loop.state import TrainState
+
+_BY_INDEX = "Count with batch.index, as in `if batch.index == 100: break`"
 
 
 class Iterators:
-    def __init__(self) -> None:
-        self.places: dict[str, LoaderState] = {}
-        self._leads: dict[str, LoaderIterator] = {}
-        self._made: Counter[tuple[str, str]] = Counter()
-        self._ticks = itertools.count(1)
+    def __init__(self, state: "TrainState") -> None:
+        self._state, self._record = state, state.record
+        self.places: defaultdict[str, LoaderState] = defaultdict(LoaderState)
+        self.counters, self.memories = Counters(), dict[str, Memory]()
+        self._leads: dict[str, Pass] = {}
+        self._last_body: list[Event] = []
+        self._loaders_made: Counter[str] = Counter()
+        self._key = seeds.named(state.seed, "request")
         # Since the last call: for each pass, what counts the latest batch that was read whole.
-        self.read_whole: dict[LoaderIterator, Callable[[], None]] = {}
+        self.read_whole: dict[Pass, Callable[[], None]] = {}
         # By loader: a pass that is being read whole, and the calls that had been made before.
-        self.whole_passes: dict[str, tuple[LoaderIterator, int]] = {}
+        self._whole_passes: dict[str, tuple[Pass, int]] = {}
 
-    def number(self, context: str, what: str) -> int:
-        """0, 1, 2 and so on within `context`, which a resumed script counts in the same way."""
-        self._made[context, what] += 1
-        return self._made[context, what] - 1
+    def new_name(self) -> str:
+        """The same after a resume, also for a loader that is made inside a loop."""
+        context = self._state.context
+        self._loaders_made[context] += 1
+        return f"{context}loader {self._loaders_made[context] - 1}"
 
-    def place(self, loader: str) -> LoaderState:
-        if loader not in self.places:
-            self.places[loader] = LoaderState()
-        return self.places[loader]
-
-    def tick(self) -> int:
-        return next(self._ticks)
-
-    def lead(self, context: str) -> LoaderIterator | None:
-        found = self._leads.get(context)
+    def lead(self) -> Pass | None:
+        found = self._leads.get(self._state.context)
         return found if found and found.alive else None
 
-    def take_up(self, current: LoaderIterator) -> None:
-        """`current` continues the pass that led when the run was saved."""
-        self._leads[current.context] = current
+    def _scope(self) -> Scope:
+        lead = self.lead()
+        return (*self._state.scope, (lead.loader, lead.index)) if lead else self._state.scope
 
-    def trained(self, current: LoaderIterator, number: int, index: int, context: str) -> None:
-        place = self.place(current.loader)
-        is_new = current is not place.last
-        place.move(current, number, index, context)
-        current.trained = True
-        if not is_new or current.context != context:
+    def position(self, loader: str) -> int:
+        state, place = self._state, self.places[loader]
+        state.note_question("position")
+        if lead := self.lead():
+            lead.asked = True
+        if state.repeating:
+            return lead.index if lead and lead.loader == loader else 0
+        answers = state.replay.waiting((ITER, state.context, loader))
+        is_open = place.is_open or (place.last and place.last.alive)
+        return place.position if is_open or any(each["trained"] for each in answers) else 0
+
+    def begin(self, loader: str, cycles: bool, length: int | None) -> Pass:
+        """`iter(loader)` or `loader.forever()`."""
+        state, place = self._state, self.places[loader]
+        if not state.context:
+            self.count_whole_passes("", before_call=state.calls)
+        new = Pass(loader, state.context, self._scope(), cycles, length, place.passes)
+        if state.is_paused:
+            return new
+        new.made, new.conditional = self._record.tick, bool(state.asked)
+        new.asked = state.asked == "position" or (state.asked == "steps" and not state.context)
+        renews = place.exhausted_at == state.now
+        new.follows = new.carried = renews and place.was_carried
+        answer = state.replay.take_pass(_key(new), state, length) or self._held(new, renews)
+        if answer:
+            if look := answer.pop("look", None):
+                look.first_trained, look.conditional = None, True
+            new.follow(answer)
+            if new.trained and not answer["ended"] and new.number + 1 >= place.passes:
+                place.last, place.is_open = new, False
+        state.asked = ""
+        self._record.add(ITER, new.context, new, None, state.counts)
+        return new
+
+    def _held(self, new: Pass, renews: bool) -> dict[str, Any] | None:
+        """A pass whose `iter` lies in a body that is over: the next one stands in for it."""
+        place = self.places[new.loader]
+        if not (held := place.held) or held["cycles"] not in (None, new.cycles):
+            return None
+        name = None if renews or not held["scope"] else boundary(held["scope"], new.scope)
+        carries = place.carries.get(name) if name else True
+        if held["spent"]:
+            new.follows = new.carried = bool(carries and held["answer"]["fed"][1])
+        if held["spent"] or carries is False:
+            return None
+        place.held = None
+        return {**held["answer"], "held": held, "doubted": carries is None}
+
+    def request(self, current: Pass) -> Spot | None:
+        """The script asks for a batch. It gives the one to read, or None if the pass had ended."""
+        state, answer = self._state, current.answer
+        is_live = not state.is_paused
+        if not current.advanced:
+            self._first_request(current, is_live)
+        leads = is_live and current is self.lead()
+        if leads and current.stepped:
+            self._end_body(current)
+        while current.again:
+            number, index, *counts = current.again.pop(0)
+            if not counts:
+                return number, index
+            if state.catching_up and (leads or state.repeating):
+                if leads:
+                    state.rewind(*counts)
+                self._seed(current, (number, index), is_live)
+                return number, index
+        if leads and state.repeating and not state.repeats_iteration:
+            state.leave_repeat()
+        if answer and answer["ended"]:
+            self._seed(current, current.spot, leads and current.index == current.length)
+            return None
+        if state.repeating and answer and current.trained:
+            current.is_peeking = True
+            return current.number, max(current.index - 1, 0)
+        if is_live and current.trained:
+            at_end = current.index == current.length and not current.cycles
+            state.just_evaluated &= at_end
+            here = Point("pass", current.loader, state.context)
+            if here == state.target:
+                if leads and not current.trained_here:
+                    state.reach_pass()
+            elif leads and current.index and state.has_trained and state.may_save_in_pass(at_end):
+                state.observer.save_point(
+                    here,
+                    False,
+                    self.doubt_of_lead(current) or self.doubt((*state.scope, (current.loader, -1))),
+                )
+            self._seed(current, current.spot, not state.catching_up and (leads or not at_end))
+        return current.spot
+
+    def _first_request(self, current: Pass, is_live: bool) -> None:
+        state, answer = self._state, current.answer
+        current.advanced = self._record.tick + 1
+        if current.cycles and not (current.trained or current.index):
+            current.number = self.places[current.loader].passes
+        if is_live and not state.context and not state.has_looped:
+            state.observer.busy(True)
+        if not is_live or self.lead():
             return
-        lead = self.lead(context)
-        if lead is not current and current.alive and not current.follows:
-            if lead is None or current.advanced < lead.advanced:
-                current, lead = lead or current, current
-                self._leads[context] = lead
-            current.follows = current is not lead
+        if answer and answer["leads"] and current.context == state.context:
+            self._leads[state.context] = current
+        if state.observer.saves and not current.asked and state.may_save_in_pass(False):
+            current.counter = self.counters.find()
+
+    def _seed(self, current: Pass, spot: Spot, wanted: bool) -> None:
+        # forever() has come to a pass's first batch by asking for one after the last.
+        index = spot[1] or (current.cycles and current.length)
+        if wanted and index and current.first_trained and spot > current.first_trained:
+            self._state.draws.seed(seeds.derive(self._key, self._state.calls, index))
+
+    def hand_out(self, current: Pass, spot: Spot) -> tuple[int, int, int]:
+        """It gives what `trained` needs to know of this request."""
+        state, tick = self._state, self._record.tick
+        if current.is_peeking:
+            current.is_peeking = False
+            return current.handed, tick, current.form
+        if spot == current.spot:
+            current.index += 1
+        current.recent.append(spot)
+        current.handed, current.pending = current.handed + 1, current.pending + 1
+        form = state.observer.form()
+        if current.stepped:
+            current.body, current.form = tick, form
+        self._use(current)
+        self._record.add(
+            BATCH, state.context, current, spot, state.counts, needed=not current.stepped
+        )
+        return current.handed, tick, form
+
+    def _use(self, current: Pass) -> None:
+        scope = self._scope()
+        if current is not self.lead() and not self._state.repeating:
+            self.places[current.loader].learn(current.scope, scope, carries=True)
+        current.scope = scope
+
+    def _end_body(self, lead: Pass) -> None:
+        self._last_body = []
+        if self._state.observer.form() != lead.form:
+            self._record.repeat(lead.body)
+        else:
+            self._last_body = self.drop(lead.body)
+        lead.body = self._record.tick
+
+    def drop(self, since: int) -> list[Event]:
+        dropped = self._record.drop(since)
+        for each in dropped:
+            if each.kind == ITER:
+                each.subject.is_recorded = False
+        return dropped
+
+    def trained(self, current: Pass, spot: Spot, handed: int, tick: int, form: int) -> None:
+        state, place = self._state, self.places[current.loader]
+        current.pending = min(current.pending, current.handed - handed)
+        if not current.trained:
+            current.first_trained, current.ahead = spot, current.pending
+            current.collected = not current.alive
+        if not current.stepped:
+            current.stepped, current.body, current.form = True, tick, form
+            self._choose_lead(current)
+        if state.repeating:
+            return
+        if not current.trained_here:
+            current.trained_here = True
+            self._take_over(place, current)
+        current.carried |= not current.context.startswith(state.context)
+        if spot[0] + 1 >= place.passes:
+            place.passes, place.position = spot[0] + 1, spot[1] + 1
+            place.last, place.was_carried = current, current.carried
+        self._use(current)
+
+    def _take_over(self, place: LoaderState, current: Pass) -> None:
+        """`current` is trained on for the first time in this process."""
+        last, answer = place.last, current.answer or {}
+        if answer.get("doubted"):
+            raise SamestepError(
+                f"When the run was saved, the script held an unfinished pass over {current.loader} "
+                "that it had begun in an earlier iteration, and nothing shows whether this pass "
+                "goes on with it. To cycle, call loader.forever() above the loop; for a new pass, "
+                f"`del` the old iterator. {self._state.observer.way_back()}"
+            )
+        stolen = (
+            last and last is not current and last.answer and not (last.stepped or last.is_spent)
+        )
+        if answer.get("preview") or (stolen and last and last.alive and last is self.lead()):
+            raise SamestepError(
+                f"The script iterates over {current.loader} another number of times than when the "
+                "run was saved, so its place is lost. Make the same previews on every start and "
+                "on every process, or make them with a loader of their own."
+            )
+        if last and last is not current and (last.exhausted or not last.is_spent):
+            place.learn(last.scope, current.made_in, carries=False)
+        place.held, place.is_open = None, False
+
+    def _choose_lead(self, current: Pass) -> None:
+        context, lead = self._state.context, self.lead()
+        if current.context != context or not current.alive or current.follows or current is lead:
+            return
+        if lead and lead.advanced < current.advanced:
+            current.follows = True
+            return
         if lead:
-            # What began inside the lead's loop doesn't begin again on the way back to it.
-            for each in self.places.values():
-                each.in_body = [
-                    p for p in each.in_body if p.context != context or p.made < lead.advanced
-                ]
+            lead.follows = True
+        elif not context and (last := self._leads.get("")):
+            # Outside the run's loops only the open pass counts, so a resume begins with that round.
+            self._record.cut(last.made, current.made)
+        self._leads[context] = current
+
+    def end(self, current: Pass, exhausted: bool) -> None:
+        state, place, answer = self._state, self.places[current.loader], current.answer
+        led = current is self.lead() and not state.is_paused
+        current.alive, current.exhausted, current.closed_at = False, exhausted, state.now
+        is_look = bool(answer and not exhausted and self._give_back(current, answer))
+        if exhausted and current.trained:
+            place.exhausted_at, place.was_carried = state.now, current.carried
+            current.scope = self._scope()
+        if not current.trained:
+            self._record.drop_requests(current)
+        if not led:
+            return
+        if current.stepped and not exhausted:
+            self._end_body(current)
+        if current.stepped:
+            self._record.put_back(self._last_body)
+        ended = sum(
+            each.kind == ITER
+            and (each.context, each.subject.loader) == (state.context, current.loader)
+            and (each.subject.trained and not each.subject.alive and not each.optional)
+            for each in self._record.events
+        )
+        if not is_look and not (answer and answer["ended"]):
+            self._note_end(current, place, f"{[name for name, _ in state.scope]} {ended}")
+        if state.context:
+            # What follows a pass draws the same if the pass is skipped.
+            key = seeds.named(state.seed, state.context + current.loader)
+            state.draws.seed(seeds.derive(key, ended))
+
+    def _give_back(self, look: Pass, answer: dict[str, Any]) -> bool:
+        """A preview that the record leaves out has had the answer of the pass that follows it."""
+        has_cause = look.asked or self._state.asked == "steps" or self._is_zipped()
+        if (
+            look.stepped
+            or answer["ended"]
+            or not look.trained
+            or (has_cause and not answer["looks"])
+        ):
+            return False
+        place, looks = self.places[look.loader], max(0, answer["looks"] - 1)
+        place.is_open, place.last = True, None if place.last is look else place.last
+        if "held" in answer:
+            place.held = answer["held"]
+        else:
+            self._state.replay.give_back(_key(look), {**answer, "looks": looks, "look": look})
+        return True
+
+    def _is_zipped(self) -> bool:
+        """Whether a pass has just run out, which ends all those in its `zip`."""
+        return any(each.exhausted_at == self._state.now for each in self.places.values())
+
+    def _note_end(self, lead: Pass, place: LoaderState, role: str) -> None:
+        """A count of the script's own, as enumerate's, starts from 0 where a resume has jumped."""
+        state = self._state
+        place.cut = not (lead.exhausted or lead.asked or self._is_zipped())
+        if not lead.exhausted:
+            if not state.context:
+                state.note_leaving()
+            state.observer.left("pass")
+        is_wrong, count = False, place.position
+        if lead.answer and lead.start and not lead.asked:
+            place.jumped = [role, lead.start, count]
+            is_wrong = place.cut and lead.counter == "enumerate"
+        elif place.jumped and place.jumped[0] == role:
+            _, start, end = place.jumped
+            is_wrong = place.cut and count != end == min(start + count, lead.length or math.inf)
+            place.jumped = place.jumped if is_wrong else None
+        if is_wrong and state.context:
+            state.fault = SamestepError(
+                f"The script ends its passes over {lead.loader} by a count of its own, which "
+                f"began at 0 again when the run was resumed in mid-pass. {_BY_INDEX}. That pass "
+                "ran too long, so pass resume= with a checkpoint from before it."
+            )
+
+    def doubt_of_lead(self, lead: Pass) -> str:
+        """Why a resume may go wrong in the middle of this pass."""
+        what = "the script" if lead.counter in ("", "enumerate") else lead.counter
+        if what != "the script" or self.places[lead.loader].cut:
+            return (
+                f"{what} counts the batches of {lead.loader}, and would start from 0. {_BY_INDEX}"
+            )
+        return ""
+
+    def doubt(self, upcoming: Scope) -> str:
+        """Why a resume may go wrong from here, where a body ends and `upcoming` is to begin."""
+        if self._state.context and self._record.is_blocked(self._state.context):
+            return "this iteration has trained outside a `for` over a loader, and would do so again"
+        for place in self.places.values():
+            if not (last := place.last) or not last.alive:
+                continue
+            if last.pending and last.pending != last.ahead:
+                requests = sum(each.subject is last for each in self._record.events) - 1
+                if last is self.lead() or last.pending > requests:
+                    return f"a batch of {last.loader} was fetched and not trained on"
+            name = None if last.is_recorded or last.is_spent else boundary(last.scope, upcoming)
+            if name and place.carries.get(name) is None:
+                return (
+                    f"the script holds an unfinished pass over {last.loader} from an earlier "
+                    "iteration. Call loader.forever() above the loop, or `del` the iterator"
+                )
+        return ""
+
+    def holds_a_pass(self) -> bool:
+        lasts = [place.last for place in self.places.values() if place.last]
+        return any(each.alive and not (each.is_recorded or each.is_spent) for each in lasts)
+
+    def note_whole(self, current: Pass, index: int, trained: Callable[[], None]) -> None:
+        """The script has read batch `index` of a pass whole. A preview reads only the first."""
+        if self._state.is_paused:
+            return
+        current.was_read = True
+        if current.pending:
+            self.read_whole[current] = trained
+        if index > current.start and not (self._state.catching_up and current.answer):
+            current.read_whole = True
+            if self._whole_passes.get(current.loader, [None])[0] is not current:
+                self._whole_passes[current.loader] = current, self._state.calls
+
+    def origins(self) -> Callable[[], None] | None:
+        """For a split batch: to train on it is to train on the open passes that were read whole."""
+        marks = [mark for current, mark in self.read_whole.items() if current.alive]
+
+        def mark_all() -> None:
+            for mark in marks:
+                mark()
+
+        return mark_all if marks else None
 
     def count_whole_passes(self, context: str, before_call: float = math.inf) -> None:
         """Gives a new shuffle to the loaders that `context` has used only through `whole()`."""
-        for name, (current, calls) in list(self.whole_passes.items()):
-            if current.context == context and current.cycle is None and calls < before_call:
-                del self.whole_passes[name]
-                place = self.place(name)
+        for name, (current, calls) in list(self._whole_passes.items()):
+            if current.context == context and not current.cycles and calls < before_call:
+                del self._whole_passes[name]
+                place = self.places[name]
                 if not (place.last and place.last.context == context):
                     place.passes = max(place.passes, current.number + 1)
 
-    def all_trained(self, context: str) -> bool:
-        """Whether no pass in `context` has handed out a batch that its position leaves out."""
-        lasts = [place.last for place in self.places.values() if place.last]
-        return not any(p.alive and p.pending and p.context == context for p in lasts)
-
-    def reopen(self, context: str, now: tuple[int, int]) -> None:
-        """Revives the passes that a `break` has just dropped; not those that a `zip` has."""
-        places = [place for place in self.places.values() if place.context == context]
-        if not any(place.exhausted_at == now and place.cycle is None for place in places):
-            for place in places:
-                if place.last and place.dropped_at == now:
-                    place.open = place.last.alive = True
+    def reopen(self) -> None:
+        """Revives the passes that a `break` has just dropped; not those that a count has ended."""
+        now, context = self._state.now, self._state.context
+        places = [p for p in self.places.values() if p.last and p.last.context == context]
+        lead = self._leads.get(context)
+        if any(p.exhausted_at == now for p in places) or (lead and lead.counter == "islice"):
+            return
+        for place in places:
+            if place.last and place.last.closed_at == now:
+                place.last.alive, place.cut = True, False
 
     def forget(self, context: str) -> None:
         """Drops what belonged to an iteration that is over."""
         self.count_whole_passes(context)
         self.read_whole.clear()
         self._leads.pop(context, None)
-        for key in [key for key in self._made if key[0] == context]:
-            del self._made[key]
+        self._loaders_made.pop(context, None)
         for name, place in list(self.places.items()):
-            place.leave(context)
-            if name.startswith(context) and not place.open:
+            if not self._state.catching_up:
+                place.is_open &= place.held is not None or place.last is not None
+            if name.startswith(context) and not (place.held or (place.last and place.last.alive)):
                 del self.places[name]
+                self.memories.pop(name, None)
 
-    def state_dict(self) -> dict[str, Any]:
-        return {name: place.saved() for name, place in self.places.items() if place.passes}
+    def saved(
+        self, events: list[Event], context: str
+    ) -> tuple[list[tuple[Key, Any]], dict[str, Any]]:
+        """The answers to the `iter` among `events`, and each loader's state, for a point there."""
+        # A script that returns drops its iterators, and a longer run would have gone on with them.
+        lasts = [place.last for place in self.places.values() if place.last]
+        dropped = [e for e in lasts if e.carried and not (e.alive or e.exhausted or context)]
+        dropped = [e for e in dropped if e.closed_at and e.closed_at[0] == self._state.calls]
+        for each in dropped:
+            each.alive = True
+        try:
+            return self._saved(events, context)
+        finally:
+            for each in dropped:
+                each.alive = False
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.places = {name: LoaderState(**fields) for name, fields in state.items()}
+    def _saved(
+        self, events: list[Event], context: str
+    ) -> tuple[list[tuple[Key, Any]], dict[str, Any]]:
+        requests = defaultdict(list)
+        for each in events:
+            if each.kind == BATCH:
+                requests[each.subject].append(each)
+        answers: list[tuple[Key, Any]] = []
+        # A preview that is unread, or not always made, counts only ahead of one that counts.
+        counted: set[Key] = set()
+        for each in (each.subject for each in reversed(events) if each.kind == ITER):
+            leads = each.alive and each is self._leads.get(each.context)
+            answer = each.saved(requests[each], leads, context)
+            is_glance = answer["preview"] and each.handed <= 1
+            if is_glance and (each.conditional or not each.was_read) and _key(each) not in counted:
+                for key, later in answers:
+                    later["looks"] += key == _key(each)
+                continue
+            if each.context or each.follows or each.carried or not answer["ended"]:
+                answers.insert(0, (_key(each), answer))
+            if answer["ended"] or answer["preview"]:
+                counted.add(_key(each))
+        own = {e.subject for e in events if e.kind == ITER and context.startswith(e.context)}
+        places = {}
+        for name, place in self.places.items():
+            last = place.last
+            is_open = place.is_open or bool(last and last.alive)
+            places[name] = {**asdict(place), "is_open": is_open}
+            if not place.memory and name in self.memories:
+                places[name]["memory"] = self.memories[name].saved()
+            if last and last.alive and last not in own:
+                answer = last.saved(requests[last], False, context)
+                held = {"scope": last.scope, "cycles": last.cycles, "spent": last.is_spent}
+                places[name]["held"] = {**held, "answer": answer}
+        return answers, {name: place for name, place in places.items() if place["passes"]}
+
+
+def _key(each: Pass) -> Key:
+    return ITER, each.context, each.loader + " forever" * each.cycles

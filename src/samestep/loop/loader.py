@@ -1,28 +1,20 @@
 """Loaders: passes over a dataset in global batches."""
 
-import dis
-import functools
-import inspect
 import itertools
-import sys
 from collections.abc import Generator, Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing
 from functools import partial
-from types import CodeType, FrameType
 from typing import Any, NoReturn
 
 from samestep import seeds
-from samestep.data.batch import Batch, Keys, LaneAssignment, Source
+from samestep.data.batch import Batch, Keys, LaneAssignment, Made, Source, Uses
 from samestep.data.indexed import SUBSET
 from samestep.data.iterable import Streamed
 from samestep.data.order import batch_count
 from samestep.errors import SamestepError
-from samestep.loop.loader_state import LoaderIterator, LoaderState
+from samestep.loop.passes import LoaderState, Pass, Spot
 from samestep.loop.state import TrainState
 from samestep.stopwatch import DATA
-
-_CALLS = ("CALL", "CALL_FUNCTION")
-_BOOKKEEPING = ("PRECALL", "PUSH_NULL", "EXTENDED_ARG")
 
 
 class Loader:
@@ -33,21 +25,20 @@ class Loader:
     ) -> None:
         self.dataset = dataset
         self._source = source
-        self._train_state = train_state
+        self._train_state, self._iterators = train_state, train_state.iterators
         self._assignment = assignment
         self._most_batches: int | None = None
-        # The same after a resume, also for a loader that is made inside a loop.
-        context = train_state.context
-        self._name = f"{context}loader {train_state.iterators.number(context, 'loader')}"
+        self._name = self._iterators.new_name()
+        self._is_checked = False
 
     @property
     def _place(self) -> LoaderState:
-        return self._train_state.iterators.place(self._name)
+        return self._iterators.places[self._name]
 
     @property
     def position(self) -> int:
         """How many batches of the current pass were trained on; 0 between passes."""
-        return self._place.shown_position(self._train_state.context)
+        return self._iterators.position(self._name)
 
     @property
     def sampler(self) -> NoReturn:
@@ -62,115 +53,96 @@ class Loader:
         return self._source.length
 
     def __iter__(self) -> Iterator[Batch]:
-        caller = sys._getframe(1)
-        in_generator = bool(caller.f_code.co_flags & inspect.CO_GENERATOR)
-        current = LoaderIterator(self._name, self._train_state.context, in_generator)
-        if is_next_of_iter(caller):
-            # One batch is all that is wanted, so a resume must neither skip nor use up a pass.
-            current.made = self._train_state.iterators.tick()
-            current.number, current.start = self._place.upcoming(self._source.length)
-            return self._iterate(current)
-        return self._iterate(current) if self._begin(current) else self._skip()
+        return self._iterate(self._begin(cycles=False))
 
     def forever(self) -> Iterator[Batch]:
         """Pass after pass, without end."""
-        context = self._train_state.context
-        cycle = self._train_state.iterators.number(context, f"forever of {self._name}")
-        return self._forever(LoaderIterator(self._name, context, cycle=cycle))
+        return self._iterate(self._begin(cycles=True))
 
-    def _forever(self, current: LoaderIterator) -> Iterator[Batch]:
-        yield from self._iterate(current) if self._begin(current) else self._skip()
+    def _begin(self, cycles: bool) -> Pass:
+        place = self._place
+        if not self._is_checked:
+            self._is_checked = True
+            self._check(place.settings)
+            if place.passes and self._source.memory:
+                self._source.memory.require_no_other(self._keys(0).order, place.passes)
+        if self._source.memory:
+            self._iterators.memories[self._name] = self._source.memory
+        return self._iterators.begin(self._name, cycles, self._source.length)
 
-    def _begin(self, current: LoaderIterator) -> bool:
-        """False for a pass that had ended when the run was saved."""
-        train_state, place, cycles = self._train_state, self._place, current.cycle is not None
-        self._check(place.settings)
-        if not train_state.context:
-            train_state.iterators.count_whole_passes("", before_call=train_state.calls)
-        if place.skips(current.context):
-            return False
-        current.made = train_state.iterators.tick()
-        current.follows = place.carried and place.exhausted_at == train_state.now
-        # An iterator made anew inside the lead's loop stands in for one that has run out.
-        renewed = train_state.iterators.lead(train_state.context) and not (
-            current.in_generator or cycles
-        )
-        if renewed and place.position == self._source.length:
-            current.number = place.passes
-        else:
-            place.begin(current, train_state.replaying, self._source.length)
-        return True
+    def _iterate(self, current: Pass) -> Iterator[Batch]:
+        iterators, stopwatch = self._iterators, self._train_state.stopwatch
+        exhausted, following = False, None
+        with ExitStack() as reading:
+            try:
+                while spot := iterators.request(current):
+                    outer = stopwatch.switch(DATA)
+                    if spot != following:
+                        reading.close()
+                        source = reading.enter_context(closing(self._read(*spot, current)))
+                    made = next(source, None)
+                    stopwatch.switch(outer)
+                    following = spot[0], spot[1] + 1
+                    if made:
+                        yield self._batch(made, spot, current)
+                    elif not current.cycles:
+                        break
+                    elif not spot[1]:
+                        raise SamestepError(
+                            "forever() found no batch in this loader. Use a dataset that isn't "
+                            "empty, and with drop_last a batch_size that is no larger than it."
+                        )
+                    else:
+                        after = (current.number + 1) * current.read_whole
+                        current.number, current.index = max(self._place.passes, after), 0
+                exhausted = True
+            finally:
+                iterators.end(current, exhausted)
 
-    def _skip(self) -> Iterator[Batch]:
-        if self._train_state.catching_up:
-            self._train_state.seed_after_pass(self._name)
-        yield from ()
-
-    def _iterate(self, current: LoaderIterator) -> Iterator[Batch]:
-        exhausted = False
-        try:
-            while (yield from self._once(current)) or current.start or current.cycle is None:
-                if current.cycle is None:
-                    exhausted = True
-                    return
-                following = (current.number + 1) * current.read_whole
-                current.number, current.start = max(self._place.passes, following), 0
-            raise SamestepError(
-                "forever() found no batch in this loader. Use a dataset that isn't empty, and with "
-                "drop_last a batch_size that is no larger than it."
-            )
-        finally:
-            self._train_state.end_pass(current, exhausted)
-
-    def _once(self, current: LoaderIterator) -> Generator[Batch, None, int]:
-        """Goes through the data once, and returns how many batches that gave."""
-        index = current.start
-        with closing(self._batches(current.number, current.start, current)) as batches:
-            while True:
-                at_end = index == self._source.length and current.cycle is None
-                self._train_state.request_batch(current, index, at_end)
-                outer = self._train_state.stopwatch.switch(DATA)
-                batch = next(batches, None)
-                self._train_state.stopwatch.switch(outer)
-                if batch is None:
-                    return index - current.start
-                current.pending, index = True, index + 1
-                yield batch
-
-    def _batches(
-        self, number: int, start: int, current: LoaderIterator | None, draws: int | None = None
-    ) -> Generator[Batch, None, None]:
+    def _keys(self, number: int, draws: int | None = None) -> Keys:
         key = seeds.derive(seeds.named(self._train_state.seed, self._name), number)
-        keys = Keys(key, key if draws is None else draws)
+        return Keys(key, key if draws is None else draws)
+
+    def _read(
+        self, number: int, start: int, current: Pass | None, draws: int | None = None
+    ) -> Generator[Made, None, None]:
+        if current and (memory := self._source.memory):
+            memory.open(number, start, self._place.memory)
+            if not self._train_state.catching_up:
+                self._place.memory = None
+        with closing(self._source.batches(self._keys(number, draws), number, start)) as batches:
+            left = None if self._most_batches is None else max(0, self._most_batches - start)
+            yield from itertools.islice(batches, left)
+
+    def _pass_name(self, number: int | None) -> str:
         length = self._source.settings.get("dataset length")
         extent = "" if length is None else f" with dataset length {length}"
-        pass_name = f"{f'pass {number}' if current else 'a pass'} of {self._name}{extent}"
-        with closing(self._source.batches(keys, number, start)) as batches:
-            left = None if self._most_batches is None else max(0, self._most_batches - start)
-            for index, made in enumerate(itertools.islice(batches, left), start):
-                trained = on_whole = None
-                if current:
-                    trained = partial(self._trained, current, number, index)
-                    on_whole = partial(self._train_state.note_whole, current, index, trained)
-                yield Batch(made, index, pass_name, self._assignment, trained, on_whole)
+        return f"{'a pass' if number is None else f'pass {number}'} of {self._name}{extent}"
 
-    def _trained(self, current: LoaderIterator, number: int, index: int) -> None:
+    def _batch(self, made: Made, spot: Spot, current: Pass) -> Batch:
+        trained = partial(self._trained, current, spot, *self._iterators.hand_out(current, spot))
+        whole = partial(self._iterators.note_whole, current, spot[1], trained)
+        uses = Uses(trained, whole, partial(setattr, current, "asked", True))
+        return Batch(made, spot[1], self._pass_name(spot[0]), self._assignment, uses)
+
+    def _trained(self, current: Pass, *request: Any) -> None:
         self._place.settings = self._source.settings
-        self._train_state.iterators.trained(current, number, index, self._train_state.context)
+        self._iterators.trained(current, *request)
 
     def state_dict(self) -> dict[str, Any]:
-        place = {**self._place.saved(), "settings": self._source.settings}
-        return {"name": self._name, "place": place}
+        place = self._place
+        is_open = place.is_open or bool(place.last and place.last.alive)
+        where = {"passes": place.passes, "position": place.position, "open": is_open}
+        return {"name": self._name, "place": {"settings": self._source.settings, **where}}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        place = LoaderState(**state["place"])
-        if place.passes:
-            self._check(place.settings)
+        saved = state["place"]
+        if saved["passes"]:
+            self._check(saved["settings"])
             # The name seeds the order, and would shift if the script gained an earlier loader.
             self._name = state["name"]
-            # An iterator that was made before `track` holds on to the train state's place.
-            if self._place.saved() != place.saved():
-                self._train_state.iterators.places[self._name] = place
+            if self._place.passes < saved["passes"] or not self._train_state.target:
+                self._iterators.places[self._name] = LoaderState.at(saved)
 
     def _check(self, saved: dict[str, Any]) -> None:
         now = self._source.settings
@@ -194,7 +166,9 @@ class Loader:
 
 def evaluation_pass(loader: Loader, key: int) -> Generator[Batch, None, None]:
     """A whole pass that leaves the loader's place as it is. `key` seeds its augmentation."""
-    return loader._batches(loader._place.passes, 0, None, key)
+    with closing(loader._read(loader._place.passes, 0, None, key)) as batches:
+        for index, made in enumerate(batches):
+            yield Batch(made, index, loader._pass_name(None), loader._assignment, Uses())
 
 
 def shorten(loader: Loader, batches: int | None) -> bool:
@@ -229,24 +203,3 @@ class StreamedLoader(Loader):
 
 def _where(state: dict[str, Any]) -> tuple[int, int]:
     return state["place"]["passes"] - 1, state["place"]["position"]
-
-
-def is_next_of_iter(frame: FrameType) -> bool:
-    """Whether the call that `frame` is making is the `iter` of `next(iter(name))`.
-
-    A pass must be placed when it is made, before anything shows what it is for. A preview that
-    isn't recognised costs an error after some resumes, and never a wrong one.
-    """
-    return frame.f_lasti in _offsets(frame.f_code)
-
-
-@functools.lru_cache(maxsize=256)
-def _offsets(code: CodeType) -> frozenset[int]:
-    found: set[int] = set()
-    steps = [each for each in dis.get_instructions(code) if each.opname not in _BOOKKEEPING]
-    for first in range(len(steps) - 3):
-        if [each.argval for each in steps[first : first + 2]] == ["next", "iter"]:
-            call = next((i for i in range(first, len(steps)) if steps[i].opname in _CALLS), -1)
-            if 0 <= call < len(steps) - 1:
-                found.update(range(steps[call - 1].offset + 1, steps[call + 1].offset))
-    return frozenset(found)

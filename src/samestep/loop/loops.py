@@ -11,9 +11,9 @@ from samestep.errors import SamestepError
 class Point(NamedTuple):
     """Where a resumed script meets its checkpoint. All the code before it runs a second time.
 
-    `kind` is "loop" for the start of the loop `name`, "pass" for the first request to the loader
-    `name` in `context`, "split" for the first `run.split`, and "none" for the first step.
-    `saves` counts the calls to `run.save` that lay between there and the checkpoint.
+    `kind` is "loop" for the start of the loop `name`, "pass" for a request to the loader `name` in
+    `context`, "evaluate" for an evaluation there, "split" for the first `run.split`, and "none" for
+    the first step. `saves` counts the calls to `run.save` between there and the checkpoint.
     """
 
     kind: str
@@ -24,14 +24,17 @@ class Point(NamedTuple):
     def describe(self) -> str:
         if self.kind == "loop":
             return f"the loop {self.name}"
-        return f"a pass over {self.name}" + f" in {self.context[:-1]}" * bool(self.context)
+        what = "an evaluation" if self.kind == "evaluate" else f"a pass over {self.name}"
+        return what + f" in {self.context[:-1]}" * bool(self.context)
 
 
 class Observer:
     """Hears of the script's progress. This one, for a run without a folder, does nothing."""
 
-    def save_point(self, point: Point, due: bool) -> None:
-        """The user's code for a step has finished, and no loader has advanced."""
+    saves = False
+
+    def save_point(self, point: Point, due: bool, doubt: str = "") -> None:
+        """The script's code for a step has finished. `doubt` says why a resume may err."""
 
     def set_up(self) -> None:
         """A resumed script has come to its first loop, and that holds the checkpoint's point."""
@@ -42,25 +45,36 @@ class Observer:
     def first_step(self) -> None:
         """This process is about to train for the first time."""
 
+    def busy(self, is_busy: bool) -> None:
+        """The script has begun to loop, or its outermost loop has run to the end."""
+
     def left(self, kind: str) -> None:
         """The script has left a "pass" or a "loop", where a longer run would have stayed."""
 
-    def saved_too_early(self) -> None:
-        """The script trains on in an iteration that `run.save` has counted as done."""
+    def form(self) -> int:
+        """It changes when the script adds a layer or a hook, casts a model or swaps an object."""
+        return 0
 
-    def resumed_inexactly(self) -> None:
-        """A script without loops has drawn random numbers that a resume can't draw again."""
+    def say(self, text: str) -> None:
+        """A notice about saving and resuming."""
 
-    def nothing_left(self, name: str, done: int, stopped: bool) -> None:
-        """A resumed script asked for a loop that has ended."""
+    def way_back(self) -> str:
+        """For an error: how to go on from an earlier checkpoint."""
+        return ""
 
 
 @dataclass
 class Loop:
     total: int
     done: int = 0
-    stopped: bool = False  # left right after an evaluation, as early stopping does
+    stopped: bool = False  # left by `break` right after an evaluation, as in early stopping
     sealed: bool = False  # the script has trained on after it
+    # If it trains on split batches: a checksum of the first, whether the second iteration's was
+    # another, whether the first drew random numbers after its split, and whether it drew only then.
+    opening: int | None = None
+    varies: bool = False
+    draws: bool = False
+    draws_ahead: bool = False
 
     @property
     def over(self) -> bool:
@@ -78,17 +92,30 @@ class Loop:
 @dataclass(eq=False)
 class Iteration:
     key: str
-    context: str
+    name: str
+    number: int
     is_epoch: bool
+    # The record's tick and the tracked objects' form, when it began.
+    tick: int
+    form: int
+    is_answered: bool = False  # by the record
+    is_repeat: bool = False  # of one that had ended when the run was saved
+    follows_resume: bool = False
+    has_changed_form: bool = False  # when it was left
+    is_guarded: bool = False  # it has asked a loader for its position
     trained: bool = False
     counted_as_done: bool = False  # by a call to run.save
+
+    @property
+    def context(self) -> str:
+        return f"{self.key}={self.number}/"
 
 
 class Numbers(Iterator[int]):
     """What `run.epochs` and `run.range` return.
 
-    A `break` shows only as the end of the generator's life. This doesn't keep the generator alive,
-    so a progress bar may keep this.
+    A loop is left when its generator is closed. This doesn't keep the generator alive, so a
+    progress bar may keep this.
     """
 
     def __init__(self, start: Callable[[], Iterator[int]]) -> None:

@@ -1,48 +1,68 @@
 """Counts steps, runs the loops, and knows the points at which a save is exact."""
 
+import copy
 import json
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, astuple, replace
 from functools import partial
 from typing import Any
 
 from samestep import seeds
 from samestep.errors import SamestepError, require_count
 from samestep.loop.draws import Draws
+from samestep.loop.guards import is_failing
 from samestep.loop.iterators import Iterators
-from samestep.loop.loader_state import LoaderIterator
 from samestep.loop.loops import Iteration, Loop, Numbers, Observer, Point
+from samestep.loop.passes import LoaderState, Scope
+from samestep.loop.record import EVALUATE, ITERATION, TRAIN, Event, Key, Record, Replay
+from samestep.loop.splits import Splits
 from samestep.stopwatch import Stopwatch
 
 
 class TrainState:
     def __init__(self, seed: int, draws: Draws, stopwatch: Stopwatch, observer: Observer) -> None:
-        self.seed = seed
+        self.seed, self.draws, self.stopwatch, self.observer = seed, draws, stopwatch, observer
         self.steps = 0
         self.calls = 0  # to step and backward
         self.epochs = 0  # finished, in all loops
         self.context = ""
+        self.scope: Scope = ()
         self.iterations = 0  # begun by this process; it tells one from the next
-        self.just_evaluated = False
-        self.iterators = Iterators()
-        self._observer = observer
-        self.stopwatch = stopwatch
-        # The checkpoint's point, until the first step; and whether the script has yet to reach it.
+        self.has_trained = self.just_evaluated = False
+        # What the script has asked for since its last `iter` or call: "rank", "steps", "position".
+        self.asked = ""
+        # Whether an exception has left a loop since the last training.
+        self.failed = self.exits_well = False
+        # An error that was found while an iterator was closed, where none can be raised.
+        self.fault: SamestepError | None = None
+        self.record, self.replay = Record(), Replay()
+        self.iterators, self.splits = Iterators(self), Splits(draws, observer)
+        # The checkpoint's point, until the first step; whether the script has yet to reach it; and
+        # whether it is in a body that runs again with the counts and results that it had.
         self.target: Point | None = None
-        self.catching_up = False
-        self.draws = draws
+        self.catching_up = self.repeating = self.has_repeated = False
+        self._saved_counts = 0, 0
+        # A signal came below a loop that was left by `break`. Then the next start stays below it,
+        # and saves that checkpoint's clock again, so that the start after may take the pause up.
+        self.has_left_for_now = False
+        self.paused_clock: dict[str, Any] | None = None
         self._after_key = seeds.named(seed, "after a call")
-        self._request_key = seeds.named(seed, "request")
         self._loops: dict[str, Loop] = {}
         self._begun: set[str] = set()
         self._open: list[Iteration] = []
-        # Since the last training: the iterations left by break, and the loops that have ended.
+        # Since the last training: the iterations that were left, and the loops that have ended.
         self._left: list[Iteration] = []
         self._ended: list[str] = []
-        self._saves = 0
-        self._paused = self._has_trained = self._just_trained = False
-        self._skipped_loops = self._draws_between_splits = False
+        # For a loop that draws its batches ahead, the events of the iteration that drew the next.
+        self._previous: dict[str, list[Event]] = {}
+        self._saves, self._thread = 0, threading.get_ident()
+        self._paused = self._just_trained = self._skipped_loops = False
+
+    @property
+    def counts(self) -> tuple[int, int]:
+        return self.steps, self.calls
 
     @property
     def now(self) -> tuple[int, int]:
@@ -51,8 +71,7 @@ class TrainState:
     @property
     def epoch(self) -> int | None:
         """The innermost open epoch."""
-        epochs = [self._loops[each.key].done for each in self._open if each.is_epoch]
-        return epochs[-1] if epochs else None
+        return next((each.number for each in self._open[::-1] if each.is_epoch), None)
 
     def open_loops(self) -> list[tuple[Loop, bool]]:
         """From the outermost in, each with whether it counts epochs."""
@@ -60,144 +79,179 @@ class TrainState:
 
     @property
     def was_left(self) -> bool:
-        """Whether the script has left a loop by `break` since it last trained."""
-        return self._has_trained and bool(self._left)
+        """Whether the script has left a loop since it last trained."""
+        return self.has_trained and bool(self._left)
+
+    @property
+    def has_looped(self) -> bool:
+        return bool(self._begun)
 
     @property
     def replaying(self) -> bool:
         """Whether a resumed script may still be on its way to the checkpoint's point."""
         return self.catching_up or (self.target is not None and self.target.kind == "pass")
 
-    def detach(self) -> None:
-        """After the run's end, a loop that is still open must not save."""
-        self._observer = Observer()
+    @property
+    def is_between_phases(self) -> bool:
+        """Whether a loop has ended with a pass in hand. Only the next can show what it is for."""
+        is_over = not self.context and all(each.over for each in self._loops.values())
+        return is_over and self.has_looped and self.iterators.holds_a_pass()
 
-    def before_training(self) -> None:
-        if self._has_trained:
-            return
-        if self.catching_up and self.target and self.target.kind in ("loop", "pass"):
-            raise SamestepError(
-                f"The checkpoint was saved in {self.target.describe()}, but the script trains "
-                "before it gets there, and would repeat those steps. Put all training inside "
-                "run.epochs or run.range and keep the loops' names. Above a batch loop, train only "
-                "`if loader.position == 0`."
-            )
-        self._observer.first_step()
-        self.stopwatch.restart()
-        self._has_trained, self.catching_up, self.target = True, False, None
+    def note_question(self, what: str) -> None:
+        if what == "position" and self._open:
+            self._open[-1].is_guarded = True
+        if self.asked != "position" and (what, self.asked) != ("rank", "steps"):
+            self.asked = what
 
-    def trained(self, new_batch: bool) -> None:
-        """Counts a call to step or backward, and seeds the user's code that follows it."""
-        self.calls += 1
-        self.steps += new_batch
-        self.iterators.read_whole.clear()
-        self._just_trained, self.just_evaluated, self._saves = True, False, 0
-        for iteration in self._open:
-            iteration.trained = True
-            if iteration.counted_as_done:
-                iteration.counted_as_done = False
-                self._observer.saved_too_early()
-        if self._ended:
-            for key in self._ended:
-                self._loops[key].sealed = True
-            self._ended, self._left = [], []
-        self.draws.seed(seeds.derive(self._after_key, self.calls))
-
-    def note_whole(self, current: LoaderIterator, index: int, trained: Callable[[], None]) -> None:
-        """The script has read batch `index` of a pass whole. A preview reads only the first."""
-        if self._paused:
-            return
-        if current.pending:
-            self.iterators.read_whole[current] = trained
-        if index > current.start:
-            current.read_whole = True
-            if self.iterators.whole_passes.get(current.loader, [None])[0] is not current:
-                self.iterators.whole_passes[current.loader] = current, self.calls
-
-    def origins(self) -> Callable[[], None] | None:
-        """For a split batch: to train on it is to train on the open passes that were read whole."""
-        marks = [mark for current, mark in self.iterators.read_whole.items() if current.alive]
-
-        def mark_all() -> None:
-            for mark in marks:
-                mark()
-
-        return mark_all if marks else None
-
-    def request_split(self) -> None:
-        """A script with no loop and no loader has only this to mark its steps."""
-        if self._open or self._paused:
-            return
-        if self.target == Point("split"):
-            self._catch_up()
-            if self._draws_between_splits:
-                self._observer.resumed_inexactly()
-        elif self._just_trained and not self._ended and not self.iterators.lead(""):
-            self._just_trained = False
-            # Looking costs as much as a small step, so it is done ever more seldom.
-            if not self._draws_between_splits and self.calls.bit_count() <= 2:
-                self._draws_between_splits = self.draws.has_drawn()
-            self._observer.save_point(Point("split"), due=False)
-        else:
-            return
-        self.draws.seed(seeds.derive(self._request_key, self.calls))
-
-    def request_batch(self, current: LoaderIterator, index: int, at_end: bool) -> None:
-        """Called before `current` advances to batch `index`."""
-        current.advanced = current.advanced or self.iterators.tick()
-        # A preview isn't trained on, and forever() has just asked for the end of its last pass.
-        if self._paused or not current.trained or index == 0:
-            return
-        self.just_evaluated = self.just_evaluated and at_end
-        here = Point("pass", current.loader, self.context)
-        if here == self.target:
-            if current.start == index and current.context == self.context:
-                self.iterators.take_up(current)
-                for iteration in self._open:
-                    iteration.trained = True
-                self._catch_up()
-        elif current is self.iterators.lead(self.context) and self._may_save(at_end):
-            self._observer.save_point(here, due=False)
-        if not self.catching_up and (not at_end or current is self.iterators.lead(self.context)):
-            self.draws.seed(seeds.derive(self._request_key, self.calls, index))
-
-    def _may_save(self, at_end: bool) -> bool:
-        # An iteration of run.range is one step, however many batches it takes. At the end of an
-        # epoch's pass, the epoch's own save is about to come.
-        if self._open and (at_end or not self._open[-1].is_epoch):
-            return False
-        return self._has_trained and self.iterators.all_trained(self.context)
-
-    def end_pass(self, current: LoaderIterator, exhausted: bool) -> None:
-        place = self.iterators.place(current.loader)
-        led = current is self.iterators.lead(self.context) and not self._paused
-        current.alive = False
-        place.end(current, exhausted, self.now)
-        if led:
-            if not exhausted:
-                self._observer.left("pass")
-            self.seed_after_pass(current.loader)
-
-    def seed_after_pass(self, loader: str) -> None:
-        """Seeds the code that follows a pass, so that it draws the same if the pass is skipped."""
-        if self.context:
-            ended = self.iterators.place(loader).ended_so_far()
-            self.draws.seed(seeds.derive(seeds.named(self.seed, self.context + loader), ended))
+    @property
+    def is_paused(self) -> bool:
+        """A request inside an evaluation, or from a thread that reads ahead, marks no place."""
+        return self._paused or threading.get_ident() != self._thread
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """In this block, a request for a batch is no save point."""
         was, self._paused = self._paused, True
         try:
             yield
         finally:
             self._paused = was
 
+    # Calls.
+
+    def before_training(self) -> None:
+        self._thread = threading.get_ident()
+        if self.fault:
+            raise self.fault
+        if self.has_trained:
+            return
+        if self.catching_up and self.target and self.target.kind not in ("split", "none"):
+            raise SamestepError(
+                f"The checkpoint was saved in {self.target.describe()}, but the script trains "
+                "before it gets there, and would repeat those steps. Put all training inside "
+                "run.epochs or run.range, keep the loops' names, and make the same previews on "
+                "every start and process. Above a batch loop, train only `if loader.position == 0`."
+            )
+        self.observer.first_step()
+        self.replay.end()
+        self.paused_clock = None
+        self.stopwatch.restart()
+        self.has_trained, self.catching_up, self.target = True, False, None
+
+    def has_answer(self, kind: str) -> bool:
+        return self.repeating and bool(self.replay.waiting((kind, self.context, self.calls)))
+
+    def answer(self, kind: str) -> Any:
+        """In a body that runs again: what this call gave the first time, or else None."""
+        return self.replay.take((kind, self.context, self.calls)) if self.repeating else None
+
+    def trained(self, new_batch: bool, result: Any, from_loader: bool) -> None:
+        """Counts a call to step or backward, and seeds the user's code that follows it."""
+        if self.observer.saves:
+            self.record.add(TRAIN, self.context, self.calls, result, self.counts, needed=False)
+            if from_loader and self._open and not self._open[-1].is_guarded:
+                self.record.note_blocking()
+        self.calls += 1
+        self.steps += new_batch
+        self.iterators.read_whole.clear()
+        self._just_trained, self._saves, self.asked = True, 0, ""
+        self.just_evaluated = self.failed = self.exits_well = False
+        for iteration in self._open:
+            iteration.trained = True
+            if iteration.counted_as_done and not self.repeating:
+                self.observer.say(
+                    "run.save() counted this step or epoch as done, but more training follows in "
+                    "it, which a resume from that checkpoint would leave out. Call it last in the "
+                    "loop's body."
+                )
+            iteration.counted_as_done = False
+        if self._ended:
+            for key in self._ended:
+                self._loops[key].sealed = True
+            for each in self._left:
+                if each.has_changed_form:
+                    self.record.repeat(each.tick, each.context)
+            self._ended, self._left = [], []
+        self.draws.seed(seeds.derive(self._after_key, self.calls))
+
+    def before_evaluation(self) -> None:
+        is_here = self.repeating and self.counts == self._saved_counts
+        if is_here and self.target == Point("evaluate", "", self.context):
+            self._catch_up()
+            self.target = None
+
+    def evaluated(self, scores: dict[str, Any]) -> None:
+        self.just_evaluated, self.asked = True, ""
+        if self.observer.saves and (self._open or self.iterators.lead()):
+            self.record.add(
+                EVALUATE, self.context, self.calls, {**scores}, self.counts, needed=False
+            )
+
+    def request_split(self) -> None:
+        """A script with no loop and no loader has only this to mark its steps."""
+        if self.is_paused:
+            return
+        if self._open:
+            self.splits.note_request(self._open[-1])
+            return
+        if not self._ended:
+            self.observer.busy(True)
+        if self.target == Point("split"):
+            self._catch_up()
+            self.splits.mention_draws()
+        elif self._just_trained and not self._ended and not self.iterators.lead():
+            self._just_trained = False
+            self.splits.note_draws(self.calls)
+            self.observer.save_point(Point("split"), due=False)
+        else:
+            return
+        self.draws.seed(seeds.derive(seeds.named(self.seed, "request"), self.calls))
+
+    def train_on_split(self, checksum: Callable[[], int]) -> None:
+        if self._open and self.observer.saves:
+            self.splits.note_call(self._loops[self._open[-1].key], self._open[-1], checksum)
+
+    def may_save_in_pass(self, at_end: bool) -> bool:
+        # An iteration of run.range is one step, however many batches it takes. At the end of an
+        # epoch's pass, the epoch's own save is about to come.
+        return not self._open or (self._open[-1].is_epoch and not at_end)
+
+    # The way back to the checkpoint's point.
+
+    @property
+    def repeats_iteration(self) -> bool:
+        return any(each.is_answered for each in self._open)
+
+    def rewind(self, steps: int, calls: int) -> None:
+        self.steps, self.calls = steps, calls
+        self.repeating = self.has_repeated = True
+
+    def leave_repeat(self) -> None:
+        (self.steps, self.calls), self.repeating = self._saved_counts, False
+
+    def reach_pass(self) -> None:
+        for iteration in self._open:
+            iteration.trained = True
+        self._catch_up()
+
     def _catch_up(self) -> None:
         if self.catching_up and not self._begun:
-            self._observer.set_up()
+            self.observer.set_up()
+        if self.repeating:
+            self.leave_repeat()
+            self._skipped_loops = True
+        for iteration in self._open:
+            iteration.is_answered = False
         self.catching_up = False
-        self._observer.caught_up(self._skipped_loops)
+        self.observer.caught_up(self._skipped_loops)
+
+    def _departure(self, where: str) -> SamestepError:
+        return SamestepError(
+            f"A resume runs the code of {where} again, with the results that it had, and the "
+            "script took another way there. Base its decisions on those results, batch.index and "
+            f"run.steps, and not on a count of its own. {self.observer.way_back()}"
+        )
+
+    # Loops.
 
     def loop(self, total: int, name: str, is_epochs: bool) -> Iterator[int]:
         require_count("The length of a loop", total, minimum=0)
@@ -211,82 +265,166 @@ class TrainState:
         return Numbers(partial(self._iterate, key, name, int(total), is_epochs))
 
     def _iterate(self, key: str, name: str, total: int, is_epochs: bool) -> Iterator[int]:
-        outer, saved = self.context, key in self._loops
+        outer, scope, saved = self.context, self.scope, key in self._loops
         loop = self._loops.setdefault(key, Loop(total))
         loop.resize(name, total)
         if saved and loop.over and not loop.sealed and not outer:
-            self._observer.nothing_left(name, loop.done, loop.stopped)
-        self._approach(key, loop)
-        while not loop.over:
-            iteration = self._enter(key, loop, is_epochs)
+            how = "it was left early" if loop.stopped else f"all {loop.done} are done"
+            self.observer.say(
+                f"the loop {name!r} is already finished: {how}. Ask for more to extend it."
+            )
+        self.observer.busy(True)
+        for iteration in self._iterations(key, name, loop, is_epochs):
+            self.context, self.scope = iteration.context, (*scope, (name, iteration.number))
+            self._enter(iteration)
             try:
-                yield loop.done
+                yield iteration.number
             except GeneratorExit:
-                loop.stopped = self.just_evaluated
-                self._left.append(iteration)
-                self._end(key, left=True)
+                self._leave(iteration, loop)
                 raise
             finally:
                 self._open.remove(iteration)
-                self.context = outer
-            loop.done += 1
-            self.epochs += is_epochs
-            self._forget(iteration.context)
-            # What follows the last iteration may edit the weights, so it is saved as it ends.
-            self._observer.save_point(Point("loop", key), is_epochs or (loop.over and not outer))
+                self.context, self.scope = outer, scope
+            self._finish(iteration, loop)
         self._end(key, left=not outer)
+        if not outer and not self.iterators.lead() and not self.is_between_phases:
+            self.observer.busy(False)
 
-    def _approach(self, key: str, loop: Loop) -> None:
-        """A resumed script begins the loop `key`."""
-        if not self.catching_up or not self.target:
-            return
-        kind, name, context, _ = self.target
-        inside = (name if kind == "loop" else context).startswith(f"{key}=")
-        is_target = (kind, name) == ("loop", key)
+    def _iterations(self, key: str, name: str, loop: Loop, is_epochs: bool) -> Iterator[Iteration]:
+        """Those that the record asks for again, and then those that are left."""
+
+        def new(number: int, **flags: bool) -> Iteration:
+            form = self.observer.form()
+            return Iteration(key, name, number, is_epochs, self.record.tick, form, **flags)
+
+        kind, target, context, _ = self.target if self.catching_up and self.target else Point("")
+        inside = (target if kind == "loop" else context).startswith(f"{key}=")
+        is_target, repeated = (kind, target) == ("loop", key), None
         if (inside or is_target) and not self.context and not self._skipped_loops:
-            self._observer.set_up()
-        if is_target or (inside and loop.over):
+            self.observer.set_up()
+        while answer := self.replay.take((ITERATION, "", key)):
+            number, steps, calls, only_if_more = answer
+            if not (only_if_more and loop.over):
+                self.rewind(steps, calls)
+                repeated, self._skipped_loops = number, True
+                yield new(number, is_answered=True, is_repeat=number < loop.done or loop.over)
+        if self.repeating and not self.repeats_iteration:
+            self.leave_repeat()
+        if self.catching_up and (is_target or (inside and loop.over)):
             self._catch_up()
         self._skipped_loops |= loop.over
+        is_resumed = loop.done > 0 and repeated is None
+        while not loop.over:
+            yield new(loop.done, follows_resume=is_resumed)
+            is_resumed = False
 
-    def _enter(self, key: str, loop: Loop, is_epoch: bool) -> Iteration:
-        self.context = f"{key}={loop.done}/"
+    def _enter(self, iteration: Iteration) -> None:
         self.iterations += 1
-        self.just_evaluated, self._saves = False, 0
-        self._open.append(Iteration(key, self.context, is_epoch))
+        self.just_evaluated, self._saves, self.asked = False, 0, ""
+        self._open.append(iteration)
+        self.record.add(ITERATION, self.context, iteration.key, iteration.number, self.counts)
+        if iteration.is_epoch:
+            self.iterators.counters.mark()
         self.draws.seed(seeds.named(self.seed, self.context))
-        return self._open[-1]
+
+    def note_leaving(self) -> None:
+        self.failed |= self.observer.saves and not self.exits_well and is_failing()
+
+    def _leave(self, iteration: Iteration, loop: Loop) -> None:
+        """By `break`, `return` or an exception."""
+        self.note_leaving()
+        if iteration.is_answered and (iteration.number < loop.done or not iteration.is_repeat):
+            self.fault = self.fault or self._departure(iteration.context[:-1])
+        elif not self.catching_up:
+            loop.stopped = self.just_evaluated and not self.failed
+        if iteration.is_answered and not any(each.is_answered for each in self._open[:-1]):
+            self.leave_repeat()
+            if self.target and (self.target.kind, self.target.name) == ("loop", iteration.key):
+                self._catch_up()
+        iteration.has_changed_form = self.observer.form() != iteration.form
+        self._left.append(iteration)
+        self._end(iteration.key, left=True)
+
+    def _finish(self, iteration: Iteration, loop: Loop) -> None:
+        key, context = iteration.key, iteration.context
+        if self.fault:
+            raise self.fault
+        if self.target and (self.target.context + self.target.name).startswith(context):
+            if self.catching_up and self.target.kind == "evaluate":
+                raise self._departure(context[:-1])
+            if self.catching_up:  # the script has changed, and no longer comes to its point
+                self._catch_up()
+            self.target = None
+        self.splits.note_end(loop, iteration)
+        self._left = []
+        self._ended = [each for each in self._ended if not each.startswith(context)]
+        inner = [each for each in self._loops if each.startswith(context)]
+        self._previous = {k: v for k, v in self._previous.items() if k not in (key, *inner)}
+        if self.observer.form() != iteration.form:
+            self.record.repeat(iteration.tick)
+            self.observer.say(
+                f"the script changed the form of a tracked object in {context[:-1]}, so a resume "
+                "runs that iteration's code again, without training. Files that it writes there "
+                "would then get other weights: write them `if not run.replaying`."
+            )
+            for each in inner:
+                self._loops[each].sealed = True
+        else:
+            events = self.iterators.drop(iteration.tick)
+            if loop.draws_ahead:
+                self._previous[key] = events
+            for each in inner:
+                del self._loops[each]
+                self._begun.discard(each)
+        self.iterators.forget(context)
+        if not iteration.is_repeat:
+            loop.done += 1
+            self.epochs += iteration.is_epoch
+            upcoming = (*self.scope, (iteration.name, loop.done))
+            is_last = loop.over and not self.context
+            doubt = "" if is_last or not self.observer.saves else self.iterators.doubt(upcoming)
+            # What follows the last iteration may edit the weights, so it is saved as it ends.
+            self.observer.save_point(Point("loop", key), iteration.is_epoch or is_last, doubt)
 
     def _end(self, key: str, left: bool) -> None:
         self._ended.append(key)
         self._saves = 0
         if left:
-            self._observer.left("loop")
+            self.observer.left("loop")
         self.draws.seed(seeds.named(self.seed, key))
 
-    def _forget(self, context: str) -> None:
-        """Drops the loops and loaders that belonged to an iteration that is over."""
-        if self.target and (self.target.context + self.target.name).startswith(context):
-            if self.catching_up:  # the script has changed, and no longer comes to its point
-                self._catch_up()
-            self.target = None
-        self._left = []
-        self._ended = [key for key in self._ended if not key.startswith(context)]
-        for key in [key for key in self._loops if key.startswith(context)]:
-            del self._loops[key]
-            self._begun.discard(key)
-        self.iterators.forget(context)
+    # Points.
 
-    def point_of_call(self) -> Point:
-        """The point of a call to `run.save`, which counts the step or epoch as done."""
+    def point_of_call(self) -> tuple[Point, str]:
+        """The point of `run.save`, which counts the step or epoch as done; and any doubt."""
         self._saves += 1
-        point = self._point()
-        if point.kind == "loop" and self._open and self._open[-1].trained:
-            self._open[-1].counted_as_done = True
+        last, lead = self._open[-1] if self._open else None, self.iterators.lead()
+        if lead and last and not last.is_epoch:
+            # There a pass feeds all the iterations, unless each has been seen to make its own.
+            carries = self.iterators.places[lead.loader].carries
+            lead = lead if carries.get(f"{last.name} > {last.name}") is False else None
+        point = self._point(lead is not None)
+        if point.kind == "loop" and last and last.trained:
+            last.counted_as_done = True
             self.iterators.count_whole_passes(self.context)
-        return point
+        if self.failed:
+            return point, _FAILED
+        return point, self.iterators.doubt_of_lead(lead) if lead else ""
 
-    def point_of_end(self) -> Point:
+    def point_in_body(self) -> Point:
+        """For a checkpoint that is written for its weights."""
+        return self._point(self.iterators.lead() is not None)
+
+    def point_of_evaluation(self) -> Point | None:
+        """For a stop inside `run.evaluate`, if a resume can come back to it."""
+        lead = self.iterators.lead()
+        if not (self._open or lead) or self.record.full_since is not None or self.failed:
+            return None
+        if lead and (lead.ahead or self.iterators.doubt_of_lead(lead)):
+            return None
+        return Point("evaluate", "", self.context)
+
+    def point_of_end(self) -> tuple[Point, str]:
         """The point of the last save. What a `break` has left is where a longer run goes on."""
         if self._left:
             innermost = self._left[0].context
@@ -294,39 +432,82 @@ class TrainState:
             self._left, self.context = [], innermost
         stopped = any(self._loops[each.key].stopped for each in self._open)
         if not stopped and (self._open or not self._ended):
-            self.iterators.reopen(self.context, self.now)
-        return self._point()
+            self.iterators.reopen()
+        lead = self.iterators.lead()
+        is_closed = lead is not None and lead.closed_at is not None
+        in_pass = lead is not None and (is_closed or not self._open or self._open[-1].is_epoch)
+        return self._point(in_pass), _FAILED * self.failed
 
-    def _point(self) -> Point:
-        last = self._open[-1] if self._open else None
-        lead = self.iterators.lead(self.context)
-        # In run.range, a generator's pass is taken to feed all the iterations.
-        if lead and not (last and lead.in_generator and not last.is_epoch):
+    def _point(self, in_pass: bool) -> Point:
+        if in_pass and (lead := self.iterators.lead()):
             return Point("pass", lead.loader, self.context)
-        if last:
+        if self._open:
+            last = self._open[-1]
             return Point("loop", last.key, saves=0 if last.trained else self._saves)
         return Point("loop", self._ended[-1], saves=self._saves) if self._ended else Point("none")
 
     def state_dict(self, point: Point) -> dict[str, Any]:
+        if self.paused_clock:
+            return {**self.paused_clock, "left": self.paused_clock["left"] * self.has_left_for_now}
         loops, epochs = {key: asdict(loop) for key, loop in self._loops.items()}, self.epochs
-        last = self._open[-1] if self._open else None
-        if last and last.trained and (point.kind, point.name) == ("loop", last.key):
-            loops[last.key]["done"] += 1
-            loops = {key: loop for key, loop in loops.items() if not key.startswith(last.context)}
-            epochs += last.is_epoch
+        last, lead = self._open[-1] if self._open else None, self.iterators.lead()
+        # The body at hand is over and left out, or else a resume repeats it.
+        since, context, repeats = self.record.tick, self.context, False
+        if point.kind == "evaluate":
+            since, repeats = last.tick if last else lead.body if lead else since, True
+        elif point.kind == "pass" and lead and lead.stepped:
+            since, repeats = lead.body, lead.closed_at is None and self.observer.form() != lead.form
+        elif last and (point.kind, point.name) == ("loop", last.key):
+            since, context = last.tick, last.key[: -len(json.dumps(last.name))]
+            if last.trained:
+                loops[last.key]["done"] += 1
+                epochs += last.is_epoch
+                repeats = last.has_changed_form or self._loops[last.key].draws_ahead
+                repeats |= last.counted_as_done and self.observer.form() != last.form
+            if not repeats:
+                loops = {k: loop for k, loop in loops.items() if not k.startswith(last.context)}
+        for key in self._ended if repeats else ():
+            if last and key.startswith(last.context):
+                loops[key]["sealed"] = True
+        events = [replace(e, repeated=True) for each in self._previous.values() for e in each]
+        ahead = {each.tick for each in events}
+        for each in self.record.events:
+            if each.tick > since:
+                events += [replace(each, repeated=True)] * repeats
+            elif each.repeated or (context.startswith(each.context) and not each.optional):
+                events.append(each)
+        events.sort(key=lambda each: each.tick)
+        answers, places = self.iterators.saved(events, context)
+        answers += [self._answer(each, each.tick in ahead) for each in events if each.repeated]
         return {
             "steps": self.steps,
             "calls": self.calls,
             "epochs": epochs,
             "point": point._asdict(),
-            "draws_between_splits": self._draws_between_splits,
+            "draws_between_splits": self.splits.draws_between,
             "loops": loops,
-            "places": self.iterators.state_dict(),
+            "left": [each.key for each in self._open[:1] if self.has_left_for_now],
+            "loaders": places,
+            "answers": [[*key, answer] for key, answer in answers if key],
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def _answer(self, event: Event, only_if_more: bool) -> tuple[Any, Any]:
+        key: Key = event.kind, event.context, event.subject
+        if event.kind == ITERATION:
+            return (ITERATION, "", event.subject), [event.answer, *event.counts, only_if_more]
+        if event.kind == TRAIN:
+            return key, astuple(event.answer)
+        return (key if event.kind == EVALUATE else None), event.answer
+
+    def load_state_dict(self, state: dict[str, Any], replay: Replay | None = None) -> None:
         self.steps, self.calls, self.epochs = state["steps"], state["calls"], state["epochs"]
         self.target, self.catching_up = Point(**state["point"]), True
-        self._draws_between_splits = state["draws_between_splits"]
+        self._saved_counts, self.splits.draws_between = self.counts, state["draws_between_splits"]
         self._loops = {key: Loop(**fields) for key, fields in state["loops"].items()}
-        self.iterators.load_state_dict(state["places"])
+        for key in state.get("left", ()):
+            self._loops[key].stopped, self.paused_clock = True, copy.deepcopy(state)
+        self.iterators.places.update({k: LoaderState(**v) for k, v in state["loaders"].items()})
+        self.replay = replay or Replay(((*key,), answer) for *key, answer in state["answers"])
+
+
+_FAILED = "an exception had left the loop, perhaps in the middle of its body"

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from samestep import _torch
 from samestep.digests import is_dense
@@ -35,6 +36,17 @@ class _Stage(NamedTuple):
     outgoing: _Copies
 
 
+class StepListener:
+    """Hears of every optimizer's `step` in this process, and doesn't count as a script's hook."""
+
+    def __init__(self, on_step: Callable[[Optimizer], None]) -> None:
+        self._on_step = on_step
+        self.remove = register_optimizer_step_post_hook(self).remove
+
+    def __call__(self, optimizer: Optimizer, *_: object) -> None:
+        self._on_step(optimizer)
+
+
 def is_observed(optimizer: Optimizer) -> bool:
     """Whether the script has a hook on the optimizer's `step`, or has wrapped it."""
     step: Any = optimizer.step
@@ -43,7 +55,8 @@ def is_observed(optimizer: Optimizer) -> bool:
         if not getattr(getattr(step, "__code__", None), "co_filename", "").startswith(_TORCH):
             return True
         step = getattr(step, "__wrapped__", None)
-    return any(hook is not unshard for hook in _torch.step_hooks(optimizer))
+    hooks = _torch.step_hooks(optimizer)
+    return any(hook is not unshard and not isinstance(hook, StepListener) for hook in hooks)
 
 
 class Updater:

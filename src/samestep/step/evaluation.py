@@ -1,5 +1,7 @@
 """`run.evaluate`."""
 
+import math
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -13,6 +15,7 @@ from samestep.data.batch import Batch
 from samestep.errors import SamestepError
 from samestep.lanes.lane import Running
 from samestep.loop.loader import Loader, evaluation_pass
+from samestep.loop.record import EVALUATE
 from samestep.loop.state import TrainState
 from samestep.step.carry import Carry, keep_carried
 from samestep.step.losses import counting_targets, scores_of
@@ -21,6 +24,7 @@ from samestep.step.runner import Runner
 from samestep.stopwatch import named
 
 Score = Callable[[Any], Mapping[str, Any] | None]
+_SHORT_S = 0.5
 
 
 # One batch's metrics from every process, and their tensors on the way to the host.
@@ -34,9 +38,16 @@ def evaluate(
     runner: Runner,
     train_state: TrainState,
     tracked: Tracked,
-) -> dict[str, Any]:
-    modules, device = tracked.modules(), runner.comm.device
+    may_stop: Callable[[], bool],
+) -> dict[str, Any] | None:
+    """It gives None if it has broken off for a signal, which it does if `may_stop` agrees."""
     key = seeds.derive(train_state.draws.next_evaluation(), train_state.calls)
+    if (recorded := train_state.answer(EVALUATE)) is not None:
+        return dict(recorded)
+    train_state.before_evaluation()
+    modules, device = tracked.modules(), runner.comm.device
+    # After a signal from before, a short evaluation ends: the next save point is a better one.
+    stops_at = time.monotonic() + _SHORT_S * bool(runner.signals.agreed)
     tally = metrics.Tally()
     pending: list[_Scores] = []
     if isinstance(batches, Loader):
@@ -56,13 +67,17 @@ def evaluate(
                 # A GPU has the next batch to work on while the host waits for this one's metrics.
                 if len(pending) > (device.type != "cpu"):
                     _add(tally, *pending.pop(0))
+                is_asked = runner.signals.agreed and stops_at < math.inf
+                if is_asked and runner.comm.payloads("evaluate", time.monotonic() >= stops_at)[0]:
+                    if may_stop():
+                        return None
+                    stops_at = math.inf
             for each in pending:
                 _add(tally, *each)
     finally:
         for carry in tracked.objects.values():
             if isinstance(carry, Carry):
                 carry.forget_evaluation()
-    train_state.just_evaluated = True
     return tally.result()
 
 

@@ -61,12 +61,14 @@ class Runner:
         self.comm, self.assignment, self.stopwatch = tracked.comm, assignment, stopwatch
         self.threads, self.agreement = Threads(), agreement
         self.modules = ModuleState(self.comm, assignment.lanes, tracked.written, tracked.name_of)
-        self._tracked, self._signals = tracked, signals
+        self._tracked, self.signals = tracked, signals
 
     def _begin(self, modules: list[nn.Module], trained: Iterable[int]) -> None:
         groups = [g for each in self._tracked.optimizers().values() for g in each.param_groups]
         trained = {*trained, *(id(p) for g in groups for p in g["params"] if p.requires_grad)}
-        self._edited = edited_places(*self.modules.look(modules), trained)
+        changes, tensors = self.modules.look(modules)
+        self._tracked.written.note_script_s(changes, modules)
+        self._edited = edited_places(changes, tensors, trained)
         self.modules.begin(trained)
 
     def align(self, operation: str, modules: list[nn.Module]) -> None:
@@ -146,9 +148,7 @@ class Runner:
         report, own = modules.report()
         edits = zlib.crc32(repr(sorted(self._edited.items())).encode(), modules.heads)
         checksums = agreement.checksum() if has_run else 0, edits, modules.tensors.flat.layout
-        mine = _Envelope(
-            payload, *checksums, report, len(own), self._signals.received, call.busy_us
-        )
+        mine = _Envelope(payload, *checksums, report, len(own), self.signals.received, call.busy_us)
         try:
             self.stopwatch.switch(WAITING)
             envelopes, sent = call.rounds.finish(mine, [*tensors, *own])
@@ -157,7 +157,7 @@ class Runner:
             payloads, facts, all_edits, layouts, reports, counts, signals, busy_us = columns
             if has_run:
                 self.stopwatch.met(busy_us)
-            self._signals.agreed = max(signals)
+            self.signals.agreed = max(signals)
             alike, comparison = len(set(layouts)) == 1, None
             if len({*zip(facts, all_edits, layouts, strict=True)}) > 1:
                 sent = [[each.clone() for each in theirs] for theirs in sent]  # all-gathers follow

@@ -10,9 +10,12 @@ from torch.optim import Optimizer
 
 from samestep import _torch, seeds
 from samestep.config import Options
-from samestep.data.batch import Batch, mark_trained
+from samestep.data.batch import Batch, is_the_script_s, mark_trained
+from samestep.digests import checksum
 from samestep.errors import SamestepError, notice
+from samestep.loop.record import TRAIN
 from samestep.loop.state import TrainState
+from samestep.nests import map_leaves
 from samestep.parallel.optimizer import Updater, is_observed
 from samestep.parallel.reducer import GradientReport, Reducer, signature
 from samestep.parallel.state import unshard
@@ -118,8 +121,19 @@ class Stepper:
             if not optimizer:
                 backlog.settle()  # before the script's own update
         keep_carried(call.lanes, unless=tolerates and verdict.bad_loss)
-        self._train_state.trained(mark_trained(task.batch, self._train_state.iterations))
-        return figures.result()
+        return self._count(task.batch, figures.result())
+
+    def _count(self, batch: Batch, result: Result) -> Result:
+        state = self._train_state
+        if is_own := is_the_script_s(batch):
+            state.train_on_split(lambda: checksum(map_leaves(torch.Tensor.cpu, batch.whole())))
+        state.trained(mark_trained(batch, state.iterations), result, from_loader=not is_own)
+        return result
+
+    def repeat(self, batch: Batch) -> Result | None:
+        """In a body that a resume runs again, a call trains nothing and gives what it gave then."""
+        fields = self._train_state.answer(TRAIN)
+        return None if fields is None else self._count(batch, Result(*fields))
 
     @named("samestep.step")
     def step(

@@ -1,7 +1,7 @@
 """What a lane did to a module, as data: for the other processes, and for a checkpoint."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from itertools import takewhile
 from typing import Any, NamedTuple
@@ -96,13 +96,15 @@ def describe(module_name: str, path: Path) -> str:
 
 
 class Written:
-    """Where `fn` has left something that `state_dict` wouldn't bring back, in the whole run."""
+    """Where `fn` or the loop has left something that `state_dict` wouldn't bring back."""
 
     def __init__(self) -> None:
         self._kinds: weakref.WeakKeyDictionary[nn.Module, dict[Path, str]]
         self._kinds = weakref.WeakKeyDictionary()
         # These hold something that `fn` made and that can't be saved, such as a hook.
         self.set_up: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._above_loop: dict[tuple[int, Path], Any] | None = None
+        self._is_above = False
 
     def note(self, module: nn.Module, edit: Edit) -> None:
         if edit.path == ("training",):
@@ -118,9 +120,30 @@ class Written:
     def has(self, module: nn.Module, path: Path) -> bool:
         return path in self._kinds.get(module, ())
 
-    def saved(self, model: nn.Module) -> list[tuple[str, Path, str, Any]]:
+    def begin_loop(self, settle: Callable[[], None]) -> None:
+        """What the script has set above its first loop, it sets again in a resume."""
+        if self._above_loop is None:
+            self._above_loop = {}
+            self._is_above = True
+            settle()
+            self._is_above = False
+
+    def note_script_s(self, changes: list[Change], modules: Sequence[nn.Module]) -> None:
+        """The loop's own edits, such as a new `dropout.p`. Layers and hooks aren't data."""
+        if self._above_loop is None:
+            return
+        for edit in (edit for change in changes for edit in edits_of(change)):
+            module = modules[edit.position]
+            key = id(module), edit.path
+            if self._is_above:
+                self._above_loop[key] = edit.value
+            is_new = key not in self._above_loop or self._above_loop[key] is not edit.value
+            if is_new and edit.path[0] not in _torch.MODULE_ATTRIBUTES:
+                self.note(module, edit)
+
+    def saved(self, modules: dict[str, nn.Module]) -> list[tuple[str, Path, str, Any]]:
         found = []
-        for name, module in model.named_modules():
+        for name, module in modules.items():
             for path, kind in self._kinds.get(module, {}).items():
                 with suppress(LookupError, NotData):
                     edit = as_data(_as_it_is(module, path, kind))
@@ -143,8 +166,7 @@ class Written:
             )
         return True
 
-    def load(self, model: nn.Module, saved: list[tuple[str, Path, str, Any]]) -> None:
-        modules = dict(model.named_modules())
+    def load(self, modules: dict[str, nn.Module], saved: list[Any]) -> None:
         for name, path, kind, value in saved:
             if name in modules:
                 apply(modules[name], edit := Edit(0, path, kind, value))

@@ -56,6 +56,10 @@ class ModuleState:
             self.tensors.watch(self.attributes.tensors())
         return changes or [], self.tensors.edited() if self.comm.size > 1 else []
 
+    def note_script_s_edits(self) -> None:
+        """For a checkpoint. They stay for the next `look`, which compares the processes' own."""
+        self.written.note_script_s(self.attributes.changes(), self.attributes.modules)
+
     def begin(self, trained: Container[int]) -> None:
         """After `look`. `trained` has the ids of the parameters that no lane may write."""
         self.end()  # of a call that an error cut short

@@ -1,0 +1,50 @@
+"""Stops generated loop programs at a random point, resumes them, and counts the outcomes.
+
+python benchmarks/resumes.py [COUNT [SEED]]
+"""
+
+import gc
+import re
+import sys
+from collections import Counter
+from pathlib import Path
+
+from hypothesis import HealthCheck, Phase, given, seed, settings
+
+sys.path.append(str(Path(__file__).parents[1] / "tests" / "checkpoint"))
+from loop_programs import STOPS, outcome, programs
+
+
+def main(count=2000, first_seed=0):
+    outcomes, examples = Counter(), {}
+
+    @seed(first_seed)
+    @settings(
+        max_examples=count,
+        deadline=None,
+        database=None,
+        phases=[Phase.generate],
+        suppress_health_check=list(HealthCheck),
+    )
+    @given(programs(), STOPS)
+    def attempt(program, stop):
+        try:
+            found = outcome(program, stop)
+        except Exception as error:
+            found = f"CRASHED: {error!r}"
+        found = re.sub(r'"\w+"=\d+/?|\d+', "_", found)[:110]
+        outcomes[found] += 1
+        examples.setdefault(found, set()).add(f"{program}\n# stopped by {stop}")
+
+    outcome("s.step(s.batch)", ("signal", 0))  # imports what a first run needs
+    gc.freeze()  # samestep's guards search the live objects, and torch's modules are most of them
+    attempt()
+    for found, times in outcomes.most_common():
+        print(f"{times:5}  {found}")
+    for found in outcomes.keys() - {"exact"}:
+        print(f"\n# {found}\n{min(examples[found], key=len)}")
+    return any(found.startswith(("WRONG", "CRASHED")) for found in outcomes)
+
+
+if __name__ == "__main__":
+    sys.exit(main(*map(int, sys.argv[1:])))

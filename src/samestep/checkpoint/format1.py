@@ -1,0 +1,82 @@
+"""Resumes a checkpoint of format 1, which has each loader's place and no record.
+
+It takes an `iter(loader)` for the saved pass by the rules of the release that wrote it. Those look
+at the calling code, and this is the only place that does.
+"""
+
+import dis
+import inspect
+import sys
+from types import FrameType
+from typing import Any
+
+from samestep.loop.passes import going_on
+from samestep.loop.record import ITER, Key, Replay
+from samestep.loop.state import TrainState
+
+_CALLS = ("CALL", "CALL_FUNCTION")
+_BOOKKEEPING = ("PRECALL", "PUSH_NULL", "EXTENDED_ARG")
+
+
+def load(clock: dict[str, Any], into: TrainState) -> None:
+    loaders = {
+        name: {key: place[key] for key in ("settings", "passes", "position")}
+        | {"is_open": place["open"]}
+        for name, place in clock["places"].items()
+    }
+    into.load_state_dict({**clock, "loaders": loaders}, _Places(clock["places"]))
+
+
+class _Places(Replay):
+    def __init__(self, places: dict[str, dict[str, Any]]) -> None:
+        super().__init__(
+            ((ITER, place["context"], name), going_on((0, 0), ended=True))
+            for name, place in places.items()
+            for _ in range(place["ended"])
+        )
+        self._places = places
+
+    def give_back(self, key: Key, answer: Any) -> None:
+        """The place is offered until its loader has been trained on."""
+
+    def take_pass(self, key: Key, state: TrainState, length: int | None) -> Any:
+        name, cycles = key[2].removesuffix(" forever"), key[2].endswith(" forever")
+        place, now = self._places.get(name), state.iterators.places[name]
+        caller = sys._getframe(1)
+        while caller.f_back and caller.f_globals["__name__"].startswith("samestep.loop"):
+            caller = caller.f_back
+        if not place or not (now.is_open or self.waiting(key)) or _is_next_of_iter(caller):
+            return None
+        if ended := self.take(key):
+            return ended
+        in_generator = bool(caller.f_code.co_flags & inspect.CO_GENERATOR)
+        is_spent = place["position"] == length
+        if cycles or place["cycle"] is not None:
+            is_saved = cycles == (place["cycle"] is not None) and key[1] == place["context"]
+        elif key[1] == place["context"] and (state.replaying or not place["carried"]):
+            # An iterator made anew inside the lead's loop stands in for one that has run out.
+            is_saved = not (is_spent and state.iterators.lead() and not in_generator)
+        elif is_spent:
+            is_saved = False
+        elif place["in_generator"]:
+            is_saved = in_generator
+        else:
+            is_saved = place["context"].startswith(key[1]) if state.replaying else place["carried"]
+        if not is_saved:
+            return None
+        target = state.target
+        leads = bool(target and (target.kind, target.name) == ("pass", name))
+        spot = place["passes"] - 1, place["position"]
+        return going_on(spot, leads=leads, fed=[place["carried"]] * 2)
+
+
+def _is_next_of_iter(frame: FrameType) -> bool:
+    """Whether the call that `frame` is making is the `iter` of `next(iter(name))`."""
+    steps = [e for e in dis.get_instructions(frame.f_code) if e.opname not in _BOOKKEEPING]
+    for first in range(len(steps) - 3):
+        if [each.argval for each in steps[first : first + 2]] == ["next", "iter"]:
+            call = next((i for i in range(first, len(steps)) if steps[i].opname in _CALLS), -1)
+            is_call = 0 <= call < len(steps) - 1
+            if is_call and steps[call - 1].offset < frame.f_lasti < steps[call + 1].offset:
+                return True
+    return False

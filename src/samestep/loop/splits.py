@@ -1,0 +1,67 @@
+"""Batches that the script makes itself and gives to `run.split`. The run can't see their origin.
+
+A loop may draw its next batch at the end of an iteration, as nanoGPT's does. A resume then runs the
+last iteration again, which draws it. Any other source that starts again shows in its first batch.
+"""
+
+from collections.abc import Callable
+
+from samestep.errors import SamestepError
+from samestep.loop.draws import Draws
+from samestep.loop.loops import Iteration, Loop, Observer
+
+
+class Splits:
+    def __init__(self, draws: Draws, observer: Observer) -> None:
+        self._draws, self._observer = draws, observer
+        # Whether a script without loops draws random numbers between its steps.
+        self.draws_between = False
+        # Of a loop's first iteration: whether it has drawn before its first split.
+        self._is_fresh: dict[str, bool] = {}
+
+    def note_draws(self, calls: int) -> None:
+        # Looking costs as much as a small step, so it is done ever more seldom.
+        if not self.draws_between and calls.bit_count() <= 2:
+            self.draws_between = self._draws.has_drawn()
+
+    def mention_draws(self) -> None:
+        if self.draws_between:
+            self._observer.say(
+                "this script draws random numbers between steps outside any loop of the run, so "
+                "the bits may differ from those of an unbroken run. Loop with run.range."
+            )
+
+    def note_request(self, iteration: Iteration) -> None:
+        if iteration.number == 0 and self._observer.saves and not iteration.trained:
+            self._is_fresh.setdefault(iteration.key, self._draws.has_drawn())
+
+    def note_call(self, loop: Loop, iteration: Iteration, checksum: Callable[[], int]) -> None:
+        if iteration.number == 0:
+            if not iteration.trained:
+                loop.opening = checksum()
+            if not self._is_fresh.get(iteration.key):
+                loop.draws |= self._draws.has_drawn()
+        if iteration.trained or loop.opening is None:
+            return
+        if iteration.number == 1:
+            loop.varies = checksum() != loop.opening
+            loop.draws_ahead &= loop.varies
+        elif iteration.follows_resume and loop.varies and checksum() == loop.opening:
+            self._mention_stale(loop, iteration)
+
+    def note_end(self, loop: Loop, iteration: Iteration) -> None:
+        if iteration.number == 0 and loop.opening is not None and not iteration.is_repeat:
+            loop.draws |= self._draws.has_drawn()
+            loop.draws_ahead = loop.draws and not self._is_fresh.pop(iteration.key, False)
+
+    def _mention_stale(self, loop: Loop, iteration: Iteration) -> None:
+        text = f"the loop {iteration.name!r} goes on with the batch that it began with"
+        if loop.draws:
+            raise SamestepError(
+                f"After this resume {text}, as happens when each batch is fetched an iteration "
+                "ahead. Draw it at the top of the loop's body."
+            )
+        self._observer.say(
+            f"{text}. If it comes from an iterator or a generator of the script's own, that has "
+            "started again, and the bits will differ. Use run.loader, or index by run.steps."
+        )
