@@ -8,7 +8,9 @@ import os
 import signal
 import socket
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from launcher_checks import wait_until
@@ -120,3 +122,40 @@ def test_an_elastic_run_ends_well_with_a_host_that_had_nothing_to_do(tmp_path):
         (0, "samestep: starting on 2 host(s).\n2\n"),
         (0, "2\n"),
     ]
+
+
+def is_stopped(pid):
+    return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] == "T"
+
+
+def test_ctrl_z_pauses_the_processes_and_their_children_and_uses_up_no_grace(tmp_path):
+    (tmp_path / "script.py").write_text(
+        "import os, pathlib, sys, time\n"
+        "folder, rank, child = pathlib.Path(__file__).parent, os.environ['RANK'], os.fork()\n"
+        "(folder / f'{os.getpid()}.pid').touch()\n"
+        "while not (folder / f'finish {rank}').exists(): time.sleep(0.01)\n"
+        "if child and rank == '0': print('finished')\n"
+        "sys.exit(3 * int(rank))"
+    )
+    job = launch(tmp_path, "-n", "2")
+
+    def wait_for_all(stopped):
+        wait_until(lambda: all(is_stopped(pid) == stopped for pid in pids), lambda: job.output(0))
+
+    try:
+        wait_until(lambda: len(list(tmp_path.glob("*.pid"))) == 4, lambda: job.output(0))
+        pids = [job.processes[0].pid, *(path.stem for path in tmp_path.glob("*.pid"))]
+        job.send(signal.SIGTSTP)
+        wait_for_all(stopped=True)
+        job.send(signal.SIGCONT)
+        wait_for_all(stopped=False)
+        (tmp_path / "finish 1").touch()  # process 0 now has two seconds
+        time.sleep(0.2)
+        job.send(signal.SIGTSTP)
+        time.sleep(2.2)
+    finally:
+        for rank in (0, 1):
+            (tmp_path / f"finish {rank}").touch()
+        job.send(signal.SIGCONT)
+    [outcome] = job.wait(30)
+    assert (outcome.status, outcome.output) == (3, "finished\n")

@@ -20,8 +20,9 @@ from samestep.errors import BackendError, PeerError, SamestepError
 
 _CONNECT_LIMIT_S = 300.0
 # A live process may keep the others waiting for long: a download, an evaluation, a debugger.
-# It is the watchdog that ends a run which is stuck.
-WAIT_LIMIT_S = 24 * 3600.0
+# It is the watchdog that ends a run which is stuck. gloo's clock runs on through a pause by Ctrl-Z,
+# so this is nearly the most milliseconds that fit in 31 bits.
+WAIT_LIMIT_S = 24 * 24 * 3600.0
 _WAIT_LIMIT = timedelta(seconds=WAIT_LIMIT_S)
 
 

@@ -125,14 +125,17 @@ def die_with_launcher() -> None:
     """Even if that is killed."""
     if "TORCHELASTIC_RUN_ID" not in os.environ:
         return
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    else:
+    if not signal_at_parents_death(signal.SIGKILL):
         threading.Thread(target=_die_with, args=(os.getppid(),), daemon=True).start()
     launcher = os.environ.get("SAMESTEP_LAUNCHER")
     # Either a wrapper stands between us, or the launcher died while this process started.
     if launcher and os.getppid() != int(launcher) and not is_alive(int(launcher)):
         os.kill(os.getpid(), signal.SIGKILL)
+
+
+def signal_at_parents_death(number: int) -> bool:
+    """Returns whether this system can send one."""
+    return sys.platform == "linux" and not ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, number)
 
 
 def _die_with(parent: int) -> None:

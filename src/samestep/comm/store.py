@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 from samestep import statuses
+from samestep.comm.clock import RunningClock
 from samestep.comm.placement import Placement
 from samestep.errors import notice, numbered
 
@@ -108,11 +109,11 @@ def _answer(store: dist.Store, rank: int, word: str, timeout_s: float) -> str:
 class _Wait:
     def __init__(self, timeout_s: float, speak: bool) -> None:
         self._timeout_s, self._speak = timeout_s, speak
-        self._began = time.monotonic()
+        self._clock = RunningClock()
         self._noticed = False
 
     def pause(self, missing: list[int]) -> None:
-        waited_s = time.monotonic() - self._began
+        waited_s = self._clock.now()
         # `samestep run` leaves a file for each process that has ended.
         folder = os.environ.get("SAMESTEP_ENDED")
         ended = [rank for rank in missing if folder and Path(folder, str(rank)).exists()]

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from samestep.comm.placement import signal_at_parents_death
 from samestep.data.reachable import signature
 from samestep.data.reader import Job, Read, Reader
 
@@ -39,6 +40,7 @@ def _follow_parent() -> None:
     """
     if not hasattr(signal, "sigtimedwait"):
         return
+    signal_at_parents_death(signal.SIGCONT)  # a job may be killed while it is paused
     parent, signals = os.getppid(), {signal.SIGTERM, signal.SIGINT, signal.SIGUSR1}
     signal.pthread_sigmask(signal.SIG_BLOCK, signals)
 

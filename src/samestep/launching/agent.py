@@ -17,7 +17,9 @@ from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElas
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
 
 from samestep import statuses
+from samestep.comm.clock import RunningClock
 from samestep.comm.devices import usable_cores
+from samestep.comm.placement import signal_at_parents_death
 from samestep.errors import notice
 from samestep.launching.rendezvous import Rendezvous
 
@@ -35,6 +37,7 @@ class _Agent(LocalElasticAgent):
 
     signals_seen = 0
     under_nohup = False
+    _clock = RunningClock()
     exits: dict[int, int]
     # A folder with a file for each process that has ended, and one once a report was given.
     marks: Path
@@ -42,10 +45,16 @@ class _Agent(LocalElasticAgent):
     def _start_workers(self, worker_group: Any) -> dict[int, Any]:
         for path in self.marks.iterdir():
             path.unlink()
+        # A Ctrl-Z that comes while the processes start waits until all are known.
+        early: list[int] = []
+        signal.signal(signal.SIGTSTP, lambda number, _: early.append(number))
         pids: dict[int, Any] = super()._start_workers(worker_group)
         self.exits, self._deadline = {}, float("inf")
-        self._regrouping, self._asked_at = False, time.monotonic()
+        self._regrouping, self._asked_at = False, self._clock.now()
         self._handle_signals(self._forward)
+        signal.signal(signal.SIGTSTP, self._pause)
+        if early:
+            self._pause()
         return pids
 
     def _handle_signals(self, handler: Any) -> None:
@@ -57,16 +66,25 @@ class _Agent(LocalElasticAgent):
         handlers = self._pcontext.subprocess_handlers  # type: ignore[union-attr]
         return {rank: handler.proc for rank, handler in handlers.items()}
 
+    def _pause(self, *_: object) -> None:
+        """Ctrl-Z. The processes have sessions of their own, where SIGTSTP would be ignored."""
+        running = [each for each in self._processes().values() if each.returncode is None]
+        for process in running:
+            _signal_group(process, signal.SIGSTOP)
+        signal.raise_signal(signal.SIGSTOP)  # it returns at SIGCONT
+        for process in running:
+            _signal_group(process, signal.SIGCONT)
+
     def _forward(self, number: int, _: object) -> None:
         self.signals_seen += 1
         self._remaining_restarts = 0
         if number == signal.SIGINT and self.signals_seen > 1:
-            self._deadline = min(self._deadline, time.monotonic() + _GRACE_S)
+            self._deadline = min(self._deadline, self._clock.now() + _GRACE_S)
         for process in self._processes().values():
             process.send_signal(signal.SIGTERM if number == signal.SIGHUP else number)
 
     def _monitor_workers(self, worker_group: Any) -> RunResult:
-        while len(self.exits) < len(self._processes()) and time.monotonic() < self._deadline:
+        while len(self.exits) < len(self._processes()) and self._clock.now() < self._deadline:
             time.sleep(0.01)
             self._regroup_if_asked(worker_group.spec.rdzv_handler)
             for rank, process in self._processes().items():
@@ -75,12 +93,10 @@ class _Agent(LocalElasticAgent):
                     (self.marks / str(rank)).touch()
                     if status:
                         grace = _GRACE_AFTER_STOP_S if status == statuses.STOPPED else _GRACE_S
-                        self._deadline = min(self._deadline, time.monotonic() + grace)
+                        self._deadline = min(self._deadline, self._clock.now() + grace)
         for process in self._processes().values():
-            # Each leads a process group, with its loader workers in it.
             if any(self.exits.values()) or _peek(process) is None:
-                with contextlib.suppress(ProcessLookupError, PermissionError):
-                    os.killpg(process.pid, signal.SIGKILL)
+                _signal_group(process, signal.SIGKILL)
             process.wait()
         self._handle_signals(signal.default_int_handler)  # until there are processes again
         hosts = worker_group.spec.rdzv_handler
@@ -98,20 +114,20 @@ class _Agent(LocalElasticAgent):
 
     def _regroup_if_asked(self, hosts: Rendezvous) -> None:
         """When a host joins or restarts, the processes here save and stop, to start again."""
-        if self._regrouping or time.monotonic() - self._asked_at < _ASK_EVERY_S:
+        if self._regrouping or self._clock.now() - self._asked_at < _ASK_EVERY_S:
             return
-        self._asked_at = time.monotonic()
+        self._asked_at = self._clock.now()
         if hosts.num_nodes_waiting() and not (self.marks / "finished").exists():
             self._regrouping = True
-            self._deadline = min(self._deadline, time.monotonic() + _GRACE_AFTER_STOP_S)
+            self._deadline = min(self._deadline, self._clock.now() + _GRACE_AFTER_STOP_S)
             for process in self._processes().values():
                 process.send_signal(signal.SIGTERM)
 
     def _explain(self) -> None:
-        reported, deadline = self.marks / "reported", time.monotonic() + _REPORT_S
+        reported, deadline = self.marks / "reported", self._clock.now() + _REPORT_S
         killed = {rank: status for rank, status in self.exits.items() if status < 0}
         watched = killed and len(self._processes()) > 1
-        while watched and not reported.exists() and time.monotonic() < deadline:
+        while watched and not reported.exists() and self._clock.now() < deadline:
             time.sleep(0.02)
         for rank, status in killed.items():
             if not reported.exists():
@@ -130,6 +146,12 @@ class _Agent(LocalElasticAgent):
         if not failures:
             return 0 if len(self.exits) == len(self._processes()) else statuses.INTERRUPTED
         return failures[0] if failures[0] > 0 else 128 - failures[0]
+
+
+def _signal_group(process: Any, number: int) -> None:
+    """Each process leads a group, with its loader workers in it."""
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(process.pid, number)
 
 
 def _peek(process: Any) -> int | None:
@@ -154,6 +176,7 @@ def launch(arguments: Sequence[str], processes: int, hosts: Rendezvous, max_rest
     for name in logging.root.manager.loggerDict:
         if name.startswith("torch.distributed.elastic"):
             logging.getLogger(name).setLevel(logging.CRITICAL)
+    signal_at_parents_death(signal.SIGCONT)  # or a paused job would stay so for ever
     os.environ["SAMESTEP_LAUNCHER"] = str(os.getpid())
     # Or each process would go through a set of strings in an order of its own.
     if os.environ.get("PYTHONHASHSEED", "") in ("", "random"):

@@ -1,6 +1,7 @@
 """`samestep.launch`: a function on several processes, from a notebook or a script."""
 
 import codecs
+import contextlib
 import fcntl
 import functools
 import os
@@ -10,7 +11,8 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -94,7 +96,8 @@ def _run(arguments: list[str], lifeline: Path) -> tuple[int, str]:
             start_new_session=True,
         ) as launcher:
             try:
-                errors = _relay(launcher)
+                with _pausing_together(launcher):
+                    errors = _relay(launcher)
             except KeyboardInterrupt:
                 launcher.send_signal(signal.SIGINT)
                 _relay(launcher)
@@ -103,6 +106,22 @@ def _run(arguments: list[str], lifeline: Path) -> tuple[int, str]:
                 lock.close()
                 _collect(launcher)
     return launcher.returncode, errors
+
+
+@contextlib.contextmanager
+def _pausing_together(launcher: "subprocess.Popen[bytes]") -> Iterator[None]:
+    """Passes Ctrl-Z on, unless the caller has its own use for it."""
+
+    def pause(*_: object) -> None:
+        launcher.send_signal(signal.SIGTSTP)
+        signal.raise_signal(signal.SIGSTOP)  # it returns at SIGCONT
+        launcher.send_signal(signal.SIGCONT)
+
+    is_main = threading.current_thread() is threading.main_thread()
+    with contextlib.ExitStack() as stack:
+        if is_main and signal.getsignal(signal.SIGTSTP) == signal.SIG_DFL:
+            stack.callback(signal.signal, signal.SIGTSTP, signal.signal(signal.SIGTSTP, pause))
+        yield
 
 
 def _relay(launcher: "subprocess.Popen[bytes]") -> str:
