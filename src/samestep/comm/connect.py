@@ -44,16 +44,17 @@ def connect(
 ) -> Connection:
     """Every process calls this. `stack` gets what takes the connection down."""
     kind = devices.resolve(device)
-    visible = devices.look(kind)
+    visible = devices.look(kind, stack)
     if place.size == 1:
         own, _ = devices.choose(kind, [visible], 0)
+        devices.make_current(own[0])
         return Connection(Communicator("alone", own[0]), own, "")
     if transport == "alone":
         raise SamestepError(
             f"transport='alone' needs one process, and there are {place.size}. Use 'auto'."
         )
     say = notice if place.rank == 0 else lambda text: None
-    groups = Groups(place, kind, timeout_s)
+    groups = Groups(place, kind, timeout_s, stack)
     stack.push(lambda _, error, __: groups.close(failed=error is not None))
     network = Network(groups, place.rank)
     mine = _Introduction(f"{host_name()} {os.environ.get('GROUP_RANK')}", visible)
@@ -70,7 +71,7 @@ def connect(
     if shares_a_device:
         say("there are more processes than GPUs, so they share: the same bits, but slower.")
     backend = "gloo" if shares_a_device else dist.Backend.default_device_backend_map[kind]
-    devices.activate(own[0], deterministic=False)
+    devices.make_current(own[0])
     transfers = Transfers(groups, own[0], backend)
     stack.callback(transfers.close)
 

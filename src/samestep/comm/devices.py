@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Sequence
-from typing import NamedTuple
+from contextlib import ExitStack
+from typing import Any, NamedTuple
 
 import torch
 
@@ -35,10 +36,17 @@ def resolve(wanted: str) -> str:
     return wanted
 
 
-def look(kind: str) -> Visible:
+def default_variable(name: str, value: str, stack: ExitStack) -> None:
+    """Sets an environment variable that is unset, until `stack` closes."""
+    if name not in os.environ:
+        os.environ[name] = value
+        stack.callback(os.environ.pop, name, None)
+
+
+def look(kind: str, stack: ExitStack) -> Visible:
     if kind == "cpu":
         return Visible([])
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    default_variable("CUBLAS_WORKSPACE_CONFIG", ":4096:8", stack)
     module = torch.get_device_module(kind)
     # NCCL takes processes whose NCCL_HOSTID differs for different hosts, even on one GPU.
     host = os.environ.get("NCCL_HOSTID", "")
@@ -75,13 +83,27 @@ def choose(kind: str, seen: Sequence[Visible], rank: int) -> tuple[list[torch.de
     return [torch.device(kind, index) for index in shares[rank]], len(used) < len(seen)
 
 
-def activate(device: torch.device, deterministic: bool) -> None:
-    """Makes `device` the current one, with kernels that are chosen the same way in every run."""
+def make_current(device: torch.device) -> None:
+    """This outlasts the run: to go back to device 0 would give every process a context there."""
+    if device.type != "cpu":
+        torch.get_device_module(device).set_device(device)
+
+
+def make_deterministic(device: torch.device, stack: ExitStack) -> None:
+    """Until `stack` closes, kernels are chosen the same way in every run."""
     if device.type == "cpu":
         return
-    torch.get_device_module(device).set_device(device)
-    if deterministic:
-        torch.backends.cudnn.benchmark = False
-        torch.use_deterministic_algorithms(True)
+    stack.callback(
+        torch.use_deterministic_algorithms,
+        torch.are_deterministic_algorithms_enabled(),
+        warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
+    )
+    torch.use_deterministic_algorithms(True)
+    switches: list[tuple[Any, str]] = [
+        (torch.backends.cudnn, "benchmark"),
         # It would cost a kernel for each new tensor, and only code that reads garbage needs it.
-        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+        (torch.utils.deterministic, "fill_uninitialized_memory"),
+    ]
+    for module, name in switches:
+        stack.callback(setattr, module, name, getattr(module, name))
+        setattr(module, name, False)

@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from samestep import _torch
+from samestep.comm.devices import default_variable
 from samestep.comm.placement import Placement
 from samestep.comm.store import name_of, open_store, own_address, roll_call
 from samestep.errors import BackendError, PeerError, SamestepError
@@ -24,6 +25,9 @@ _CONNECT_LIMIT_S = 300.0
 # so this is nearly the most milliseconds that fit in 31 bits.
 WAIT_LIMIT_S = 24 * 24 * 3600.0
 _WAIT_LIMIT = timedelta(seconds=WAIT_LIMIT_S)
+_AT_ONCE = timedelta(milliseconds=1)
+# Nothing is sent under this tag.
+_NO_TAG = 2**31 - 1
 
 
 _ours: set[int] = set()
@@ -40,8 +44,10 @@ class Groups:
     A default group that exists already is used, and left alive.
     """
 
-    def __init__(self, placement: Placement, kind: str, timeout_s: float) -> None:
-        """`kind` is the type of the run's device."""
+    def __init__(
+        self, placement: Placement, kind: str, timeout_s: float, stack: contextlib.ExitStack
+    ) -> None:
+        """`kind` is the type of the run's device. `stack` gets what puts the process back."""
         self.everyone, self.rank = range(placement.size), placement.rank
         # Where the other processes reach this one; empty if that isn't known.
         self.address = ""
@@ -52,7 +58,8 @@ class Groups:
             store = dist.PrefixStore(roll_call(server, placement, timeout_s), server)
             self.address = "127.0.0.1" if placement.one_host else _own_address(placement, store)
             if name := name_of(self.address):
-                os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+                default_variable("GLOO_SOCKET_IFNAME", name, stack)
+            hook = sys.excepthook
             with _without_greeting():
                 dist.init_process_group(
                     "cpu:gloo,cuda:nccl" if kind == "cuda" else "gloo",
@@ -61,6 +68,7 @@ class Groups:
                     world_size=placement.size,
                     timeout=_WAIT_LIMIT,
                 )
+            sys.excepthook = hook  # torch wraps it for each default group, and never unwraps it
         # For the hosts' own messages, which must not queue behind the device's.
         self.control: Any = _new_group(self.everyone, "gloo")
 
@@ -90,6 +98,19 @@ class Groups:
             if group is None or isinstance(group, dist.ProcessGroup):
                 aborts = failed and backend != "gloo"
                 (_torch.abort_process_group if aborts else dist.destroy_process_group)(group)
+
+
+def cut_connections() -> None:
+    """Makes every wait in a gloo group of this process raise, on any thread.
+
+    gloo can't cancel a call, but a timeout closes the connections of its group.
+    """
+    for group in list(_torch.world().pg_map):
+        with contextlib.suppress(RuntimeError, ValueError):  # it has been destroyed meanwhile
+            for peer in range(group.size()) if "gloo" in dist.get_backend(group) else ():
+                with contextlib.suppress(RuntimeError):
+                    if peer != group.rank():
+                        group.recv([torch.empty(1, device="cpu")], peer, _NO_TAG).wait(_AT_ONCE)
 
 
 def lost(peer: int | None, error: RuntimeError) -> PeerError:

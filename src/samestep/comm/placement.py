@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import os
 import re
 import signal
@@ -35,6 +36,12 @@ _LAUNCHERS = {
 }
 # Variables that all processes of one job share, and two jobs don't.
 _JOB_NAMES = ("SLURM_JOB_ID", "SLURM_STEP_ID", "PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid")
+_STORE_NAMES = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID")
+# Which processes have taken which places, as "FINGERPRINT:PID ...". Children inherit it together
+# with the launcher's variables, and so know that those aren't meant for them.
+TAKEN = "SAMESTEP_TAKEN"
+# What `samestep run` gives its own processes alone.
+_LAUNCHERS_OWN = ("SAMESTEP_LAUNCHER", "SAMESTEP_ENDED", "SAMESTEP_REPORTED", "SAMESTEP_AUTO")
 _PR_SET_PDEATHSIG = 1
 _LOOK_EVERY_S = 0.2
 
@@ -57,19 +64,63 @@ class Placement:
 
 def detect(environ: Environment = os.environ) -> Placement:
     found = _from_variables(environ)
-    if dist.is_initialized():
+    if dist.is_initialized() and dist.group.WORLD not in _forked_with:
         rank, size = dist.get_rank(), dist.get_world_size()
         return replace(found, launcher="an existing process group", rank=rank, size=size)
     return found
 
 
-def _from_variables(environ: Environment) -> Placement:
+def _offered(environ: Environment) -> dict[str, str]:
+    """By launcher, a fingerprint of the place that it gives. A nested launch changes that."""
+    places = {}
     for launcher, names in _LAUNCHERS.items():
         # srun's own PMI plugin sets PMI_RANK too, without MPICH's local variables.
         if all(name in environ for name in names[: 3 if launcher == "MPICH" else 2]):
-            break
-    else:
+            job = _STORE_NAMES if launcher == "torchrun" else _JOB_NAMES
+            values = [launcher, *(environ.get(name) for name in (*names[:2], *job))]
+            places[launcher] = f"{zlib.crc32(ascii(values).encode()):08x}"
+    return places
+
+
+def _owners(environ: Environment) -> dict[str, str]:
+    return dict(entry.partition(":")[::2] for entry in environ.get(TAKEN, "").split())
+
+
+def _own_launchers(environ: Environment) -> list[str]:
+    """Those whose place no ancestor has taken."""
+    owners, pid = _owners(environ), str(os.getpid())
+    return [name for name, place in _offered(environ).items() if owners.get(place, pid) == pid]
+
+
+def take_place() -> None:
+    """From now on, a `Run` in a child of this process runs alone, unless it is launched anew.
+
+    This outlasts the run, as the launcher's variables do: scripts start children after training.
+    """
+    _note_forks()
+    owners, pid = _owners(os.environ), str(os.getpid())
+    if set(owners.values()) - {pid}:
+        for name in _LAUNCHERS_OWN:
+            os.environ.pop(name, None)
+    if "torchrun" in _own_launchers(os.environ):
+        die_with_launcher()
+    if owners := dict.fromkeys(_offered(os.environ).values(), pid) | owners:
+        os.environ[TAKEN] = " ".join(map(":".join, owners.items()))
+
+
+# The default groups that came with a fork. They are the parent's.
+_forked_with: list[object] = []
+
+
+@functools.cache
+def _note_forks() -> None:
+    os.register_at_fork(after_in_child=lambda: _forked_with.append(dist.group.WORLD))
+
+
+def _from_variables(environ: Environment) -> Placement:
+    if not (launchers := _own_launchers(environ)):
         return Placement()
+    launcher, names = launchers[0], _LAUNCHERS[launchers[0]]
     rank, size, local_rank = (number(environ, name, 0) for name in names[:3])
     if not 0 <= rank < size:
         raise SamestepError(
@@ -126,7 +177,7 @@ def die_with_launcher() -> None:
     if "TORCHELASTIC_RUN_ID" not in os.environ:
         return
     if not signal_at_parents_death(signal.SIGKILL):
-        threading.Thread(target=_die_with, args=(os.getppid(),), daemon=True).start()
+        _start_following(os.getppid())
     launcher = os.environ.get("SAMESTEP_LAUNCHER")
     # Either a wrapper stands between us, or the launcher died while this process started.
     if launcher and os.getppid() != int(launcher) and not is_alive(int(launcher)):
@@ -136,6 +187,11 @@ def die_with_launcher() -> None:
 def signal_at_parents_death(number: int) -> bool:
     """Returns whether this system can send one."""
     return sys.platform == "linux" and not ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, number)
+
+
+@functools.cache
+def _start_following(parent: int) -> None:
+    threading.Thread(target=_die_with, args=(parent,), daemon=True).start()
 
 
 def _die_with(parent: int) -> None:

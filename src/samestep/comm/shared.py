@@ -22,6 +22,7 @@ from samestep.errors import PeerError, SamestepError
 _FILE_BYTES = 1 << 56
 REGION_BYTES = 1 << 36
 _CLOSE_ON_EXEC = 1
+_MAP_FIXED = 0x10
 
 
 def _memfd_create(name: str) -> int:
@@ -46,7 +47,8 @@ class Arena:
         self._descriptor = descriptor
         self._next_offset = 0
         self.address = [os.getpid(), descriptor, name]
-        weakref.finalize(self, os.close, descriptor).atexit = False
+        self._close = weakref.finalize(self, os.close, descriptor)
+        self._close.atexit = False
 
     @classmethod
     def create(cls) -> "Arena":
@@ -73,7 +75,23 @@ class Arena:
         return offset
 
     def map(self, offset: int, size: int) -> mmap.mmap:
-        return mmap.mmap(self._descriptor, size, offset=offset)
+        """Python's own mapping of a file would hold a descriptor for as long as any view lives.
+
+        So the file is laid over an anonymous mapping, which holds none.
+        """
+        memory, libc = mmap.mmap(-1, size), ctypes.CDLL(None, use_errno=True)
+        start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+        libc.mmap.restype = ctypes.c_void_p
+        libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
+        access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED
+        if libc.mmap(start, size, access, flags, self._descriptor, offset) != start:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        return memory
+
+    def close(self) -> None:
+        """What is mapped stays so."""
+        self._descriptor = -1
+        self._close()
 
 
 def free_together(owner: object, region: mmap.mmap) -> None:
@@ -149,6 +167,7 @@ class SharedMemory:
 
     def close(self) -> None:
         self._left[self._local_rank] = 1
+        self._arena.close()
 
     def _check(self, waited_s: float) -> None:
         for rank, pid in enumerate(self._pids):

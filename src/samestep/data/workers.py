@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -67,6 +68,15 @@ def _unchanged(read: Any) -> Any:
     return read
 
 
+_all: "weakref.WeakSet[Workers]" = weakref.WeakSet()
+
+
+def end_workers() -> None:
+    """For the end of a run. A pass that is still under way keeps its workers until it ends."""
+    while _all:
+        _all.pop().close()
+
+
 class Workers:
     def __init__(self, reader: Reader, options: dict[str, Any]) -> None:
         self._jobs, self._roots = (
@@ -77,6 +87,11 @@ class Workers:
         # Two passes at once (a preview, an evaluation) must not share persistent workers. Each
         # loader is kept with the signature of the dataset that its workers have a copy of.
         self._idle: list[tuple[DataLoader[Any], list[Any]]] = [(self._new_loader(), [])]
+        _all.add(self)
+
+    def close(self) -> None:
+        """A DataLoader ends its persistent workers when it is dropped."""
+        self._idle.clear()
 
     def _new_loader(self) -> DataLoader[Any]:
         return DataLoader(
@@ -107,4 +122,5 @@ class Workers:
             for read in loader:
                 yield sent.popleft(), read
         finally:
-            self._idle.append((loader, now))
+            if self in _all:
+                self._idle.append((loader, now))
