@@ -159,3 +159,14 @@ def test_ctrl_z_pauses_the_processes_and_their_children_and_uses_up_no_grace(tmp
         job.send(signal.SIGCONT)
     [outcome] = job.wait(30)
     assert (outcome.status, outcome.output) == (3, "finished\n")
+
+
+def test_after_a_report_the_launcher_waits_and_a_kill_by_the_watchdog_counts_as_1(tmp_path):
+    (tmp_path / "script.py").write_text(
+        "import os, pathlib, sys, time\n"
+        "pathlib.Path(os.environ['SAMESTEP_ENDED'], f'ending {os.getpgid(0)}').write_text('1')\n"
+        "os.kill(os.getpid(), 9) if os.environ['RANK'] == '1' else time.sleep(2.5)\n"
+        "print('flushed'); sys.exit(1)"
+    )
+    [outcome] = launch(tmp_path, "-n", "2").wait(30)
+    assert (outcome.status, outcome.output) == (1, "flushed\n")

@@ -19,14 +19,17 @@ from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalEx
 from samestep import statuses
 from samestep.comm.clock import RunningClock
 from samestep.comm.devices import usable_cores
-from samestep.comm.placement import signal_at_parents_death
+from samestep.comm.placement import TAKEN, signal_at_parents_death
 from samestep.errors import notice
 from samestep.launching.rendezvous import Rendezvous
+from samestep.watchdog.daemon import EXIT_S
 
 _FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 # How long the others get to end by themselves after one process has.
 _GRACE_S = 2.0
 _GRACE_AFTER_STOP_S = 30.0
+# After the watchdog's report, exit handlers get this much more, which outlasts the daemon's limit.
+_GRACE_WHILE_ENDING_S = EXIT_S + 5.0
 # How long the watchdog gets to report a killed process, if it had come as far as having one.
 _REPORT_S = 0.6
 _ASK_EVERY_S = 0.5
@@ -39,7 +42,8 @@ class _Agent(LocalElasticAgent):
     under_nohup = False
     _clock = RunningClock()
     exits: dict[int, int]
-    # A folder with a file for each process that has ended, and one once a report was given.
+    # A folder with a file for each process that has ended or that the watchdog is ending, and one
+    # once a report was given.
     marks: Path
 
     def _start_workers(self, worker_group: Any) -> dict[int, Any]:
@@ -49,7 +53,7 @@ class _Agent(LocalElasticAgent):
         early: list[int] = []
         signal.signal(signal.SIGTSTP, lambda number, _: early.append(number))
         pids: dict[int, Any] = super()._start_workers(worker_group)
-        self.exits, self._deadline = {}, float("inf")
+        self.exits, self._deadline, self._is_urgent = {}, float("inf"), False
         self._regrouping, self._asked_at = False, self._clock.now()
         self._handle_signals(self._forward)
         signal.signal(signal.SIGTSTP, self._pause)
@@ -79,17 +83,19 @@ class _Agent(LocalElasticAgent):
         self.signals_seen += 1
         self._remaining_restarts = 0
         if number == signal.SIGINT and self.signals_seen > 1:
+            self._is_urgent = True
             self._deadline = min(self._deadline, self._clock.now() + _GRACE_S)
         for process in self._processes().values():
             process.send_signal(signal.SIGTERM if number == signal.SIGHUP else number)
 
     def _monitor_workers(self, worker_group: Any) -> RunResult:
-        while len(self.exits) < len(self._processes()) and self._clock.now() < self._deadline:
+        while len(self.exits) < len(self._processes()) and not self._time_is_up():
             time.sleep(0.01)
             self._regroup_if_asked(worker_group.spec.rdzv_handler)
             for rank, process in self._processes().items():
                 if rank not in self.exits and (status := _peek(process)) is not None:
-                    self.exits[rank] = status
+                    killed = status < 0 and status != -signal.SIGINT
+                    self.exits[rank] = (killed and self._verdict_on(process)) or status
                     (self.marks / str(rank)).touch()
                     if status:
                         grace = _GRACE_AFTER_STOP_S if status == statuses.STOPPED else _GRACE_S
@@ -111,6 +117,18 @@ class _Agent(LocalElasticAgent):
             self._explain()
         result: RunResult = super()._monitor_workers(worker_group)
         return result
+
+    def _verdict_on(self, process: Any) -> int | None:
+        """The status with which the watchdog has told `process` to end, if it has."""
+        with contextlib.suppress(OSError, ValueError):
+            return int((self.marks / f"ending {process.pid}").read_text())
+        return None
+
+    def _time_is_up(self) -> bool:
+        if (late_s := self._clock.now() - self._deadline) < 0:
+            return False
+        is_ending = (self.marks / "reported").exists() or any(self.marks.glob("ending *"))
+        return self._is_urgent or not is_ending or late_s > _GRACE_WHILE_ENDING_S
 
     def _regroup_if_asked(self, hosts: Rendezvous) -> None:
         """When a host joins or restarts, the processes here save and stop, to start again."""
@@ -178,6 +196,7 @@ def launch(arguments: Sequence[str], processes: int, hosts: Rendezvous, max_rest
             logging.getLogger(name).setLevel(logging.CRITICAL)
     signal_at_parents_death(signal.SIGCONT)  # or a paused job would stay so for ever
     os.environ["SAMESTEP_LAUNCHER"] = str(os.getpid())
+    os.environ.pop(TAKEN, None)  # all that its processes are told is theirs
     # Or each process would go through a set of strings in an order of its own.
     if os.environ.get("PYTHONHASHSEED", "") in ("", "random"):
         os.environ["PYTHONHASHSEED"] = "0"

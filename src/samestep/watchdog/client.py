@@ -2,10 +2,11 @@
 
 import atexit
 import contextlib
+import functools
 import json
 import mmap
 import os
-import secrets
+import signal
 import socket
 import subprocess
 import sys
@@ -14,75 +15,99 @@ import threading
 import time
 import traceback
 from pathlib import Path
-from types import FrameType, TracebackType
-from typing import Any
+from types import TracebackType
+from typing import Any, NoReturn
 
-from samestep import sites, statuses
+from samestep import statuses
+from samestep.comm.clock import RunningClock
 from samestep.comm.communicator import Communicator
-from samestep.comm.connect import host_name
-from samestep.errors import BackendError, PeerError
-from samestep.watchdog import probe, reports
-from samestep.watchdog.daemon import Link
+from samestep.comm.group import cut_connections
+from samestep.errors import BackendError, PeerError, notice
+from samestep.watchdog import activity, probe, reports, wiring
+from samestep.watchdog.daemon import EXIT_S, Link
 
-_PACKAGE = Path(__file__).parents[1]
-_WAITS = {
-    str(_PACKAGE / "comm" / f"{name}.py")
-    for name in ("communicator", "transfers", "shared", "fetch")
-}
 _START = (
     "import sys; sys.path.append(sys.argv[1]); from samestep.watchdog.daemon import main; main()"
 )
 # A process that isn't the guilty one may be about to raise the same error, and clean up.
 _GRACE_S = 1.5
+# It wakes the main thread from a sleep or a lock. Its default is to do nothing, and few use it.
+_WAKE = signal.SIGURG
+
+
+class RunEnded(BaseException):
+    """Unwinds a script whose run has ended in another process. `except Exception` lets it pass."""
+
+
+# A process has one at most. It may be that of a run which ended in an error that was caught.
+_open: list["Watchdog"] = []
+
+
+@functools.cache
+def _handle_forks() -> None:
+    """Once, since such a registration can't be undone."""
+    os.register_at_fork(after_in_child=lambda: _open[0].disown() if _open else None)
 
 
 class Watchdog:
     """Every process makes one. It takes over `sys.excepthook`, so that only the hub speaks."""
 
     def __init__(self, comm: Communicator, address: str, timeout_s: float) -> None:
-        self._comm = comm
+        for earlier in list(_open):
+            earlier._leave("done")
+        self._comm, self._timeout_s = comm, timeout_s
         self._log: Path | None = None
         self._main = threading.get_ident()
-        self._ended, self._closed = threading.Event(), False
-        self._guilty = False
-        self._sending = threading.Lock()
-        if isinstance(earlier := getattr(sys.excepthook, "__self__", None), Watchdog):
-            earlier.close(None)  # its run ended in an exception that the script has caught
-        settings, listener = _agree(comm, address)
+        self._ended, self._status = threading.Event(), statuses.FAILED
+        self._is_exiting = self._was_woken = False
+        self._sending = threading.RLock()
+        self._wiring = wiring.connect(comm, address)
+        # The daemon reads the step from here, so it is exact even after SIGKILL.
+        self._cell = tempfile.TemporaryFile()  # noqa: SIM115
+        self._cell.truncate(8)
+        self._steps = memoryview(mmap.mmap(self._cell.fileno(), 8)).cast("q")
+        self._start_daemon(is_replacement=False)
+        self._probe = None if comm.device.type == "cpu" else probe.Probe(comm)
+        self._waits = activity.WaitCounter()
+        self._earlier_hook, sys.excepthook = sys.excepthook, self._on_uncaught
+        if _on_main_thread() and signal.getsignal(_WAKE) == signal.SIG_DFL:
+            signal.signal(_WAKE, self._on_wake)
+        _handle_forks()
+        _open.append(self)
+        self._thread = threading.Thread(target=self._serve, name="samestep status", daemon=True)
+        self._thread.start()
+
+    def _start_daemon(self, is_replacement: bool) -> bool:
+        """Returns whether it came up."""
         ours, theirs = socket.socketpair()
         self._link = Link(ours)
-        # The daemon reads the step from here, so it is exact even after SIGKILL.
-        cell = tempfile.TemporaryFile()  # noqa: SIM115
-        cell.truncate(8)
-        self._steps = memoryview(mmap.mmap(cell.fileno(), 8)).cast("q")
-        passed: list[Any] = [theirs, cell, listener] if listener else [theirs, cell]
-        settings |= {
+        connections = [each.fileno() for each in self._wiring.connections]
+        settings = {
             "pid": os.getpid(),
-            "rank": comm.rank,
-            "timeout_s": timeout_s,
-            "steps": cell.fileno(),
+            "rank": self._comm.rank,
+            "hosts": self._wiring.hosts,
+            "speaks": self._wiring.speaks,
+            "timeout_s": self._timeout_s,
+            "logs": self._log and str(self._log.parent),
+            "is_replacement": is_replacement,
+            "steps": self._cell.fileno(),
             "own": theirs.fileno(),
-            "listener": listener and listener.fileno(),
+            "connections": connections,
         }
-        self._daemon = subprocess.Popen(
-            [sys.executable, "-I", "-S", "-c", _START, str(_PACKAGE.parent)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            pass_fds=[each.fileno() for each in passed],
-            start_new_session=True,
-        )
+        with theirs:
+            self._daemon = subprocess.Popen(
+                [sys.executable, "-I", "-S", "-c", _START, str(Path(__file__).parents[2])],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                pass_fds=[self._cell.fileno(), theirs.fileno(), *connections],
+                start_new_session=True,
+            )
         assert self._daemon.stdin and self._daemon.stdout
-        with self._daemon.stdin as pipe:
-            pipe.write(json.dumps(settings).encode())
-        for each in passed:
-            each.close()
+        with contextlib.suppress(BrokenPipeError), self._daemon.stdin as pipe:
+            pipe.write(json.dumps(settings).encode() + b"\n")
         # Until the daemon has hold of this process, a death would leave no exit status to report.
         with self._daemon.stdout as pipe:
-            pipe.readline()
-        self._probe = None if comm.device.type == "cpu" else probe.Probe(comm)
-        os.register_at_fork(after_in_child=ours.close)
-        self._earlier_hook, sys.excepthook = sys.excepthook, self._on_uncaught
-        threading.Thread(target=self._serve, name="samestep status", daemon=True).start()
+            return bool(pipe.readline())
 
     def count(self, steps: int) -> None:
         self._steps[0] = steps
@@ -96,42 +121,73 @@ class Watchdog:
             self._link.send(**news)
 
     def _serve(self) -> None:
-        while not self._closed:
-            waiting, site = self._activity()
-            stalled = self._probe is not None and self._probe.stalled_s > 1.0
-            # It changes as long as this process gets anywhere.
-            progress = [
-                self._comm.calls,
-                self._comm.links and self._comm.links.transfers.done,
-                self._probe.marks if self._probe and stalled else None,
-            ]
-            self._send(
-                kind="status", progress=progress, waiting=waiting, stalled=stalled, site=site
-            )
-            messages = self._link.receive()
-            if messages is None:
+        while self in _open:
+            self._send_status()
+            if messages := self._link.receive():
+                self._end_process(messages[0]["status"])
+            if messages is None and not self._replace_daemon():
                 break
-            if messages:
-                self._ended.set()
-                time.sleep(_GRACE_S)
-                if not self._guilty:
-                    _leave_at_once()
-                return
-        self._link.connection.close()
+        self._close_connections()
         self._daemon.wait()
 
-    def _activity(self) -> tuple[bool, str]:
-        """Whether this process waits for the others, and at which of the user's lines it is."""
-        frames = probe.stacks()
-        lanes = [t.ident for t in threading.enumerate() if t.name.startswith("samestep lane")]
-        stacks = [frames[ident] for ident in (self._main, *lanes) if ident in frames]
-        # A thread whose lane doesn't have the turn is idle in scheduler.py.
-        frame: FrameType | None = next(
-            (each for each in stacks if not each.f_code.co_filename.endswith("scheduler.py")), None
+    def _send_status(self) -> None:
+        comm = self._comm
+        stalled = self._probe is not None and self._probe.stalled_s > 1.0
+        # It changes as long as this process gets anywhere.
+        progress = [
+            comm.calls,
+            comm.links and comm.links.transfers.done,
+            self._probe.marks if self._probe and stalled else None,
+        ]
+        site, waiting, call = activity.look(self._main)
+        # samestep's own waits poll, and would count for ever.
+        progress.append(self._waits.count if call else None)
+        self._send(
+            kind="status", progress=progress, waiting=waiting, stalled=stalled, site=site, call=call
         )
-        if frame is None:
-            return False, "a collective"
-        return not _WAITS.isdisjoint(probe.files_of(frame)), sites.describe(sites.find(frame))
+
+    def _replace_daemon(self) -> bool:
+        """For when it has closed its link. Returns whether there is a new one."""
+        if self not in _open or not (status := self._daemon.wait()):
+            return False
+        how = f"was killed by signal {-status}" if status < 0 else f"failed with status {status}"
+        is_replaced = False
+        with self._sending, contextlib.suppress(OSError):
+            if self not in _open:
+                return False
+            self._link.connection.close()
+            is_replaced = status < 0 and self._start_daemon(is_replacement=True)
+        notice(
+            f"the watchdog daemon of process {self._comm.rank} {how}"
+            + (". Another takes its place." if is_replaced else ", so the run ends.")
+        )
+        if not is_replaced:
+            self._end_process(statuses.FAILED)
+        return is_replaced
+
+    def _end_process(self, status: int) -> NoReturn:
+        """Lets the script unwind and its exit handlers run, and cuts it short only if it won't."""
+        self._status, clock = status, RunningClock()
+        self._send(kind="exiting")
+        self._ended.set()
+        time.sleep(_GRACE_S)
+        if activity.look(self._main).waiting:
+            cut_connections()
+        while clock.now() < (EXIT_S if self._was_woken or self._is_on_its_way() else 2 * _GRACE_S):
+            if not self._is_on_its_way() and signal.getsignal(_WAKE) == self._on_wake:
+                signal.pthread_kill(self._main, _WAKE)
+            time.sleep(0.1)
+        _leave_at_once(status)
+
+    def _is_on_its_way(self) -> bool:
+        # Python marks its main thread as ended before it runs the exit handlers.
+        return self._is_exiting or not threading.main_thread().is_alive()
+
+    def _on_wake(self, *_: object) -> None:
+        self._was_woken = self._ended.is_set()
+        # While an exception is being handled, the script is cleaning up already.
+        if self._was_woken and not self._is_on_its_way() and sys.exc_info()[1] is None:
+            raise RunEnded
 
     def _blame(self, kind: str, error: BaseException) -> None:
         report = reports.describe(error, self._comm.rank, self._steps[0])
@@ -141,7 +197,10 @@ class Watchdog:
     def _on_uncaught(
         self, kind: type[BaseException], error: BaseException, trace: TracebackType | None
     ) -> None:
-        self._guilty = True
+        self._is_exiting = True
+        if self not in _open and not self._ended.is_set():  # another hook has wrapped this one
+            self._earlier_hook(kind, error, trace)
+            return
         if self._log:
             with (
                 contextlib.suppress(OSError),
@@ -149,47 +208,74 @@ class Watchdog:
             ):
                 traceback.print_exception(kind, error, trace, file=log)
         self._blame("failed", error)
-        deadline = time.monotonic() + 4.0
+        clock = RunningClock()
         while not self._ended.wait(0.05):
-            if self._daemon.poll() is not None or time.monotonic() > deadline:
-                if not self._ended.wait(0.1):  # no report is coming, so give the usual one
-                    self._earlier_hook(kind, error, trace)
+            if not self._thread.is_alive() or clock.now() > 4.0:
+                self._earlier_hook(kind, error, trace)  # no report is coming
                 return
+        if self._status != statuses.FAILED:
+            if not threading.main_thread().is_alive():  # an exit handler can't set the status
+                _leave_at_once(self._status)
+            raise SystemExit(self._status)
 
     def close(self, error: BaseException | None) -> None:
         """After an error the watchdog stays, since that error may yet end the script."""
+        if self not in _open:
+            return
         if self._probe:
             self._probe.close()
-        if error is not None:
-            self._blame("left", error)
-            vars(error)["samestep_watched"] = True
-            atexit.register(self._send, kind="done")
+        if error is None or (isinstance(error, SystemExit) and error.code == statuses.STOPPED):
+            # Only a stop on a signal leaves the closing all-gather out.
+            self._leave("done" if self._comm.is_at_end else "stopped")
             return
+        self._blame("left", error)
+        vars(error)["samestep_watched"] = True
+        atexit.register(self._at_exit)
+
+    def _at_exit(self) -> None:
         self._send(kind="done")
-        self._closed = True
+
+    def _leave(self, kind: str) -> None:
+        if self._ended.is_set():
+            return  # it must see the process out
+        with self._sending:
+            self._put_back()
+            self._link.send(kind=kind, step=self._steps[0])
+            with contextlib.suppress(OSError):
+                self._link.connection.shutdown(socket.SHUT_RDWR)
+        # The hub stays until all processes are done, and the thread collects it then.
+        self._thread.join(1.0)
+
+    def disown(self) -> None:
+        """In a forked child, which must neither speak for its parent nor keep its links open."""
+        self._sending, self._ended = threading.RLock(), threading.Event()
+        self._put_back()
+        self._close_connections()
+
+    def _put_back(self) -> None:
+        _open.remove(self)
+        self._waits.close()
+        atexit.unregister(self._at_exit)
         if sys.excepthook == self._on_uncaught:
             sys.excepthook = self._earlier_hook
+        if _on_main_thread() and signal.getsignal(_WAKE) == self._on_wake:
+            signal.signal(_WAKE, signal.SIG_DFL)
+
+    def _close_connections(self) -> None:
+        with self._sending:
+            for each in (self._link.connection, *self._wiring.connections):
+                each.close()
+            self._cell.close()
+            # The mapping has a descriptor of its own, which goes with it.
+            self._steps = memoryview(bytearray(self._steps)).cast("q")
 
 
-def _leave_at_once() -> None:
+def _on_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+def _leave_at_once(status: int) -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(Exception):
             stream.flush()
-    os._exit(statuses.FAILED)
-
-
-def _agree(comm: Communicator, address: str) -> tuple[dict[str, Any], socket.socket | None]:
-    """Opens the hub's port on process 0, and tells every process where it is."""
-    places = comm.payloads("Run()", host_name())
-    hosts = comm.payloads("Run()", socket.gethostname())
-    listener, payload = None, None
-    if comm.rank == 0:
-        one_host = all(place == places[0] for place in places)
-        listener = socket.create_server(("127.0.0.1" if one_host else address, 0), backlog=1024)
-        payload = {"hub": list(listener.getsockname()), "token": secrets.token_hex(16)}
-    settings = dict(comm.payloads("Run()", payload)[0])
-    if settings["hub"][0] == "0.0.0.0":
-        settings["hub"] = [os.environ.get("MASTER_ADDR") or hosts[0], settings["hub"][1]]
-    settings["hosts"] = hosts
-    settings["first_on_host"] = places.index(places[comm.rank]) == comm.rank
-    return settings, listener
+    os._exit(status)

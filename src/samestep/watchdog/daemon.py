@@ -1,6 +1,8 @@
 """The daemon process. Its settings come as JSON on standard input.
 
-It prints one empty line when it has hold of its process, which waits for that.
+It prints one empty line when it has hold of its process, which waits for that. The process keeps a
+copy of each connection between the daemons. So a connection closes only when both are gone, and a
+daemon that is killed can be replaced without the others noticing.
 """
 
 import contextlib
@@ -16,12 +18,15 @@ import time
 from pathlib import Path
 from typing import Any
 
+from samestep import statuses
+from samestep.comm.clock import RunningClock
 from samestep.errors import notice
-from samestep.watchdog.detector import NOTICE_AFTER_S, FailureDetector
+from samestep.watchdog.detector import NOTICE_AFTER_S, FailureDetector, Verdict
 
 _PULSE_S = 0.5
-# After the report, a process gets this long to end by itself.
+# After the report, a process gets this long to answer, and then this long for its exit handlers.
 _GRACE_S = 3.0
+EXIT_S = 30.0
 # select() fails on descriptors past 1023, and some builds for macOS have no poll().
 _Selector = getattr(selectors, "PollSelector", selectors.DefaultSelector)
 _LONGEST_LINE = 1 << 20
@@ -47,17 +52,19 @@ class Link:
             self.connection.sendall(json.dumps(fields).encode() + b"\n")
 
     def receive(self) -> list[dict[str, Any]] | None:
-        """The lines that are complete, or None once the other end is gone or sends nonsense."""
+        """The lines that are complete, or None once the other end is gone."""
         try:
             data = self.connection.recv(1 << 16)
-            *lines, self._unread = (self._unread + data).split(b"\n")
-            messages = [json.loads(line) for line in lines]
         except TimeoutError:
             return []
-        except (OSError, ValueError):
+        except OSError:
             return None
-        sound = all(isinstance(each, dict) for each in messages)
-        return messages if data and sound and len(self._unread) < _LONGEST_LINE else None
+        *lines, self._unread = (self._unread + data).split(b"\n")
+        messages = []
+        for line in lines:
+            with contextlib.suppress(ValueError):  # a daemon was killed in the middle of it
+                messages.append(json.loads(line))
+        return messages if data and len(self._unread) < _LONGEST_LINE else None
 
 
 class Process:
@@ -107,25 +114,25 @@ class Daemon:
         self._finished = self._warned = False
         self._hub: Link | None = None
         self._detector: FailureDetector | None = None
-        self._listener: socket.socket | None = None
-        self._members: dict[Link, int | None] = {}
+        self._members: dict[Link, int] = {}
+        links = [Link(socket.socket(fileno=each)) for each in settings["connections"]]
         if rank == 0:
             self._detector = FailureDetector(settings["hosts"], settings["timeout_s"])
-            self._listener = socket.socket(fileno=settings["listener"])
+            self._members = {link: member for member, link in enumerate(links, 1)}
         else:
-            self._hub = Link(socket.create_connection(tuple(settings["hub"]), timeout=30))
-            self._hub.send(kind="hello", rank=rank, token=settings["token"])
+            [self._hub] = links
+        # These may have told the hub before this one that they are done.
+        self._unheard = set(self._members) if settings["is_replacement"] else set()
 
     def run(self) -> None:
-        last, pulsed_at = time.monotonic(), -_PULSE_S
+        clock, pulsed_at = RunningClock(), -_PULSE_S
         while self._detector is None or not self._detector.all_done:
-            sources = [s for s in (self._own, self._hub, self._listener, *self._members) if s]
+            sources = [s for s in (self._own, self._hub, *self._members) if s]
             with _Selector() as selector:
                 for each in sources:
                     selector.register(each, selectors.EVENT_READ)
                 ready = [key.fileobj for key, _ in selector.select(0.1)]
-            # Time in which this process didn't run (a suspended job, a laptop's lid) doesn't count.
-            self._now, last = self._now + min(time.monotonic() - last, 1.0), time.monotonic()
+            self._now = clock.now()
             for source in ready:
                 if self._read(source):
                     return
@@ -136,7 +143,7 @@ class Daemon:
                 return
 
     def _tell(self, news: dict[str, Any]) -> None:
-        self._finished |= news["kind"] in ("done", "gone")
+        self._finished |= news["kind"] in ("done", "stopped", "gone")
         self._settings["logs"] = news.get("logs", self._settings.get("logs"))
         if self._detector:
             self._detector.hear(0, news, self._now)
@@ -163,9 +170,6 @@ class Daemon:
 
     def _read(self, source: Any) -> bool:
         """Returns whether this daemon's work is over."""
-        if isinstance(source, socket.socket):
-            self._members[Link(source.accept()[0])] = None
-            return False
         messages = source.receive()
         if source is self._own:
             for news in messages or ():
@@ -173,58 +177,65 @@ class Daemon:
             if messages is None:
                 self._lose_own()
             return self._finished and not self._detector
-        if source is self._hub:
-            self._heard_at = self._now
-            if any(news["kind"] == "end" for news in messages or ()):
-                self._end()
+        if source is not self._hub:
+            self._read_member(source, messages)
+            return False
+        self._heard_at = self._now
+        if messages is None:
+            self._end_without_hub(
+                f"process 0 on {self._settings['hosts'][0]} died, and so did its watchdog daemon. "
+                "If they were killed or ran out of memory, the system's log says so."
+            )
+            return True
+        for news in messages:
+            if news["kind"] == "end":
+                self._end(news["status"])
                 return True
-            return messages is None
-        self._read_member(source, messages)
         return False
 
     def _read_member(self, link: Link, messages: list[dict[str, Any]] | None) -> None:
         assert self._detector
         for news in messages or ():
-            if (rank := self._members[link]) is not None:
-                self._detector.hear(rank, news, self._now)
-            elif news.get("token") == self._settings["token"]:
-                self._members[link] = news["rank"]
-            else:
-                messages = None
-                break
+            self._unheard.discard(link)
+            self._detector.hear(self._members[link], news, self._now)
         if messages is None:
-            if (rank := self._members.pop(link)) is not None:
-                self._detector.hear(rank, {"kind": "gone"}, self._now)
+            kind = "done" if link in self._unheard else "gone"
+            self._detector.hear(self._members.pop(link), {"kind": kind}, self._now)
             link.connection.close()
 
     def _decide(self) -> bool:
         if self._detector is None:
             return self._hub_is_silent()
         if text := self._detector.notice(self._now):
-            notice(text)
-        if report := self._detector.verdict(self._now):
-            self._report(report)
+            with contextlib.suppress(OSError):
+                notice(text)
+        if verdict := self._detector.verdict(self._now):
+            self._report(verdict)
             for link in self._members:
-                link.send(kind="end")
-            self._end()
-        return bool(report)
+                link.send(kind="end", status=verdict.status)
+            self._end(verdict.status)
+        return bool(verdict)
 
     def _hub_is_silent(self) -> bool:
         silent_s, limit_s = self._now - self._heard_at, self._settings["timeout_s"]
         text = f"process 0 on {self._settings['hosts'][0]} has been silent for {silent_s:.0f} s"
-        speaks = self._settings["first_on_host"]
-        if silent_s >= NOTICE_AFTER_S and not self._warned and speaks:
-            notice(f"{text}: that host or this one is cut off. The run ends after {limit_s:.0f} s.")
+        why = "that host or this one is cut off, or its watchdog daemon was killed"
+        if silent_s >= NOTICE_AFTER_S and not self._warned and self._settings["speaks"]:
+            notice(f"{text}: {why}. The run ends after {limit_s:.0f} s.")
         self._warned = silent_s >= NOTICE_AFTER_S
         if silent_s < limit_s:
             return False
-        if speaks:
-            self._report(f"{text}, so the run ends. Check both hosts and their network.")
-        self._end()
+        self._end_without_hub(f"{text}, so the run ends: {why}. Check the hosts and their network.")
         return True
 
-    def _report(self, report: str) -> None:
-        folder = self._settings.get("logs")
+    def _end_without_hub(self, report: str) -> None:
+        if self._settings["speaks"]:
+            self._report(Verdict(report))
+        self._end(statuses.FAILED)
+
+    def _report(self, verdict: Verdict) -> None:
+        report, failed = verdict.report, verdict.status == statuses.FAILED
+        folder = self._settings.get("logs") if failed else None
         pointer = f"\nEach process's full log is in {folder}." if folder and "\n" in report else ""
         with contextlib.suppress(OSError):
             notice(report + pointer)
@@ -234,26 +245,30 @@ class Daemon:
                 if path:
                     Path(path).write_text(report + "\n", errors="backslashreplace")
 
-    def _end(self) -> None:
-        if not self._own:
+    def _end(self, status: int) -> None:
+        """Tells the process to end, and kills it if it doesn't."""
+        if not self._own or os.getppid() != self._pid:
             return
-        self._own.send(kind="end")
-        deadline = time.monotonic() + _GRACE_S
+        # `samestep run` leaves such a process its time, and gives this status if it is killed.
+        with contextlib.suppress(KeyError, OSError):
+            name = f"ending {os.getpgid(self._pid)}"
+            Path(os.environ["SAMESTEP_ENDED"], name).write_text(str(status))
+        self._own.send(kind="end", status=status)
+        self._own.connection.settimeout(0.02)
+        clock, limit_s = RunningClock(), 0.0 if self._process.is_stopped() else _GRACE_S
         while os.getppid() == self._pid:
-            if time.monotonic() > deadline or self._process.is_stopped():
+            if clock.now() > limit_s:
                 os.kill(self._pid, signal.SIGKILL)
                 return
-            time.sleep(0.02)
+            if (messages := self._own.receive()) is None:
+                time.sleep(0.02)
+            if any(news["kind"] == "exiting" for news in messages or ()):
+                limit_s = EXIT_S + _GRACE_S
 
 
 def main() -> None:
     # A scheduler signals every process of a job, and the daemon must see how its own one ends.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
-    settings = json.load(sys.stdin)
-    try:
-        daemon = Daemon(Link(socket.socket(fileno=settings["own"])), settings)
-    except OSError as error:
-        notice(f"process {settings['rank']}'s daemon can't reach that of process 0 ({error}).")
-    else:
-        daemon.run()
+    settings = json.loads(sys.stdin.readline())
+    Daemon(Link(socket.socket(fileno=settings["own"])), settings).run()

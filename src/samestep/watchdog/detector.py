@@ -2,19 +2,29 @@
 
 import signal
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+from samestep import statuses
 from samestep.errors import numbered
 
 NOTICE_AFTER_S = 10.0
 # The first news of a failure is often a bystander's, so the verdict waits for the rest.
 _GATHER_S = 0.3
 _STALE_S = 3.0
+# A wait that has lasted this long after another process has stopped is a wait for that one.
+_IN_VAIN_S = 1.5
 _ADVICE: dict[int, str] = {
     signal.SIGKILL: "If nobody killed it, it ran out of memory: use more lanes, a smaller batch or "
     "fewer processes.",
     signal.SIGTERM: "A run that has a folder saves before it stops on this signal.",
 }
+
+
+class Verdict(NamedTuple):
+    """How the run ends: what is printed, and the processes' exit status."""
+
+    report: str
+    status: int = statuses.FAILED
 
 
 @dataclass
@@ -23,6 +33,8 @@ class _Process:
     step: int = 0
     site: str = "its start"
     progress: object = None
+    moved_at: float = 0.0  # when its progress last changed
+    call: str | None = None  # the script's own torch.distributed call, if it waits in one
     stalled: bool = False  # its device
     waiting_since: float | None = None
     spoke_at: float = 0.0  # the process itself, which needs the GIL for that
@@ -35,6 +47,17 @@ class _Process:
     def where(self) -> str:
         return f"had done {self.step} step(s), and was last seen at {self.site}"
 
+    def state(self, now: float) -> str:
+        if self.call:
+            doing = f"waiting in torch.distributed's {self.call}"
+        elif self.stalled:
+            doing = "the device finishes nothing"
+        elif now - self.spoke_at > _STALE_S:
+            doing = "in a long call, last seen"
+        else:
+            doing = "busy" if self.waiting_since is None else "waiting"
+        return f"{doing}, after step {self.step}, at {self.site}"
+
 
 class FailureDetector:
     def __init__(self, hosts: list[str], timeout_s: float) -> None:
@@ -45,6 +68,8 @@ class FailureDetector:
         self._causes: list[tuple[int, str]] = []
         self._failed_at: float | None = None
         self._noticed: set[object] = set()
+        # The first process that has stopped on a signal, and when.
+        self._stop: tuple[int, float] | None = None
 
     @property
     def all_done(self) -> bool:
@@ -59,11 +84,19 @@ class FailureDetector:
                 process.waiting_since = None
             if waits and process.waiting_since is None:
                 process.waiting_since = now
+            if news["progress"] != process.progress:
+                process.moved_at = now
             process.site, process.stalled = news["site"], news["stalled"]
+            process.call = news.get("call")
             process.progress, process.spoke_at = news["progress"], now
         elif kind == "pulse":
             process.stopped = news["stopped"]
-            process.alive_at = process.alive_at if process.stopped else now
+            if process.stopped:
+                process.moved_at, process.waiting_since = now, None
+            else:
+                process.alive_at = now
+        elif kind == "stopped" or (kind == "gone" and news.get("status") == statuses.STOPPED):
+            process.done, self._stop = True, self._stop or (rank, now)
         elif kind in ("failed", "left"):
             self._causes.append((news["guilt"], news["report"]))
             process.left = True
@@ -88,18 +121,39 @@ class FailureDetector:
             advice = _ADVICE.get(-status, "Native code crashed, or the signal came from outside.")
         return f"process {rank} on {process.host} {how}.\nIt {process.where}.\n{advice}"
 
-    def verdict(self, now: float) -> str | None:
-        """The report with which the run must end, if it must."""
+    def verdict(self, now: float) -> Verdict | None:
+        """How the run must end, if it must."""
         if self._failed_at is not None:
             weight, report = max(self._causes, key=lambda cause: cause[0])
-            patience = _GATHER_S if weight == 2 else 4 * _GATHER_S
-            return report if now - self._failed_at >= patience else None
+            if now - self._failed_at < (_GATHER_S if weight == 2 else 4 * _GATHER_S):
+                return None
+            return self._stopped(self._stop[0]) if self._stop and weight < 2 else Verdict(report)
+        waited_s = max(self._waits(now).values(), default=0)
+        if self._stop and min(waited_s, now - self._stop[1]) >= _IN_VAIN_S:
+            return self._stopped(self._stop[0])
         if frozen := self._frozen(now, self._timeout_s):
-            return (
+            return Verdict(
                 f"{self._describe(frozen, now)}.\nThe run ends. Check that host and its "
                 "network, then run the same command again. To wait longer, pass timeout_s to Run."
             )
         return self._stuck(now)
+
+    def _stopped(self, rank: int) -> Verdict:
+        return Verdict(
+            f"process {rank} stopped on a signal after step {self._processes[rank].step}, so the "
+            "others stop too. Run the same command to go on.",
+            statuses.STOPPED,
+        )
+
+    def _active(self) -> dict[int, _Process]:
+        return {rank: each for rank, each in enumerate(self._processes) if not each.done}
+
+    def _table(self, now: float) -> str:
+        states: dict[str, list[int]] = {}
+        for rank, each in self._active().items():
+            states.setdefault(each.state(now), []).append(rank)
+        rows = [f"\n  {numbered('process', ranks[:8])}: {state}" for state, ranks in states.items()]
+        return "".join(rows[:32])
 
     def _waits(self, now: float) -> dict[int, float]:
         """By rank, how long a process has waited for the others or for its device."""
@@ -109,21 +163,25 @@ class FailureDetector:
             if each.waiting_since is not None and now - each.spoke_at < _STALE_S and not each.done
         }
 
-    def _stuck(self, now: float) -> str | None:
+    def _stuck(self, now: float) -> Verdict | None:
         """Where all wait, nobody is merely slow."""
-        waits = self._waits(now)
-        if len(waits) < len(self._processes) or min(waits.values()) < self._timeout_s:
+        waits, active = self._waits(now), self._active().values()
+        if not waits or len(waits) < len(active) or min(waits.values()) < self._timeout_s:
             return None
-        states: dict[str, list[int]] = {}
-        for rank, each in enumerate(self._processes):
-            state = "the device finishes nothing" if each.stalled else "waiting"
-            states.setdefault(f"{state}, after step {each.step}, at {each.site}", []).append(rank)
-        table = "".join(f"\n  {numbered('process', v[:8])}: {k}" for k, v in states.items())
-        what = "kernel or transfer" if any(each.stalled for each in self._processes) else "transfer"
-        return (
-            f"a {what} is stuck: no process has got further for {min(waits.values()):.0f} s."
-            f"{table}\nThe run ends. Check the devices and the network (NCCL_DEBUG=INFO shows "
-            "more), then run the same command again. To wait longer, pass timeout_s to Run."
+        facts = f"no process has got further for {min(waits.values()):.0f} s.{self._table(now)}"
+        calls = {each.call for each in active}
+        if any(calls) and len(calls) > 1:
+            return Verdict(
+                f"the processes wait in different calls: {facts}\nThe run ends. Every process "
+                "must make the same torch.distributed calls, also those inside a library, such as "
+                "a metric's compute(). Move the call out of any `if run.is_main`."
+            )
+        what = "kernel or transfer" if any(each.stalled for each in active) else "transfer"
+        advice = "that the calls match, and " if any(calls) else ""
+        return Verdict(
+            f"a {what} is stuck: {facts}\nThe run ends. Check {advice}the devices and the network "
+            "(NCCL_DEBUG=INFO shows more), then run the same command again. To wait longer, pass "
+            "timeout_s to Run."
         )
 
     def notice(self, now: float) -> str | None:
@@ -131,22 +189,38 @@ class FailureDetector:
         if frozen := self._frozen(now, NOTICE_AFTER_S):
             text = f"{self._describe(frozen, now)}. The run ends after {self._timeout_s:.0f} s."
             return self._once(("frozen", frozen[0], self._processes[frozen[0]].alive_at), text)
-        waits = self._waits(now)
-        slow = [r for r, each in enumerate(self._processes) if r not in waits and not each.done]
-        if (
-            not slow
-            or max(waits.values(), default=0) < NOTICE_AFTER_S
-            or self._frozen(now, _STALE_S)
-        ):
+        if self._frozen(now, _STALE_S) or self._failed_at is not None:
             return None
-        first, waiter = self._processes[slow[0]], self._processes[min(waits)]
+        waits = self._waits(now)
+        return self._some_are_slow(waits, now) if waits else self._all_are_slow(now)
+
+    def _some_are_slow(self, waits: dict[int, float], now: float) -> str | None:
+        slow = {rank: each for rank, each in self._active().items() if rank not in waits}
+        limit_s, longest = min(NOTICE_AFTER_S, self._timeout_s), max(waits, key=waits.__getitem__)
+        if not slow or waits[longest] < limit_s:
+            return None
+        first, waiter = slow[min(slow)], self._processes[longest]
         busy = "in a long call, last seen" if now - first.spoke_at > _STALE_S else "busy"
+        call = f" in torch.distributed's {waiter.call}" if waiter.call else ""
         text = (
-            f"waiting for {numbered('process', slow[:8])}, alive and {busy} at {first.site}. "
-            f"Process {min(waits)} has waited {NOTICE_AFTER_S:.0f} s at {waiter.site}; "
+            f"waiting for {numbered('process', list(slow)[:8])}, alive and {busy} at {first.site}. "
+            f"Process {longest} has waited {limit_s:.0f} s{call} at {waiter.site}; "
             "the run goes on."
         )
-        return self._once((slow[0], waiter.site), text)
+        differ = any(each.site != first.site for each in slow.values())
+        return self._once((min(slow), waiter.site), text + self._table(now) * differ)
+
+    def _all_are_slow(self, now: float) -> str | None:
+        """A deadlock in the script's own code can't be told from long work, so it ends nothing."""
+        active = [each for each in self._active().values() if not each.left]
+        moved_at = max((each.moved_at for each in active if each.progress is not None), default=now)
+        if now - moved_at < self._timeout_s or not self._once(("still", moved_at), "seen"):
+            return None
+        text = (
+            f"no step or other call to samestep for {now - moved_at:.0f} s; the run goes on."
+            f"{self._table(now)}"
+        )
+        return self._once(tuple(each.site for each in active), text)
 
     def _once(self, key: object, text: str) -> str | None:
         if key in self._noticed:
@@ -155,7 +229,7 @@ class FailureDetector:
         return text
 
     def _frozen(self, now: float, limit_s: float) -> list[int]:
-        active = [(rank, each) for rank, each in enumerate(self._processes) if not each.done]
+        active = self._active().items()
         if all(each.stopped for _, each in active):
             for _, each in active:  # the whole job is suspended, which is no failure
                 each.alive_at = now
@@ -166,7 +240,7 @@ class FailureDetector:
         state = (
             "frozen (stopped by a signal)"
             if first.stopped
-            else "silent (its host is cut off or frozen)"
+            else "silent (its host is cut off or frozen, or its watchdog daemon was killed)"
         )
         return (
             f"{numbered('process', frozen[:8])} on {first.host}: {state} for "

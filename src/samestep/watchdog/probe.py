@@ -9,9 +9,8 @@ from types import FrameType
 
 import torch
 
-from samestep import sites, statuses
+from samestep import sites
 from samestep.comm.communicator import Communicator
-from samestep.errors import notice
 
 _EVERY_S = 0.25
 _STEP = os.path.join(os.path.dirname(sites.__file__), "step", "")
@@ -68,25 +67,3 @@ class Probe:
     def close(self) -> None:
         self.closed.set()
         self._thread.join(1.0)
-
-
-def watch_alone(comm: Communicator, timeout_s: float) -> Probe:
-    """A lone process has no watchdog, and ends itself."""
-    probe = Probe(comm)
-
-    def watch() -> None:
-        suspect = None
-        while not probe.closed.wait(2 * _EVERY_S):
-            # It must be seen twice, since the whole process may have been suspended.
-            if probe.stalled_s >= timeout_s and suspect == probe.marks:
-                site = sites.describe(sites.find(stacks().get(probe.main)))
-                notice(
-                    f"{comm.device} has finished nothing for {probe.stalled_s:.0f} s, with the "
-                    f"script at {site}: a kernel is stuck.\nThe run ends. Check the GPU, then run "
-                    "the same command again. To wait longer, pass timeout_s to Run."
-                )
-                os._exit(statuses.FAILED)
-            suspect = probe.marks if probe.stalled_s >= timeout_s else None
-
-    threading.Thread(target=watch, name="samestep probe's watch", daemon=True).start()
-    return probe
