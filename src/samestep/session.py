@@ -20,12 +20,13 @@ from samestep.checkpoint.tracked import Tracked, refuse_metrics
 from samestep.comm import devices, placement
 from samestep.comm.communicator import END
 from samestep.comm.connect import connect
-from samestep.comm.placement import die_with_launcher, mark_finished
+from samestep.comm.placement import mark_finished
 from samestep.config import Options
 from samestep.data.batch import Batch, LaneAssignment
 from samestep.data.indexed import Indexed
 from samestep.data.iterable import Streamed
 from samestep.data.stream import Stream
+from samestep.data.workers import end_workers
 from samestep.errors import SamestepError, forget_notices
 from samestep.lanes import world
 from samestep.logs import events
@@ -49,8 +50,8 @@ from samestep.step.result import Result
 from samestep.step.runner import Runner
 from samestep.step.training import Stepper
 from samestep.stopwatch import Stopwatch
+from samestep.watchdog.alone import LoneWatchdog
 from samestep.watchdog.client import Watchdog
-from samestep.watchdog.probe import watch_alone
 
 
 class Session:
@@ -76,15 +77,17 @@ class Session:
 
     def _join(self, place: placement.Placement, stack: ExitStack) -> None:
         options, self._watchdog = self.options, None
-        die_with_launcher()
+        placement.take_place()
         connection = connect(place, options.device, options.transport, options.timeout_s, stack)
         self.comm, self.devices = comm, _ = connection.comm, connection.devices
-        devices.activate(comm.device, options.deterministic)
+        if options.deterministic:
+            devices.make_deterministic(comm.device, stack)
         if comm.size > 1:
             self._watchdog = watchdog = Watchdog(comm, connection.address, options.timeout_s)
             stack.push(lambda kind, error, trace: watchdog.close(error))
-        elif comm.device.type != "cpu":
-            stack.callback(watch_alone(comm, options.timeout_s).close)
+        else:
+            stack.callback(LoneWatchdog(comm, options.timeout_s).close)
+        stack.callback(end_workers)
         options.require_same(comm)
 
     def _open_folder(
