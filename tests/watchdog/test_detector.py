@@ -114,3 +114,12 @@ def test_a_stop_on_a_signal_ends_only_those_that_wait_for_it_and_hides_no_failur
         report, status = after_stop(news)
         assert status == 75 and report.startswith("process 1 stopped on a signal after step 4")
     assert after_stop({"kind": "failed", "guilt": 2, "report": "bug"}) == ("bug", 1)
+
+
+def test_old_news_of_a_wait_means_nothing_once_the_slow_process_has_come_and_gone():
+    for kind in ("done", "stopped"):
+        detector = FailureDetector(["a", "a"], timeout_s=20)
+        for now, _, _ in pulses(detector, [0, 1], 0, 30):
+            detector.hear(0, {**BUSY, **WAITING, "site": "train.py:7"}, now)
+        detector.hear(1, {"kind": kind}, 30.1)
+        assert detector.verdict(32) is None

@@ -12,7 +12,7 @@ NOTICE_AFTER_S = 10.0
 _GATHER_S = 0.3
 _STALE_S = 3.0
 # A wait that has lasted this long after another process has stopped is a wait for that one.
-_IN_VAIN_S = 1.5
+_IN_VAIN_S = 1.0
 _ADVICE: dict[int, str] = {
     signal.SIGKILL: "If nobody killed it, it ran out of memory: use more lanes, a smaller batch or "
     "fewer processes.",
@@ -68,8 +68,8 @@ class FailureDetector:
         self._causes: list[tuple[int, str]] = []
         self._failed_at: float | None = None
         self._noticed: set[object] = set()
-        # The first process that has stopped on a signal, and when.
-        self._stop: tuple[int, float] | None = None
+        # The first process that has stopped on a signal.
+        self._stop: int | None = None
 
     @property
     def all_done(self) -> bool:
@@ -96,19 +96,26 @@ class FailureDetector:
             else:
                 process.alive_at = now
         elif kind == "stopped" or (kind == "gone" and news.get("status") == statuses.STOPPED):
-            process.done, self._stop = True, self._stop or (rank, now)
+            self._stop = rank if self._stop is None else self._stop
+            self._note_done(process)
         elif kind in ("failed", "left"):
             self._causes.append((news["guilt"], news["report"]))
             process.left = True
             if kind == "failed" and self._failed_at is None:
                 self._failed_at = now
         elif kind == "done":
-            process.done = True
+            self._note_done(process)
         elif kind == "gone" and not process.done:
-            process.done = True
+            self._note_done(process)
             if not process.left:
                 self._causes.append((2, self._death(rank, news.get("status"))))
                 self._failed_at = now if self._failed_at is None else self._failed_at
+
+    def _note_done(self, process: _Process) -> None:
+        """The others' news may be older than its last call, so their waits count anew."""
+        process.done = True
+        for each in self._processes:
+            each.waiting_since = None
 
     def _death(self, rank: int, status: int | None) -> str:
         process = self._processes[rank]
@@ -127,10 +134,14 @@ class FailureDetector:
             weight, report = max(self._causes, key=lambda cause: cause[0])
             if now - self._failed_at < (_GATHER_S if weight == 2 else 4 * _GATHER_S):
                 return None
-            return self._stopped(self._stop[0]) if self._stop and weight < 2 else Verdict(report)
-        waited_s = max(self._waits(now).values(), default=0)
-        if self._stop and min(waited_s, now - self._stop[1]) >= _IN_VAIN_S:
-            return self._stopped(self._stop[0])
+            if self._stop is None or weight == 2:
+                return Verdict(report)
+            return self._stopped(self._stop)
+        if self._stop is not None and any(
+            each.waiting_since is not None and each.spoke_at - each.waiting_since >= _IN_VAIN_S
+            for each in self._active().values()
+        ):
+            return self._stopped(self._stop)
         if frozen := self._frozen(now, self._timeout_s):
             return Verdict(
                 f"{self._describe(frozen, now)}.\nThe run ends. Check that host and its "
