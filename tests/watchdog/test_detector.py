@@ -123,3 +123,5 @@ def test_old_news_of_a_wait_means_nothing_once_the_slow_process_has_come_and_gon
             detector.hear(0, {**BUSY, **WAITING, "site": "train.py:7"}, now)
         detector.hear(1, {"kind": kind}, 30.1)
         assert detector.verdict(32) is None
+        detector.hear(0, {"kind": "pulse", "stopped": False}, 32)
+        assert detector.notice(32) is None

@@ -112,6 +112,7 @@ class Daemon:
             os.write(sys.stdout.fileno(), b"\n")
         self._now = self._heard_at = 0.0
         self._finished = self._warned = False
+        self._site: str | None = None  # each pulse repeats it, for a hub that has been replaced
         self._hub: Link | None = None
         self._detector: FailureDetector | None = None
         self._members: dict[Link, int] = {}
@@ -144,6 +145,7 @@ class Daemon:
 
     def _tell(self, news: dict[str, Any]) -> None:
         self._finished |= news["kind"] in ("done", "stopped", "gone")
+        self._site = news.get("site", self._site)
         self._settings["logs"] = news.get("logs", self._settings.get("logs"))
         if self._detector:
             self._detector.hear(0, news, self._now)
@@ -157,9 +159,8 @@ class Daemon:
         if self._own and os.getppid() != self._pid:
             self._lose_own()
         if self._own:
-            self._tell(
-                {"kind": "pulse", "step": self._step(), "stopped": self._process.is_stopped()}
-            )
+            state = {"step": self._step(), "stopped": self._process.is_stopped()}
+            self._tell({"kind": "pulse", "site": self._site, **state})
         for link in self._members:
             link.send(kind="pulse")
 

@@ -33,7 +33,7 @@ class _Process:
     step: int = 0
     site: str = "its start"
     progress: object = None
-    moved_at: float = 0.0  # when its progress last changed
+    moved_at: float = 0.0  # when it last got further, or waited for others
     call: str | None = None  # the script's own torch.distributed call, if it waits in one
     stalled: bool = False  # its device
     waiting_since: float | None = None
@@ -78,16 +78,16 @@ class FailureDetector:
     def hear(self, rank: int, news: dict[str, Any], now: float) -> None:
         process, kind = self._processes[rank], news["kind"]
         process.step = news.get("step", process.step)
+        process.site = news.get("site") or process.site
         if kind == "status":
             waits, was_away = news["waiting"] or news["stalled"], now - process.spoke_at > _STALE_S
             if not waits or was_away or news["progress"] != process.progress:
                 process.waiting_since = None
             if waits and process.waiting_since is None:
                 process.waiting_since = now
-            if news["progress"] != process.progress:
+            if waits or news["progress"] != process.progress:
                 process.moved_at = now
-            process.site, process.stalled = news["site"], news["stalled"]
-            process.call = news.get("call")
+            process.stalled, process.call = news["stalled"], news.get("call")
             process.progress, process.spoke_at = news["progress"], now
         elif kind == "pulse":
             process.stopped = news["stopped"]
