@@ -61,6 +61,8 @@ class Watchdog:
         self._ended, self._status = threading.Event(), statuses.FAILED
         self._is_exiting = self._was_woken = False
         self._sending = threading.RLock()
+        # A thread that is inside torch while Python shuts down aborts the process.
+        self._cutting = threading.Lock()
         self._wiring = wiring.connect(comm, address)
         # The daemon reads the step from here, so it is exact even after SIGKILL.
         self._cell = tempfile.TemporaryFile()  # noqa: SIM115
@@ -171,8 +173,9 @@ class Watchdog:
         self._send(kind="exiting")
         self._ended.set()
         time.sleep(_GRACE_S)
-        if activity.look(self._main).waiting:
-            cut_connections()
+        with self._cutting:
+            if activity.look(self._main).waiting:
+                cut_connections()
         while clock.now() < (EXIT_S if self._was_woken or self._is_on_its_way() else 2 * _GRACE_S):
             if not self._is_on_its_way() and signal.getsignal(_WAKE) == self._on_wake:
                 signal.pthread_kill(self._main, _WAKE)
@@ -222,6 +225,8 @@ class Watchdog:
         """After an error the watchdog stays, since that error may yet end the script."""
         if self not in _open:
             return
+        if self._cutting.acquire(timeout=_GRACE_S):
+            self._cutting.release()
         if self._probe:
             self._probe.close()
         if error is None or (isinstance(error, SystemExit) and error.code == statuses.STOPPED):
