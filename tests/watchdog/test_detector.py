@@ -81,6 +81,15 @@ def test_when_nobody_gets_further_each_line_is_shown_once_and_the_run_goes_on():
     assert play(200, lambda now: [{"progress": now // 19}] * 2) == ({}, None)
 
 
+def test_a_process_that_has_finished_has_got_further():
+    detector = FailureDetector(["a", "a"], timeout_s=20)
+    for now, _, _ in pulses(detector, [0, 1], 0, 30):
+        detector.hear(0, {**BUSY, "site": "train.py:7", "progress": min(now, 2)}, now)
+        detector.hear(1, {**BUSY, "site": "train.py:9"}, now)
+    detector.hear(0, {"kind": "done"}, 30.1)
+    assert detector.notice(30.2) is None
+
+
 def test_a_wait_for_several_shows_each_line_by_the_timeout():
     notices, verdict = play(60, lambda now: [WAITING, {}, {}], timeout_s=4)
     assert verdict is None and list(notices) == [4]

@@ -97,25 +97,25 @@ class FailureDetector:
                 process.alive_at = now
         elif kind == "stopped" or (kind == "gone" and news.get("status") == statuses.STOPPED):
             self._stop = rank if self._stop is None else self._stop
-            self._note_done(process)
+            self._note_done(process, now)
         elif kind in ("failed", "left"):
             self._causes.append((news["guilt"], news["report"]))
             process.left = True
             if kind == "failed" and self._failed_at is None:
                 self._failed_at = now
         elif kind == "done":
-            self._note_done(process)
+            self._note_done(process, now)
         elif kind == "gone" and not process.done:
-            self._note_done(process)
+            self._note_done(process, now)
             if not process.left:
                 self._causes.append((2, self._death(rank, news.get("status"))))
                 self._failed_at = now if self._failed_at is None else self._failed_at
 
-    def _note_done(self, process: _Process) -> None:
+    def _note_done(self, process: _Process, now: float) -> None:
         """The others' news may be older than its last call, so their waits count anew."""
         process.done = True
         for each in self._processes:
-            each.waiting_since = None
+            each.waiting_since, each.moved_at = None, now
 
     def _death(self, rank: int, status: int | None) -> str:
         process = self._processes[rank]
