@@ -16,6 +16,7 @@ from mishaps import line
 from processes import Job, results, same_everywhere
 
 import samestep
+from samestep import cli
 from samestep.checkpoint.reading import inspect
 from samestep.watchdog import client as watch
 
@@ -173,10 +174,13 @@ def launch(*arguments, folder):
     [("kill", 137, "killed by SIGKILL"), ("absent", 1, "ended before samestep.Run()")],
 )
 def test_the_launcher_adds_nothing_to_the_report(name, status, text, tmp_path):
-    launcher = launch("samestep", "run", "-n", "2", SCRIPT, name, folder=tmp_path)
-    output = launcher.communicate(timeout=90)[0]
-    assert text in only_report(output)
-    assert launcher.returncode == status
+    def command():
+        del os.environ["RANK"], os.environ["WORLD_SIZE"]
+        sys.exit(cli.main(["run", "-n", "2", SCRIPT, name, str(tmp_path)]))
+
+    [outcome] = Job(1, command, environment={"MISHAP": str(tmp_path)}).wait(90)
+    assert text in only_report(outcome.output)
+    assert outcome.status == status
     assert leftovers(tmp_path) == []
 
 
