@@ -1,8 +1,10 @@
 """Ends a session once: after its `with` block, before the next `Run`, or when Python exits."""
 
 import atexit
+import ctypes
 import os
 import sys
+import threading
 import traceback
 from typing import Any, ClassVar, NoReturn
 
@@ -68,5 +70,13 @@ class Ending:
             report(
                 error if isinstance(error, SamestepError) else SamestepError(traceback.format_exc())
             )
-            sys.stdout.flush()
-            os._exit(statuses.FAILED)
+            _fail_after_exit_handlers()
+
+
+def _fail_after_exit_handlers() -> None:
+    """Python's handlers can't set the status. One of the C library's runs after them, and can."""
+    sys.stdout.flush()
+    if threading.main_thread().is_alive():  # they are being run by hand, so no `exit` follows
+        os._exit(statuses.FAILED)
+    libc = ctypes.CDLL(None)
+    libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(statuses.FAILED), None)

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -136,9 +137,12 @@ class Session:
         if directory:
             conditions = restoring.conditions(settings, comm.device, options.precision)
             policy = Policy(options, self._best, LossWindow(), conditions)
-            saved = self.tracked, self._state
+            saved, settle = (
+                (self.tracked, self._state),
+                partial(_settle, self._backlog, self._runner),
+            )
             self.checkpoints = manager = CheckpointManager(
-                directory, policy, *saved, self.signals, self.draws, stopwatch, self._settle
+                directory, policy, *saved, self.signals, self.draws, stopwatch, settle
             )
             stack.callback(manager.close)
             self.train_state = manager.train_state
@@ -154,10 +158,6 @@ class Session:
     @property
     def stopped(self) -> bool:
         return self.signals.has_stopped
-
-    def _settle(self) -> None:
-        self._backlog.settle()
-        self._runner.modules.note_script_s_edits()
 
     def _count_steps(self) -> None:
         self._steps_seen = self.train_state.steps
@@ -240,6 +240,11 @@ class Session:
                 mark_finished()
         if not at_exit and not self.stopped:
             self.signals.obey()
+
+
+def _settle(backlog: Backlog, runner: Runner) -> None:
+    backlog.settle()
+    runner.modules.note_script_s_edits()
 
 
 def _without_surplus(place: placement.Placement, options: Options) -> placement.Placement:

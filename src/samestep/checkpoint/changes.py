@@ -42,7 +42,7 @@ class Updates:
 
     def __init__(self, tracked: Tracked) -> None:
         self._tracked = tracked
-        self._listener = StepListener(self._on_step)
+        self.close = StepListener(self._on_step).remove
         self._stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._samples: list[torch.Tensor] = []
         self._calls = 0
@@ -95,9 +95,6 @@ class Updates:
                 for value in state.values()
             )
         ]
-
-    def close(self) -> None:
-        self._listener.remove()
 
 
 class Departure:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import datetime, timezone
+from functools import partial
 from typing import Any, NoReturn
 
 from samestep.checkpoint import changes, files, folder, format1, restoring, snapshot
@@ -58,14 +59,14 @@ class CheckpointManager(Observer):
         self._state, self._signals, self._settle = state, signals, settle
         self.train_state = TrainState(policy.conditions["seed"], draws, stopwatch, self)
         self._is_main = self._comm.rank == 0
+        self._say = partial(_say_once, set[str]() if self._is_main else None)
         self._image = Image() if self._is_main else None
         self._writer = Writer(directory.path)
         self._form, self._updates = Form(tracked), changes.Updates(tracked)
         script_wins = options.hyperparameters == "script"
-        self._hyperparameters = Hyperparameters(tracked, script_wins, self.say)
+        self._hyperparameters = Hyperparameters(tracked, script_wins, self._say)
         self._restorer: restoring.Restorer | None = None
         self._departures: dict[str, changes.Departure] = {}
-        self._said: set[str] = set()
         # The newest checkpoint that a resume would take, and whether a save is waiting for a point.
         self._sure: str | None = None
         self._is_owed = self._newest_is_doubted = False
@@ -81,9 +82,7 @@ class CheckpointManager(Observer):
     # What the train state asks, and tells.
 
     def say(self, text: str) -> None:
-        if self._is_main and text and text not in self._said:
-            self._said.add(text)
-            notice(text)
+        self._say(text)
 
     def form(self) -> int:
         return self._form()
@@ -114,7 +113,7 @@ class CheckpointManager(Observer):
         self._policy.window.restore(saved)
         self._form.renewed.update(saved.get("tracked_anew", ()))
         self._restorer = restoring.Restorer(
-            checkpoint, self._tracked, self._hyperparameters, self.say
+            checkpoint, self._tracked, self._hyperparameters, self._say
         )
         self._restorer.restore_state(self._state)
         if is_in(checkpoint.folder, self._path):
@@ -338,7 +337,7 @@ class CheckpointManager(Observer):
         """What a resume will lack or refuse is said at the first save."""
         for kind in self._updates.unsaved(encoder.tensors.values()) if self._is_main else ():
             self.say(
-                f"a {kind} optimizer steps and isn't tracked, so a resume would lose its state. "
+                f"this optimizer isn't tracked: {kind}. A resume would lose its state. "
                 "Pass it to run.track, also if it lies inside another optimizer."
             )
         for name, entry in data.get("objects", {}).items():
@@ -425,7 +424,7 @@ class CheckpointManager(Observer):
             self._save(point, wait=True, doubt=doubt)
 
     def close(self) -> None:
-        self.train_state.observer = Observer()  # a loop that is still open must not save
+        self.train_state.detach()
         self._updates.close()
         try:
             with self._signals.saving():
@@ -434,3 +433,10 @@ class CheckpointManager(Observer):
             self._signals.restore()
             self._rows.close()
             self._image = self._restorer = None
+
+
+def _say_once(said: set[str] | None, text: str) -> None:
+    """Only the main process has `said`."""
+    if said is not None and text and text not in said:
+        said.add(text)
+        notice(text)

@@ -62,7 +62,8 @@ def must_launch(options: argparse.Namespace) -> bool:
     from samestep.comm.placement import detect
 
     # A lone task of a scheduler may start processes of its own.
-    return "RANK" not in os.environ and detect().size == 1
+    place = detect()
+    return place.launcher not in ("torchrun", "samestep run") and place.size == 1
 
 
 def launch(options: argparse.Namespace, python_arguments: Sequence[str]) -> int:

@@ -50,7 +50,7 @@ class Communicator:
         self.rank, self.size = (links.network.rank, links.network.size) if links else (0, 1)
         self.hosts = links.hosts if links else [range(1)]
         self.calls = 0
-        # Whether the last all-gather was the one at the end of the script.
+        # Whether the all-gather at the end of the script has come.
         self.is_at_end = False
         # Steps that raised with transfers under way. Processes that differ in this can't go on.
         self.abandoned_steps = 0
@@ -66,7 +66,7 @@ class Communicator:
         Tensors on a GPU stay there, and the host doesn't wait for them.
         """
         self.calls += 1
-        self.is_at_end = operation == END
+        self.is_at_end |= operation == END
         if not self.links:
             return [Message(operation, payload, tensors)]
         if self.links.transfers.error:

@@ -192,6 +192,7 @@ class Iterators:
         self._last_body = []
         if self._state.observer.form() != lead.form:
             self._record.repeat(lead.body)
+            self._state.mention_form(f"a pass over {lead.loader}")
         else:
             self._last_body = self.drop(lead.body)
         lead.body = self._record.tick

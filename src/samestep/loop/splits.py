@@ -13,7 +13,7 @@ from samestep.loop.loops import Iteration, Loop, Observer
 
 class Splits:
     def __init__(self, draws: Draws, observer: Observer) -> None:
-        self._draws, self._observer = draws, observer
+        self._draws, self.observer = draws, observer
         # Whether a script without loops draws random numbers between its steps.
         self.draws_between = False
         # Of a loop's first iteration: whether it has drawn before its first split.
@@ -26,13 +26,13 @@ class Splits:
 
     def mention_draws(self) -> None:
         if self.draws_between:
-            self._observer.say(
+            self.observer.say(
                 "this script draws random numbers between steps outside any loop of the run, so "
                 "the bits may differ from those of an unbroken run. Loop with run.range."
             )
 
     def note_request(self, iteration: Iteration) -> None:
-        if iteration.number == 0 and self._observer.saves and not iteration.trained:
+        if iteration.number == 0 and self.observer.saves and not iteration.trained:
             self._is_fresh.setdefault(iteration.key, self._draws.has_drawn())
 
     def note_call(self, loop: Loop, iteration: Iteration, checksum: Callable[[], int]) -> None:
@@ -52,7 +52,9 @@ class Splits:
     def note_end(self, loop: Loop, iteration: Iteration) -> None:
         if iteration.number == 0 and loop.opening is not None and not iteration.is_repeat:
             loop.draws |= self._draws.has_drawn()
-            loop.draws_ahead = loop.draws and not self._is_fresh.pop(iteration.key, False)
+            # One step costs little to repeat, so in run.range other draws at its top don't matter.
+            is_fresh = self._is_fresh.pop(iteration.key, False) and iteration.is_epoch
+            loop.draws_ahead = loop.draws and not is_fresh
 
     def _mention_stale(self, loop: Loop, iteration: Iteration) -> None:
         text = f"the loop {iteration.name!r} goes on with the batch that it began with"
@@ -61,7 +63,7 @@ class Splits:
                 f"After this resume {text}, as happens when each batch is fetched an iteration "
                 "ahead. Draw it at the top of the loop's body."
             )
-        self._observer.say(
+        self.observer.say(
             f"{text}. If it comes from an iterator or a generator of the script's own, that has "
             "started again, and the bits will differ. Use run.loader, or index by run.steps."
         )

@@ -244,6 +244,24 @@ class TrainState:
         self.catching_up = False
         self.observer.caught_up(self._skipped_loops)
 
+    def mention_form(self, where: str) -> None:
+        if self.record.full_since is not None:
+            advice = (
+                "which is too long for a resume to run again. Make that change at the top of every "
+                "iteration that finds it undone, or between two loops."
+            )
+        else:
+            advice = (
+                "so a resume runs that code again, without training. Files that it writes there "
+                "would get later weights: write them `if not run.replaying`."
+            )
+        if self.has_trained:
+            self.observer.say(f"the script changed a tracked object's form in {where}, {advice}")
+
+    def detach(self) -> None:
+        """After the run's end, a loop that is still open must not save."""
+        self.observer = self.splits.observer = Observer()
+
     def _departure(self, where: str) -> SamestepError:
         return SamestepError(
             f"A resume runs the code of {where} again, with the results that it had, and the "
@@ -360,18 +378,15 @@ class TrainState:
         self._ended = [each for each in self._ended if not each.startswith(context)]
         inner = [each for each in self._loops if each.startswith(context)]
         self._previous = {k: v for k, v in self._previous.items() if k not in (key, *inner)}
+        is_whole = self.record.full_since is None
         if self.observer.form() != iteration.form:
             self.record.repeat(iteration.tick)
-            self.observer.say(
-                f"the script changed the form of a tracked object in {context[:-1]}, so a resume "
-                "runs that iteration's code again, without training. Files that it writes there "
-                "would then get other weights: write them `if not run.replaying`."
-            )
+            self.mention_form(context[:-1])
             for each in inner:
                 self._loops[each].sealed = True
         else:
             events = self.iterators.drop(iteration.tick)
-            if loop.draws_ahead:
+            if loop.draws_ahead and is_whole:
                 self._previous[key] = events
             for each in inner:
                 del self._loops[each]
