@@ -23,7 +23,7 @@ from samestep.comm.communicator import END
 from samestep.comm.connect import connect
 from samestep.comm.placement import mark_finished
 from samestep.config import Options
-from samestep.data.batch import Batch, LaneAssignment
+from samestep.data.batch import Batch, LaneAssignment, is_the_script_s, whole_checksum
 from samestep.data.indexed import Indexed
 from samestep.data.iterable import Streamed
 from samestep.data.stream import Stream
@@ -166,6 +166,8 @@ class Session:
 
     def train(self, call: Callable[[], Result], batch: Batch) -> Result:
         """A call to step or backward. A batch that it has seen before adds no samples."""
+        if self.checkpoints and isinstance(batch, Batch) and is_the_script_s(batch):
+            self.train_state.train_on_split(partial(whole_checksum, batch))
         if (result := self.stepper.repeat(batch)) is not None:
             return result
         with self.checkpoints.training_call() if self.checkpoints else nullcontext():

@@ -211,3 +211,40 @@ def test_every_process_gathers_state_before_the_main_one_reads_it(tmp_path):
     results(2, script)
     saved = files.Checkpoint(folder.listed(tmp_path)[0])
     assert saved.decode(saved.state["objects"]["spread"]["state"]) == {"whole": [0, 1]}
+
+
+def test_a_folder_that_refuses_fsync_and_removal_ends_no_run(finished, tmp_path):
+    def script():
+        def fsync(descriptor, real=os.fsync):
+            if os.path.isdir(f"/proc/self/fd/{descriptor}"):
+                raise OSError(errno.EINVAL, "Invalid argument")
+            real(descriptor)
+
+        def rmtree(*_, **__):
+            raise OSError(errno.EBUSY, "Device or resource busy")
+
+        os.fsync, shutil.rmtree = fsync, rmtree
+        return play(epochs, tmp_path, keep=1)
+
+    [outcome] = Job(1, script).wait()
+    assert outcome.value == finished[1]
+    assert outcome.output.count("can't remove the old checkpoint") == 1
+    assert steps(tmp_path) == [9]
+
+
+def test_a_dead_host_s_lock_is_taken_over_and_its_holder_saves_no_more(finished, tmp_path):
+    def wait(run):
+        if run.steps == 0:
+            (tmp_path / ".lock").write_text("pid 7 on elsewhere")
+            os.kill(os.getpid(), signal.SIGSTOP)
+
+    holder = Job(1, play, epochs, tmp_path, wait)
+    try:
+        while ") T " not in Path(f"/proc/{holder.processes[0].pid}/stat").read_text():
+            time.sleep(0.01)
+        [outcome] = Job(1, lambda: play(epochs, tmp_path, timeout_s=1)).wait()
+    finally:
+        holder.send(signal.SIGCONT)
+    assert outcome.value == finished[1] and "taking over" in outcome.output
+    assert "has taken over the folder" in holder.wait()[0].output
+    assert steps(tmp_path) == [3, 6, 9]

@@ -7,6 +7,7 @@ at the calling code, and this is the only place that does.
 import dis
 import inspect
 import sys
+from collections import Counter
 from types import FrameType
 from typing import Any
 
@@ -35,6 +36,7 @@ class _Places(Replay):
             for _ in range(place["ended"])
         )
         self._places = places
+        self._cycles: Counter[Key] = Counter()
 
     def give_back(self, key: Key, answer: Any) -> None:
         """The place is offered until its loader has been trained on."""
@@ -45,14 +47,17 @@ class _Places(Replay):
         caller = sys._getframe(1)
         while caller.f_back and caller.f_globals["__name__"].startswith("samestep.loop"):
             caller = caller.f_back
-        if not place or not (now.is_open or self.waiting(key)) or _is_next_of_iter(caller):
+        taker, cycle = now.last, self._cycles[key] if cycles else None
+        self._cycles[key] += cycles
+        is_open = now.is_open or bool(taker and taker.answer and taker.alive and not taker.stepped)
+        if not place or not (is_open or self.waiting(key)) or _is_next_of_iter(caller):
             return None
-        if ended := self.take(key):
+        if (ended := self.take(key)) or not is_open:
             return ended
         in_generator = bool(caller.f_code.co_flags & inspect.CO_GENERATOR)
         is_spent = place["position"] == length
         if cycles or place["cycle"] is not None:
-            is_saved = cycles == (place["cycle"] is not None) and key[1] == place["context"]
+            is_saved = cycle == place["cycle"] and key[1] == place["context"]
         elif key[1] == place["context"] and (state.replaying or not place["carried"]):
             # An iterator made anew inside the lead's loop stands in for one that has run out.
             is_saved = not (is_spent and state.iterators.lead() and not in_generator)
@@ -60,14 +65,16 @@ class _Places(Replay):
             is_saved = False
         elif place["in_generator"]:
             is_saved = in_generator
+        elif state.replaying:
+            is_saved = place["context"].startswith(key[1])
         else:
-            is_saved = place["context"].startswith(key[1]) if state.replaying else place["carried"]
+            is_saved = place["carried"] and now.is_open
         if not is_saved:
             return None
         target = state.target
-        leads = bool(target and (target.kind, target.name) == ("pass", name))
+        leads = bool(target and target[:3] == ("pass", name, key[1]))
         spot = place["passes"] - 1, place["position"]
-        return going_on(spot, leads=leads, fed=[place["carried"]] * 2)
+        return going_on(spot, leads=leads, fed=[place["carried"] or key[1] != place["context"]] * 2)
 
 
 def _is_next_of_iter(frame: FrameType) -> bool:

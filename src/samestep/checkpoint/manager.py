@@ -166,6 +166,7 @@ class CheckpointManager(Observer):
         if self._restorer:
             with self._form.ignoring_changes():
                 self._restorer.finish()
+            self._restorer.close()
             self._restorer = None
         self._take_over()
 
@@ -432,6 +433,8 @@ class CheckpointManager(Observer):
         finally:
             self._signals.restore()
             self._rows.close()
+            if self._restorer:
+                self._restorer.close()
             self._image = self._restorer = None
 
 

@@ -64,7 +64,7 @@ class Restorer:
         hyperparameters: Hyperparameters,
         say: Callable[[str], None],
     ) -> None:
-        self._checkpoint = checkpoint
+        self._checkpoint, self.close = checkpoint, checkpoint.close
         self._tracked = tracked
         self._device, self._hyperparameters, self._say = tracked.comm.device, hyperparameters, say
         # By name: why a model that the script has yet to change couldn't be restored.

@@ -175,6 +175,11 @@ def is_the_script_s(batch: Batch) -> bool:
     return not (batch._pass_name or batch._on_trained)
 
 
+def whole_checksum(batch: Batch) -> int:
+    """On a GPU it waits for the batch."""
+    return checksum(map_leaves(torch.Tensor.cpu, batch.whole()))
+
+
 def describe(batch: Batch) -> str:
     """The processes compare this text in each call."""
     if not batch._pass_name:

@@ -469,7 +469,8 @@ class Iterators:
             if not place.memory and name in self.memories:
                 places[name]["memory"] = self.memories[name].saved()
             if last and last.alive and last not in own:
-                answer = last.saved(requests[last], False, context)
+                # It goes on in a later body than its own, where it can't lead.
+                answer = last.saved(requests[last], False, context) | {"fed": [True, last.carried]}
                 held = {"scope": last.scope, "cycles": last.cycles, "spent": last.is_spent}
                 places[name]["held"] = {**held, "answer": answer}
         return answers, {name: place for name, place in places.items() if place["passes"]}

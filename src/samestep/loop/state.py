@@ -124,6 +124,8 @@ class TrainState:
             raise self.fault
         if self.has_trained:
             return
+        if self.repeating:
+            raise self._departure(self.context[:-1] or "the last batch")
         if self.catching_up and self.target and self.target.kind not in ("split", "none"):
             raise SamestepError(
                 f"The checkpoint was saved in {self.target.describe()}, but the script trains "
@@ -207,7 +209,7 @@ class TrainState:
         self.draws.seed(seeds.derive(seeds.named(self.seed, "request"), self.calls))
 
     def train_on_split(self, checksum: Callable[[], int]) -> None:
-        if self._open and self.observer.saves:
+        if self._open:
             self.splits.note_call(self._loops[self._open[-1].key], self._open[-1], checksum)
 
     def may_save_in_pass(self, at_end: bool) -> bool:

@@ -11,11 +11,9 @@ from torch.optim import Optimizer
 from samestep import _torch, seeds
 from samestep.config import Options
 from samestep.data.batch import Batch, is_the_script_s, mark_trained
-from samestep.digests import checksum
 from samestep.errors import SamestepError, notice
 from samestep.loop.record import TRAIN
 from samestep.loop.state import TrainState
-from samestep.nests import map_leaves
 from samestep.parallel.optimizer import Updater, is_observed
 from samestep.parallel.reducer import GradientReport, Reducer, signature
 from samestep.parallel.state import unshard
@@ -125,9 +123,8 @@ class Stepper:
 
     def _count(self, batch: Batch, result: Result) -> Result:
         state = self._train_state
-        if is_own := is_the_script_s(batch):
-            state.train_on_split(lambda: checksum(map_leaves(torch.Tensor.cpu, batch.whole())))
-        state.trained(mark_trained(batch, state.iterations), result, from_loader=not is_own)
+        from_loader = not is_the_script_s(batch)
+        state.trained(mark_trained(batch, state.iterations), result, from_loader)
         return result
 
     def repeat(self, batch: Batch) -> Result | None:

@@ -1,0 +1,302 @@
+"""Scripts whose place a resume could only guess: each is exact, or stops with the cause."""
+
+import contextlib
+import itertools
+import os
+import random
+import signal
+import sys
+
+import pytest
+import torch
+from loop_shapes import names, play, rows, signal_at
+from processes import Job, results
+from torch import nn
+from torch.ao import quantization
+from torch.nn.utils import prune
+from torch.utils.data import IterableDataset
+
+import samestep
+
+
+def after_stops(script, folder, steps, **options):
+    """The unbroken result, and that after a stop in each of `steps`."""
+    found = []
+    for step in steps:
+        with pytest.raises(SystemExit, match="75"):
+            play(script, folder / str(step), signal_at(step - 1), **options)
+        found.append(play(script, folder / str(step), **options))
+    return play(script, folder / "unbroken", **options), found
+
+
+def previews_before_each_of_two_passes(s):
+    train = s.loader(2)
+    s.track()
+    for _ in s.run.epochs(2):
+        for _ in range(2):
+            for _ in train:
+                break
+            for batch in train:
+                s.step(batch)
+
+
+def statistics_of_a_whole_pass(s):
+    train = s.loader(4)
+    s.track()
+    for _ in s.run.epochs(2):
+        mean = sum(batch.whole()[0].mean() for batch in train)
+        for batch in train:
+            s.step(batch, lambda part, mean=mean: s.loss((part[0] - mean, part[1])))
+
+
+def cut_by_islice(s):
+    train = s.loader(4)
+    s.track()
+    for _ in s.run.epochs(2):
+        for batch in itertools.islice(train, 3):
+            s.step(batch)
+
+
+def drawn_ahead(s):
+    s.track()
+    inputs = torch.randn(9, 6)
+    for _ in s.run.range(6):
+        s.step(s.run.split((inputs, torch.arange(9) % 3)))
+        inputs = torch.randn(9, 6)
+
+
+def fetched_ahead(s):
+    s.track()
+    batches = s.loader(4).forever()
+    batch = next(batches)
+    for _ in s.run.range(6):
+        s.step(batch)
+        batch = next(batches)
+
+
+def one_batch_for_ever(s):
+    s.track()
+    batch = next(iter(s.loader(4)))
+    for _ in s.run.range(6):
+        s.step(batch)
+
+
+class Counting(IterableDataset):
+    def __init__(self):
+        self.passes = 0
+
+    def __iter__(self):
+        for _ in range(18):
+            yield torch.randn(6) + self.passes, self.passes % 3
+        self.passes += 1
+
+
+def an_iterable_that_counts_its_passes(s):
+    train = s.run.loader(Counting(), 9)
+    s.track()
+    for _ in s.run.epochs(3):
+        for batch in train:
+            s.step(batch)
+
+
+def _later(change, in_step=None):
+    def script(s):
+        train = s.loader(2)
+        s.track()
+        for epoch in s.run.epochs(3):
+            if epoch == 1 and not in_step:
+                change(s)
+            for batch in train:
+                dtype = s.model[4].bias.dtype
+                result = s.step(batch, lambda p, dtype=dtype: s.loss((p[0].to(dtype), p[1])))
+                if s.run.steps == in_step:
+                    change(s)
+            s.log(last=result.loss if s.calls else None)
+
+    return script
+
+
+def _quantise(s):
+    s.model.qconfig = quantization.get_default_qat_qconfig("x86")
+    quantization.prepare_qat(s.model, inplace=True)
+
+
+def _swap(s):
+    s.optimizer = torch.optim.SGD(s.model.parameters(), lr=0.1, momentum=0.9)
+    s.run.track(optimizer=s.optimizer)
+
+
+def _grow(s):
+    s.optimizer.add_param_group({"params": s.model.append(nn.Linear(3, 3))[-1].parameters()})
+
+
+def _hook(s):
+    s.model[0].register_forward_hook(lambda _, __, output: output * 0.5)
+
+
+def _prune(s):
+    prune.l1_unstructured(s.model[0], "weight", 0.5)
+
+
+SCRIPTS = {
+    each.__name__: each
+    for each in (
+        *(previews_before_each_of_two_passes, statistics_of_a_whole_pass, cut_by_islice),
+        *(drawn_ahead, fetched_ahead, one_batch_for_ever, an_iterable_that_counts_its_passes),
+    )
+} | {
+    "quantised": _later(_quantise),
+    "pruned": _later(_prune),
+    "pruned in mid-pass": _later(_prune, in_step=1),
+    "cast": _later(lambda s: s.model.double() and _swap(s)),
+    "grown": _later(_grow),
+    "another optimizer": _later(_swap),
+    "a hook": _later(_hook),
+    "another dropout": _later(lambda s: setattr(s.model[3], "p", 0.6)),
+}
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_an_unchanged_script_resumes_exactly(name, tmp_path):
+    [(expected, found)] = results(1, after_stops, SCRIPTS[name], tmp_path, [1, 2, 3, 5])
+    assert found == [expected] * 4
+
+
+def test_a_changed_form_is_announced_before_the_save_and_resumes_on_more_processes(tmp_path):
+    [stop] = Job(1, play, SCRIPTS["pruned"], tmp_path / "a", signal_at(4)).wait()
+    assert "runs that code again, without training" in stop.output.partition("stopped by")[0]
+    resumed = results(3, play, SCRIPTS["pruned"], tmp_path / "a")[0]
+    assert [resumed] == results(1, play, SCRIPTS["pruned"], tmp_path / "b")
+
+
+def refusal(script, folder, step):
+    def job():
+        with pytest.raises(samestep.SamestepError) as error:
+            after_stops(script, folder, [step])
+        return str(error.value)
+
+    return results(1, job)[0]
+
+
+def test_an_iterable_with_a_generator_of_its_own_is_refused(tmp_path):
+    class Own(IterableDataset):
+        def __init__(self):
+            self.draws = random.Random(1)
+
+        def __iter__(self):
+            return ((torch.full([6], self.draws.random()), 0) for _ in range(18))
+
+    def script(s):
+        train = s.run.loader(Own(), 9)
+        s.track()
+        for _ in s.run.epochs(2):
+            for batch in train:
+                s.step(batch)
+
+    assert "Own begins each pass with other samples" in refusal(script, tmp_path, 2)
+
+
+@pytest.mark.parametrize("length", [3, 6])
+def test_a_pass_that_enumerate_has_ended_too_late_is_refused(length, tmp_path):
+    def script(s):
+        train = s.loader(length + 1)
+        s.track()
+        for _ in s.run.epochs(2):
+            for number, batch in enumerate(train):
+                s.step(batch)
+                if number == 2:
+                    break
+
+    assert "by a count of its own" in refusal(script, tmp_path, 2)
+
+
+def test_a_preview_that_was_counted_and_is_now_missing_is_refused(tmp_path):
+    def script(s):
+        train = s.loader(2)
+        s.track()
+        for _ in s.run.epochs(1):
+            if s.stop:
+                list(train)
+            for batch in train:
+                s.step(batch)
+
+    assert "the same previews" in refusal(script, tmp_path, 1)
+
+
+def test_a_source_that_starts_again_is_pointed_out(tmp_path):
+    def script(s):
+        s.track()
+        batches = (torch.full((9, 6), float(each)) for each in itertools.count())
+        for _ in s.run.range(4):
+            s.run.step(lambda x: s.model(x).mean(), s.run.split(next(batches)), s.optimizer)
+            if s.stop and s.run.steps == 2:
+                os.kill(os.getpid(), signal.SIGTERM)
+
+    Job(1, play, script, tmp_path, True).wait()
+    assert "the batch that it began with" in Job(1, play, script, tmp_path).wait()[0].output
+
+
+def failing(s, how):
+    train, scheduler = s.loader(2), s.scheduler()
+    s.track(scheduler=scheduler)
+
+    def loop():
+        for epoch in s.run.epochs(4):
+            for batch in train:
+                s.step(batch)
+                with contextlib.ExitStack():
+                    try:  # noqa: SIM105
+                        assert how != "in the body" or s.run.steps != 5
+                    except KeyError:
+                        pass
+                scheduler.step()
+            s.evaluate()
+            assert how != "after an evaluation" or epoch != 1
+            if how == "break, then exit(1)" and epoch == 1:
+                break
+
+    try:
+        loop()
+    except AssertionError:
+        if how == "in the body":
+            s.run.save()
+    if how.startswith("break"):
+        with contextlib.suppress(SystemExit):  # as where no `with` block sees it
+            sys.exit(1)
+
+
+@pytest.mark.parametrize("how", ["in the body", "after an evaluation", "break, then exit(1)"])
+def test_a_failure_that_the_script_catches_is_not_the_end(how, tmp_path):
+    def job():
+        failed = play(failing, tmp_path / "a", None, [how], keep=1)
+        kept = samestep.load(tmp_path / "a", nn.Sequential(*_like_the_model()))
+        return failed, kept, *(play(failing, tmp_path / k, None, [""]) for k in "ab")
+
+    [(failed, kept, again, unbroken)] = results(1, job)
+    assert kept == failed["steps"] < 8
+    assert again == unbroken
+
+
+def _like_the_model():
+    return nn.Linear(6, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Dropout(), nn.Linear(8, 3)
+
+
+def test_a_break_after_an_error_that_was_caught_and_kept_is_still_the_end(tmp_path):
+    def script(s):
+        s.track()
+        errors = []
+        for _ in s.run.epochs(4):
+            s.step(s.random_batch())
+            try:
+                raise KeyError
+            except KeyError as error:
+                errors.append(error)
+            s.evaluate()
+            break
+
+    def job():
+        first = play(script, tmp_path)
+        return first, names(tmp_path), play(script, tmp_path, lambda _: pytest.fail("it trained"))
+
+    [(first, saved, again)] = results(1, job)
+    assert (again, saved, rows(tmp_path)) == (first, names(tmp_path), first["rows"])
