@@ -107,6 +107,9 @@ def test_modules():
     assert list(_torch.buffers_of(norm))[-2:] == ["num_batches_tracked", "cache"]
     assert _torch.unsaved_buffers_of(norm) == {"cache"}
     assert "cache" in vars(norm)[_torch.BUFFERS] and "bias" in vars(norm)[_torch.PARAMETERS]
+    dropout.register_forward_hook(print)
+    assert [len(each) for each in _torch.tables_of(dropout)] == [0, 0, 0, 0, 1, 0, 0]
+    assert vars(dropout).keys() - _torch.MODULE_ATTRIBUTES == {"p", "inplace"}
     assert _torch.is_script_table(_torch.buffers_of(torch.jit.script(nn.BatchNorm1d(2))))
     assert getattr(model.state_dict(), _torch.STATE_DICT_METADATA)["0"] == {"version": 2}
 
@@ -170,7 +173,12 @@ def test_compiling():
         assert _torch.uncompiled(torch.compile(model)) is _torch.uncompiled(model) is model
         before = config.automatic_dynamic_shapes
         _torch.use_static_shapes()
-        return before, config.automatic_dynamic_shapes
+        during = config.automatic_dynamic_shapes
+        _torch.allow_dynamic_shapes()
+        assert config.automatic_dynamic_shapes == before
+        nested = nn.Sequential(torch.compile(model))
+        assert list(map(_torch.plain_name, nested.state_dict())) == ["0.weight", "0.bias"]
+        return before, during
 
     assert results(1, static) == [(True, False)]
 

@@ -242,6 +242,7 @@ def mark_stepped(optimizer: Optimizer) -> None:
 # torch.compile. Its module takes seconds to import, so it is used only if the script has done that.
 # Reading its settings is slow. By torch's version they belong to a thread or to a context.
 _static_on_thread: ContextVar[int] = ContextVar("samestep static shapes", default=0)
+_dynamic_limits: list[int] = []
 
 
 def use_static_shapes() -> None:
@@ -251,9 +252,19 @@ def use_static_shapes() -> None:
         return
     _static_on_thread.set(threading.get_ident())
     if (config := dynamo.config).automatic_dynamic_shapes:
+        _dynamic_limits.append(config.cache_size_limit)
         config.automatic_dynamic_shapes = False
         # Shapes past this limit run eagerly, and which those are differs between processes.
         config.cache_size_limit = max(config.cache_size_limit, config.accumulated_cache_size_limit)
+
+
+def allow_dynamic_shapes() -> None:
+    """Undoes `use_static_shapes`."""
+    _static_on_thread.set(0)
+    if _dynamic_limits:
+        config = sys.modules["torch._dynamo"].config
+        config.automatic_dynamic_shapes, config.cache_size_limit = True, _dynamic_limits[0]
+        _dynamic_limits.clear()
 
 
 def uncompiled(value: Any) -> Any:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset
 
-from samestep import config
+from samestep import _torch, config
 from samestep.checkpoint import restoring
 from samestep.checkpoint.best import Best
 from samestep.checkpoint.directory import RunDirectory, require_shared
@@ -112,6 +112,7 @@ class Session:
         comm, device = self.comm, self.comm.device
         self.settings = settings = config.settle(self.options, saved_settings, comm)
         stack.callback(torch.set_num_threads, torch.get_num_threads())
+        stack.callback(_torch.allow_dynamic_shapes)
         torch.set_num_threads(settings.threads)
         if comm.links and comm.links.shared:
             comm.links.shared.allow_spinning(settings.threads)

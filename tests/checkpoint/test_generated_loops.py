@@ -1,6 +1,5 @@
 """The short form of benchmarks/resumes.py."""
 
-import gc
 from collections import Counter
 
 from hypothesis import HealthCheck, Phase, given, seed, settings
@@ -25,7 +24,6 @@ def outcomes():
         assert kind in ("exact", "refused"), f"{kind}, when stopped by {stop}:\n{program}"
         found[kind] += 1
 
-    gc.freeze()
     attempt()
     return found
 

@@ -81,7 +81,7 @@ def launch(tmp_path, launcher, *orders):
     (tmp_path / "script.py").write_text(SCRIPT)
     return subprocess.Popen(
         [sys.executable, "-m", *launcher, tmp_path / "script.py", tmp_path / "run", *orders],
-        env={**os.environ, "PYTHONPATH": str(Path(__file__).parent)},
+        env={**os.environ, "PYTHONPATH": f"{Path(__file__).parent}:{os.environ['PYTHONPATH']}"},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,

@@ -1,6 +1,7 @@
 """Ray Train, which makes the process group itself."""
 
 import importlib.util
+import os
 import sys
 import tempfile
 from pathlib import Path
@@ -25,7 +26,7 @@ def test_ray_train_gives_the_same_digest_and_keeps_its_group():
             HERE / "ray_program.py",
             folder,
             HOME=folder,
-            PYTHONPATH=str(HERE),
+            PYTHONPATH=f"{HERE}:{os.environ['PYTHONPATH']}",
             RAY_USAGE_STATS_ENABLED="0",
             # At Ray's default of 15, its workers get almost no time beside other tests.
             RAY_worker_niceness="0",

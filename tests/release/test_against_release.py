@@ -3,18 +3,23 @@
 As a script, this file is one side. It runs on whichever samestep and harness its path has.
 """
 
+import contextlib
 import json
 import os
 import subprocess
 import sys
 from pathlib import Path
 
+import loop_shapes
 import pytest
 import torch
+from loop_checks import stop
 from processes import Job, results
 from released_scripts import SCRIPTS, play
+from safetensors.torch import load_file
 
 import samestep
+from samestep import cli
 
 RELEASE = "2e0373b"
 ROOT = Path(__file__).parents[2]
@@ -27,20 +32,56 @@ def play_all(folder, stop_at=None):
     return {name: play(name, folder / name, stop_at) for name in names}
 
 
+# Today's shapes, each stopped in its middle and near its end.
+def play_shapes(folder, copies=1, stops=False):
+    found = {}
+    for name, (function, steps, _) in loop_shapes.SHAPES.items():
+        for number, step in enumerate([steps // 2 - 1, steps - 3][:copies]):
+            with contextlib.suppress(SystemExit):
+                strike = loop_shapes.signal_at(step) if stops else None
+                out = folder / f"{name} {number}"
+                found[out.name] = loop_shapes.play(function, out, strike, lanes=2, progress=False)
+    return found
+
+
+RECIPES = {
+    "images": ["--steps", "6"],
+    "relu": ["--steps", "6"],
+    "text": ["--steps", "6", "--width", "32", "--layers", "1", "--block", "8", "--data", __file__],
+}
+
+
+def recipe(name, folder):
+    status = cli.main(["train", name, "--out", str(folder / name), *RECIPES[name]])
+    assert not status
+    return load_file(folder / name / "model.safetensors")
+
+
 def one_side(folder, source):
     assert Path(samestep.__file__).is_relative_to(source)
     torch.save(results(1, play_all, folder / "unbroken")[0], folder / "unbroken.pt")
     assert not any(results(1, play_all, folder / "stopped", 5)[0].values())
+    torch.save(results(1, play_shapes, folder / "shapes")[0], folder / "shapes.pt")
+    results(1, play_shapes, folder / "stopped shapes", 2, True)
+    for name in RECIPES:
+        results(1, recipe, name, folder / "recipes")
+        stop(1, 3, recipe, name, folder / "stopped recipes")
 
 
 @pytest.fixture(scope="module")
-def sides(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("release")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("release")
+
+
+@pytest.fixture(scope="module")
+def sides(folder):
     archive = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, capture_output=True)
     if archive.returncode:
         pytest.skip(f"this copy's history doesn't reach the release, {RELEASE}")
     subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
-    path = os.pathsep.join(str(folder / each) for each in ("src", "tests"))
+    released = [folder / each for each in ("src", "tests", "tests/loops")]
+    places = *released, ROOT / "tests/checkpoint", os.environ["PYTHONPATH"]
+    path = os.pathsep.join(map(str, places))
     command = [sys.executable, __file__, folder]
     with subprocess.Popen(command, env={**os.environ, "PYTHONPATH": path}) as release:
         today = results(1, play_all, folder / "today")[0]
@@ -72,6 +113,22 @@ def test_a_script_ends_as_under_the_release(sides, name, side):
 
 def test_a_resume_from_the_release_says_that_rounding_has_changed(sides):
     assert sides[3].count("rounds differently") == sides[3].count("resuming from") > 0
+
+
+def test_every_loop_shape_goes_on_from_the_release_s_checkpoints(sides, folder):
+    released = torch.load(folder / "shapes.pt")
+    [resumed] = results(1, play_shapes, folder / "stopped shapes", 2)
+    assert len(resumed) == 2 * len(released) == 78
+    assert [k for k, each in resumed.items() if each != released[f"{k[:-2]} 0"]] == []
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_a_recipe_goes_on_from_the_release_s_checkpoint(sides, folder, name):
+    outcome = Job(2, recipe, name, folder / "stopped recipes").wait()[0]
+    assert outcome.status == 0 and "after step 3" in outcome.output, outcome.output
+    released = load_file(folder / "recipes" / name / "model.safetensors")
+    # The text recipe's loss is a Mean, whose rounding has changed.
+    torch.testing.assert_close(outcome.value, released, rtol=0, atol=1e-5 * (name == "text"))
 
 
 if __name__ == "__main__":

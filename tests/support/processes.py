@@ -1,6 +1,7 @@
 """Runs a function in real processes, which are forked from a server that has imported torch."""
 
 import atexit
+import gc
 import multiprocessing
 import os
 import pickle
@@ -40,6 +41,7 @@ class Outcome:
 
 
 def _child(folder, environment, payload):
+    gc.freeze()  # samestep's guards search the live objects, and torch's modules are most of them
     os.environ.update(environment)
     rank = environment["RANK"]
     log = os.open(f"{folder}/{rank}.txt", os.O_WRONLY | os.O_CREAT | os.O_APPEND)

@@ -11,6 +11,7 @@ from collections import Counter
 from types import FrameType
 from typing import Any
 
+from samestep.loop import clock
 from samestep.loop.passes import going_on
 from samestep.loop.record import ITER, Key, Replay
 from samestep.loop.state import TrainState
@@ -19,13 +20,13 @@ _CALLS = ("CALL", "CALL_FUNCTION")
 _BOOKKEEPING = ("PRECALL", "PUSH_NULL", "EXTENDED_ARG")
 
 
-def load(clock: dict[str, Any], into: TrainState) -> None:
+def load(saved: dict[str, Any], into: TrainState) -> None:
     loaders = {
         name: {key: place[key] for key in ("settings", "passes", "position")}
         | {"is_open": place["open"]}
-        for name, place in clock["places"].items()
+        for name, place in saved["places"].items()
     }
-    into.load_state_dict({**clock, "loaders": loaders}, _Places(clock["places"]))
+    clock.load(into, {**saved, "loaders": loaders}, _Places(saved["places"]))
 
 
 class _Places(Replay):

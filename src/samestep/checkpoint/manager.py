@@ -21,6 +21,7 @@ from samestep.codec import Encoder
 from samestep.config import Options
 from samestep.errors import notice
 from samestep.logs.rows import LossWindow, MetricsLogger
+from samestep.loop import clock, points
 from samestep.loop.draws import Draws
 from samestep.loop.loops import Observer, Point
 from samestep.loop.state import TrainState
@@ -58,9 +59,9 @@ class CheckpointManager(Observer):
         self._policy, self._tracked, self._comm = policy, tracked, tracked.comm
         self._state, self._signals, self._settle = state, signals, settle
         self.train_state = TrainState(policy.conditions["seed"], draws, stopwatch, self)
-        self._is_main = self._comm.rank == 0
-        self._say = partial(_say_once, set[str]() if self._is_main else None)
-        self._image = Image() if self._is_main else None
+        self.is_main = self._comm.rank == 0
+        self._say = partial(_say_once, set[str]() if self.is_main else None)
+        self._image = Image() if self.is_main else None
         self._writer = Writer(directory.path)
         self._form, self._updates = Form(tracked), changes.Updates(tracked)
         script_wins = options.hyperparameters == "script"
@@ -77,7 +78,7 @@ class CheckpointManager(Observer):
         rows = directory.path / "metrics.jsonl"
         self._rows = MetricsLogger(rows, self._kept_bytes, options.tensorboard)
         self._note_saved()
-        signals.install(self._is_main, options.timeout_s, lambda: self._comm.calls)
+        signals.install(self.is_main, options.timeout_s, lambda: self._comm.calls)
 
     # What the train state asks, and tells.
 
@@ -105,11 +106,11 @@ class CheckpointManager(Observer):
 
     def _resume(self, checkpoint: files.Checkpoint) -> None:
         saved, train_state = checkpoint.state, self.train_state
-        restoring.compare(saved["settings"], self._policy.conditions, self._is_main)
+        restoring.compare(saved["settings"], self._policy.conditions, self.is_main)
         if "places" in saved["clock"]:
             format1.load(saved["clock"], train_state)
         else:
-            train_state.load_state_dict(checkpoint.decode(saved["clock"], self._comm.device))
+            clock.load(train_state, checkpoint.decode(saved["clock"], self._comm.device))
         self._policy.window.restore(saved)
         self._form.renewed.update(saved.get("tracked_anew", ()))
         self._restorer = restoring.Restorer(
@@ -172,17 +173,17 @@ class CheckpointManager(Observer):
 
     def _take_over(self) -> None:
         """Sets aside what is newer than the checkpoint. Only a run that goes on may do this."""
-        if self._is_main and self._directory.has_newer:
+        if self.is_main and self._directory.has_newer:
             folder.set_aside_after(self._path, self._sure, self._rows.path)
         self._directory.has_newer = False
-        if self._is_main:
+        if self.is_main:
             self._rows.open(self.train_state.steps)
 
     def after_failure(self) -> None:
         """On its way back to an evaluation, a script may lack a variable of the epoch."""
         state, target = self.train_state, self.train_state.target
         is_on_its_way = state.catching_up and state.has_repeated and not self._directory.named
-        if self._is_main and self._sure and is_on_its_way and target and target.kind == "evaluate":
+        if self.is_main and self._sure and is_on_its_way and target and target.kind == "evaluate":
             self.say(
                 f"the script failed on its way back to {target.describe()}, where the run was "
                 "stopped. The same command now goes on from the checkpoint before."
@@ -201,7 +202,7 @@ class CheckpointManager(Observer):
         if best.is_pending and not self._updates.weights_were_edited():
             best.adopt_newest(state.calls)
         if best.is_due(state.calls, self._comm):
-            self._save(state.point_in_body(), wait=False, doubt=_FOR_BEST)
+            self._save(points.in_body(state), wait=False, doubt=_FOR_BEST)
         if best.has_evaluated or state.epochs > 1:
             self.say(best.absence())
         with self._form.ignoring_changes(), self._updates.training_call():
@@ -211,15 +212,18 @@ class CheckpointManager(Observer):
         if self._writer.error:
             self._writer.wait()
         state, signals = self.train_state, self._signals
-        if due:
-            signals.agreed = max(self._comm.payloads("save", signals.received))
-        every = self._policy.options.save_every
+        every, is_best = self._policy.options.save_every, self._policy.best.is_due
         due |= bool(every and state.steps // every > self._saved_steps // every)
-        if doubt:
-            self._defer(point, due, doubt)
+        if not (due or signals.agreed or self._is_owed or is_best(state.calls, self._comm)):
+            return
+        # The checkpoint holds process 0's record, so it is that one's doubt that counts.
+        numbers, doubts = zip(*self._comm.payloads("save", (signals.received, doubt)), strict=True)
+        signals.agreed = max(signals.agreed, *numbers)
+        if doubts[0]:
+            self._defer(point, due, doubts[0])
         elif signals.agreed and not state.is_between_phases:
             self._stop(point)
-        elif due or self._is_owed or self._policy.best.is_due(state.calls, self._comm):
+        else:
             self._save(point, wait=False)
 
     def _defer(self, point: Point, due: bool, doubt: str) -> None:
@@ -237,14 +241,14 @@ class CheckpointManager(Observer):
     def may_stop_evaluation(self) -> bool:
         """Every process calls this. A script may have swapped other weights in, to score them."""
         state = self.train_state
-        can_return = state.point_of_evaluation() or (
+        can_return = points.of_evaluation(state) or (
             not state.context and (state.was_left or state.is_between_phases)
         )
         is_sure = can_return and not state.catching_up and not self._updates.weights_were_edited()
         return bool(self._comm.payloads("save", bool(is_sure and not state.failed))[0])
 
     def stop_evaluation(self) -> NoReturn:
-        if point := self.train_state.point_of_evaluation():
+        if point := points.of_evaluation(self.train_state):
             self._stop(point)
         if self.train_state.was_left:
             self._save_the_end()
@@ -262,7 +266,7 @@ class CheckpointManager(Observer):
 
     def save(self) -> None:
         """`run.save`. Every process calls this."""
-        (point, doubt), target = self.train_state.point_of_call(), self.train_state.target
+        (point, doubt), target = points.of_call(self.train_state), self.train_state.target
         if self._restorer and target and point.saves and point[:3] == target[:3]:
             if point.saves == target.saves:  # the call that wrote the checkpoint, once more
                 self.caught_up(skipped_loops=True)
@@ -287,7 +291,7 @@ class CheckpointManager(Observer):
         """Every process calls this. Afterwards the disk has all checkpoints, the best too."""
         state = self.train_state
         if self._policy.best.is_due(state.calls, self._comm):
-            self._save(state.point_in_body(), wait=False, doubt=_FOR_BEST)
+            self._save(points.in_body(state), wait=False, doubt=_FOR_BEST)
         self._writer.wait()
         self._comm.all_gather("save")
 
@@ -315,14 +319,14 @@ class CheckpointManager(Observer):
             self._settle()
             self._writer.wait()
             self._tracked.require_equal("save", train_state.steps)
-            own = {"state": self._state, "clock": train_state.state_dict(point)}
+            own = {"state": self._state, "clock": clock.saved(train_state, point)}
             encoder = Encoder()
             data = snapshot.take(self._tracked, own, self._image, encoder, self._updates.by_lanes)
             self._mention(data, encoder)
             self._note_saved()
             if metrics_bytes is None or not self._restorer:
                 self._take_over()
-            name = folder.next_name(self._path, train_state.steps) if self._is_main else ""
+            name = folder.next_name(self._path, train_state.steps) if self.is_main else ""
             best.saved(name, train_state.calls)
             self._newest_is_doubted = bool(doubt)
             if not doubt:
@@ -336,7 +340,7 @@ class CheckpointManager(Observer):
 
     def _mention(self, data: dict[str, Any], encoder: Encoder) -> None:
         """What a resume will lack or refuse is said at the first save."""
-        for kind in self._updates.unsaved(encoder.tensors.values()) if self._is_main else ():
+        for kind in self._updates.unsaved(encoder.tensors.values()) if self.is_main else ():
             self.say(
                 f"this optimizer isn't tracked: {kind}. A resume would lose its state. "
                 "Pass it to run.track, also if it lies inside another optimizer."
@@ -400,13 +404,13 @@ class CheckpointManager(Observer):
             self._save_the_end()
         with state.stopwatch.timing(SAVING), self._signals.saving():
             self._writer.wait()
-        if self._is_main and not (self._directory.has_newer or state.failed):
+        if self.is_main and not (self._directory.has_newer or state.failed):
             self._rows.append_held(state.steps)
 
     def _save_the_end(self) -> None:
         state = self.train_state
         state.failed = any(self._comm.payloads("the end of the script", state.failed))
-        point, doubt = state.point_of_end()
+        point, doubt = points.of_end(state)
         departure = self._departure(point)
         edited = departure.edited() if departure else []
         # After a signal the same command will come again, and run the code below the loop.

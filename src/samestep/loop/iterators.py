@@ -8,21 +8,19 @@ trained on. Its requests end a body, as a loop's next iteration does, and only t
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable
-from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from samestep import seeds
 from samestep.data.memory import Memory
 from samestep.errors import SamestepError
+from samestep.loop import doubts
 from samestep.loop.guards import Counters
 from samestep.loop.loops import Point
 from samestep.loop.passes import LoaderState, Pass, Scope, Spot, boundary
-from samestep.loop.record import BATCH, ITER, Event, Key
+from samestep.loop.record import BATCH, ITER, Event
 
 if TYPE_CHECKING:
     from samestep.loop.state import TrainState
-
-_BY_INDEX = "Count with batch.index, as in `if batch.index == 100: break`"
 
 
 class Iterators:
@@ -30,7 +28,7 @@ class Iterators:
         self._state, self._record = state, state.record
         self.places: defaultdict[str, LoaderState] = defaultdict(LoaderState)
         self.counters, self.memories = Counters(), dict[str, Memory]()
-        self._leads: dict[str, Pass] = {}
+        self.leads: dict[str, Pass] = {}
         self._last_body: list[Event] = []
         self._loaders_made: Counter[str] = Counter()
         self._key = seeds.named(state.seed, "request")
@@ -46,7 +44,7 @@ class Iterators:
         return f"{context}loader {self._loaders_made[context] - 1}"
 
     def lead(self) -> Pass | None:
-        found = self._leads.get(self._state.context)
+        found = self.leads.get(self._state.context)
         return found if found and found.alive else None
 
     def _scope(self) -> Scope:
@@ -76,7 +74,7 @@ class Iterators:
         new.asked = state.asked == "position" or (state.asked == "steps" and not state.context)
         renews = place.exhausted_at == state.now
         new.follows = new.carried = renews and place.was_carried
-        answer = state.replay.take_pass(_key(new), state, length) or self._held(new, renews)
+        answer = state.replay.take_pass(new.key, state, length) or self._held(new, renews)
         if answer:
             if look := answer.pop("look", None):
                 look.first_trained, look.conditional = None, True
@@ -138,7 +136,8 @@ class Iterators:
                 state.observer.save_point(
                     here,
                     False,
-                    self.doubt_of_lead(current) or self.doubt((*state.scope, (current.loader, -1))),
+                    doubts.of_lead(state, current)
+                    or doubts.at_end_of_body(state, (*state.scope, (current.loader, -1))),
                 )
             self._seed(current, current.spot, not state.catching_up and (leads or not at_end))
         return current.spot
@@ -153,7 +152,7 @@ class Iterators:
         if not is_live or self.lead():
             return
         if answer and answer["leads"] and current.context == state.context:
-            self._leads[state.context] = current
+            self.leads[state.context] = current
         if state.observer.saves and not current.asked and state.may_save_in_pass(False):
             current.counter = self.counters.find()
 
@@ -256,10 +255,10 @@ class Iterators:
             return
         if lead:
             lead.follows = True
-        elif not context and (last := self._leads.get("")):
+        elif not context and (last := self.leads.get("")):
             # Outside the run's loops only the open pass counts, so a resume begins with that round.
             self._record.cut(last.made, current.made)
-        self._leads[context] = current
+        self.leads[context] = current
 
     def end(self, current: Pass, exhausted: bool) -> None:
         state, place, answer = self._state, self.places[current.loader], current.answer
@@ -284,7 +283,7 @@ class Iterators:
             for each in self._record.events
         )
         if not is_look and not (answer and answer["ended"]):
-            self._note_end(current, place, f"{[name for name, _ in state.scope]} {ended}")
+            doubts.note_end(state, current, place, f"{[name for name, _ in state.scope]} {ended}")
         if state.context:
             # What follows a pass draws the same if the pass is skipped.
             key = seeds.named(state.seed, state.context + current.loader)
@@ -292,7 +291,7 @@ class Iterators:
 
     def _give_back(self, look: Pass, answer: dict[str, Any]) -> bool:
         """A preview that the record leaves out has had the answer of the pass that follows it."""
-        has_cause = look.asked or self._state.asked == "steps" or self._is_zipped()
+        has_cause = look.asked or self._state.asked == "steps" or self.is_zipped()
         if (
             look.stepped
             or answer["ended"]
@@ -305,67 +304,12 @@ class Iterators:
         if "held" in answer:
             place.held = answer["held"]
         else:
-            self._state.replay.give_back(_key(look), {**answer, "looks": looks, "look": look})
+            self._state.replay.give_back(look.key, {**answer, "looks": looks, "look": look})
         return True
 
-    def _is_zipped(self) -> bool:
+    def is_zipped(self) -> bool:
         """Whether a pass has just run out, which ends all those in its `zip`."""
         return any(each.exhausted_at == self._state.now for each in self.places.values())
-
-    def _note_end(self, lead: Pass, place: LoaderState, role: str) -> None:
-        """A count of the script's own, as enumerate's, starts from 0 where a resume has jumped."""
-        state = self._state
-        place.cut = not (lead.exhausted or lead.asked or self._is_zipped())
-        if not lead.exhausted:
-            if not state.context:
-                state.note_leaving()
-            state.observer.left("pass")
-        is_wrong, count = False, place.position
-        if lead.answer and lead.start and not lead.asked:
-            place.jumped = [role, lead.start, count]
-            is_wrong = place.cut and lead.counter == "enumerate"
-        elif place.jumped and place.jumped[0] == role:
-            _, start, end = place.jumped
-            is_wrong = place.cut and count != end == min(start + count, lead.length or math.inf)
-            place.jumped = place.jumped if is_wrong else None
-        if is_wrong and state.context:
-            state.fault = SamestepError(
-                f"The script ends its passes over {lead.loader} by a count of its own, which "
-                f"began at 0 again when the run was resumed in mid-pass. {_BY_INDEX}. That pass "
-                "ran too long, so pass resume= with a checkpoint from before it."
-            )
-
-    def doubt_of_lead(self, lead: Pass) -> str:
-        """Why a resume may go wrong in the middle of this pass."""
-        what = "the script" if lead.counter in ("", "enumerate") else lead.counter
-        if what != "the script" or self.places[lead.loader].cut:
-            return (
-                f"{what} counts the batches of {lead.loader}, and would start from 0. {_BY_INDEX}"
-            )
-        return ""
-
-    def doubt(self, upcoming: Scope) -> str:
-        """Why a resume may go wrong from here, where a body ends and `upcoming` is to begin."""
-        if self._state.context and self._record.is_blocked(self._state.context):
-            return "this iteration has trained outside a `for` over a loader, and would do so again"
-        for place in self.places.values():
-            if not (last := place.last) or not last.alive:
-                continue
-            if last.pending and last.pending != last.ahead:
-                requests = sum(each.subject is last for each in self._record.events) - 1
-                if last is self.lead() or last.pending > requests:
-                    return f"a batch of {last.loader} was fetched and not trained on"
-            name = None if last.is_recorded or last.is_spent else boundary(last.scope, upcoming)
-            if name and place.carries.get(name) is None:
-                return (
-                    f"the script holds an unfinished pass over {last.loader} from an earlier "
-                    "iteration. Call loader.forever() above the loop, or `del` the iterator"
-                )
-        return ""
-
-    def holds_a_pass(self) -> bool:
-        lasts = [place.last for place in self.places.values() if place.last]
-        return any(each.alive and not (each.is_recorded or each.is_spent) for each in lasts)
 
     def note_whole(self, current: Pass, index: int, trained: Callable[[], None]) -> None:
         """The script has read batch `index` of a pass whole. A preview reads only the first."""
@@ -398,22 +342,11 @@ class Iterators:
                 if not (place.last and place.last.context == context):
                     place.passes = max(place.passes, current.number + 1)
 
-    def reopen(self) -> None:
-        """Revives the passes that a `break` has just dropped; not those that a count has ended."""
-        now, context = self._state.now, self._state.context
-        places = [p for p in self.places.values() if p.last and p.last.context == context]
-        lead = self._leads.get(context)
-        if any(p.exhausted_at == now for p in places) or (lead and lead.counter == "islice"):
-            return
-        for place in places:
-            if place.last and place.last.closed_at == now:
-                place.last.alive, place.cut = True, False
-
     def forget(self, context: str) -> None:
         """Drops what belonged to an iteration that is over."""
         self.count_whole_passes(context)
         self.read_whole.clear()
-        self._leads.pop(context, None)
+        self.leads.pop(context, None)
         self._loaders_made.pop(context, None)
         for name, place in list(self.places.items()):
             if not self._state.catching_up:
@@ -421,60 +354,3 @@ class Iterators:
             if name.startswith(context) and not (place.held or (place.last and place.last.alive)):
                 del self.places[name]
                 self.memories.pop(name, None)
-
-    def saved(
-        self, events: list[Event], context: str
-    ) -> tuple[list[tuple[Key, Any]], dict[str, Any]]:
-        """The answers to the `iter` among `events`, and each loader's state, for a point there."""
-        # A script that returns drops its iterators, and a longer run would have gone on with them.
-        lasts = [place.last for place in self.places.values() if place.last]
-        dropped = [e for e in lasts if e.carried and not (e.alive or e.exhausted or context)]
-        dropped = [e for e in dropped if e.closed_at and e.closed_at[0] == self._state.calls]
-        for each in dropped:
-            each.alive = True
-        try:
-            return self._saved(events, context)
-        finally:
-            for each in dropped:
-                each.alive = False
-
-    def _saved(
-        self, events: list[Event], context: str
-    ) -> tuple[list[tuple[Key, Any]], dict[str, Any]]:
-        requests = defaultdict(list)
-        for each in events:
-            if each.kind == BATCH:
-                requests[each.subject].append(each)
-        answers: list[tuple[Key, Any]] = []
-        # A preview that is unread, or not always made, counts only ahead of one that counts.
-        counted: set[Key] = set()
-        for each in (each.subject for each in reversed(events) if each.kind == ITER):
-            leads = each.alive and each is self._leads.get(each.context)
-            answer = each.saved(requests[each], leads, context)
-            is_glance = answer["preview"] and each.handed <= 1
-            if is_glance and (each.conditional or not each.was_read) and _key(each) not in counted:
-                for key, later in answers:
-                    later["looks"] += key == _key(each)
-                continue
-            if each.context or each.follows or each.carried or not answer["ended"]:
-                answers.insert(0, (_key(each), answer))
-            if answer["ended"] or answer["preview"]:
-                counted.add(_key(each))
-        own = {e.subject for e in events if e.kind == ITER and context.startswith(e.context)}
-        places = {}
-        for name, place in self.places.items():
-            last = place.last
-            is_open = place.is_open or bool(last and last.alive)
-            places[name] = {**asdict(place), "is_open": is_open}
-            if not place.memory and name in self.memories:
-                places[name]["memory"] = self.memories[name].saved()
-            if last and last.alive and last not in own:
-                # It goes on in a later body than its own, where it can't lead.
-                answer = last.saved(requests[last], False, context) | {"fed": [True, last.carried]}
-                held = {"scope": last.scope, "cycles": last.cycles, "spent": last.is_spent}
-                places[name]["held"] = {**held, "answer": answer}
-        return answers, {name: place for name, place in places.items() if place["passes"]}
-
-
-def _key(each: Pass) -> Key:
-    return ITER, each.context, each.loader + " forever" * each.cycles

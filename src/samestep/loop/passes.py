@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from itertools import zip_longest
 from typing import Any
 
-from samestep.loop.record import Event
+from samestep.loop.record import ITER, Event, Key
 
 # A pass's number, and a batch's index in it.
 Spot = tuple[int, int]
@@ -77,6 +77,11 @@ class Pass:
 
     def __post_init__(self) -> None:
         self.made_in = self.scope
+
+    @property
+    def key(self) -> Key:
+        """Under which the record answers its `iter`."""
+        return ITER, self.context, self.loader + " forever" * self.cycles
 
     @property
     def spot(self) -> Spot:

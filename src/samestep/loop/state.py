@@ -1,22 +1,21 @@
 """Counts steps, runs the loops, and knows the points at which a save is exact."""
 
-import copy
 import json
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, astuple, replace
 from functools import partial
 from typing import Any
 
 from samestep import seeds
 from samestep.errors import SamestepError, require_count
+from samestep.loop import doubts
 from samestep.loop.draws import Draws
 from samestep.loop.guards import is_failing
 from samestep.loop.iterators import Iterators
 from samestep.loop.loops import Iteration, Loop, Numbers, Observer, Point
-from samestep.loop.passes import LoaderState, Scope
-from samestep.loop.record import EVALUATE, ITERATION, TRAIN, Event, Key, Record, Replay
+from samestep.loop.passes import Scope
+from samestep.loop.record import EVALUATE, ITERATION, TRAIN, Event, Record, Replay
 from samestep.loop.splits import Splits
 from samestep.stopwatch import Stopwatch
 
@@ -43,21 +42,21 @@ class TrainState:
         # whether it is in a body that runs again with the counts and results that it had.
         self.target: Point | None = None
         self.catching_up = self.repeating = self.has_repeated = False
-        self._saved_counts = 0, 0
+        self.saved_counts = 0, 0
         # A signal came below a loop that was left by `break`. Then the next start stays below it,
         # and saves that checkpoint's clock again, so that the start after may take the pause up.
         self.has_left_for_now = False
         self.paused_clock: dict[str, Any] | None = None
         self._after_key = seeds.named(seed, "after a call")
-        self._loops: dict[str, Loop] = {}
+        self.loops: dict[str, Loop] = {}
         self._begun: set[str] = set()
-        self._open: list[Iteration] = []
+        self.open: list[Iteration] = []
         # Since the last training: the iterations that were left, and the loops that have ended.
-        self._left: list[Iteration] = []
-        self._ended: list[str] = []
+        self.left: list[Iteration] = []
+        self.ended: list[str] = []
         # For a loop that draws its batches ahead, the events of the iteration that drew the next.
-        self._previous: dict[str, list[Event]] = {}
-        self._saves, self._thread = 0, threading.get_ident()
+        self.previous: dict[str, list[Event]] = {}
+        self.saves, self._thread = 0, threading.get_ident()
         self._paused = self._just_trained = self._skipped_loops = False
 
     @property
@@ -71,16 +70,16 @@ class TrainState:
     @property
     def epoch(self) -> int | None:
         """The innermost open epoch."""
-        return next((each.number for each in self._open[::-1] if each.is_epoch), None)
+        return next((each.number for each in self.open[::-1] if each.is_epoch), None)
 
     def open_loops(self) -> list[tuple[Loop, bool]]:
         """From the outermost in, each with whether it counts epochs."""
-        return [(self._loops[each.key], each.is_epoch) for each in self._open]
+        return [(self.loops[each.key], each.is_epoch) for each in self.open]
 
     @property
     def was_left(self) -> bool:
         """Whether the script has left a loop since it last trained."""
-        return self.has_trained and bool(self._left)
+        return self.has_trained and bool(self.left)
 
     @property
     def has_looped(self) -> bool:
@@ -94,12 +93,12 @@ class TrainState:
     @property
     def is_between_phases(self) -> bool:
         """Whether a loop has ended with a pass in hand. Only the next can show what it is for."""
-        is_over = not self.context and all(each.over for each in self._loops.values())
-        return is_over and self.has_looped and self.iterators.holds_a_pass()
+        is_over = not self.context and all(each.over for each in self.loops.values())
+        return is_over and self.has_looped and doubts.holds_a_pass(self)
 
     def note_question(self, what: str) -> None:
-        if what == "position" and self._open:
-            self._open[-1].is_guarded = True
+        if what == "position" and self.open:
+            self.open[-1].is_guarded = True
         if self.asked != "position" and (what, self.asked) != ("rank", "steps"):
             self.asked = what
 
@@ -150,14 +149,14 @@ class TrainState:
         """Counts a call to step or backward, and seeds the user's code that follows it."""
         if self.observer.saves:
             self.record.add(TRAIN, self.context, self.calls, result, self.counts, needed=False)
-            if from_loader and self._open and not self._open[-1].is_guarded:
+            if from_loader and self.open and not self.open[-1].is_guarded:
                 self.record.note_blocking()
         self.calls += 1
         self.steps += new_batch
         self.iterators.read_whole.clear()
-        self._just_trained, self._saves, self.asked = True, 0, ""
+        self._just_trained, self.saves, self.asked = True, 0, ""
         self.just_evaluated = self.failed = self.exits_well = False
-        for iteration in self._open:
+        for iteration in self.open:
             iteration.trained = True
             if iteration.counted_as_done and not self.repeating:
                 self.observer.say(
@@ -166,24 +165,24 @@ class TrainState:
                     "loop's body."
                 )
             iteration.counted_as_done = False
-        if self._ended:
-            for key in self._ended:
-                self._loops[key].sealed = True
-            for each in self._left:
+        if self.ended:
+            for key in self.ended:
+                self.loops[key].sealed = True
+            for each in self.left:
                 if each.has_changed_form:
                     self.record.repeat(each.tick, each.context)
-            self._ended, self._left = [], []
+            self.ended, self.left = [], []
         self.draws.seed(seeds.derive(self._after_key, self.calls))
 
     def before_evaluation(self) -> None:
-        is_here = self.repeating and self.counts == self._saved_counts
+        is_here = self.repeating and self.counts == self.saved_counts
         if is_here and self.target == Point("evaluate", "", self.context):
             self._catch_up()
             self.target = None
 
     def evaluated(self, scores: dict[str, Any]) -> None:
         self.just_evaluated, self.asked = True, ""
-        if self.observer.saves and (self._open or self.iterators.lead()):
+        if self.observer.saves and (self.open or self.iterators.lead()):
             self.record.add(
                 EVALUATE, self.context, self.calls, {**scores}, self.counts, needed=False
             )
@@ -192,15 +191,15 @@ class TrainState:
         """A script with no loop and no loader has only this to mark its steps."""
         if self.is_paused:
             return
-        if self._open:
-            self.splits.note_request(self._open[-1])
+        if self.open:
+            self.splits.note_request(self.open[-1])
             return
-        if not self._ended:
+        if not self.ended:
             self.observer.busy(True)
         if self.target == Point("split"):
             self._catch_up()
             self.splits.mention_draws()
-        elif self._just_trained and not self._ended and not self.iterators.lead():
+        elif self._just_trained and not self.ended and not self.iterators.lead():
             self._just_trained = False
             self.splits.note_draws(self.calls)
             self.observer.save_point(Point("split"), due=False)
@@ -209,29 +208,29 @@ class TrainState:
         self.draws.seed(seeds.derive(seeds.named(self.seed, "request"), self.calls))
 
     def train_on_split(self, checksum: Callable[[], int]) -> None:
-        if self._open:
-            self.splits.note_call(self._loops[self._open[-1].key], self._open[-1], checksum)
+        if self.open:
+            self.splits.note_call(self.loops[self.open[-1].key], self.open[-1], checksum)
 
     def may_save_in_pass(self, at_end: bool) -> bool:
         # An iteration of run.range is one step, however many batches it takes. At the end of an
         # epoch's pass, the epoch's own save is about to come.
-        return not self._open or (self._open[-1].is_epoch and not at_end)
+        return not self.open or (self.open[-1].is_epoch and not at_end)
 
     # The way back to the checkpoint's point.
 
     @property
     def repeats_iteration(self) -> bool:
-        return any(each.is_answered for each in self._open)
+        return any(each.is_answered for each in self.open)
 
     def rewind(self, steps: int, calls: int) -> None:
         self.steps, self.calls = steps, calls
         self.repeating = self.has_repeated = True
 
     def leave_repeat(self) -> None:
-        (self.steps, self.calls), self.repeating = self._saved_counts, False
+        (self.steps, self.calls), self.repeating = self.saved_counts, False
 
     def reach_pass(self) -> None:
-        for iteration in self._open:
+        for iteration in self.open:
             iteration.trained = True
         self._catch_up()
 
@@ -241,7 +240,7 @@ class TrainState:
         if self.repeating:
             self.leave_repeat()
             self._skipped_loops = True
-        for iteration in self._open:
+        for iteration in self.open:
             iteration.is_answered = False
         self.catching_up = False
         self.observer.caught_up(self._skipped_loops)
@@ -285,8 +284,8 @@ class TrainState:
         return Numbers(partial(self._iterate, key, name, int(total), is_epochs))
 
     def _iterate(self, key: str, name: str, total: int, is_epochs: bool) -> Iterator[int]:
-        outer, scope, saved = self.context, self.scope, key in self._loops
-        loop = self._loops.setdefault(key, Loop(total))
+        outer, scope, saved = self.context, self.scope, key in self.loops
+        loop = self.loops.setdefault(key, Loop(total))
         loop.resize(name, total)
         if saved and loop.over and not loop.sealed and not outer:
             how = "it was left early" if loop.stopped else f"all {loop.done} are done"
@@ -303,7 +302,7 @@ class TrainState:
                 self._leave(iteration, loop)
                 raise
             finally:
-                self._open.remove(iteration)
+                self.open.remove(iteration)
                 self.context, self.scope = outer, scope
             self._finish(iteration, loop)
         self._end(key, left=not outer)
@@ -340,8 +339,8 @@ class TrainState:
 
     def _enter(self, iteration: Iteration) -> None:
         self.iterations += 1
-        self.just_evaluated, self._saves, self.asked = False, 0, ""
-        self._open.append(iteration)
+        self.just_evaluated, self.saves, self.asked = False, 0, ""
+        self.open.append(iteration)
         self.record.add(ITERATION, self.context, iteration.key, iteration.number, self.counts)
         if iteration.is_epoch:
             self.iterators.counters.mark()
@@ -357,12 +356,12 @@ class TrainState:
             self.fault = self.fault or self._departure(iteration.context[:-1])
         elif not self.catching_up:
             loop.stopped = self.just_evaluated and not self.failed
-        if iteration.is_answered and not any(each.is_answered for each in self._open[:-1]):
+        if iteration.is_answered and not any(each.is_answered for each in self.open[:-1]):
             self.leave_repeat()
             if self.target and (self.target.kind, self.target.name) == ("loop", iteration.key):
                 self._catch_up()
         iteration.has_changed_form = self.observer.form() != iteration.form
-        self._left.append(iteration)
+        self.left.append(iteration)
         self._end(iteration.key, left=True)
 
     def _finish(self, iteration: Iteration, loop: Loop) -> None:
@@ -376,22 +375,22 @@ class TrainState:
                 self._catch_up()
             self.target = None
         self.splits.note_end(loop, iteration)
-        self._left = []
-        self._ended = [each for each in self._ended if not each.startswith(context)]
-        inner = [each for each in self._loops if each.startswith(context)]
-        self._previous = {k: v for k, v in self._previous.items() if k not in (key, *inner)}
+        self.left = []
+        self.ended = [each for each in self.ended if not each.startswith(context)]
+        inner = [each for each in self.loops if each.startswith(context)]
+        self.previous = {k: v for k, v in self.previous.items() if k not in (key, *inner)}
         is_whole = self.record.full_since is None
         if self.observer.form() != iteration.form:
             self.record.repeat(iteration.tick)
             self.mention_form(context[:-1])
             for each in inner:
-                self._loops[each].sealed = True
+                self.loops[each].sealed = True
         else:
             events = self.iterators.drop(iteration.tick)
             if loop.draws_ahead and is_whole:
-                self._previous[key] = events
+                self.previous[key] = events
             for each in inner:
-                del self._loops[each]
+                del self.loops[each]
                 self._begun.discard(each)
         self.iterators.forget(context)
         if not iteration.is_repeat:
@@ -399,132 +398,15 @@ class TrainState:
             self.epochs += iteration.is_epoch
             upcoming = (*self.scope, (iteration.name, loop.done))
             is_last = loop.over and not self.context
-            doubt = "" if is_last or not self.observer.saves else self.iterators.doubt(upcoming)
+            doubt = (
+                "" if is_last or not self.observer.saves else doubts.at_end_of_body(self, upcoming)
+            )
             # What follows the last iteration may edit the weights, so it is saved as it ends.
             self.observer.save_point(Point("loop", key), iteration.is_epoch or is_last, doubt)
 
     def _end(self, key: str, left: bool) -> None:
-        self._ended.append(key)
-        self._saves = 0
+        self.ended.append(key)
+        self.saves = 0
         if left:
             self.observer.left("loop")
         self.draws.seed(seeds.named(self.seed, key))
-
-    # Points.
-
-    def point_of_call(self) -> tuple[Point, str]:
-        """The point of `run.save`, which counts the step or epoch as done; and any doubt."""
-        self._saves += 1
-        last, lead = self._open[-1] if self._open else None, self.iterators.lead()
-        if lead and last and not last.is_epoch:
-            # There a pass feeds all the iterations, unless each has been seen to make its own.
-            carries = self.iterators.places[lead.loader].carries
-            lead = lead if carries.get(f"{last.name} > {last.name}") is False else None
-        point = self._point(lead is not None)
-        if point.kind == "loop" and last and last.trained:
-            last.counted_as_done = True
-            self.iterators.count_whole_passes(self.context)
-        if self.failed:
-            return point, _FAILED
-        return point, self.iterators.doubt_of_lead(lead) if lead else ""
-
-    def point_in_body(self) -> Point:
-        """For a checkpoint that is written for its weights."""
-        return self._point(self.iterators.lead() is not None)
-
-    def point_of_evaluation(self) -> Point | None:
-        """For a stop inside `run.evaluate`, if a resume can come back to it."""
-        lead = self.iterators.lead()
-        if not (self._open or lead) or self.record.full_since is not None or self.failed:
-            return None
-        if lead and (lead.ahead or self.iterators.doubt_of_lead(lead)):
-            return None
-        return Point("evaluate", "", self.context)
-
-    def point_of_end(self) -> tuple[Point, str]:
-        """The point of the last save. What a `break` has left is where a longer run goes on."""
-        if self._left:
-            innermost = self._left[0].context
-            self._open += [each for each in self._left[::-1] if innermost.startswith(each.context)]
-            self._left, self.context = [], innermost
-        stopped = any(self._loops[each.key].stopped for each in self._open)
-        if not stopped and (self._open or not self._ended):
-            self.iterators.reopen()
-        lead = self.iterators.lead()
-        is_closed = lead is not None and lead.closed_at is not None
-        in_pass = lead is not None and (is_closed or not self._open or self._open[-1].is_epoch)
-        return self._point(in_pass), _FAILED * self.failed
-
-    def _point(self, in_pass: bool) -> Point:
-        if in_pass and (lead := self.iterators.lead()):
-            return Point("pass", lead.loader, self.context)
-        if self._open:
-            last = self._open[-1]
-            return Point("loop", last.key, saves=0 if last.trained else self._saves)
-        return Point("loop", self._ended[-1], saves=self._saves) if self._ended else Point("none")
-
-    def state_dict(self, point: Point) -> dict[str, Any]:
-        if self.paused_clock:
-            return {**self.paused_clock, "left": self.paused_clock["left"] * self.has_left_for_now}
-        loops, epochs = {key: asdict(loop) for key, loop in self._loops.items()}, self.epochs
-        last, lead = self._open[-1] if self._open else None, self.iterators.lead()
-        # The body at hand is over and left out, or else a resume repeats it.
-        since, context, repeats = self.record.tick, self.context, False
-        if point.kind == "evaluate":
-            since, repeats = last.tick if last else lead.body if lead else since, True
-        elif point.kind == "pass" and lead and lead.stepped:
-            since, repeats = lead.body, lead.closed_at is None and self.observer.form() != lead.form
-        elif last and (point.kind, point.name) == ("loop", last.key):
-            since, context = last.tick, last.key[: -len(json.dumps(last.name))]
-            if last.trained:
-                loops[last.key]["done"] += 1
-                epochs += last.is_epoch
-                repeats = last.has_changed_form or self._loops[last.key].draws_ahead
-                repeats |= last.counted_as_done and self.observer.form() != last.form
-            if not repeats:
-                loops = {k: loop for k, loop in loops.items() if not k.startswith(last.context)}
-        for key in self._ended if repeats else ():
-            if last and key.startswith(last.context):
-                loops[key]["sealed"] = True
-        events = [replace(e, repeated=True) for each in self._previous.values() for e in each]
-        ahead = {each.tick for each in events}
-        for each in self.record.events:
-            if each.tick > since:
-                events += [replace(each, repeated=True)] * repeats
-            elif each.repeated or (context.startswith(each.context) and not each.optional):
-                events.append(each)
-        events.sort(key=lambda each: each.tick)
-        answers, places = self.iterators.saved(events, context)
-        answers += [self._answer(each, each.tick in ahead) for each in events if each.repeated]
-        return {
-            "steps": self.steps,
-            "calls": self.calls,
-            "epochs": epochs,
-            "point": point._asdict(),
-            "draws_between_splits": self.splits.draws_between,
-            "loops": loops,
-            "left": [each.key for each in self._open[:1] if self.has_left_for_now],
-            "loaders": places,
-            "answers": [[*key, answer] for key, answer in answers if key],
-        }
-
-    def _answer(self, event: Event, only_if_more: bool) -> tuple[Any, Any]:
-        key: Key = event.kind, event.context, event.subject
-        if event.kind == ITERATION:
-            return (ITERATION, "", event.subject), [event.answer, *event.counts, only_if_more]
-        if event.kind == TRAIN:
-            return key, astuple(event.answer)
-        return (key if event.kind == EVALUATE else None), event.answer
-
-    def load_state_dict(self, state: dict[str, Any], replay: Replay | None = None) -> None:
-        self.steps, self.calls, self.epochs = state["steps"], state["calls"], state["epochs"]
-        self.target, self.catching_up = Point(**state["point"]), True
-        self._saved_counts, self.splits.draws_between = self.counts, state["draws_between_splits"]
-        self._loops = {key: Loop(**fields) for key, fields in state["loops"].items()}
-        for key in state.get("left", ()):
-            self._loops[key].stopped, self.paused_clock = True, copy.deepcopy(state)
-        self.iterators.places.update({k: LoaderState(**v) for k, v in state["loaders"].items()})
-        self.replay = replay or Replay(((*key,), answer) for *key, answer in state["answers"])
-
-
-_FAILED = "an exception had left the loop, perhaps in the middle of its body"
