@@ -18,10 +18,10 @@ _ON_RESUME = {
     "weight": "state that isn't tracked, such as a moving average, or code above the loop that "
     "edits the weights again",
     "setting": "a schedule that counts by enumerate or isn't tracked. Compute it from run.steps",
-    "batch": "a batch that is drawn above the loop or an iteration ahead, data drawn from "
+    "batch": "an iterator of the script's own, data drawn from "
     f"{_OWN_GENERATOR}, or a loop that isn't run.epochs or run.range",
-    "loss": "state that isn't saved: a counter, an index from enumerate, a module's plain "
-    f"attribute that the loop edits, or {_OWN_GENERATOR}. Use run.steps, batch.index, run.state "
+    "loss": "state that isn't saved: a counter, an index from enumerate, or "
+    f"{_OWN_GENERATOR}. Use run.steps, batch.index, run.state "
     "and the global generators",
     "gradient": "state that isn't tracked, in a hook or a backward function",
     "score": "a model or a counter that the evaluation uses and that isn't tracked",

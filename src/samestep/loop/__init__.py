@@ -1,5 +1,5 @@
-"""Where a run stands: its steps, its loops and its place in each loader.
+"""Where a run stands: its steps, its loops, its passes, and the record of the script's way.
 
-That position is all that a resume needs, because every seed is derived from it. A *context* names
-the loop iterations that are open, as in `"epochs"=3/"inner"=7/`. It is empty outside all loops.
+That is all that a resume needs, because every seed is derived from it. See docs/resuming.md.
+A *context* names the loop iterations that are open, as in `"epochs"=3/"inner"=7/`.
 """
