@@ -217,7 +217,11 @@ class Session:
         fn = self._precision.wrap(fn)
         manager, state = self.checkpoints, self.train_state
         may_stop = manager.may_stop_evaluation if manager else bool
-        scores = evaluation.evaluate(fn, batches, self._runner, state, self.tracked, may_stop)
+        try:
+            scores = evaluation.evaluate(fn, batches, self._runner, state, self.tracked, may_stop)
+        except Exception:
+            state.evaluated(None)
+            raise
         if scores is None:
             assert manager
             manager.stop_evaluation()

@@ -144,7 +144,8 @@ class SharedMemory:
         self.barrier.spin = len(self._host) * threads <= usable_cores()
 
     def exchange(self, message: Message) -> list[Message]:
-        slots = self._slots
+        if not (slots := self._slots):
+            raise SamestepError("The run has ended, so its processes can't exchange anything.")
         self._slots, self._other_slots = self._other_slots, slots
         parcel = wire.Parcel(message)
         mine = slots[self._local_rank]
@@ -168,6 +169,7 @@ class SharedMemory:
     def close(self) -> None:
         self._left[self._local_rank] = 1
         self._arena.close()
+        self._slots = self._other_slots = []  # now, and not when the collector comes
 
     def _check(self, waited_s: float) -> None:
         for rank, pid in enumerate(self._pids):

@@ -97,7 +97,11 @@ class Iterators:
         if held["spent"] or carries is False:
             return None
         place.held = None
-        return {**held["answer"], "held": held, "doubted": carries is None}
+        return {
+            **held["answer"],
+            "held": held,
+            "doubted": carries is None and not self._state.repeating,
+        }
 
     def request(self, current: Pass) -> Spot | None:
         """The script asks for a batch. It gives the one to read, or None if the pass had ended."""

@@ -69,6 +69,7 @@ class Loop:
     done: int = 0
     stopped: bool = False  # left by `break` right after an evaluation, as in early stopping
     sealed: bool = False  # the script has trained on after it
+    counts_after: tuple[int, int] | None = None  # the run's steps and calls
     # If it trains on split batches: a checksum of the first, whether the second iteration's was
     # another, whether the first drew random numbers after its split, and whether it drew only then.
     opening: int | None = None

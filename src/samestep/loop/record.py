@@ -45,11 +45,16 @@ class Record:
         self._repeated = 0
 
     def add(self, *fields: Any, needed: bool = True) -> None:
-        self.tick += 1
         if needed or len(self.events) - self._repeated < _MOST_EVENTS:
+            self.tick += 1
             self.events.append(Event(self.tick, *fields))
-        elif self.full_since is None:
-            self.full_since = self.tick
+        else:
+            self.leave_out()
+
+    def leave_out(self) -> None:
+        """An event that has no answer, such as a step that raised. Its body can't be run again."""
+        self.tick += 1
+        self.full_since = self.full_since or self.tick
 
     def note_blocking(self) -> None:
         self.events[-1].blocks |= self.events[-1].tick == self.tick

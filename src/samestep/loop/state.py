@@ -180,12 +180,12 @@ class TrainState:
             self._catch_up()
             self.target = None
 
-    def evaluated(self, scores: dict[str, Any]) -> None:
-        self.just_evaluated, self.asked = True, ""
+    def evaluated(self, scores: dict[str, Any] | None) -> None:
+        """One that has raised has no scores, and a resume runs it again."""
+        self.just_evaluated, self.asked = self.just_evaluated or scores is not None, ""
         if self.observer.saves and (self.open or self.iterators.lead()):
-            self.record.add(
-                EVALUATE, self.context, self.calls, {**scores}, self.counts, needed=False
-            )
+            answer = None if scores is None else {**scores}
+            self.record.add(EVALUATE, self.context, self.calls, answer, self.counts, needed=False)
 
     def request_split(self) -> None:
         """A script with no loop and no loader has only this to mark its steps."""
@@ -248,7 +248,7 @@ class TrainState:
     def mention_form(self, where: str) -> None:
         if self.record.full_since is not None:
             advice = (
-                "which is too long for a resume to run again. Make that change at the top of every "
+                "which is too long to run again, or has a failed step. Make that change at the top of every "
                 "iteration that finds it undone, or between two loops."
             )
         else:
@@ -329,6 +329,8 @@ class TrainState:
                 yield new(number, is_answered=True, is_repeat=number < loop.done or loop.over)
         if self.repeating and not self.repeats_iteration:
             self.leave_repeat()
+        elif self.repeating and loop.over and loop.counts_after:
+            self.rewind(*loop.counts_after)
         if self.catching_up and (is_target or (inside and loop.over)):
             self._catch_up()
         self._skipped_loops |= loop.over
@@ -406,6 +408,8 @@ class TrainState:
 
     def _end(self, key: str, left: bool) -> None:
         self.ended.append(key)
+        if not self.catching_up:
+            self.loops[key].counts_after = self.counts
         self.saves = 0
         if left:
             self.observer.left("loop")

@@ -42,9 +42,10 @@ def evaluate(
 ) -> dict[str, Any] | None:
     """It gives None if it has broken off for a signal, which it does if `may_stop` agrees."""
     key = seeds.derive(train_state.draws.next_evaluation(), train_state.calls)
-    if (recorded := train_state.answer(EVALUATE)) is not None:
+    if not train_state.has_answer(EVALUATE):
+        train_state.before_evaluation()
+    elif (recorded := train_state.answer(EVALUATE)) is not None:
         return dict(recorded)
-    train_state.before_evaluation()
     modules, device = tracked.modules(), runner.comm.device
     # After a signal from before, a short evaluation ends: the next save point is a better one.
     stops_at = time.monotonic() + _SHORT_S * bool(runner.signals.agreed)

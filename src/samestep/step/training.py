@@ -198,6 +198,7 @@ class Stepper:
             self._failure = place, key
             self._runner.modules.end(undo=True)
             state.draws.seed(key)
+            state.record.leave_out()
             raise
 
     def _is_tracked(self, optimizer: Optimizer) -> bool:
