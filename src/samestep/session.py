@@ -117,6 +117,7 @@ class Session:
         if comm.links and comm.links.shared:
             comm.links.shared.allow_spinning(settings.threads)
         self.draws = Draws(settings.seed, comm)
+        stack.callback(self.draws.detach)
         hosted = share(settings.lanes, comm.size, comm.rank)
         self.assignment = LaneAssignment(settings.lanes, hosted, device)
         self.signals, self.tracked = Signals(), Tracked(comm)
@@ -225,7 +226,7 @@ class Session:
         if scores is None:
             assert manager
             manager.stop_evaluation()
-        state.evaluated(scores)
+        state.evaluated(scores := state.as_recorded(scores))
         self._best.observe(scores, state.calls)
         return scores
 

@@ -33,6 +33,7 @@ EXTRAS = st.lists(
                 ["s.evaluate()"],
                 ["s.log(noise=random.random())"],
                 ["s.count()"],
+                ["n = s.count()", "if n % 2:", "    s.evaluate()", "    s.log(n=n)"],
                 ["model[0].bias.data += 0.01 * torch.randn(4)"],
                 ["model[1].p = 0.1 + 0.3 * random.random()"],
                 ["try:", "    s.fail()", "except ValueError:", "    s.count()"],
@@ -208,6 +209,7 @@ class Script:
 
     def count(self):
         self.run.state["count"] = self.run.state.get("count", 0) + 1
+        return self.run.state["count"]
 
     def log(self, **values):
         self.run.log(values, show=False)

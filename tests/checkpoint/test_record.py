@@ -49,6 +49,15 @@ def statistics_of_a_whole_pass(s):
             s.step(batch, lambda part, mean=mean: s.loss((part[0] - mean, part[1])))
 
 
+def a_weight_from_an_evaluation(s):
+    train = s.loader(3)
+    s.track()
+    for _ in s.run.epochs(2):
+        weight = s.evaluate()
+        for batch in train:
+            s.step(batch, lambda part, weight=weight: weight * s.loss(part))
+
+
 def cut_by_islice(s):
     train = s.loader(4)
     s.track()
@@ -142,6 +151,7 @@ SCRIPTS = {
     each.__name__: each
     for each in (
         *(previews_before_each_of_two_passes, statistics_of_a_whole_pass, cut_by_islice),
+        a_weight_from_an_evaluation,
         *(drawn_ahead, fetched_ahead, one_batch_for_ever, an_iterable_that_counts_its_passes),
     )
 } | {

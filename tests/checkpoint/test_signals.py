@@ -13,7 +13,7 @@ import weakref
 
 import pytest
 import torch
-from loop_shapes import Script, epochs, names, play
+from loop_shapes import Script, epochs, names, play, signal_at
 from processes import Job, results
 
 import samestep
@@ -76,7 +76,39 @@ def below_a_break(s):
     s.log(score=long_evaluation(s, 6))
 
 
-@pytest.mark.parametrize("script", [after_the_epoch, inside_the_pass, after_a_step, below_a_break])
+def with_values_from_before(s):
+    train, s.test = s.loader(3), s.loader(5)
+    cycle = torch.optim.lr_scheduler.OneCycleLR(s.optimizer, 0.1, total_steps=6)
+    s.track(cycle=cycle)
+    losses = s.run.state.setdefault("history", {"losses": []})["losses"]
+    for _ in s.run.epochs(2):
+        rate = cycle.get_last_lr()
+        losses.clear()
+        for batch in train:
+            losses.append(s.step(batch).loss)
+            cycle.step()
+        total = sum(losses)
+        s.run.state["epochs"] = s.run.state.get("epochs", 0) + 1
+        if s.run.state["epochs"] == 2:
+            s.log(score=long_evaluation(s, 6), total=total, rate=rate)
+
+
+def after_an_inner_loop(s):
+    batches, s.test = s.loader(4).forever(), s.loader(5)
+    s.track()
+    for _ in s.run.epochs(3):
+        for _ in s.run.range(3):
+            s.step(next(batches))
+        s.log(score=long_evaluation(s, 6))
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        *(after_the_epoch, inside_the_pass, after_a_step, below_a_break),
+        *(with_values_from_before, after_an_inner_loop),
+    ],
+)
 def test_an_evaluation_stops_after_one_batch_and_loses_no_step(script, tmp_path):
     outcomes = Job(2, play, script, tmp_path / "a", lambda run: None).wait()
     assert [each.status for each in outcomes] == [75, 75], outcomes[0].output
@@ -94,7 +126,7 @@ def test_an_evaluation_of_other_weights_runs_to_its_end(tmp_path):
             for batch in train:
                 s.step(batch)
             kept = {key: value.clone() for key, value in s.model.state_dict().items()}
-            s.model[4].bias.data.zero_()
+            s.model[1].weight.data = s.model[1].weight.round()
             s.log(score=long_evaluation(s, 2))
             s.model.load_state_dict(kept)
 
@@ -109,9 +141,10 @@ def test_a_script_that_cannot_come_back_to_its_evaluation_goes_on_from_before(tm
         train, s.test = s.loader(3), s.loader(3)
         s.track()
         for _ in s.run.epochs(3):
-            for number, batch in enumerate(train):
+            number = 0
+            for batch in train:
                 s.step(batch)
-                if number == 2:
+                if (number := number + 1) == 3:
                     s.log(score=long_evaluation(s, 6))
 
     def job():
@@ -123,6 +156,40 @@ def test_a_script_that_cannot_come_back_to_its_evaluation_goes_on_from_before(tm
 
     [(resumed, unbroken)] = results(1, job)
     assert resumed == unbroken
+
+
+@pytest.mark.parametrize("in_a_loop", [False, True])
+def test_a_signal_in_the_step_before_a_break_does_not_make_the_run_longer(in_a_loop, tmp_path):
+    def script(s):
+        train = s.loader(5)
+        s.track()
+        for _ in s.run.epochs(1) if in_a_loop else [0]:
+            for batch in train:
+                s.step(batch)
+                if s.run.steps == 3:
+                    return
+
+    def job():
+        with pytest.raises(SystemExit, match="75"):
+            play(script, tmp_path, signal_at(2))
+        return [play(script, tmp_path)["steps"] for _ in range(2)]
+
+    # The start after that takes up the pause, as it does after an unbroken run.
+    assert results(1, job) == [[3, 5]]
+
+
+def test_only_process_0_s_doubt_decides_whether_all_save(tmp_path):
+    def script(s):
+        train = s.loader(4)
+        s.track()
+        for _ in s.run.epochs(2):
+            for batch in train:
+                s.step(batch)
+                s.run.print(s.run.is_main and batch.index)
+                if s.run.steps % 2 == 0:
+                    break
+
+    assert results(2, lambda: play(script, tmp_path, save_every=1))[0]["steps"] == 4
 
 
 @pytest.mark.parametrize("where", ["above", "below"])

@@ -234,6 +234,38 @@ def test_the_best_is_kept_wherever_its_figure_comes(where, step, tmp_path):
         samestep.load(tmp_path, nn.Linear(1, 1, bias=False))
 
 
+def test_neither_a_training_loss_nor_a_last_test_replaces_the_best_or_the_last(tmp_path):
+    def script(s):
+        def evaluate(value):
+            s.run.evaluate(lambda _: {"loss": value}, [s.random_batch()])
+
+        s.track()
+        for step in s.run.range(9):
+            s.step(s.random_batch())  # it logs a "loss" of about 1
+            if step % 2:
+                evaluate(10 + abs(step - 3))
+            if step == 7:
+                break
+        last = samestep.digest(s.model)
+        s.log(best=s.run.load(s.model, best=True), last=last)
+        evaluate(0)
+
+    row = results(2, lambda: play(script, tmp_path, best=("loss", "min"), keep=1))[0]["rows"][-1]
+    model = Script(None).model
+    assert row["best"] == samestep.load(tmp_path, model, best=True) == 4
+    assert (samestep.load(tmp_path, model), samestep.digest(model)) == (8, row["last"])
+
+
+def test_rows_of_scores_are_set_aside_when_the_run_is_extended(tmp_path):
+    def job():
+        play(epochs, tmp_path, None, [1])
+        score = play(lambda s: (s.track(), s.log(test=0.5)), tmp_path)["rows"][-1]
+        return score, play(epochs, tmp_path, None, [2])["rows"]
+
+    [(score, extended)] = results(1, job)
+    assert score not in extended and score in rows(tmp_path / "set-aside")
+
+
 def test_a_best_that_never_comes_is_reported_after_the_first_evaluation(tmp_path):
     def stop(run):
         run.print("step", run.steps + 1)

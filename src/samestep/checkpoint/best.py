@@ -22,17 +22,26 @@ class Best:
         self._newest: tuple[str, int] | None = None
         self._is_evaluated = self.has_evaluated = False
         self._names: dict[str, None] = {}
+        # From `run.load` until the next step, figures are of weights that have been judged before.
+        self.is_of_loaded_weights = False
+
+    def restore(self, record: dict[str, Any] | None) -> None:
+        self.record = record
+        if record and self._wanted and record["metric"] == self._wanted[0]:
+            self._is_evaluated = not record.get("logged")
 
     def observe(self, values: Mapping[str, Any], calls: int, is_logged: bool = False) -> None:
         """Every process sees an evaluation, and only the main one a row."""
-        if self._wanted is None:
+        if self._wanted is None or self.is_of_loaded_weights:
             return
         metric, direction = self._wanted
         self.has_evaluated |= not is_logged
         self._names.update(dict.fromkeys(values))
         if values.get(metric) is None or (is_logged and self._is_evaluated):
             return
-        self._is_evaluated = not is_logged
+        if not (is_logged or self._is_evaluated):
+            # The name is an evaluation's, so the rows so far had another figure, as of training.
+            self._is_evaluated, self._better, self.record = True, None, None
         try:
             value, sign = float(values[metric]), 1 if direction == "max" else -1
         except (TypeError, ValueError, RuntimeError):
@@ -67,6 +76,7 @@ class Best:
     def saved(self, name: str, calls: int) -> None:
         if self._wanted and self._better and self._better[1] == calls:
             self.record = {"metric": self._wanted[0], "value": self._better[0], "name": name}
+            self.record["logged"] = not self._is_evaluated
         self._better, self._newest = None, (name, calls)
 
     def absence(self) -> str:

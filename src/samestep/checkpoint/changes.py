@@ -44,7 +44,9 @@ class Updates:
         self._tracked = tracked
         self.close = StepListener(self._on_step).remove
         self._stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        self._samples: list[torch.Tensor] = []
+        self._signs: list[Any] | None = None
+        self._values: list[torch.Tensor] = []
+        self._count, self._sampled = 0, set[int]()
         self._calls = 0
         # The objects that `fn` changes, which then hold what their process's lanes have seen.
         self.by_lanes: set[str] = set()
@@ -53,22 +55,29 @@ class Updates:
         self._stepped.add(optimizer)
         self.note()
 
-    def _sample(self) -> list[torch.Tensor]:
-        found = []
-        for optimizer in self._tracked.optimizers().values():
-            parameters = reversed(optimizer.param_groups[-1]["params"])
-            last = next((each for each in parameters if each.requires_grad), None)
-            if last is not None and last.layout is torch.strided and last.is_contiguous():
-                found.append(last.detach().as_strided((min(last.numel(), 64),), (1,)))
-        return found
+    def _look(self) -> tuple[list[Any], list[torch.Tensor]]:
+        """Addresses and versions miss a write through `.data`, so a few values are kept too."""
+        groups = [g for each in self._tracked.optimizers().values() for g in each.param_groups]
+        weights = [p for g in groups for p in g["params"] if p.layout is torch.strided]
+        signs = [*map(_torch.data_address, weights), *map(_torch.version, weights)]
+        if len(weights) != self._count:
+            dense = [i for i, p in enumerate(weights) if p.requires_grad and p.is_contiguous()]
+            largest = max(dense, key=lambda i: weights[i].numel(), default=0)
+            self._count, self._sampled = len(weights), {*dense[-1:], largest} if dense else set()
+        sampled = [weights[i].detach() for i in self._sampled]
+        return signs, [each.as_strided((min(each.numel(), 64),), (1,)) for each in sampled]
 
     def note(self) -> None:
-        self._samples = [each.clone() for each in self._sample()]
+        self._signs, values = self._look()
+        self._values = [each.clone() for each in values]
 
     def weights_were_edited(self) -> bool:
         """Since their last update, as when a moving average is swapped in for an evaluation."""
-        pairs = zip(self._samples, self._sample(), strict=False)
-        return any(old.dtype != new.dtype or not torch.equal(old, new) for old, new in pairs)
+        signs, values = self._look()
+        is_noted = self._signs is not None
+        return is_noted and (
+            signs != self._signs or not all(map(torch.equal, values, self._values))
+        )
 
     @contextmanager
     def training_call(self) -> Iterator[None]:

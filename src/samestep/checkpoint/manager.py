@@ -15,6 +15,7 @@ from samestep.checkpoint.folder import Writer
 from samestep.checkpoint.forms import Form
 from samestep.checkpoint.hyperparameters import Hyperparameters
 from samestep.checkpoint.signals import Signals
+from samestep.checkpoint.small_state import SmallState
 from samestep.checkpoint.snapshot import Image
 from samestep.checkpoint.tracked import Tracked
 from samestep.codec import Encoder
@@ -64,6 +65,8 @@ class CheckpointManager(Observer):
         self._image = Image() if self.is_main else None
         self._writer = Writer(directory.path)
         self._form, self._updates = Form(tracked), changes.Updates(tracked)
+        self._small_state = SmallState(tracked, state)
+        self._before_rewind: dict[str, Any] | None = None
         script_wins = options.hyperparameters == "script"
         self._hyperparameters = Hyperparameters(tracked, script_wins, self._say)
         self._restorer: restoring.Restorer | None = None
@@ -88,8 +91,16 @@ class CheckpointManager(Observer):
     def form(self) -> int:
         return self._form()
 
-    def way_back(self) -> str:
-        return f"To go back, pass resume= with an earlier checkpoint in {self._path}."
+    def small_state(self, any_length: bool) -> Any:
+        return self._small_state.take(any_length)
+
+    def rewind(self, small_state: Any) -> None:
+        if small_state:
+            self._before_rewind = self._before_rewind or self._small_state.take(any_length=True)
+            self._small_state.put(small_state)
+        elif self._before_rewind:
+            self._small_state.put(self._before_rewind)
+            self._before_rewind = None
 
     def busy(self, is_busy: bool) -> None:
         if is_busy and not self._signals.is_busy:
@@ -119,7 +130,7 @@ class CheckpointManager(Observer):
         self._restorer.restore_state(self._state)
         if is_in(checkpoint.folder, self._path):
             self._sure, self._kept_bytes = checkpoint.folder.name, saved["metrics_bytes"]
-            self._policy.best.record = saved["best"]
+            self._policy.best.restore(saved["best"])
             self._policy.best.saved(self._sure, train_state.calls)
         in_pass = train_state.target is not None and train_state.target.kind == "pass"
         hint = " That is in mid-pass, where enumerate and islice count from 0 again."
@@ -199,6 +210,7 @@ class CheckpointManager(Observer):
         state, best = self.train_state, self._policy.best
         state.before_training()
         self.busy(True)
+        best.is_of_loaded_weights = False
         if best.is_pending and not self._updates.weights_were_edited():
             best.adopt_newest(state.calls)
         if best.is_due(state.calls, self._comm):
@@ -266,6 +278,8 @@ class CheckpointManager(Observer):
 
     def save(self) -> None:
         """`run.save`. Every process calls this."""
+        if self._signals.has_stopped:
+            return  # from a `finally`
         (point, doubt), target = points.of_call(self.train_state), self.train_state.target
         if self._restorer and target and point.saves and point[:3] == target[:3]:
             if point.saves == target.saves:  # the call that wrote the checkpoint, once more
@@ -288,10 +302,14 @@ class CheckpointManager(Observer):
             self._signals.obey()
 
     def flush(self) -> None:
-        """Every process calls this. Afterwards the disk has all checkpoints, the best too."""
-        state = self.train_state
+        """Every process calls this before it loads weights. Then the disk has all, the best too."""
+        state, best = self.train_state, self._policy.best
+        if not state.context and state.was_left and not best.is_of_loaded_weights:
+            with points.tentatively(state):
+                self._save_the_end(may_go_on=True)
         if self._policy.best.is_due(state.calls, self._comm):
             self._save(points.in_body(state), wait=False, doubt=_FOR_BEST)
+        best.is_of_loaded_weights = True
         self._writer.wait()
         self._comm.all_gather("save")
 
@@ -386,6 +404,7 @@ class CheckpointManager(Observer):
         """Every process calls this when the script has ended without an uncaught error."""
         state = self.train_state
         if state.fault and (state.catching_up or not state.was_left):
+            self.after_failure()
             raise state.fault
         if state.failed:
             self.after_failure()
@@ -400,6 +419,8 @@ class CheckpointManager(Observer):
             or self._newest_is_doubted
             or self._policy.best.is_pending
         )
+        # The last checkpoint keeps the last weights, and not those that run.load has put in.
+        due &= not self._policy.best.is_of_loaded_weights or state.calls != self._saved_calls
         if self._comm.payloads("the end of the script", due)[0]:
             self._save_the_end()
         with state.stopwatch.timing(SAVING), self._signals.saving():
@@ -407,7 +428,7 @@ class CheckpointManager(Observer):
         if self.is_main and not (self._directory.has_newer or state.failed):
             self._rows.append_held(state.steps)
 
-    def _save_the_end(self) -> None:
+    def _save_the_end(self, may_go_on: bool = False) -> None:
         state = self.train_state
         state.failed = any(self._comm.payloads("the end of the script", state.failed))
         point, doubt = points.of_end(state)
@@ -415,8 +436,8 @@ class CheckpointManager(Observer):
         edited = departure.edited() if departure else []
         # After a signal the same command will come again, and run the code below the loop.
         signalled, is_edited = self._comm.payloads("save", (self._signals.received, edited))[0]
-        state.has_left_for_now = bool(signalled or self._signals.agreed)
-        if departure and state.has_left_for_now:
+        state.has_left_for_now = bool(may_go_on or signalled or self._signals.agreed)
+        if departure and state.has_left_for_now and not may_go_on:
             self._state.clear()
             self._state.update(departure.state)
             doubt = doubt or "the script had changed it below the loop" * bool(is_edited)

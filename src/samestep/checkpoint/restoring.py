@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from samestep.checkpoint import changes, entries, files
 from samestep.checkpoint.hyperparameters import Hyperparameters
+from samestep.checkpoint.small_state import refill
 from samestep.checkpoint.tracked import Tracked
 from samestep.config import Settings
 from samestep.errors import SamestepError, notice
@@ -89,14 +90,7 @@ class Restorer:
             if changes.fingerprint(held, name) == changes.fingerprint(value, name):
                 continue
             replaced.append(name)
-            # In place, since the script may hold on to what `setdefault` gave it.
-            if type(held) is type(value) is list:
-                held[:] = value
-            elif type(held) is type(value) and isinstance(held, dict):
-                held.clear()
-                held.update(value)
-            else:
-                state[key] = value
+            state[key] = refill(held, value)
         return replaced
 
     def on_track(self, names: list[str], catching_up: bool) -> None:

@@ -73,7 +73,7 @@ class MetricsLogger:
         with self._explained():
             if self._descriptor is None:
                 self._descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
-                self._cut(self._descriptor, self.size if cut else self.path.stat().st_size)
+                self._cut(self._descriptor, self.size if cut else self.path.stat().st_size, step)
                 self._copy = EventFile(self.path, step) if self._tensorboard else None
             if self.held:
                 held, self.held = self.held, []
@@ -87,7 +87,7 @@ class MetricsLogger:
                     if not known[text] if may_be_known else cut or later[text] < 0:
                         self.write(row)
 
-    def _cut(self, descriptor: int, size: int) -> None:
+    def _cut(self, descriptor: int, size: int, step: int) -> None:
         if size and os.pread(descriptor, 1, size - 1) != b"\n":
             size = self.path.read_bytes().rfind(b"\n", 0, size) + 1
         if size < self._expected:
@@ -95,8 +95,19 @@ class MetricsLogger:
                 f"{self.path} has {size:,} bytes of whole rows, and had {self._expected:,} at the "
                 "checkpoint. The rows in between are lost, and new ones follow the last whole one."
             )
+        self._keep_scores(size, step)
         os.ftruncate(descriptor, size)
         self.size = size
+
+    def _keep_scores(self, size: int, step: int) -> None:
+        """Training will write its own rows again, but not those of a script that only scored."""
+        with self.path.open("rb") as file:
+            file.seek(size)
+            rows = file.read().splitlines(keepends=True)
+        if step and rows and all(row.startswith(b'{"step": %d,' % step) for row in rows):
+            (aside := self.path.parent / "set-aside").mkdir(exist_ok=True)
+            with (aside / self.path.name).open("ab") as file:
+                file.writelines(rows)
 
     def append_held(self, step: int) -> None:
         """For a script that has ended without training. No row is cut."""

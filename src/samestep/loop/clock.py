@@ -45,6 +45,19 @@ def saved(state: TrainState, point: Point) -> dict[str, Any]:
     events.sort(key=lambda each: each.tick)
     answers, places = _passes(state, events, context)
     answers += [_answer(each, each.tick in ahead) for each in events if each.repeated]
+    # Under a guard, an evaluation may be left out the second time.
+    unguarded = {each.context for each in state.open if not each.is_guarded}
+    for each in events:
+        if (
+            each.kind == EVALUATE
+            and not each.repeated
+            and each.context in unguarded
+            and each.answer
+        ):
+            answers.append(((EVALUATE, each.context, None), each.answer))
+    # The outermost loop, or else "" for the pass outside all loops.
+    left = [each.key for each in state.open[:1] if not loops[each.key]["stopped"]]
+    left += [""] * (point.kind == "pass" and not state.open)
     return {
         "steps": state.steps,
         "calls": state.calls,
@@ -52,7 +65,7 @@ def saved(state: TrainState, point: Point) -> dict[str, Any]:
         "point": point._asdict(),
         "draws_between_splits": state.splits.draws_between,
         "loops": loops,
-        "left": [each.key for each in state.open[:1] if state.has_left_for_now],
+        "left": left if state.has_left_for_now else [],
         "loaders": places,
         "answers": [[*key, answer] for key, answer in answers if key],
     }
@@ -61,7 +74,12 @@ def saved(state: TrainState, point: Point) -> dict[str, Any]:
 def _answer(event: Event, only_if_more: bool) -> tuple[Any, Any]:
     key: Key = event.kind, event.context, event.subject
     if event.kind == ITERATION:
-        return (ITERATION, "", event.subject), [event.answer, *event.counts, only_if_more]
+        return (ITERATION, "", event.subject), [
+            event.answer,
+            only_if_more,
+            *event.counts,
+            event.small_state,
+        ]
     if event.kind == TRAIN:
         return key, astuple(event.answer)
     return (key if event.kind == EVALUATE else None), event.answer
@@ -73,7 +91,12 @@ def load(state: TrainState, clock: dict[str, Any], replay: Replay | None = None)
     state.saved_counts, state.splits.draws_between = state.counts, clock["draws_between_splits"]
     state.loops = {key: Loop(**fields) for key, fields in clock["loops"].items()}
     for key in clock.get("left", ()):
-        state.loops[key].stopped, state.paused_clock = True, copy.deepcopy(clock)
+        state.paused_clock = copy.deepcopy(clock)
+        if key:
+            state.loops[key].stopped = True
+        for kind, _, _, answer in () if key else clock["answers"]:
+            if kind == ITER and answer["leads"]:
+                answer.update(ended=True, left=True)
     state.iterators.places.update({k: LoaderState(**v) for k, v in clock["loaders"].items()})
     state.replay = replay or Replay(((*key,), answer) for *key, answer in clock["answers"])
 

@@ -36,7 +36,7 @@ class Draws:
         self._branches: deque[list[int]] = deque(maxlen=64)
         # The lines that have asked for the rank since the last comparison, the latest last.
         self.lines: dict[sites.Site | None, None] = {}
-        self._is_open = False
+        self._is_open = self._is_detached = False
         if (chosen := torch.initial_seed()) < _LARGEST_CHOSEN_SEED:
             self._mention(chosen, "Run seeds the generators anew, so it has no effect from here on")
         self._first_key = seeds.named(seed, "start")
@@ -50,7 +50,13 @@ class Draws:
                 f"as samestep.Run(..., seed={chosen}).",
             )
 
+    def detach(self) -> None:
+        """An iterator of this run may be collected in the middle of the next."""
+        self._is_detached = True
+
     def seed(self, key: int) -> None:
+        if self._is_detached:
+            return
         self.close()
         seeds.seed_all(key, self._comm.device)
         self._key, self._is_open, self._evaluations = key, True, 0

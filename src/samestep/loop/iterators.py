@@ -22,6 +22,9 @@ from samestep.loop.record import BATCH, ITER, Event
 if TYPE_CHECKING:
     from samestep.loop.state import TrainState
 
+# A pass that hasn't been trained on after so many batches is hardly going to lead.
+_FIRST_FEW = 8
+
 
 class Iterators:
     def __init__(self, state: "TrainState") -> None:
@@ -124,6 +127,8 @@ class Iterators:
         if leads and state.repeating and not state.repeats_iteration:
             state.leave_repeat()
         if answer and answer["ended"]:
+            if answer.get("left"):
+                state.reach_pass()
             self._seed(current, current.spot, leads and current.index == current.length)
             return None
         if state.repeating and answer and current.trained:
@@ -180,9 +185,12 @@ class Iterators:
         if current.stepped:
             current.body, current.form = tick, form
         self._use(current)
-        self._record.add(
-            BATCH, state.context, current, spot, state.counts, needed=not current.stepped
-        )
+        small, lead = None, self.lead()
+        if current is lead or (not lead and current.handed <= _FIRST_FEW):
+            is_last = not current.cycles and current.index == current.length
+            small = state.observer.small_state(any_length=is_last)
+        event = BATCH, state.context, current, spot, state.counts, small
+        self._record.add(*event, needed=not current.stepped)
         return current.handed, tick, form
 
     def _use(self, current: Pass) -> None:
@@ -235,7 +243,7 @@ class Iterators:
                 f"When the run was saved, the script held an unfinished pass over {current.loader} "
                 "that it had begun in an earlier iteration, and nothing shows whether this pass "
                 "goes on with it. To cycle, call loader.forever() above the loop; for a new pass, "
-                f"`del` the old iterator. {self._state.observer.way_back()}"
+                "`del` the old iterator. To go back, pass resume= with an earlier checkpoint."
             )
         stolen = (
             last and last is not current and last.answer and not (last.stepped or last.is_spent)

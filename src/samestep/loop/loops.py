@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from samestep.errors import SamestepError
 
@@ -55,12 +55,14 @@ class Observer:
         """It changes when the script adds a layer or a hook, casts a model or swaps an object."""
         return 0
 
+    def small_state(self, any_length: bool) -> Any:
+        """A copy of the loop's own values, such as `run.state` and the schedulers."""
+
+    def rewind(self, small_state: Any) -> None:
+        """A body runs again from these values. None brings back those from before."""
+
     def say(self, text: str) -> None:
         """A notice about saving and resuming."""
-
-    def way_back(self) -> str:
-        """For an error: how to go on from an earlier checkpoint."""
-        return ""
 
 
 @dataclass

@@ -104,7 +104,7 @@ class Pass:
 
     def saved(self, requests: list[Event], leads: bool, context: str) -> dict[str, Any]:
         """What a resume answers to the `iter` that made it, and to `requests` on its way."""
-        again = [[*each.answer, *each.counts * each.repeated] for each in requests]
+        again = [[*e.answer, *(*e.counts, e.small_state) * e.repeated] for e in requests]
         following, ended = self.spot, not self.alive
         if (ended and not self.trained) or self.collected:
             again, following, ended = [], (self.number, 0), False

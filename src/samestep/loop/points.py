@@ -1,5 +1,8 @@
 """The point of a save that doesn't come at the end of a body."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from samestep.loop import doubts
 from samestep.loop.loops import Point
 from samestep.loop.state import TrainState
@@ -34,7 +37,7 @@ def of_evaluation(state: TrainState) -> Point | None:
     lead = state.iterators.lead()
     if not (state.open or lead) or state.record.full_since is not None or state.failed:
         return None
-    if lead and (lead.ahead or doubts.of_lead(state, lead)):
+    if lead and (lead.ahead or lead.counter or doubts.of_lead(state, lead)):
         return None
     return Point("evaluate", "", state.context)
 
@@ -52,6 +55,19 @@ def of_end(state: TrainState) -> tuple[Point, str]:
     is_closed = lead is not None and lead.closed_at is not None
     in_pass = lead is not None and (is_closed or not state.open or state.open[-1].is_epoch)
     return _point(state, in_pass), _FAILED * state.failed
+
+
+@contextmanager
+def tentatively(state: TrainState) -> Iterator[None]:
+    """`of_end` reopens what was left, and here the script goes on afterwards."""
+    before = [*state.open], state.left, state.context
+    lasts = [(p.last, p.last.alive) for p in state.iterators.places.values() if p.last]
+    try:
+        yield
+    finally:
+        (state.open, state.left, state.context), state.has_left_for_now = before, False
+        for each, alive in lasts:
+            each.alive = alive
 
 
 def _point(state: TrainState, in_pass: bool) -> Point:

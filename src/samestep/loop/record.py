@@ -28,6 +28,7 @@ class Event:
     answer: Any
     # The run's steps and calls at that time.
     counts: tuple[int, int]
+    small_state: Any = None  # if it may begin a body
     # It belongs to a body that a resume runs again, with the answers that it got.
     repeated: bool = False
     # It belongs to the last body of a pass that has ended, which is run again only in such a body.

@@ -174,6 +174,11 @@ class TrainState:
             self.ended, self.left = [], []
         self.draws.seed(seeds.derive(self._after_key, self.calls))
 
+    def as_recorded(self, scores: dict[str, Any]) -> dict[str, Any]:
+        """An evaluation on the way has scored later weights, and the script may build on it."""
+        earlier = self.replay.take((EVALUATE, self.context, None)) or {}
+        return {**scores, **earlier} if earlier.keys() <= scores.keys() else scores
+
     def before_evaluation(self) -> None:
         is_here = self.repeating and self.counts == self.saved_counts
         if is_here and self.target == Point("evaluate", "", self.context):
@@ -222,11 +227,14 @@ class TrainState:
     def repeats_iteration(self) -> bool:
         return any(each.is_answered for each in self.open)
 
-    def rewind(self, steps: int, calls: int) -> None:
+    def rewind(self, steps: int, calls: int, small_state: Any = None) -> None:
+        if small_state:
+            self.observer.rewind(small_state)
         self.steps, self.calls = steps, calls
         self.repeating = self.has_repeated = True
 
     def leave_repeat(self) -> None:
+        self.observer.rewind(None)
         (self.steps, self.calls), self.repeating = self.saved_counts, False
 
     def reach_pass(self) -> None:
@@ -248,8 +256,8 @@ class TrainState:
     def mention_form(self, where: str) -> None:
         if self.record.full_since is not None:
             advice = (
-                "which is too long to run again, or has a failed step. Make that change at the top of every "
-                "iteration that finds it undone, or between two loops."
+                "which is too long to run again, or has a failed step. Make that change at the top "
+                "of every iteration that finds it undone, or between two loops."
             )
         else:
             advice = (
@@ -266,8 +274,8 @@ class TrainState:
     def _departure(self, where: str) -> SamestepError:
         return SamestepError(
             f"A resume runs the code of {where} again, with the results that it had, and the "
-            "script took another way there. Base its decisions on those results, batch.index and "
-            f"run.steps, and not on a count of its own. {self.observer.way_back()}"
+            "script took another way there. Base its decisions on those results, batch.index, "
+            "run.steps and run.state, and not on a local variable."
         )
 
     # Loops.
@@ -322,9 +330,9 @@ class TrainState:
         if (inside or is_target) and not self.context and not self._skipped_loops:
             self.observer.set_up()
         while answer := self.replay.take((ITERATION, "", key)):
-            number, steps, calls, only_if_more = answer
+            number, only_if_more, *then = answer
             if not (only_if_more and loop.over):
-                self.rewind(steps, calls)
+                self.rewind(*then)
                 repeated, self._skipped_loops = number, True
                 yield new(number, is_answered=True, is_repeat=number < loop.done or loop.over)
         if self.repeating and not self.repeats_iteration:
@@ -343,7 +351,10 @@ class TrainState:
         self.iterations += 1
         self.just_evaluated, self.saves, self.asked = False, 0, ""
         self.open.append(iteration)
-        self.record.add(ITERATION, self.context, iteration.key, iteration.number, self.counts)
+        small = self.observer.small_state(any_length=iteration.is_epoch)
+        self.record.add(
+            ITERATION, self.context, iteration.key, iteration.number, self.counts, small
+        )
         if iteration.is_epoch:
             self.iterators.counters.mark()
         self.draws.seed(seeds.named(self.seed, self.context))
