@@ -151,6 +151,7 @@ def _answers_to_iter(
         if last and last.alive and last not in own:
             # It goes on in a later body than its own, where it can't lead.
             answer = last.saved(requests[last], False, context) | {"fed": [True, last.carried]}
-            held = {"scope": last.scope, "cycles": last.cycles, "spent": last.is_spent}
+            is_spent = last.is_spent and not answer["again"]
+            held = {"scope": last.scope, "cycles": last.cycles, "spent": is_spent}
             places[name]["held"] = {**held, "answer": answer}
     return answers, {name: place for name, place in places.items() if place["passes"]}

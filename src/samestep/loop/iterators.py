@@ -17,7 +17,7 @@ from samestep.loop import doubts
 from samestep.loop.guards import Counters
 from samestep.loop.loops import Point
 from samestep.loop.passes import LoaderState, Pass, Scope, Spot, boundary
-from samestep.loop.record import BATCH, ITER, Event
+from samestep.loop.record import BATCH, ITER, MOST_EVENTS, Event
 
 if TYPE_CHECKING:
     from samestep.loop.state import TrainState
@@ -116,12 +116,12 @@ class Iterators:
         if leads and current.stepped:
             self._end_body(current)
         while current.again:
-            number, index, *counts = current.again.pop(0)
-            if not counts:
+            number, index, *then = current.again.pop(0)
+            if not then:
                 return number, index
             if state.catching_up and (leads or state.repeating):
                 if leads:
-                    state.rewind(*counts)
+                    state.rewind(*then)
                 self._seed(current, (number, index), is_live)
                 return number, index
         if leads and state.repeating and not state.repeats_iteration:
@@ -131,8 +131,8 @@ class Iterators:
                 state.reach_pass()
             self._seed(current, current.spot, leads and current.index == current.length)
             return None
-        if state.repeating and answer and current.trained:
-            current.is_peeking = True
+        if state.repeating and (current.trained if answer else current.peeks < MOST_EVENTS):
+            current.is_peeking, current.peeks = True, current.peeks + 1
             return current.number, max(current.index - 1, 0)
         if is_live and current.trained:
             at_end = current.index == current.length and not current.cycles
@@ -142,12 +142,9 @@ class Iterators:
                 if leads and not current.trained_here:
                     state.reach_pass()
             elif leads and current.index and state.has_trained and state.may_save_in_pass(at_end):
-                state.observer.save_point(
-                    here,
-                    False,
-                    doubts.of_lead(state, current)
-                    or doubts.at_end_of_body(state, (*state.scope, (current.loader, -1))),
-                )
+                upcoming = (*state.scope, (current.loader, -1))
+                doubt = doubts.of_lead(state, current) or doubts.at_end_of_body(state, upcoming)
+                state.observer.save_point(here, False, doubt)
             self._seed(current, current.spot, not state.catching_up and (leads or not at_end))
         return current.spot
 
@@ -217,6 +214,8 @@ class Iterators:
 
     def trained(self, current: Pass, spot: Spot, handed: int, tick: int, form: int) -> None:
         state, place = self._state, self.places[current.loader]
+        if state.repeating and not current.answer:
+            return
         current.pending = min(current.pending, current.handed - handed)
         if not current.trained:
             current.first_trained, current.ahead = spot, current.pending

@@ -73,6 +73,7 @@ class Pass:
     stepped: bool = False
     trained_here: bool = False
     is_peeking: bool = False  # its next batch is for a call that the record answers
+    peeks: int = 0
     is_recorded: bool = True  # the body that made it is still open
 
     def __post_init__(self) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 # Checkpoints store these words.
 ITERATION, ITER, BATCH, TRAIN, EVALUATE = "iteration", "iter", "batch", "train", "evaluate"
 # A body with more events than this is too long to be run again.
-_MOST_EVENTS = 200
+MOST_EVENTS = 200
 
 Key = tuple[str, str, Any]
 
@@ -46,7 +46,7 @@ class Record:
         self._repeated = 0
 
     def add(self, *fields: Any, needed: bool = True) -> None:
-        if needed or len(self.events) - self._repeated < _MOST_EVENTS:
+        if needed or len(self.events) - self._repeated < MOST_EVENTS:
             self.tick += 1
             self.events.append(Event(self.tick, *fields))
         else:
