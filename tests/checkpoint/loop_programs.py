@@ -166,6 +166,10 @@ class Crash(Exception):
     pass
 
 
+class Caught(Exception):
+    pass
+
+
 class Script:
     def __init__(self, run, stop):
         self.run, self.stop, self.calls = run, stop, 0
@@ -178,7 +182,8 @@ class Script:
     def strike(self, how):
         if self.stop == (how, self.calls):
             if how != "signal":
-                raise Crash
+                # Outside its loops, a script that catches an error has simply ended.
+                raise Caught if how == "caught" and self.run._session.train_state.open else Crash
             os.kill(os.getpid(), signal.SIGTERM)
 
     def step(self, batch):
@@ -226,7 +231,7 @@ def play(program, folder, stop=None):
         modules = {
             each.__name__: each for each in (io, itertools, random, torch, ahead, cycle, tqdm)
         }
-        with contextlib.suppress(*[Crash] * bool(stop and stop[0] == "caught")):
+        with contextlib.suppress(Caught):
             exec(program, names := {**names, **modules})
     return (samestep.digest(s.model), run.steps, run.state), s.calls
 

@@ -311,6 +311,8 @@ class Iterators:
         ):
             return False
         place, looks = self.places[look.loader], max(0, answer["looks"] - 1)
+        if self._state.target and self._state.target[:3] == ("pass", look.loader, look.context):
+            self._state.catching_up = True
         place.is_open, place.last = True, None if place.last is look else place.last
         if "held" in answer:
             place.held = answer["held"]

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 from samestep.loop import doubts
 from samestep.loop.loops import Point
+from samestep.loop.record import ITER
 from samestep.loop.state import TrainState
 
 _FAILED = "an exception had left the loop, perhaps in the middle of its body"
@@ -37,7 +38,13 @@ def of_evaluation(state: TrainState) -> Point | None:
     lead = state.iterators.lead()
     if not (state.open or lead) or state.record.full_since is not None or state.failed:
         return None
-    if lead and (lead.ahead or lead.counter or doubts.of_lead(state, lead)):
+    if lead and (lead.counter or doubts.of_lead(state, lead)):
+        return None
+    # A pass that fetches ahead can't begin with its last batch.
+    passes = [
+        e.subject for e in state.record.events if (e.kind, e.context) == (ITER, state.context)
+    ]
+    if any(each.ahead and not each.follows for each in passes):
         return None
     return Point("evaluate", "", state.context)
 

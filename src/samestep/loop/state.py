@@ -176,7 +176,7 @@ class TrainState:
 
     def as_recorded(self, scores: dict[str, Any]) -> dict[str, Any]:
         """An evaluation on the way has scored later weights, and the script may build on it."""
-        earlier = self.replay.take((EVALUATE, self.context, None)) or {}
+        earlier = (self.catching_up and self.replay.take((EVALUATE, self.context, None))) or {}
         return {**scores, **earlier} if earlier.keys() <= scores.keys() else scores
 
     def before_evaluation(self) -> None:
