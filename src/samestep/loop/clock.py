@@ -71,12 +71,12 @@ def saved(state: TrainState, point: Point) -> dict[str, Any]:
     }
 
 
-def _answer(event: Event, only_if_more: bool) -> tuple[Any, Any]:
+def _answer(event: Event, is_for_its_draws: bool) -> tuple[Any, Any]:
     key: Key = event.kind, event.context, event.subject
     if event.kind == ITERATION:
         return (ITERATION, "", event.subject), [
             event.answer,
-            only_if_more,
+            is_for_its_draws,
             *event.counts,
             event.small_state,
         ]
@@ -90,6 +90,9 @@ def load(state: TrainState, clock: dict[str, Any], replay: Replay | None = None)
     state.target, state.catching_up = Point(**clock["point"]), True
     state.saved_counts, state.splits.draws_between = state.counts, clock["draws_between_splits"]
     state.loops = {key: Loop(**fields) for key, fields in clock["loops"].items()}
+    state.splits.stale = {
+        e.opening for e in state.loops.values() if e.varies and e.draws_ahead and e.over
+    }
     for key in clock.get("left", ()):
         state.paused_clock = copy.deepcopy(clock)
         if key:

@@ -73,11 +73,13 @@ class Loop:
     sealed: bool = False  # the script has trained on after it
     counts_after: tuple[int, int] | None = None  # the run's steps and calls
     # If it trains on split batches: a checksum of the first, whether the second iteration's was
-    # another, whether the first drew random numbers after its split, and whether it drew only then.
+    # another, whether the first drew random numbers after its split, whether that may be the next
+    # batch, and whether it drew before its split.
     opening: int | None = None
     varies: bool = False
     draws: bool = False
     draws_ahead: bool = False
+    draws_first: bool = False
 
     @property
     def over(self) -> bool:

@@ -24,7 +24,7 @@ def boundary(before: Scope, after: Scope) -> str | None:
 
 def going_on(spot: Spot, **changes: Any) -> dict[str, Any]:
     """The answer for a pass that was trained on up to `spot`."""
-    usual = {"again": [], "ended": False, "preview": False, "leads": True, "ahead": 0, "looks": 1}
+    usual = {"again": [], "ended": False, "preview": False, "leads": True, "ahead": 0, "looks": 0}
     return {**usual, "next": spot, "trained": (spot[0], 0), "fed": [False, False], **changes}
 
 

@@ -16,8 +16,8 @@ class Splits:
         self._draws, self.observer = draws, observer
         # Whether a script without loops draws random numbers between its steps.
         self.draws_between = False
-        # Of a loop's first iteration: whether it has drawn before its first split.
-        self._is_fresh: dict[str, bool] = {}
+        # Until the first split batch after a resume: those that loops began with, drawn ahead.
+        self.stale: set[int | None] = set()
 
     def note_draws(self, calls: int) -> None:
         # Looking costs as much as a small step, so it is done ever more seldom.
@@ -31,15 +31,19 @@ class Splits:
                 "the bits may differ from those of an unbroken run. Loop with run.range."
             )
 
-    def note_request(self, iteration: Iteration) -> None:
+    def note_request(self, loop: Loop, iteration: Iteration) -> None:
         if iteration.number == 0 and self.observer.saves and not iteration.trained:
-            self._is_fresh.setdefault(iteration.key, self._draws.has_drawn())
+            loop.draws_first = self._draws.has_drawn()
 
     def note_call(self, loop: Loop, iteration: Iteration, checksum: Callable[[], int]) -> None:
+        if self.stale and not iteration.is_answered:
+            stale, self.stale = self.stale, set()
+            if checksum() in stale:
+                raise _stale(iteration)
         if iteration.number == 0:
             if not iteration.trained:
                 loop.opening = checksum()
-            if not self._is_fresh.get(iteration.key):
+            if not loop.draws_first:
                 loop.draws |= self._draws.has_drawn()
         if iteration.trained or loop.opening is None:
             return
@@ -53,17 +57,20 @@ class Splits:
         if iteration.number == 0 and loop.opening is not None and not iteration.is_repeat:
             loop.draws |= self._draws.has_drawn()
             # One step costs little to repeat, so in run.range other draws at its top don't matter.
-            is_fresh = self._is_fresh.pop(iteration.key, False) and iteration.is_epoch
-            loop.draws_ahead = loop.draws and not is_fresh
+            loop.draws_ahead = loop.draws and not (loop.draws_first and iteration.is_epoch)
 
     def _mention_stale(self, loop: Loop, iteration: Iteration) -> None:
-        text = f"the loop {iteration.name!r} goes on with the batch that it began with"
         if loop.draws:
-            raise SamestepError(
-                f"After this resume {text}, as happens when each batch is fetched an iteration "
-                "ahead. Draw it at the top of the loop's body."
-            )
+            raise _stale(iteration)
         self.observer.say(
-            f"{text}. If it comes from an iterator or a generator of the script's own, that has "
-            "started again, and the bits will differ. Use run.loader, or index by run.steps."
+            f"the loop {iteration.name!r} goes on with the batch that it began with. If that comes "
+            "from an iterator or a generator of the script's own, it has started again, and the "
+            "bits will differ. Use run.loader, or index by run.steps."
         )
+
+
+def _stale(iteration: Iteration) -> SamestepError:
+    return SamestepError(
+        f"After this resume the loop {iteration.name!r} goes on with the run's first batch, as "
+        "happens when each batch is fetched an iteration ahead. Draw it at the top of the body."
+    )

@@ -197,7 +197,7 @@ class TrainState:
         if self.is_paused:
             return
         if self.open:
-            self.splits.note_request(self.open[-1])
+            self.splits.note_request(self.loops[self.open[-1].key], self.open[-1])
             return
         if not self.ended:
             self.observer.busy(True)
@@ -330,8 +330,8 @@ class TrainState:
         if (inside or is_target) and not self.context and not self._skipped_loops:
             self.observer.set_up()
         while answer := self.replay.take((ITERATION, "", key)):
-            number, only_if_more, *then = answer
-            if not (only_if_more and loop.over):
+            number, is_for_its_draws, *then = answer
+            if not (is_for_its_draws and loop.over and loop.draws_first):
                 self.rewind(*then)
                 repeated, self._skipped_loops = number, True
                 yield new(number, is_answered=True, is_repeat=number < loop.done or loop.over)
@@ -391,6 +391,7 @@ class TrainState:
         self.left = []
         self.ended = [each for each in self.ended if not each.startswith(context)]
         inner = [each for each in self.loops if each.startswith(context)]
+        has_drawn_ahead = any(each in self.previous for each in inner)
         self.previous = {k: v for k, v in self.previous.items() if k not in (key, *inner)}
         is_whole = self.record.full_since is None
         if self.observer.form() != iteration.form:
@@ -414,6 +415,8 @@ class TrainState:
             doubt = (
                 "" if is_last or not self.observer.saves else doubts.at_end_of_body(self, upcoming)
             )
+            if has_drawn_ahead and not is_last:
+                doubt = doubt or "an inner loop may have drawn the next batch already"
             # What follows the last iteration may edit the weights, so it is saved as it ends.
             self.observer.save_point(Point("loop", key), iteration.is_epoch or is_last, doubt)
 
