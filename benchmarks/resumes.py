@@ -9,24 +9,13 @@ import sys
 from collections import Counter
 from pathlib import Path
 
-from hypothesis import HealthCheck, Phase, given, seed, settings
-
 sys.path.append(str(Path(__file__).parents[1] / "tests" / "checkpoint"))
-from loop_programs import STOPS, outcome, programs
+from loop_programs import generate, outcome
 
 
 def main(count=2000, first_seed=0):
     outcomes, examples = Counter(), {}
 
-    @seed(first_seed)
-    @settings(
-        max_examples=count,
-        deadline=None,
-        database=None,
-        phases=[Phase.generate],
-        suppress_health_check=list(HealthCheck),
-    )
-    @given(programs(), STOPS)
     def attempt(program, stop):
         try:
             found = outcome(program, stop)
@@ -38,7 +27,7 @@ def main(count=2000, first_seed=0):
 
     outcome("s.step(s.batch)", ("signal", 0))  # imports what a first run needs
     gc.freeze()  # samestep's guards search the live objects, and torch's modules are most of them
-    attempt()
+    generate(count, first_seed, attempt)
     for found, times in outcomes.most_common():
         print(f"{times:5}  {found}")
     for found in outcomes.keys() - {"exact"}:

@@ -11,6 +11,7 @@ import tempfile
 from pathlib import Path
 
 import torch
+from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 from loop_shapes import rows
 from torch import nn
@@ -253,3 +254,15 @@ def outcome(program, stop):
         return "exact" if rows(root / "stopped") == rows(root / "unbroken") else "other rows"
     finally:
         shutil.rmtree(root)
+
+
+def generate(count, first_seed, attempt):
+    """Calls `attempt(program, stop)` so many times. A failure isn't shrunk, which would be slow."""
+    options = settings(
+        max_examples=count,
+        deadline=None,
+        database=None,
+        phases=[Phase.generate],
+        suppress_health_check=list(HealthCheck),
+    )
+    seed(first_seed)(options(given(programs(), STOPS)(attempt)))()

@@ -92,11 +92,11 @@ def one_batch_for_ever(s):
 
 class Counting(IterableDataset):
     def __init__(self):
-        self.passes = 0
+        self.passes, self.draws = 0, random.Random(1)
 
     def __iter__(self):
         for _ in range(18):
-            yield torch.randn(6) + self.passes, self.passes % 3
+            yield torch.randn(6) + self.passes, self.draws.randrange(3)
         self.passes += 1
 
 
@@ -188,13 +188,14 @@ def refusal(script, folder, step):
     return results(1, job)[0]
 
 
-def test_an_iterable_with_a_generator_of_its_own_is_refused(tmp_path):
+def test_an_iterable_that_shuffles_in_place_is_refused(tmp_path):
     class Own(IterableDataset):
         def __init__(self):
-            self.draws = random.Random(1)
+            self.samples = [(torch.randn(6), 0) for _ in range(18)]
 
         def __iter__(self):
-            return ((torch.full([6], self.draws.random()), 0) for _ in range(18))
+            random.shuffle(self.samples)
+            return iter(self.samples)
 
     def script(s):
         train = s.run.loader(Own(), 9)

@@ -8,7 +8,7 @@ import pytest
 from processes import Job
 
 from samestep import cli
-from samestep.checkpoint.directory import Lock
+from samestep.checkpoint.lock import Lock
 from samestep.cli import processes, train
 
 CONFIG = '# é\nmodel = "small"\nbatch-size = 8\nlr = 3e-3\nsync_batchnorm = true\ndata = "café"\n'

@@ -22,7 +22,7 @@ _TOUCH_EVERY_S = 0.5
 
 
 class Lock:
-    def __init__(self, run: Path, timeout_s: float) -> None:
+    def __init__(self, run: Path, timeout_s: float = 60.0) -> None:
         self._run, self._path, self._released = run, run / ".lock", threading.Event()
         self._open()
         self._acquire(timeout_s)

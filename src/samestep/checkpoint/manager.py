@@ -4,19 +4,17 @@ import signal
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from datetime import datetime, timezone
 from functools import partial
 from typing import Any, NoReturn
 
 from samestep.checkpoint import changes, files, folder, format1, restoring, snapshot
 from samestep.checkpoint.best import Best
 from samestep.checkpoint.directory import RunDirectory, is_in
-from samestep.checkpoint.folder import Writer
 from samestep.checkpoint.forms import Form
 from samestep.checkpoint.hyperparameters import Hyperparameters
+from samestep.checkpoint.saver import Saver
 from samestep.checkpoint.signals import Signals
 from samestep.checkpoint.small_state import SmallState
-from samestep.checkpoint.snapshot import Image
 from samestep.checkpoint.tracked import Tracked
 from samestep.codec import Encoder
 from samestep.config import Options
@@ -62,18 +60,15 @@ class CheckpointManager(Observer):
         self.train_state = TrainState(policy.conditions["seed"], draws, stopwatch, self)
         self.is_main = self._comm.rank == 0
         self._say = partial(_say_once, set[str]() if self.is_main else None)
-        self._image = Image() if self.is_main else None
-        self._writer = Writer(directory.path)
         self._form, self._updates = Form(tracked), changes.Updates(tracked)
+        self._saver = Saver(directory, options.keep, tracked, self._updates, self._say)
         self._small_state = SmallState(tracked, state)
         self._before_rewind: dict[str, Any] | None = None
         script_wins = options.hyperparameters == "script"
         self._hyperparameters = Hyperparameters(tracked, script_wins, self._say)
         self._restorer: restoring.Restorer | None = None
         self._departures: dict[str, changes.Departure] = {}
-        # The newest checkpoint that a resume would take, and whether a save is waiting for a point.
-        self._sure: str | None = None
-        self._is_owed = self._newest_is_doubted = False
+        self._is_owed = False  # a save is waiting for a sure point
         self._kept_bytes = 0
         if directory.checkpoint:
             self._resume(directory.checkpoint)
@@ -129,9 +124,9 @@ class CheckpointManager(Observer):
         )
         self._restorer.restore_state(self._state)
         if is_in(checkpoint.folder, self._path):
-            self._sure, self._kept_bytes = checkpoint.folder.name, saved["metrics_bytes"]
+            self._saver.sure, self._kept_bytes = checkpoint.folder.name, saved["metrics_bytes"]
             self._policy.best.restore(saved["best"])
-            self._policy.best.saved(self._sure, train_state.calls)
+            self._policy.best.saved(self._saver.sure, train_state.calls)
         in_pass = train_state.target is not None and train_state.target.kind == "pass"
         hint = " That is in mid-pass, where enumerate and islice count from 0 again."
         self.say(
@@ -185,7 +180,7 @@ class CheckpointManager(Observer):
     def _take_over(self) -> None:
         """Sets aside what is newer than the checkpoint. Only a run that goes on may do this."""
         if self.is_main and self._directory.has_newer:
-            folder.set_aside_after(self._path, self._sure, self._rows.path)
+            folder.set_aside_after(self._path, self._saver.sure, self._rows.path)
         self._directory.has_newer = False
         if self.is_main:
             self._rows.open(self.train_state.steps)
@@ -194,12 +189,18 @@ class CheckpointManager(Observer):
         """On its way back to an evaluation, a script may lack a variable of the epoch."""
         state, target = self.train_state, self.train_state.target
         is_on_its_way = state.catching_up and state.has_repeated and not self._directory.named
-        if self.is_main and self._sure and is_on_its_way and target and target.kind == "evaluate":
+        if (
+            self.is_main
+            and self._saver.sure
+            and is_on_its_way
+            and target
+            and target.kind == "evaluate"
+        ):
             self.say(
                 f"the script failed on its way back to {target.describe()}, where the run was "
                 "stopped. The same command now goes on from the checkpoint before."
             )
-            folder.set_aside(self._path, [self._path / "checkpoints" / self._sure])
+            folder.set_aside(self._path, [self._path / "checkpoints" / self._saver.sure])
             self._directory.has_newer = True
 
     # Saving.
@@ -221,8 +222,8 @@ class CheckpointManager(Observer):
             yield
 
     def save_point(self, point: Point, due: bool, doubt: str = "") -> None:
-        if self._writer.error:
-            self._writer.wait()
+        if self._saver.writer.error:
+            self._saver.writer.wait()
         state, signals = self.train_state, self._signals
         every, is_best = self._policy.options.save_every, self._policy.best.is_due
         due |= bool(every and state.steps // every > self._saved_steps // every)
@@ -310,7 +311,7 @@ class CheckpointManager(Observer):
         if self._policy.best.is_due(state.calls, self._comm):
             self._save(points.in_body(state), wait=False, doubt=_FOR_BEST)
         best.is_of_loaded_weights = True
-        self._writer.wait()
+        self._saver.writer.wait()
         self._comm.all_gather("save")
 
     def _departure(self, point: Point) -> changes.Departure | None:
@@ -335,70 +336,30 @@ class CheckpointManager(Observer):
             return  # the checkpoint that is being restored has more than this one would
         with train_state.stopwatch.timing(SAVING), self._signals.saving():
             self._settle()
-            self._writer.wait()
-            self._tracked.require_equal("save", train_state.steps)
             own = {"state": self._state, "clock": clock.saved(train_state, point)}
-            encoder = Encoder()
-            data = snapshot.take(self._tracked, own, self._image, encoder, self._updates.by_lanes)
-            self._mention(data, encoder)
+            data = self._saver.copy(own, train_state.steps)
             self._note_saved()
             if metrics_bytes is None or not self._restorer:
                 self._take_over()
-            name = folder.next_name(self._path, train_state.steps) if self.is_main else ""
-            best.saved(name, train_state.calls)
-            self._newest_is_doubted = bool(doubt)
-            if not doubt:
-                self._sure, self._is_owed = name, train_state.is_between_phases
-            if self._image:
-                data |= self._notes(metrics_bytes, edited, doubt)
-                tensors, sure = self._image.data(), self._sure
-                self._writer.start(lambda: self._write(name, data, tensors, sure), not wait)
+            best.saved(name := self._saver.next_name(train_state.steps), train_state.calls)
+            self._is_owed = self._is_owed if doubt else train_state.is_between_phases
+            data |= {
+                "settings": self._policy.conditions,
+                "tracked_anew": sorted(self._form.renewed),
+                "hyperparameters": dict(self._hyperparameters.in_force),
+                "edited_after_loop": list(edited),
+                "metrics_bytes": self._rows.size if metrics_bytes is None else metrics_bytes,
+                "best": best.record,
+                "doubt": doubt,
+                **self._policy.window.saved(),
+            }
+            self._saver.write(name, data, self._rows, wait)
             if wait:
                 self._comm.all_gather("save")
-
-    def _mention(self, data: dict[str, Any], encoder: Encoder) -> None:
-        """What a resume will lack or refuse is said at the first save."""
-        for kind in self._updates.unsaved(encoder.tensors.values()) if self.is_main else ():
-            self.say(
-                f"this optimizer isn't tracked: {kind}. A resume would lose its state. "
-                "Pass it to run.track, also if it lies inside another optimizer."
-            )
-        for name, entry in data.get("objects", {}).items():
-            if "by_process" in entry:
-                self.say(
-                    f"{name!r} depends on the process, so this run resumes only on "
-                    f"{self._comm.size} process(es). Return figures from fn, as samestep.Sum."
-                )
-
-    def _notes(self, size: int | None, edited: Sequence[str], doubt: str) -> dict[str, Any]:
-        return {
-            "saved_at": datetime.now(timezone.utc).isoformat(timespec="seconds"),
-            "settings": self._policy.conditions,
-            "tracked_at": dict(self._tracked.marks),
-            "tracked_anew": sorted(self._form.renewed),
-            "tracked_as": dict(self._tracked.listings),
-            "hyperparameters": dict(self._hyperparameters.in_force),
-            "edited_after_loop": list(edited),
-            "metrics_bytes": self._rows.size if size is None else size,
-            "best": self._policy.best.record,
-            "origin": self._directory.origin,
-            "doubt": doubt,
-            **self._policy.window.saved(),
-        }
 
     def _note_saved(self) -> None:
         self._saved_steps, self._saved_calls = self.train_state.steps, self.train_state.calls
         self._saved_state = changes.fingerprint(self._state, "run.state")
-
-    def _write(
-        self, name: str, data: dict[str, Any], tensors: memoryview, sure: str | None
-    ) -> None:
-        self._directory.require_lock()
-        self._rows.sync()
-        folder.add(self._path, name, data, tensors)
-        if (keep := self._policy.options.keep) != "all":
-            spared = {self._directory.named, sure, data["best"] and data["best"]["name"]}
-            folder.prune(self._path, int(keep), spared)
 
     def finish(self) -> None:
         """Every process calls this when the script has ended without an uncaught error."""
@@ -416,7 +377,7 @@ class CheckpointManager(Observer):
             or changes.fingerprint(self._state, "run.state") != self._saved_state
             or state.was_left
             or state.paused_clock is not None
-            or self._newest_is_doubted
+            or self._saver.newest_is_doubted
             or self._policy.best.is_pending
         )
         # The last checkpoint keeps the last weights, and not those that run.load has put in.
@@ -424,7 +385,7 @@ class CheckpointManager(Observer):
         if self._comm.payloads("the end of the script", due)[0]:
             self._save_the_end()
         with state.stopwatch.timing(SAVING), self._signals.saving():
-            self._writer.wait()
+            self._saver.writer.wait()
         if self.is_main and not (self._directory.has_newer or state.failed):
             self._rows.append_held(state.steps)
 
@@ -454,13 +415,13 @@ class CheckpointManager(Observer):
         self._updates.close()
         try:
             with self._signals.saving():
-                self._writer.wait()
+                self._saver.close()
         finally:
             self._signals.restore()
             self._rows.close()
             if self._restorer:
                 self._restorer.close()
-            self._image = self._restorer = None
+            self._restorer = None
 
 
 def _say_once(said: set[str] | None, text: str) -> None:

@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
+from samestep import generators
 from samestep.errors import SamestepError
 
 
 class Memory:
-    """A count in an attribute is saved. Any other memory is refused by a resume."""
+    """A count or a generator in an attribute is saved. Any other memory is refused by a resume."""
 
     def __init__(self, owner: object, first_batch: Callable[[int, int], int] | None) -> None:
         """`first_batch` gives its checksum for a key and a pass, unless the owner has a state."""
@@ -19,15 +20,22 @@ class Memory:
         attributes = getattr(self._owner, "__dict__", {})
         return {name: value for name, value in attributes.items() if type(value) in (bool, int)}
 
+    def _generators(self) -> dict[str, Any]:
+        attributes = getattr(self._owner, "__dict__", {})
+        return {name: value for name, value in attributes.items() if generators.is_own(value)}
+
     def _changed(self) -> dict[str, Any]:
-        return {k: v for k, v in self._numbers().items() if self._as_built.get(k) != v}
+        """What the script's own constructor wouldn't bring back."""
+        numbers = {k: v for k, v in self._numbers().items() if self._as_built.get(k) != v}
+        return numbers | {k: generators.get_state(v) for k, v in self._generators().items()}
 
     def _set(self, changed: dict[str, Any]) -> None:
-        for name, value in {
-            **{k: self._as_built.get(k) for k in self._changed()},
-            **changed,
-        }.items():
-            if value is not None:
+        own, as_built = self._generators(), self._as_built.items()
+        undone = {name: value for name, value in as_built if self._numbers().get(name) != value}
+        for name, value in (undone | changed).items():
+            if name in own:
+                generators.set_state(own[name], value)
+            elif type(value) in (bool, int):
                 setattr(self._owner, name, value)
 
     def open(self, number: int, start: int, saved: dict[str, Any] | None) -> None:
@@ -51,7 +59,7 @@ class Memory:
         if len(checksums) > 1:
             raise SamestepError(
                 f"{type(self._owner).__name__} begins each pass with other samples under the same "
-                "seed, so it remembers something that a resume can't bring back: a generator of "
-                "its own, a list shuffled in place, or a count outside its attributes. Draw from "
-                "the global generators, and take the pass's number in set_epoch(number)."
+                "seed, so it remembers something that a resume can't bring back: a list shuffled "
+                "in place, or a count or a generator outside its attributes. Shuffle a copy, draw "
+                "from the global generators, and take the pass's number in set_epoch(number)."
             )
