@@ -117,14 +117,28 @@ def test_cat_takes_lists_of_tensors_that_need_gradients():
         ([Mean(1.0, -1)], "0 or more"),
         ([Mean(1.0, torch.ones(3))], "must be one number"),
         ([Sum(torch.ones(2, 3), dim=0), Sum(torch.ones(2, 1), dim=0)], "Only the dimension"),
-        ([Cat(torch.ones(2, 3)), Cat(torch.ones(2, 4))], "pad the others"),
-        ([Cat([torch.ones(3), torch.ones(4)])], "pad"),
+        ([Cat(torch.ones(2, 3)), Cat(torch.ones(2))], "as many dimensions"),
+        ([[torch.ones(3), torch.ones(4)]], "pad"),
     ],
 )
 def test_a_bad_metric_is_named(lanes, words):
     with pytest.raises(SamestepError, match=words) as caught:
         tally(*lanes)
     assert "'m'" in str(caught.value)
+
+
+def test_a_cat_of_different_widths_is_filled_up():
+    short, long = torch.tensor([[1], [2]]), torch.tensor([[3, 4]])
+    assert tally(Cat(short), Cat(long)).tolist() == [[1, -100], [2, -100], [3, 4]]
+    assert tally(Cat([[1], [2, 3]], pad=9), Cat([long[0]], pad=9)).tolist() == [
+        [1, 9],
+        [2, 3],
+        [3, 4],
+    ]
+    assert tally(Cat(torch.ones(1, 1, 2)), Cat(torch.ones(1, 2, 1))).tolist() == [
+        [[1, 1], [0, 0]],
+        [[1, 0], [1, 0]],
+    ]
 
 
 def test_a_step_reports_metrics_for_the_whole_batch():

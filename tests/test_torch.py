@@ -27,6 +27,9 @@ OTHERS |= {"_start_workers", "_monitor_workers", "_pcontext"}
 def test_no_other_module_uses_a_private_name_of_torch():
     trees = {path: ast.parse(path.read_text()) for path in SOURCE.rglob("*.py")}
     del trees[SOURCE / "_torch.py"]
+    # These are written against one other library each, whose tested versions pyproject.toml names.
+    others = {"hf", "lightning", "meters.py"}
+    trees = {k: v for k, v in trees.items() if not others & {*k.relative_to(SOURCE).parts}}
     nodes = [(path, node) for path, tree in trees.items() for node in ast.walk(tree)]
     ours = {node.name for _, node in nodes if isinstance(node, ast.FunctionDef)}
     attributes = [(path, node) for path, node in nodes if isinstance(node, ast.Attribute)]
@@ -239,3 +242,17 @@ def test_the_terms_of_a_loss():
     assert terms == [(5, True, False), (None, False, False)]
     assert _torch.terms_of(nn.functional.mse_loss(x[:2], x[1:])) == [_torch.Term(4)]
     assert _torch.terms_of(checkpoint(nn.functional.nll_loss, x, y, use_reentrant=False)) == []
+
+
+def test_the_compiler_s_own_work_is_told_from_the_script_s():
+    seen = []
+
+    def backend(graph, inputs):
+        seen.append(_torch.is_tracing())
+        return graph
+
+    def job():
+        torch.compile(lambda x: x + 1, backend=backend)(torch.ones(1))
+        return [*seen, _torch.is_tracing()]
+
+    assert results(1, job) == [[True, False]]

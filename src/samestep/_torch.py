@@ -121,12 +121,12 @@ STATE_DICT_METADATA = "_metadata"
 _ENGINE = torch.autograd.Variable._execution_engine
 
 
-def backward(roots: Tensors, seeds: Tensors, inputs: Tensors) -> None:
+def backward(roots: Tensors, seeds: Tensors, inputs: Tensors, retain_graph: bool = False) -> None:
     """`torch.autograd.backward`, on this thread alone, less checks that slow a small step."""
     if torch.overrides.has_torch_function(roots):
-        torch.autograd.backward(roots, seeds, inputs=inputs or None)
+        torch.autograd.backward(roots, seeds, retain_graph, inputs=inputs or None)
     else:
-        arguments = tuple(roots), tuple(seeds), False, False, tuple(inputs)
+        arguments = tuple(roots), tuple(seeds), retain_graph, False, tuple(inputs)
         _ENGINE.run_backward(*arguments, allow_unreachable=True, accumulate_grad=True)
 
 
@@ -265,6 +265,11 @@ def allow_dynamic_shapes() -> None:
         config = sys.modules["torch._dynamo"].config
         config.automatic_dynamic_shapes, config.cache_size_limit = True, _dynamic_limits[0]
         _dynamic_limits.clear()
+
+
+def is_tracing() -> bool:
+    """Whether the caller is the compiler, which looks at all that a tensor has."""
+    return "torch._dynamo" in sys.modules and torch._guards.CompileContext.try_get() is not None
 
 
 def uncompiled(value: Any) -> Any:

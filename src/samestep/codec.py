@@ -6,14 +6,15 @@ A value that JSON doesn't hold as it is becomes an object whose key "$" names it
 import base64
 import math
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path, PurePath
-from typing import Any
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from samestep import _torch
+from samestep import _torch, records
 from samestep.errors import SamestepError
 
 # The dtypes that can be stored, with their names in a safetensors file.
@@ -76,6 +77,10 @@ class Encoder:
                 "$": "ndarray" if kind is np.ndarray else "numpy scalar",
                 "values": self._tensor(torch.from_numpy(np.array(value)), path),
             }
+        if kind is MappingProxyType:
+            return self.encode(dict(value), path)
+        if records.is_record(kind):
+            return {"$": "record", **self.encode(records.taken_apart(value), path)}
         raise _unstorable(path, f"a {kind.__name__}")
 
     def _mapping(self, value: Any, path: str) -> dict[str, Any]:
@@ -122,8 +127,28 @@ class Encoder:
 def _unstorable(path: str, what: str) -> SamestepError:
     return SamestepError(
         f"{path} is {what}, which samestep can't store or send. Use tensors, arrays, numbers, "
-        "text, and lists, tuples, sets and dicts of those."
+        "text, and lists, tuples, sets, mappings and dataclasses of those."
     )
+
+
+class Packet(NamedTuple):
+    """An encoded value whose tensors travel in a list, from the position `first` on."""
+
+    data: Any
+    keys: list[str]
+    first: int
+
+
+def pack(value: Any, name: str, tensors: list[torch.Tensor]) -> Packet:
+    encoder, first = Encoder(), len(tensors)
+    data = encoder.encode(value, name)
+    tensors += encoder.tensors.values()
+    return Packet(data, list(encoder.tensors), first)
+
+
+def unpack(packet: Sequence[Any], tensors: Sequence[torch.Tensor], device: torch.device) -> Any:
+    data, keys, first = packet
+    return decode(data, dict(zip(keys, tensors[first:], strict=False)).__getitem__, device)
 
 
 def decode(data: Any, get_tensor: Callable[[str], torch.Tensor], device: torch.device) -> Any:
@@ -166,6 +191,7 @@ def _mapping(fields: dict[str, Any]) -> Any:
 
 
 _OTHERS: dict[str, Callable[[dict[str, Any]], Any]] = {
+    "record": records.put_together,
     "deque": lambda fields: deque(fields["items"], fields["maxlen"]),
     "float": lambda fields: float(fields["text"]),
     "complex": lambda fields: complex(fields["text"]),

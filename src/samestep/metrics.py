@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from samestep import scalars
+from samestep import codec, scalars
 from samestep.errors import SamestepError
+from samestep.lanes.lane import current
 from samestep.scalars import Scalar
 
 
@@ -23,6 +24,19 @@ class Mean:
     value: Any
     count: Any
 
+    def backward(self, retain_graph: bool = False) -> None:
+        """In a `run.parts` loop, the lane counts by `count`. Elsewhere it is `value.backward()`."""
+        _backward(self, self.value, retain_graph)
+
+
+def _backward(loss: Any, value: torch.Tensor, retain_graph: bool) -> None:
+    if (running := current.running) is None:
+        value.backward(retain_graph=retain_graph)
+    elif running.body is None:
+        raise SamestepError(f"In fn, return the {type(loss).__name__} and don't call backward.")
+    else:
+        running.body.backward(loss, retain_graph)
+
 
 @dataclass(frozen=True)
 class _Reduction:
@@ -32,6 +46,10 @@ class _Reduction:
 
 class Sum(_Reduction):
     """The sum of all elements. With `dim`, the sum over that dimension and over the lanes."""
+
+    def backward(self, retain_graph: bool = False) -> None:
+        """In a `run.parts` loop, the lanes' losses are added and not averaged."""
+        _backward(self, self.value.sum(), retain_graph)
 
 
 class Max(_Reduction):
@@ -44,9 +62,29 @@ class Min(_Reduction):
 
 @dataclass(frozen=True)
 class Cat:
-    """All lanes' tensors (on dimension 0), or lists of numbers or text, in the loader's order."""
+    """All lanes' tensors (on dimension 0), or lists of numbers or text, in the loader's order.
+
+    Narrower tensors are filled up at their ends with `pad`: unless set, -100 for signed integers,
+    as for Hugging Face's labels, and otherwise 0.
+    """
 
     value: Any
+    pad: float | None = None
+
+
+@dataclass(frozen=True)
+class Each:
+    """For a framework: any value that `codec` takes. The result lists each lane's, as `Sealed`."""
+
+    value: Any
+
+
+class Sealed(NamedTuple):
+    packet: codec.Packet
+    tensors: list[torch.Tensor]
+
+    def open(self, device: torch.device) -> Any:
+        return codec.unpack(self.packet, self.tensors, device)
 
 
 class Entry(NamedTuple):
@@ -58,17 +96,25 @@ class Entry(NamedTuple):
     kind: str
     value: Any
     count: float | None  # type: ignore[assignment]
+    pad: float | None = None
 
     def read(self, name: str, tensors: Sequence[torch.Tensor]) -> "Entry":
+        if self.kind == "Each":
+            data, keys, first = self.value
+            own = [each.clone() for each in tensors[first : first + len(keys)]]
+            return self._replace(value=Sealed(codec.Packet(data, keys, 0), own))
         if self.count is not None:
             return self
         if self.kind != "Mean":
-            return Entry(self.kind, tensors[self.value].to("cpu", copy=True), None)
+            return self._replace(value=tensors[self.value].to("cpu", copy=True))
         value, count = tensors[self.value].tolist()
         return Entry("Mean", value, _checked(name, count))
 
 
 Packed = dict[str, Entry]
+# What a `Tally` has added up so far, as a checkpoint can store it.
+Totals = Mapping[str, Sequence[Any]]
+_LISTED = ("Cat", "Each")
 
 _REDUCE: dict[str, Callable[..., torch.Tensor]] = {
     "Sum": torch.sum,
@@ -138,8 +184,14 @@ def _entry(name: str, value: Any, samples: int, tensors: list[torch.Tensor]) -> 
         items = value.value
         if isinstance(items, list | tuple) and all(isinstance(i, str | int | float) for i in items):
             return Entry("Cat", list(items), len(items))
+        if isinstance(items, list | tuple) and all(
+            isinstance(each, torch.Tensor | list) for each in items
+        ):
+            items = _padded(name, [_tensor(name, each)[None] for each in items], value.pad)
         tensors.append(torch.atleast_1d(_tensor(name, items)).clone())
-        return Entry("Cat", len(tensors) - 1, None)
+        return Entry("Cat", len(tensors) - 1, None, value.pad)
+    if isinstance(value, Each):
+        return Entry("Each", codec.pack(value.value, name, tensors), 1)
     if isinstance(value, _Reduction):
         kind, tensor = type(value).__name__, _tensor(name, value.value)
         if kind != "Sum" and not tensor.numel():
@@ -175,27 +227,39 @@ def _tensor(name: str, value: Any) -> torch.Tensor:
 class Tally:
     """Adds up packed metrics. Given them in the same order, it gives the same bits."""
 
-    def __init__(self) -> None:
-        self._totals: Packed = {}
+    def __init__(self, totals: Totals | None = None) -> None:
+        self._totals: Packed = {name: Entry(*each) for name, each in (totals or {}).items()}
 
     def add(self, packed: Packed, tensors: Sequence[torch.Tensor]) -> None:
-        for name, entry in packed.items():
-            kind, value, count = Entry(*entry).read(name, tensors)
-            total = self._totals.setdefault(name, Entry(kind, [] if kind == "Cat" else None, 0))
-            if total.kind != kind:
-                raise SamestepError(
-                    f"The metric {name!r} is a {total.kind} in one lane and a {kind} in another. "
-                    "Return the same kind everywhere."
-                )
-            if kind == "Cat":
-                total.value.append(value)
-            elif kind == "Mean" and count:
-                self._totals[name] = Entry(
-                    kind, (total.value or 0.0) + value, (total.count or 0) + count
-                )
-            elif count is None:
-                joined = value if total.value is None else _join(name, kind, total.value, value)
-                self._totals[name] = Entry(kind, joined, None)
+        for name, fields in packed.items():
+            entry = Entry(*fields).read(name, tensors)
+            self._add(name, entry._replace(value=[entry.value]) if entry.kind in _LISTED else entry)
+
+    def merge(self, totals: Totals) -> None:
+        for name, fields in totals.items():
+            self._add(name, Entry(*fields))
+
+    def _add(self, name: str, entry: Entry) -> None:
+        kind, value, count, pad = entry
+        total = self._totals.setdefault(name, Entry(kind, [] if kind in _LISTED else None, 0, pad))
+        if total.kind != kind:
+            raise SamestepError(
+                f"The metric {name!r} is a {total.kind} in one lane and a {kind} in another. "
+                "Return the same kind everywhere."
+            )
+        if kind in _LISTED:
+            total.value.extend(value)
+            self._totals[name] = total if pad is None else total._replace(pad=pad)
+        elif kind == "Mean" and count:
+            self._totals[name] = Entry(
+                kind, (total.value or 0.0) + value, (total.count or 0) + count
+            )
+        elif count is None:
+            joined = value if total.value is None else _join(name, kind, total.value, value)
+            self._totals[name] = Entry(kind, joined, None)
+
+    def totals(self) -> Totals:
+        return {name: list(total) for name, total in self._totals.items()}
 
     def result(self) -> dict[str, Any]:
         return {name: _finish(name, *total) for name, total in self._totals.items()}
@@ -210,21 +274,35 @@ def _join(name: str, kind: str, left: torch.Tensor, right: torch.Tensor) -> torc
     return _JOIN[kind](left, right)
 
 
-def _finish(name: str, kind: str, value: Any, count: float | None) -> Any:
+def _finish(name: str, kind: str, value: Any, count: float | None, pad: float | None) -> Any:
     if value is None:
         return math.nan
     if kind == "Mean":
         return value / count
+    if kind == "Each":
+        return value
     if kind != "Cat":
         return value if value.dim() else value.item()
     if all(isinstance(part, list) for part in value):
         return [item for part in value for item in part]
-    try:
-        # An empty list doesn't say what it would have held.
-        parts: list[Any] = [part for part in value if not isinstance(part, list) or part]
-        return torch.cat(parts)
-    except (RuntimeError, TypeError) as error:
+    # An empty list doesn't say what it would have held.
+    return _padded(name, [part for part in value if not isinstance(part, list) or part], pad)
+
+
+def _padded(name: str, parts: list[Any], pad: float | None) -> torch.Tensor:
+    if not all(map(torch.is_tensor, parts)) or len({each.dim() for each in parts}) > 1:
         raise SamestepError(
-            f"The parts of the Cat {name!r} don't fit together. Only dimension 0 may differ, so "
-            f"pad the others to a fixed size. ({error})"
-        ) from None
+            f"The parts of the Cat {name!r} don't fit together. Give tensors with as many "
+            "dimensions in every lane, or lists in every lane."
+        )
+    widths = [max(sizes) for sizes in zip(*(each.shape[1:] for each in parts), strict=True)]
+
+    def filled(part: torch.Tensor) -> torch.Tensor:
+        if list(part.shape[1:]) == widths:
+            return part
+        is_id = part.dtype.is_signed and not (part.is_floating_point() or part.is_complex())
+        whole = part.new_full((len(part), *widths), -100 * is_id if pad is None else pad)
+        whole[tuple(map(slice, part.shape))] = part
+        return whole
+
+    return torch.cat(list(map(filled, parts)))

@@ -4,7 +4,6 @@ import builtins
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,20 +17,24 @@ from samestep.data.batch import Batch, split
 from samestep.ending import Ending
 from samestep.errors import SamestepError
 from samestep.lanes import world
-from samestep.lanes.lane import require_outside
+from samestep.lanes.lane import current, require_outside
 from samestep.lanes.process_group import View
+from samestep.lanes.scheduler import Yielding, finish
 from samestep.logs import pictures, rows
 from samestep.loop.loader import Loader
 from samestep.session import Session
 from samestep.step import evaluation
 from samestep.step.carry import Carry
+from samestep.step.forward_backward import Request
 from samestep.step.result import Result
+from samestep.step.training import checked
+from samestep.stopwatch import named
 
 
 class Run:
     """Joins the launcher's processes, or runs alone, and seeds torch, NumPy and `random`.
 
-    Every process makes the same calls to `track`, `step`, `backward`, `evaluate`, `save`,
+    Every process makes the same calls to `track`, `step`, `backward`, `parts`, `evaluate`, `save`,
     `main_first`, `gather`, `broadcast` and `reduce`. It cleans up at exit, after a `with` block,
     or when the process makes another `Run`.
 
@@ -168,22 +171,54 @@ class Run:
         """Keeps these equal across processes, saves them, and restores them from a checkpoint."""
         self._open("track").track(objects)
 
+    def _train(self, request: Request) -> Yielding[Result]:
+        """All training comes through here, so `samestep check` sees it."""
+        return self._open(request.what).train(request)
+
+    @named("samestep.step")
     def step(
         self,
         fn: Callable[[Any], Any],
         batch: Batch,
-        optimizer: Optimizer,
+        optimizer: Optimizer | Sequence[Optimizer],
         *,
         clip: float | None = None,
     ) -> Result:
-        """Calls `fn` on each lane's part and updates the weights once, after clipping to `clip`."""
-        session = self._open("step")
-        return session.train(partial(session.stepper.step, fn, batch, optimizer, clip), batch)
+        """Calls `fn` on each lane's part and updates the weights once, after clipping to `clip`.
 
+        Several optimizers share one gradient and one norm. A `clip` of 0 is none.
+        """
+        return finish(self._train(Request("step", fn, batch, *checked(optimizer, clip))))
+
+    @named("samestep.backward")
     def backward(self, fn: Callable[[Any], Any], batch: Batch) -> Result:
         """Adds the whole batch's gradient to `.grad` of the tracked models."""
-        session = self._open("backward")
-        return session.train(partial(session.stepper.backward, fn, batch), batch)
+        return finish(self._train(Request("backward", fn, batch)))
+
+    def parts(self, batch: Batch) -> Iterator[Any]:
+        """Each hosted lane's part, for a loop body that calls `loss.backward()`.
+
+        After the loop the whole batch's gradient has been added to `.grad`. Under
+        `torch.no_grad()` the loop is one batch of an evaluation.
+        """
+        return self._open("parts").parts(batch, self._train)
+
+    def record(self, values: Mapping[str, Any] | None = None, /, **more: Any) -> None:
+        """In a `parts` loop: this part's metrics, in any form that `evaluate`'s `fn` may return."""
+        if current.running is None or current.running.body is None:
+            raise SamestepError(
+                "run.record belongs inside `for part in run.parts(batch):`. In a function that is "
+                "given to step or evaluate, return the metrics. Elsewhere use run.log."
+            )
+        current.running.body.record({**(values or {}), **more})
+
+    def figures(self) -> dict[str, Any]:
+        """What `parts` loops have recorded since the last call, over all lanes and batches.
+
+        In training that includes the `loss`. An evaluation's figures are kept apart from
+        training's, and are what the first call after it gives.
+        """
+        return self._open("figures").figures()
 
     def evaluate(self, fn: evaluation.Score, loader: Iterable[Batch]) -> dict[str, Any]:
         """The metrics that `fn` returns, over the whole set, in eval mode and without gradients."""

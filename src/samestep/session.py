@@ -11,13 +11,13 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset
 
-from samestep import _torch, config
+from samestep import _torch, config, records, seeds
 from samestep.checkpoint import restoring
 from samestep.checkpoint.best import Best
 from samestep.checkpoint.directory import RunDirectory, require_shared
 from samestep.checkpoint.manager import CheckpointManager, Policy
 from samestep.checkpoint.signals import Signals
-from samestep.checkpoint.tracked import Tracked, refuse_metrics
+from samestep.checkpoint.tracked import Tracked
 from samestep.comm import devices, placement
 from samestep.comm.communicator import END
 from samestep.comm.connect import connect
@@ -30,6 +30,7 @@ from samestep.data.stream import Stream
 from samestep.data.workers import end_workers
 from samestep.errors import SamestepError, forget_notices
 from samestep.lanes import world
+from samestep.lanes.scheduler import Yielding
 from samestep.logs import events
 from samestep.logs.capture import Log
 from samestep.logs.monitor import Layout
@@ -37,15 +38,19 @@ from samestep.logs.output import Output, Recording
 from samestep.logs.progress import Progress
 from samestep.logs.rows import LossWindow
 from samestep.loop.draws import Draws
+from samestep.loop.guards import is_failing
 from samestep.loop.loader import Loader, StreamedLoader
 from samestep.loop.loops import Observer
+from samestep.loop.record import EVALUATE, TRAIN
 from samestep.loop.state import TrainState
+from samestep.metrics import Totals
 from samestep.partition import share
-from samestep.step import evaluation
+from samestep.step import evaluation, parts
 from samestep.step.agreement import Agreement
 from samestep.step.backlog import Backlog
 from samestep.step.carry import Carry
-from samestep.step.forward_backward import ForwardBackward
+from samestep.step.forward_backward import ForwardBackward, Request
+from samestep.step.parts import Recorded
 from samestep.step.precision import Precision
 from samestep.step.result import Result
 from samestep.step.runner import Runner
@@ -128,7 +133,9 @@ class Session:
         self._precision = Precision(self.options.precision, device)
         self._passes = ForwardBackward(self._runner, self.tracked, self._precision)
         stack.callback(self._passes.hooks.attach, [])
-        self._backlog = Backlog(self._passes, self._state)
+        self._backlog, self.recorded = Backlog(self._passes, self._state), Recorded(self._state)
+        stack.callback(self._backlog.guard.disarm)
+        self._left_early: SamestepError | None = None
 
     def _prepare_records(
         self, directory: RunDirectory | None, progress: Progress | None, stack: ExitStack
@@ -166,28 +173,82 @@ class Session:
         if self._watchdog:
             self._watchdog.count(self._steps_seen)
 
-    def train(self, call: Callable[[], Result], batch: Batch) -> Result:
-        """A call to step or backward. A batch that it has seen before adds no samples."""
+    def train(self, request: Request) -> Yielding[Result]:
+        """A batch that it has seen before adds no samples."""
+        batch = request.batch
         if self.checkpoints and isinstance(batch, Batch) and is_the_script_s(batch):
             self.train_state.train_on_split(partial(whole_checksum, batch))
-        if (result := self.stepper.repeat(batch)) is not None:
-            return result
+        if self.train_state.has_answer(TRAIN):
+            return (yield from self.stepper.repeat(request))
         with self.checkpoints.training_call() if self.checkpoints else nullcontext():
-            result = call()
+            result = yield from self.stepper.train(request)
         samples = batch.size * (self.train_state.steps > self._steps_seen)
         self._count_steps()
         self.output.after_call(result, samples)
         return result
 
+    def parts(self, batch: Batch, train: Callable[[Request], Yielding[Result]]) -> Yielding[None]:
+        """Without autograd it is one batch of an evaluation."""
+        if fault := self._left_early:
+            raise fault
+        try:
+            if torch.is_grad_enabled():
+                yield from self._train_in_loop(batch, train)
+            else:
+                yield from self._evaluate_in_loop(batch)
+        except GeneratorExit:
+            if not is_failing():  # no error can be raised from here
+                self._left_early = self.train_state.fault = parts.left_early()
+                self._backlog.guard.arm(self._left_early, is_final=True)
+            raise
+
+    def _train_in_loop(
+        self, batch: Batch, train: Callable[[Request], Yielding[Result]]
+    ) -> Yielding[None]:
+        scaler, is_repeat = parts.scaler_of(self.tracked), self.train_state.has_answer(TRAIN)
+        request = Request("parts", None, batch, calls_backward=True)
+        if scaler:  # this also starts it on a process whose lanes have no samples
+            request = request._replace(
+                loss_scale=scaler.scale(torch.ones((), device=self.comm.device))
+            )
+        skips = self._precision.scales or (self.options.skip_nonfinite and not scaler)
+        with parts.keeping_schedules(self.tracked):
+            result = yield from train(request._replace(keeps_nonfinite=not skips))
+        self.recorded.add_training(result.metrics)
+        if scaler and is_repeat:
+            parts.overflow(self.tracked)
+
+    def _evaluate_in_loop(self, batch: Batch) -> Yielding[None]:
+        state, manager = self.train_state, self.checkpoints
+        if not self.recorded.is_evaluating and not state.has_answer(EVALUATE):
+            state.before_evaluation()
+        key = seeds.derive(state.draws.next_evaluation(), state.calls)
+        with state.paused():
+            self.recorded.add_evaluation((yield from self.score(None, batch, key)))
+        if manager and self.signals.agreed and manager.may_stop_evaluation():
+            manager.stop_evaluation()
+
+    def score(self, fn: evaluation.Score | None, batch: Batch, key: int) -> Yielding[Totals]:
+        self._backlog.settle()
+        return evaluation.one_batch(fn, batch, key, self._runner, self.tracked, self._precision)
+
+    def figures(self) -> dict[str, Any]:
+        if self._left_early:
+            raise self._left_early
+        is_evaluation, figures = self.recorded.is_evaluating, self.recorded.take()
+        if not is_evaluation:
+            return figures
+        return self._evaluated(dict(self.train_state.answer(EVALUATE) or figures))
+
     @property
     def state(self) -> dict[str, Any]:
         if self.options.skip_nonfinite or self._precision.scales:
             self._backlog.update_state()
+        if not self.train_state.has_trained:
+            records.defined(self._state)  # a checkpoint's, whose class comes below `Run`
         return self._state
 
     def track(self, objects: dict[str, Any]) -> None:
-        if self.settings.lanes > 1:
-            refuse_metrics(objects)
         self._runner.modules.note_script_s_edits()
         self.tracked.add(objects, self.train_state.context)
         if self.checkpoints:
@@ -196,12 +257,12 @@ class Session:
         self._runner.modules.tensors.note_versions()
 
     def loader(self, dataset: Any, batch_size: int | None, options: dict[str, Any]) -> Loader:
-        parts = dataset, self.train_state, self.assignment
+        shared = dataset, self.train_state, self.assignment
         if isinstance(dataset, IterableDataset):
             streamed = Streamed(dataset, self.assignment, batch_size, **options)
-            return self.output.know(StreamedLoader(streamed, *parts))
+            return self.output.know(StreamedLoader(streamed, *shared))
         source = Indexed(dataset, self.assignment, batch_size, **options)
-        return self.output.know(Loader(source, *parts))
+        return self.output.know(Loader(source, *shared))
 
     def stream(self, tokens: Any, rows: int, block: int) -> Loader:
         source = Stream(tokens, self.assignment, rows, block)
@@ -215,17 +276,22 @@ class Session:
 
     def evaluate(self, fn: evaluation.Score, batches: Iterable[Batch]) -> dict[str, Any]:
         self._backlog.settle()
-        fn = self._precision.wrap(fn)
         manager, state = self.checkpoints, self.train_state
         may_stop = manager.may_stop_evaluation if manager else bool
         try:
-            scores = evaluation.evaluate(fn, batches, self._runner, state, self.tracked, may_stop)
+            scores = evaluation.evaluate(
+                fn, batches, self._runner, state, self.tracked, self._precision, may_stop
+            )
         except Exception:
             state.evaluated(None)
             raise
         if scores is None:
             assert manager
             manager.stop_evaluation()
+        return self._evaluated(scores)
+
+    def _evaluated(self, scores: dict[str, Any]) -> dict[str, Any]:
+        state = self.train_state
         state.evaluated(scores := state.as_recorded(scores))
         self._best.observe(scores, state.calls)
         return scores
@@ -238,6 +304,8 @@ class Session:
             self.cleanup.__exit__(type(error), error, error.__traceback__)
             return
         with self.cleanup:
+            if self._left_early:
+                raise self._left_early
             if not self.stopped:
                 self.comm.all_gather(END)
                 self._backlog.settle()

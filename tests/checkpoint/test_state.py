@@ -4,6 +4,8 @@ import copy
 import functools
 import json
 import os
+from collections import UserDict, namedtuple
+from dataclasses import dataclass
 
 import pytest
 import torch
@@ -104,14 +106,31 @@ def test_state_that_differs_by_process_resumes_on_as_many_and_is_refused_on_othe
     assert results(2, lambda: [summing(tmp_path / "b", n) for n in (2, 4)])[0] == [28, 120]
 
 
-def test_a_torchmetrics_object_is_refused_at_track():
-    class Metric(nn.Module):
-        add_state = sync = None
+def test_records_of_classes_that_come_below_the_run_are_resumed(tmp_path):
+    def job(steps):
+        run, model = samestep.Run(tmp_path, lanes=2), nn.Linear(1, 1)
 
-    def job():
-        samestep.Run(lanes=2).track(scores=nn.ModuleDict({"sum": Metric()}))
+        @dataclass(slots=True)
+        class Best:
+            seen: list
+            pair: tuple = ()
 
-    assert "scores is a ModuleDict, whose state differs from lane to lane" in failure(1, job)
+        class Table(UserDict):
+            pass
+
+        Pair = namedtuple("Pair", "step weight")
+        best = run.state.setdefault("best", Best([]))
+        table = run.state.setdefault("tables", [Table(count=0)])[0]
+        run.track(model=model)
+        for step in run.range(steps):
+            run.backward(lambda x: model(x).mean(), run.split(torch.ones(2, 1)))
+            best.seen.append(step)
+            best.pair = Pair(step, torch.tensor(step))
+            table["count"] += 1
+        return type(best) is Best, type(table) is Table, best.seen, best.pair.step, table["count"]
+
+    results(1, job, 2)
+    assert results(2, job, 4)[1] == (True, True, [0, 1, 2, 3], 3, 4)
 
 
 @pytest.mark.parametrize("is_saved", [False, True])

@@ -6,7 +6,8 @@ that it can't hide anything else: dropout, other random numbers, and batch norm'
 
 import os
 import zlib
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,19 +15,18 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 from torch import nn
-from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
 from samestep import _torch, seeds
 from samestep.check.confined import ConfinedRun, read_orders
-from samestep.data.batch import Batch, parts_of
+from samestep.data.batch import parts_of
 from samestep.digests import bytes_of
 from samestep.lanes.lane import current
+from samestep.lanes.scheduler import Yielding
 from samestep.nests import map_leaves
 from samestep.parallel.flat import as_real
+from samestep.step.forward_backward import Request
 from samestep.step.result import Result
-
-Fn = Callable[[Any], Any]
 
 _DRAWS = {"rand", "randn", "randint", "normal", "uniform", "bernoulli"}
 # Low enough that the first steps don't overflow.
@@ -73,36 +73,29 @@ class GradientRun(ConfinedRun):
         torch.compiler.set_stance("force_eager")
         self._first_values: dict[str, torch.Tensor] = {}
 
-    def step(
-        self, fn: Fn, batch: Batch, optimizer: Optimizer, *, clip: float | None = None
-    ) -> Result:
-        trained = {id(each) for group in optimizer.param_groups for each in group["params"]}
-        return self._record(fn, batch, lambda parameter: id(parameter) in trained)
-
-    def backward(self, fn: Fn, batch: Batch) -> Result:
-        return self._record(fn, batch, lambda parameter: True)
-
-    def _record(self, fn: Fn, batch: Batch, is_trained: Callable[[torch.Tensor], bool]) -> Result:
+    def _train(self, request: Request) -> Yielding[Result]:
+        trained = {id(p) for e in request.optimizers for g in e.param_groups for p in g["params"]}
         call, evidence, tracked = self._call, _Evidence(), self._session.tracked
         if call >= (self._orders.calls or 0):
             self._end_script()
         self._start_afresh()
         weights, layers = self._weights(), _switch_off_layers(self._models())
-        evidence.rows = _row_checksums(parts_of(batch))
+        evidence.rows = _row_checksums(parts_of(request.batch))
 
-        def observed(part: Any) -> Any:
+        @contextmanager
+        def observe(part: Any) -> Iterator[None]:
             before = seeds.checksums(self.device)
-            returned = fn(part)
+            yield
             evidence.draws |= seeds.checksums(self.device) != before
             evidence.has_collectives |= bool(current.running and current.running.has_collectives)
-            return returned
 
+        request = request._replace(optimizers=(), clip=None, take=None, observe=observe)
         with _WithoutDraws(evidence, self.device):
-            result = super().backward(observed, batch)
+            result = yield from super()._train(request)
         gradients = {
             name: as_real(each.grad.to_dense().cpu()).float().contiguous()
             for name, each in tracked.parameters().items()
-            if each.grad is not None and is_trained(each)
+            if each.grad is not None and (id(each) in trained or not trained)
         }
         if gradients:
             save_file(gradients, Path(self._orders.folder, f"{call}.safetensors"))

@@ -6,11 +6,10 @@ import os
 import signal
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
-from functools import partial, wraps
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -23,14 +22,13 @@ from samestep.check.gradients import GradientRun
 from samestep.data.batch import Batch, index_of, pass_of
 from samestep.data.reachable import reachable
 from samestep.digests import digest
-from samestep.lanes.lane import current
+from samestep.lanes.lane import Running, current
+from samestep.lanes.scheduler import Yielding
 from samestep.loop.record import TRAIN
 from samestep.nests import map_leaves
 from samestep.step.evaluation import Score
-from samestep.step.losses import read_loss
+from samestep.step.forward_backward import Request
 from samestep.step.result import Result
-
-Fn = Callable[[Any], Any]
 
 # The first trial waits so long for an epoch's end and an evaluation, and then goes on a little.
 _FEWEST_CALLS, _MOST_CALLS, _MOST_S, _CALLS_AFTER = 8, 200, 10.0, 3
@@ -40,12 +38,9 @@ def run_class() -> type[ConfinedRun]:
     return GradientRun if read_orders().for_objective else ObservedRun
 
 
-@dataclass
-class _LaneRow:
-    lane: int
-    loss: str
-    count: float
-    gradients: dict[str, str] = field(default_factory=dict)
+class _LaneRow(NamedTuple):
+    running: Running
+    gradients: dict[str, str]
 
 
 class ObservedRun(ConfinedRun):
@@ -63,18 +58,14 @@ class ObservedRun(ConfinedRun):
             self._write(kind="rank", line=sites.describe(sites.find()))
         return super().rank
 
-    def step(
-        self, fn: Fn, batch: Batch, optimizer: Optimizer, *, clip: float | None = None
-    ) -> Result:
-        with self._observing(fn, batch, optimizer) as observed:
-            return super().step(observed, batch, optimizer, clip=clip)
-
-    def backward(self, fn: Fn, batch: Batch) -> Result:
-        with self._observing(fn, batch, None) as observed:
-            return super().backward(observed, batch)
-
     def evaluate(self, fn: Score, loader: Iterable[Batch]) -> dict[str, Any]:
-        scores = super().evaluate(fn, loader)
+        return self._evaluated(super().evaluate(fn, loader))
+
+    def figures(self) -> dict[str, Any]:
+        is_evaluation = self._session.recorded.is_evaluating
+        return self._evaluated(super().figures()) if is_evaluation else super().figures()
+
+    def _evaluated(self, scores: dict[str, Any]) -> dict[str, Any]:
         self._evaluations[place := (self._call, self._session.train_state.context)] += 1
         self._write(
             kind="evaluation",
@@ -85,28 +76,21 @@ class ObservedRun(ConfinedRun):
         )
         return scores
 
-    @contextmanager
-    def _observing(self, fn: Fn, batch: Batch, optimizer: Optimizer | None) -> Iterator[Fn]:
-        if self._session.train_state.has_answer(TRAIN):
-            yield fn
-            return
-        groups = getattr(optimizer, "param_groups", [])
-        tracked = self._session.tracked.optimizers().values()
-        call = self._begin_call(groups or [g for each in tracked for g in each.param_groups], batch)
+    def _train(self, request: Request) -> Yielding[Result]:
+        if self._open(request.what).train_state.has_answer(TRAIN):
+            return (yield from super()._train(request))
+        optimizers = request.optimizers or self._session.tracked.optimizers().values()
+        groups = [group for each in optimizers for group in each.param_groups]
+        call = self._begin_call(groups, request.batch)
         rows: dict[int, _LaneRow] = {}
 
-        @wraps(fn, updated=())
-        def observed(part: Any) -> Any:
+        @contextmanager
+        def observe(part: Any) -> Iterator[None]:
             assert current.running
-            index, _, _, size = current.running.lane
-            rows.pop(index, None)
+            index = current.running.lane.index
             self._write(kind="part", call=call, lane=index, digest=_digest(part))
-            returned = fn(part)
-            value, count, *_ = read_loss(returned, size)
-            rows[index] = _LaneRow(
-                index, repr(0.0 if value is None else value.item()), float(count)
-            )
-            return returned
+            rows[index] = _LaneRow(current.running, {})
+            yield
 
         def on_gradient(name: str, gradient: torch.Tensor | None) -> None:
             running = current.running
@@ -116,13 +100,17 @@ class ObservedRun(ConfinedRun):
         trained = {id(each) for group in groups for each in group["params"]}
         with ExitStack() as hooks:
             for name, parameter in self._session.tracked.parameters().items():
-                if parameter.requires_grad and (id(parameter) in trained or not optimizer):
+                if parameter.requires_grad and (id(parameter) in trained or not request.optimizers):
                     hooks.callback(parameter.register_hook(partial(on_gradient, name)).remove)
             try:
-                yield observed
+                return (yield from super()._train(request._replace(observe=observe)))
             finally:
-                for row in rows.values():
-                    self._write(kind="lane", call=call, **vars(row))
+                for lane, (running, gradients) in rows.items():
+                    if running.loss:
+                        value, count, *_ = running.loss
+                        loss = repr(0.0 if value is None else value.item())
+                        row = {"loss": loss, "count": float(count), "gradients": gradients}
+                        self._write(kind="lane", call=call, lane=lane, **row)
 
     def _begin_call(self, groups: list[dict[str, Any]], batch: Batch) -> int:
         self._session.train_state.before_training()

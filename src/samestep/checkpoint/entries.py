@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from samestep import _torch
 from samestep.checkpoint.tracked import Tracked, listing
 from samestep.errors import SamestepError
+from samestep.lanes.modules import meters
 
 
 class Mismatch(SamestepError):
@@ -22,23 +23,31 @@ def capture(value: Any, tracked: Tracked) -> dict[str, Any]:
     entry = {"state": value.state_dict()}
     if isinstance(value, nn.Module):
         entry["state"] = renamed(entry["state"], _torch.plain_name)
-        parameters, modules = _plain(value.named_parameters()), _plain(value.named_modules())
-        entry["module"] = {
-            "evaluating": [name for name, each in modules.items() if not each.training],
-            "frozen": [name for name, each in parameters.items() if not each.requires_grad],
-            "gradients": {k: p.grad for k, p in parameters.items() if p.grad is not None},
-            "buffers": {
-                f"{prefix}.{name}".lstrip("."): _torch.buffers_of(module)[name]
-                for prefix, module in modules.items()
-                for name in sorted(_torch.unsaved_buffers_of(module))
-                if _torch.buffers_of(module).get(name) is not None
-            },
-        }
-        if written := tracked.written.saved(modules):
-            entry["module"]["written"] = written
+        entry["module"] = capture_module(value, tracked)
     elif isinstance(value, Optimizer):
         entry["optimizer"] = {"type": type(value).__name__, "groups": _groups(value, tracked)}
     return entry
+
+
+def capture_module(model: nn.Module, tracked: Tracked) -> dict[str, Any]:
+    """What a model's `state_dict` leaves out."""
+    parameters, modules = _plain(model.named_parameters()), _plain(model.named_modules())
+    extra: dict[str, Any] = {
+        "evaluating": [name for name, each in modules.items() if not each.training],
+        "frozen": [name for name, each in parameters.items() if not each.requires_grad],
+        "gradients": {k: p.grad for k, p in parameters.items() if p.grad is not None},
+        "buffers": {
+            f"{prefix}.{name}".lstrip("."): _torch.buffers_of(module)[name]
+            for prefix, module in modules.items()
+            for name in sorted(_torch.unsaved_buffers_of(module))
+            if _torch.buffers_of(module).get(name) is not None
+        },
+    }
+    if written := tracked.written.saved(modules):
+        extra["written"] = written
+    if states := {k: meters.state_of(each) for k, each in modules.items() if meters.is_meter(each)}:
+        extra["metrics"] = states
+    return extra
 
 
 def _plain(named: Iterable[tuple[str, Any]]) -> dict[str, Any]:
@@ -152,6 +161,15 @@ def _load_module(
     # First, since `fn` may have registered a buffer or changed its shape.
     tracked.written.load(modules, written)
     load_weights(name, model, entry["state"], resize)
+    load_module_extras(model, extra)
+
+
+def load_module_extras(model: nn.Module, extra: dict[str, Any]) -> None:
+    """All of `capture_module` but what was written, which may have to precede the weights."""
+    modules = _plain(model.named_modules())
+    for key, state in extra.get("metrics", {}).items():
+        if meters.is_meter(modules.get(key)):
+            meters.load(modules[key], state)
     evaluating, frozen = (set(map(_torch.plain_name, extra[k])) for k in ("evaluating", "frozen"))
     gradients, buffers = _plain(extra["gradients"].items()), _plain(extra["buffers"].items())
     for key, module in model.named_modules():

@@ -14,6 +14,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from samestep import records
 from samestep.checkpoint.tracked import Tracked
 from samestep.loop.loader import Loader
 
@@ -35,6 +36,8 @@ def _copied(value: Any, any_length: bool) -> Any:
     if isinstance(value, list | dict) and len(value) > _MOST_ITEMS and not any_length:
         raise _LargeError
     new = copy.copy(value)
+    for name, each in records.fields_of(value).items() if _has_fields(value) else ():
+        object.__setattr__(new, name, _copied(each, any_length))
     if isinstance(value, list | dict):
         for key, each in value.items() if isinstance(value, dict) else enumerate(value):
             if type(each) not in _ATOMS:
@@ -42,8 +45,14 @@ def _copied(value: Any, any_length: bool) -> Any:
     return new
 
 
+def _has_fields(value: Any) -> bool:
+    return records.is_record(type(value)) and not isinstance(
+        value, tuple | dict | records.Undefined
+    )
+
+
 def refill(held: Any, value: Any) -> Any:
-    """`value`, in the lists and dicts of `held`, since the script may hold on to those."""
+    """`value`, in the containers of `held`, since the script may hold on to those."""
     if type(held) is type(value) is list:
         held[:] = [*map(refill, held, value), *value[len(held) :]]
     elif type(held) is type(value) and isinstance(held, dict):
@@ -51,6 +60,9 @@ def refill(held: Any, value: Any) -> Any:
         held.clear()
         for key, each in items:
             held[key] = each
+    elif type(held) is type(value) and _has_fields(held):
+        for name, each in records.fields_of(value).items():
+            object.__setattr__(held, name, refill(getattr(held, name, None), each))
     else:
         return value
     return held
@@ -81,7 +93,7 @@ class SmallState:
         return {"keys": [*self._state], "state": state, "objects": objects}
 
     def put(self, taken: dict[str, Any]) -> None:
-        taken = copy.deepcopy(taken)
+        taken = records.defined(copy.deepcopy(taken))
         for key in self._state.keys() - taken["keys"]:
             del self._state[key]
         for key, each in taken["state"].items():

@@ -158,18 +158,6 @@ class Tracked:
         return {id(parameter): name for name, parameter in reversed(self.parameters().items())}
 
 
-def refuse_metrics(objects: dict[str, Any]) -> None:
-    """A torchmetrics object holds one rank's share, and a checkpoint would hold lane 0's."""
-    for name, value in objects.items():
-        is_bare = isinstance(value, nn.Module) and next(value.parameters(), None) is None
-        if is_bare and any(hasattr(e, "add_state") and hasattr(e, "sync") for e in value.modules()):
-            raise SamestepError(
-                f"{name} is a {type(value).__name__}, whose state differs from lane to lane, so "
-                "it couldn't be resumed. Return the figure from fn, as in {'total': "
-                "samestep.Sum(x)}, and add up result.metrics in run.state."
-            )
-
-
 def state_checksum(state: Any) -> int:
     encoder = Encoder()
     return zlib.crc32((json.dumps(encoder.encode(state, "")) + digest(encoder.tensors)).encode())

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,20 +20,13 @@ _REDUCTIONS: dict[str, Callable[[Any, Any], Any]] = {
 }
 
 
-class _Encoded(NamedTuple):
-    data: Any
-    tensor_keys: list[str]
-
-
 def _all_gather(comm: Communicator, operation: str, value: Any) -> list[Message]:
-    encoder = codec.Encoder()
-    payload = _Encoded(encoder.encode(value, "The value"), list(encoder.tensors))
-    return comm.all_gather(operation, payload, list(encoder.tensors.values()))
+    tensors: list[torch.Tensor] = []
+    return comm.all_gather(operation, codec.pack(value, "The value", tensors), tensors)
 
 
 def _read(message: Message, device: torch.device) -> Any:
-    data, keys = _Encoded(*message.payload)
-    return codec.decode(data, dict(zip(keys, message.tensors, strict=True)).__getitem__, device)
+    return codec.unpack(message.payload, message.tensors, device)
 
 
 def gather(comm: Communicator, value: Any, operation: str = "gather") -> list[Any]:

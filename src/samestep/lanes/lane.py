@@ -71,6 +71,9 @@ class Running:
         self.has_own_gradients = False
         # During the backward pass, what takes a parameter and its gradient.
         self.take_gradient: Callable[[torch.Tensor, torch.Tensor], None] | None = None
+        # While code runs that calls `backward` itself, its `step.body.Body`; afterwards its loss.
+        self.body: Any = None
+        self.loss: Any = None
 
     def exchange(self, request: Request, combine: Combine, site: Any) -> Any:
         """Waits until all members have made their request, and returns this lane's result."""
@@ -96,6 +99,9 @@ def lane() -> Lane:
 def require_outside(call: str) -> None:
     if current.running:
         raise SamestepError(
-            f"{call} was called inside the function given to step, backward or evaluate, which "
-            "runs once for each lane. Call it from the loop."
+            f"{call} was called inside a run.parts loop, whose body runs once for each lane. Call "
+            "it below that loop."
+            if current.running.body
+            else f"{call} was called inside the function given to step, backward or evaluate, "
+            "which runs once for each lane. Call it from the loop."
         )

@@ -9,15 +9,61 @@ import functools
 import queue
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Generator
+from typing import Any, NoReturn, TypeVar
 
 import torch
 
 from samestep import _torch, seeds
+from samestep.errors import SamestepError
 from samestep.lanes.lane import Running, current
 from samestep.lanes.modules.state import ModuleState
 from samestep.lanes.rounds import Rounds
 from samestep.lanes.thread_modes import ThreadModes
+
+T = TypeVar("T")
+# A call in progress. It yields the lanes' parts to a `run.parts` loop, and nothing with an `fn`.
+Yielding = Generator[Any, None, T]
+
+
+def finish(call: Yielding[T]) -> T:
+    """Carries out a call that has an `fn`."""
+    try:
+        next(call)
+    except StopIteration as end:
+        result: T = end.value
+        return result
+    except RuntimeError as error:
+        if type(error) is RuntimeError and isinstance(error.__cause__, StopIteration):
+            raise error.__cause__ from None  # it is `fn`'s own, and a generator has wrapped it
+        raise
+    raise AssertionError("only run.parts yields")
+
+
+def run_in_loop(lanes: list[Running], work: Callable[[Running], Yielding[None]]) -> Yielding[None]:
+    """A loop's body is one frame, so a lane can't wait in it while another runs."""
+    modes = _torch.set_engine_modes(optimizes_scripts=False, uses_threads=False)
+    try:
+        for current.running in lanes:
+            assert current.running
+            yield from work(current.running)
+    finally:
+        current.running = None
+        _torch.set_engine_modes(*modes)
+
+
+def refuse_to_wait(running: Running) -> NoReturn:
+    assert running.request
+    call, running.request = running.request.call, None
+    raise SamestepError(
+        f"{call} was called in a run.parts loop, where a process's lanes run one after the other "
+        "and can't wait for each other. SyncBatchNorm calls it too. Make the body a function:\n"
+        "    def loss(part):\n"
+        "        x, y = part\n"
+        "        return F.cross_entropy(model(x), y)\n"
+        "    run.backward(loss, batch)  # or run.evaluate\n"
+        "    optimizer.step()"
+    )
 
 
 class _Unwind(BaseException):

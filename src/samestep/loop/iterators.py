@@ -117,7 +117,7 @@ class Iterators:
             self._end_body(current)
         while current.again:
             number, index, *then = current.again.pop(0)
-            if not then:
+            if not then or not current.trained:  # an evaluation's loop goes on past the point
                 return number, index
             if state.catching_up and (leads or state.repeating):
                 if leads:

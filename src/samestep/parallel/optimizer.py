@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
@@ -65,11 +65,6 @@ class Updater:
     reducer: Reducer
 
     def __init__(self, optimizer: Optimizer) -> None:
-        if isinstance(optimizer, torch.optim.LBFGS):
-            raise SamestepError(
-                "LBFGS needs a closure, so run.step can't drive it. Call optimizer.step(closure) "
-                "yourself, with run.backward(fn, batch) in the closure."
-            )
         self._listed: object = None
         self._planned_for: object = None
         if kernels.is_elementwise(optimizer) and unshard not in _torch.step_hooks(optimizer):
@@ -92,15 +87,6 @@ class Updater:
                 and all(map(is_dense, unique))
                 and not flat.overlap(unique)
             )
-        for parameter in self.reducer.parameters:
-            if parameter.grad is not None:
-                if parameter.grad.is_sparse or parameter.grad.any():
-                    raise SamestepError(
-                        "The optimizer's parameters hold gradients from a backward call, which "
-                        "run.step would ignore. After run.backward, call optimizer.step() and "
-                        "optimizer.zero_grad(); or use run.step alone."
-                    )
-                parameter.grad = None
         _torch.mark_stepped(optimizer)
         return self.reducer
 
@@ -213,6 +199,25 @@ class Updater:
                     first = gradient.storage_offset() - sums.storage_offset()
                     gradient = rounded[first : first + len(gradient)]
                 stage.work[self._group_of[id(parameter)]].add(weight, gradient, self._states[piece])
+
+
+def require_no_gradients(parameters: list[torch.Tensor]) -> None:
+    for parameter in parameters:
+        if parameter.grad is not None:
+            if parameter.grad.is_sparse or parameter.grad.any():
+                raise SamestepError(
+                    "The optimizer's parameters hold gradients from a backward call, which "
+                    "run.step would ignore. After run.backward, call optimizer.step() and "
+                    "optimizer.zero_grad(); or use run.step alone."
+                )
+            parameter.grad = None
+
+
+def update_each(optimizers: Sequence[Optimizer], reducer: Reducer, factor: Scalar) -> None:
+    """Every process calls this after `reducer.finish`, and makes the whole update itself."""
+    with _gradients_set(reducer.parameters, reducer.gradients(factor)):
+        for optimizer in optimizers:
+            optimizer.step()
 
 
 @contextmanager

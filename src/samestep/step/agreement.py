@@ -6,6 +6,7 @@ The weights have a check of their own in `desync.py`, and so have the modules' o
 
 import json
 import zlib
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -42,7 +43,7 @@ class Agreement:
         self._modes: list[bool] = []
 
     def note_step(
-        self, batch: Batch, optimizer: Optimizer | None, clip: Any, tensors: list[torch.Tensor]
+        self, batch: Batch, stepped: Sequence[Optimizer], clip: Any, tensors: list[torch.Tensor]
     ) -> int | None:
         """For a split batch on a GPU, it appends checksums to `tensors`, and says where."""
         if self._comm.device.type != "cpu" and self._deterministic and not self._comm.rank:
@@ -50,8 +51,9 @@ class Agreement:
         if self._comm.size == 1 or not isinstance(batch, Batch):
             return None
         optimizers = self._tracked.optimizers()
-        if optimizer and not any(optimizer is each for each in optimizers.values()):
-            optimizers["the optimizer"] = optimizer
+        for index, optimizer in enumerate(stepped):
+            if not any(optimizer is each for each in optimizers.values()):
+                optimizers[f"optimizer {index}" if index else "the optimizer"] = optimizer
         self._facts["hyper-parameters"] = {"clip": _plain(clip)} | {
             f"{key} of {name}'s group {index}": _plain(value)
             for name, each in optimizers.items()

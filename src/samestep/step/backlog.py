@@ -1,17 +1,19 @@
 """Acts on a step's figures once the host has them: it counts a skipped step, or raises."""
 
 import math
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
 from samestep.data.batch import samples_of
 from samestep.errors import SamestepError, notice_once, numbered
+from samestep.lanes.scheduler import finish
 from samestep.parallel.reducer import squared_norm
 from samestep.partition import share
 from samestep.scalars import Scalar
 from samestep.step.agreement import different_split
 from samestep.step.forward_backward import ForwardBackward, Task
+from samestep.step.parts import UpdateGuard
 from samestep.step.result import Figures, Unread
 
 
@@ -24,7 +26,7 @@ class Backlog:
     def __init__(self, passes: ForwardBackward, state: dict[str, Any]) -> None:
         self._passes, self._state = passes, state
         self._last: tuple[Task, Unread] | None = None
-        self._is_counted = False
+        self._is_counted, self.guard = False, UpdateGuard()
         # Whether the unsettled step will raise. The next one must then change nothing.
         self.halted: Scalar = False
 
@@ -51,31 +53,33 @@ class Backlog:
     def conclude(self, task: Task, figures: Figures, is_counted: bool = False) -> None:
         """Every process calls this."""
         if figures.processes_differ:
-            self._passes.tracked.require_equal(task.what, task.step - 1)
+            self._passes.tracked.require_equal(task.request.what, task.step - 1)
             raise different_split(task.step)
         if figures.lanes.remark and self._passes.runner.comm.rank == 0:
             notice_once("the objective", figures.lanes.remark)
         if figures.verdict.fails:
-            self._refuse_nonfinite(task, figures.lanes.bad_lanes)
-        if not is_counted:
+            raise self._nonfinite(task, figures.lanes.bad_lanes)
+        if figures.verdict.nonfinite and task.request.keeps_nonfinite:
+            self.guard.arm(self._nonfinite(task, figures.lanes.bad_lanes))
+        elif not is_counted:
             self._count(figures)
 
-    def _refuse_nonfinite(self, task: Task, lanes: list[int]) -> NoReturn:
+    def _nonfinite(self, task: Task, lanes: list[int]) -> SamestepError:
         what, where = "The loss", ""
         masked = (
             " If all of a lane's targets are masked, its mean is NaN: return "
             "samestep.Mean(loss, count), which leaves out a count of 0."
         ) * bool(lanes)
         if not lanes:
-            found = self._bad_gradients(task)
+            found = {} if task.request.calls_backward else self._bad_gradients(task)
             lanes = sorted(found)
             what = f"The gradient of {found[lanes[0]]}" if found else "The summed gradient"
         if lanes:
-            rows = share(task.batch.size, self._passes.runner.assignment.lanes, lanes[0])
-            samples = ", ".join(map(str, samples_of(task.batch, rows)[:64]))
+            rows = share(task.request.batch.size, self._passes.runner.assignment.lanes, lanes[0])
+            samples = ", ".join(map(str, samples_of(task.request.batch, rows)[:64]))
             samples += " ..." * (len(rows) > 64)
             where = f", in {numbered('lane', lanes)}. Lane {lanes[0]} has the samples [{samples}]"
-        raise SamestepError(
+        return SamestepError(
             f"{what} is NaN or infinite in step {task.step}{where}.\nNo weight was changed. Check "
             "the samples and the learning rate, or leave such steps out with "
             "samestep.Run(..., skip_nonfinite=True)." + masked
@@ -84,7 +88,7 @@ class Backlog:
     def _bad_gradients(self, task: Task) -> dict[int, str]:
         """A parameter's name, by lane. The lanes run again, since the sum hides the guilty one."""
         finder, names = _Finder(), self._passes.tracked.names()
-        call = self._passes.run(task, finder, [])
+        call = finish(self._passes.run(task, finder, []))
         found, _ = self._passes.runner.all_gather(call, list(finder.first.items()), [])
         self._passes.runner.modules.end(undo=True)
         parameters = task.reducer.parameters

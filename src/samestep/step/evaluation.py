@@ -1,8 +1,9 @@
-"""`run.evaluate`."""
+"""`run.evaluate`, and one batch of an evaluation whose loop is the caller's."""
 
 import math
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -14,12 +15,15 @@ from samestep.comm.fetch import Fetch
 from samestep.data.batch import Batch
 from samestep.errors import SamestepError
 from samestep.lanes.lane import Running
+from samestep.lanes.scheduler import Yielding, finish
 from samestep.loop.loader import Loader, evaluation_pass
 from samestep.loop.record import EVALUATE
 from samestep.loop.state import TrainState
+from samestep.step.body import Body
 from samestep.step.carry import Carry, keep_carried
 from samestep.step.losses import counting_targets, scores_of
 from samestep.step.modes import evaluating
+from samestep.step.precision import Precision
 from samestep.step.runner import Runner
 from samestep.stopwatch import named
 
@@ -38,6 +42,7 @@ def evaluate(
     runner: Runner,
     train_state: TrainState,
     tracked: Tracked,
+    precision: Precision,
     may_stop: Callable[[], bool],
 ) -> dict[str, Any] | None:
     """It gives None if it has broken off for a signal, which it does if `may_stop` agrees."""
@@ -53,6 +58,7 @@ def evaluate(
     pending: list[_Scores] = []
     if isinstance(batches, Loader):
         batches = evaluation_pass(batches, seeds.named(key, "data"))
+    runner.adopt_meters(fn)
     runner.align("evaluate", modules)
     try:
         # How often a script evaluates must not change what it trains.
@@ -64,7 +70,8 @@ def evaluate(
             train_state.paused(),
         ):
             for number, batch in enumerate([batches] if isinstance(batches, Batch) else batches):
-                pending.append(_score(fn, batch, seeds.derive(key, number), runner, modules))
+                seed = seeds.derive(key, number)
+                pending.append(finish(_score(fn, batch, seed, runner, modules, precision.autocast)))
                 # A GPU has the next batch to work on while the host waits for this one's metrics.
                 if len(pending) > (device.type != "cpu"):
                     _add(tally, *pending.pop(0))
@@ -82,11 +89,35 @@ def evaluate(
     return tally.result()
 
 
-def _score(fn: Score, batch: Batch, key: int, runner: Runner, modules: list[nn.Module]) -> _Scores:
+def one_batch(
+    fn: Score | None, batch: Batch, key: int, runner: Runner, tracked: Tracked, precision: Precision
+) -> Yielding[metrics.Totals]:
+    """For a loop of the script's own, or a framework's. It leaves modes and autograd to them."""
+    with seeds.preserved(runner.comm.device):
+        scores = yield from _score(fn, batch, key, runner, tracked.modules(), precision.autocast)
+    _add(tally := metrics.Tally(), *scores)
+    return tally.totals()
+
+
+def _score(
+    fn: Score | None,
+    batch: Batch,
+    key: int,
+    runner: Runner,
+    modules: list[nn.Module],
+    autocast: Callable[[], AbstractContextManager[Any]],
+) -> Yielding[_Scores]:
     tensors: list[torch.Tensor] = []
 
-    def work(running: Running, part: Any) -> metrics.Packed:
-        values = scores_of(fn, part)
+    def work(running: Running, part: Any) -> Yielding[metrics.Packed]:
+        values: Any
+        with autocast():
+            if fn:
+                values = scores_of(fn, part)
+            else:
+                with (body := Body(running, None, {})).running():
+                    yield part
+                values = body.recorded
         if values is not None and not isinstance(values, Mapping):
             raise SamestepError(
                 f"The function given to run.evaluate returned a {type(values).__name__}. Return a "
@@ -94,7 +125,8 @@ def _score(fn: Score, batch: Batch, key: int, runner: Runner, modules: list[nn.M
             )
         return metrics.pack(values or {}, running.lane.size, tensors)
 
-    call = runner.run("evaluate", batch, key, modules, work, trained=None)
+    operation = "evaluate" if fn else "parts (in an evaluation)"
+    call = yield from runner.run(operation, batch, key, modules, work, None, in_loop=not fn)
     reports, sent = runner.all_gather(call, call.reports, tensors)
     runner.modules.end()
     keep_carried(call.lanes)

@@ -2,21 +2,23 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from samestep import _torch, metrics, scalars
 from samestep.checkpoint.tracked import Tracked
 from samestep.data.batch import Batch
 from samestep.lanes.lane import Running
 from samestep.lanes.modules.state import written_parameter
+from samestep.lanes.scheduler import Yielding
 from samestep.parallel import flat
 from samestep.parallel.reducer import Reducer
 from samestep.scalars import Scalar
-from samestep.step import losses, untracked
+from samestep.step import body, losses, untracked
 from samestep.step.hooks import Hooks, hand_over
 from samestep.step.losses import Loss, read_loss
 from samestep.step.precision import Precision
@@ -25,12 +27,36 @@ from samestep.step.runner import Call, Runner
 _LARGEST_HALF_SEED = 2.0**15
 
 
-class Task(NamedTuple):
-    """One call to `run.step` or `run.backward`."""
+Tensors = Sequence[torch.Tensor]
+Gradients = list[tuple[torch.Tensor, torch.Tensor]]
+
+
+class Request(NamedTuple):
+    """What the script asks for, with `run.step`, `run.backward` or `run.parts`; or a framework."""
 
     what: str
-    fn: Callable[[Any], Any]
+    # Without one, the parts are yielded to the script's loop.
+    fn: Callable[[Any], Any] | None
     batch: Batch
+    optimizers: Sequence[Optimizer] = ()
+    clip: float | None = None
+    # The code calls `backward` itself. Then `fn` returns metrics alone.
+    calls_backward: bool = False
+    # A loss with one cross entropy in it counts by that one's targets, and not by its samples.
+    counts_targets: bool = False
+    # What the code has multiplied its losses by; and whether a NaN is the caller's to deal with.
+    loss_scale: torch.Tensor | None = None
+    keeps_nonfinite: bool = False
+    # It gets each parameter with its gradient, which is then not added to `.grad`.
+    take: Callable[[Gradients], None] | None = None
+    # For `samestep check`: it is given a lane's part, and entered around the script's code.
+    observe: Callable[[Any], AbstractContextManager[None]] | None = None
+
+
+class Task(NamedTuple):
+    """A request, with what the run has for it."""
+
+    request: Request
     modules: list[nn.Module]
     reducer: Reducer
     key: int
@@ -68,54 +94,111 @@ class ForwardBackward:
         # The functions whose graph was found to end in tracked parameters alone.
         self._plain: set[object] = set()
 
-    def run(self, task: Task, sink: Sink, tensors: list[torch.Tensor]) -> Call:
+    def run(self, task: Task, sink: Sink, tensors: list[torch.Tensor]) -> Yielding[Call]:
         """Its reports are `LaneReport`s, which refer to what it appends to `tensors`."""
-        fn, parameters = self.precision.wrap(task.fn), task.reducer.parameters
+        request, parameters = task.request, task.reducer.parameters
         versions = list(map(_torch.version, parameters))
         lanes, _, device = self.runner.assignment
         is_inspected = lanes > 1 and losses.is_inspected(task.call)
 
-        def forward_backward(running: Running, part: Any) -> LaneReport:
+        def forward_backward(running: Running, part: Any) -> Yielding[LaneReport]:
             index, _, _, size = running.lane
-            loss = read_loss(fn(part), size)
-            self._refuse_writes(parameters, versions)
-            packed = metrics.pack(loss.metrics, size, tensors)
-            counts = losses.denominators(loss, running, tensors) if is_inspected else None
-            has_graph = self._backward(task, running, loss, sink)
+            counts, has_graph = None, False
+
+            def differentiate(loss: Loss, retain_graph: bool, inputs: Tensors) -> None:
+                nonlocal counts, has_graph
+                self._refuse_writes(parameters, versions)
+                if is_inspected and counts is None:
+                    counts = losses.denominators(loss, running, tensors)
+                has_graph |= self._backward(task, running, loss, sink, retain_graph, inputs)
+
+            if request.calls_backward:
+                loss = yield from self._body(task, running, part, differentiate)
+                packed = metrics.pack(loss.metrics, size, tensors)
+            else:
+                assert request.fn
+                with _observed(request, part), self.precision.autocast():
+                    returned = request.fn(part)
+                loss = read_loss(returned, size)
+                packed = metrics.pack(loss.metrics, size, tensors)
+                differentiate(loss, False, ())
             self._refuse_writes(parameters, versions)
             sink.end_lane(index)
             value = loss.value
+            if request.observe:
+                running.loss = loss
             if value is not None and device.type != "cpu":
                 value = value.detach().to(device)
             entry = metrics.mean(value, loss.count, tensors)
             return LaneReport(index, entry, has_graph, packed, loss.kind, counts)
 
-        operation = f"{task.what} (call {task.call}, parameters {task.reducer.name})"
-        self._calls[code := getattr(task.fn, "__code__", None)] += 1
-        is_watched = not self.runner.comm.rank and self._calls[code] <= untracked.CALLS
+        fn, trained = request.fn, task.reducer.positions
+        operation = f"{request.what} (call {task.call}, parameters {task.reducer.name})"
+        self._calls[code := getattr(fn, "__code__", None)] += 1
+        watching: AbstractContextManager[None] = nullcontext()
+        if fn and not request.calls_backward and self._calls[code] <= untracked.CALLS:
+            self.runner.adopt_meters(fn)
+            watching = watching if self.runner.comm.rank else untracked.watching(fn, task.modules)
         self.hooks.attach(_torch.trainable(task.modules))
         self.hooks.set_aside()
         try:
-            with untracked.watching(task.fn, task.modules) if is_watched else nullcontext():
-                trained = task.reducer.positions
-                return self.runner.run(
-                    operation, task.batch, task.key, task.modules, forward_backward, trained
-                )
+            with body.intercepting() if request.calls_backward else watching:
+                work = task.key, task.modules, forward_backward, trained
+                return (yield from self.runner.run(operation, request.batch, *work, fn is None))
         except BaseException:
             self.hooks.discard()
             raise
         finally:
             self.hooks.put_back()
 
-    def _backward(self, task: Task, running: Running, loss: Loss, sink: Sink) -> bool:
+    def _body(
+        self, task: Task, running: Running, part: Any, differentiate: body.Differentiate
+    ) -> Yielding[Loss]:
+        """Runs code that calls `backward` itself. Its loss is the sum over those calls."""
+        request, precision = task.request, self.precision
+
+        def without_autocast(loss: Loss, retain_graph: bool, inputs: Tensors) -> None:
+            with precision.autocast(enabled=False):
+                differentiate(loss, retain_graph, inputs)
+
+        own = body.Body(running, without_autocast, task.reducer.positions, request.counts_targets)
+        with _observed(request, part), precision.autocast(), own.running():
+            if request.fn:
+                own.record(request.fn(part))
+            else:
+                yield part
+        loss = own.loss
+        if loss.value is None and running.has_own_gradients:
+            loss = Loss(torch.zeros((), device=running.device), float(running.lane.size), {})
+        if running.tokens or running.has_own_gradients:
+            differentiate(loss, False, ())  # what no intercepted call has passed on
+        if loss.value is not None and request.loss_scale is not None:
+            loss = loss._replace(value=loss.value / request.loss_scale.to(loss.value.device))
+        if loss.value is not None and not request.fn and "loss" not in own.recorded:
+            times = running.filled if loss.kind == losses.SUMMED else 1
+            own.recorded["loss"] = metrics.Mean(loss.value * times, loss.count)
+        return loss._replace(metrics=own.recorded)
+
+    def _backward(
+        self,
+        task: Task,
+        running: Running,
+        loss: Loss,
+        sink: Sink,
+        retain_graph: bool,
+        inputs: Tensors,
+    ) -> bool:
         """Also from the tokens, for what other lanes' losses send this way through collectives."""
         roots = list(running.tokens.values())
         seeds = [torch.empty_like(token) for token in roots]
-        has_graph = loss.value is not None and loss.value.requires_grad
+        size, has_graph = (
+            task.request.batch.size,
+            loss.value is not None and loss.value.requires_grad,
+        )
         count = float(loss.count) if roots else loss.count  # without a loss it passes on others'
         counts = loss.value is not None and (isinstance(count, torch.Tensor) or bool(count))
         if counts and loss.value is not None and (has_graph or running.has_own_gradients):
-            seed, running.weight = self._weigh(task.batch.size, running, loss._replace(count=count))
+            seed, running.weight = self._weigh(size, running, loss._replace(count=count))
             if running.has_own_gradients:
                 self.hooks.scale(seed)
             if has_graph:
@@ -140,13 +223,13 @@ class ForwardBackward:
         running.take_gradient = take
         try:
             if roots:
-                _torch.backward(roots, seeds, self._inputs(task, running, roots))
+                _torch.backward(roots, seeds, inputs or self._inputs(task, roots), retain_graph)
             for parameter in self.hooks.parameters:
                 # From `fn`'s own backward call; or torch.utils.swap_tensors has taken its hook.
                 if parameter.grad is not None:
                     hand_over(parameter)
         finally:
-            running.take_gradient = None
+            running.take_gradient, running.has_own_gradients = None, False
         return has_graph
 
     def _weigh(self, batch_size: int, running: Running, loss: Loss) -> tuple[Scalar, Scalar]:
@@ -168,15 +251,13 @@ class ForwardBackward:
             seed, weight = fitting, weight * seed / fitting
         return seed, weight
 
-    def _inputs(
-        self, task: Task, running: Running, roots: list[torch.Tensor]
-    ) -> Sequence[torch.Tensor]:
+    def _inputs(self, task: Task, roots: list[torch.Tensor]) -> Tensors:
         """The leaves to which backward is confined, if the graph has others; it changes no bit.
 
         To search a graph is slow, so that is done once for a function that has shown none.
         """
         parameters = task.reducer.parameters
-        key = getattr(task.fn, "__code__", None), task.reducer.name
+        key = getattr(task.request.fn, "__code__", None), task.reducer.name
         if key in self._plain and len(self.hooks.parameters) == len(parameters):
             return ()
         leaves, may_reenter = _torch.search_graph(roots)
@@ -194,6 +275,10 @@ class ForwardBackward:
         if versions != (now := list(map(_torch.version, parameters))):
             changed = next(p for p, a, b in zip(parameters, versions, now, strict=True) if a != b)
             raise written_parameter(self.tracked.names()[id(changed)])
+
+
+def _observed(request: Request, part: Any) -> AbstractContextManager[None]:
+    return request.observe(part) if request.observe else nullcontext()
 
 
 def unit_of(batch_size: int, lanes: int, count: Scalar, is_sum: bool) -> Scalar:

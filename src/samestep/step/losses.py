@@ -47,34 +47,49 @@ def scalars_of(output: Mapping[str, Any]) -> dict[str, Any]:
     return {name: v for name, v in output.items() if isinstance(v, torch.Tensor) and not v.dim()}
 
 
-class _Counted(threading.local):
-    """For each cross entropy that this thread's lane has averaged, a way to count its targets."""
+# Each cross entropy that a lane has averaged, with a way to count its targets.
+Averaged = list[tuple[torch.Tensor, Callable[[], torch.Tensor]]]
 
-    targets: list[Callable[[], torch.Tensor]] | None = None
+
+class _Counted(threading.local):
+    averaged: Averaged | None = None
 
 
 _counted = _Counted()
+_cross_entropy = F.cross_entropy
+
+
+def _counting(input: Any, target: Any, *others: Any, **options: Any) -> Any:
+    loss = _cross_entropy(input, target, *others, **options)
+    if not torch.compiler.is_compiling() and (found := _counted.averaged) is not None:
+        given = dict(zip(("weight", "size_average", "ignore_index"), others, strict=False))
+        given |= options
+        if given.get("reduction", "mean") == "mean" and not target.is_floating_point():
+            found.append((loss, partial(_count, target, given)))
+    return loss
 
 
 @contextmanager
-def counting_targets() -> Iterator[None]:
-    """For `scores_of`. An evaluation builds no graph in which to find what a loss is a mean of."""
-    plain = F.cross_entropy
-
-    def counting(input: Any, target: Any, *others: Any, **options: Any) -> Any:
-        if not torch.compiler.is_compiling() and (found := _counted.targets) is not None:
-            given = dict(zip(("weight", "size_average", "ignore_index"), others, strict=False))
-            given |= options
-            if given.get("reduction", "mean") == "mean" and not target.is_floating_point():
-                found.append(partial(_count, target, given))
-        return plain(input, target, *others, **options)
-
-    if "transformers" in sys.modules:
-        F.cross_entropy = counting
+def counting_targets(always: bool = False) -> Iterator[None]:
+    """For `averaging`. An evaluation builds no graph in which to find what a loss is a mean of."""
+    global _cross_entropy
+    before = F.cross_entropy
+    if (always or "transformers" in sys.modules) and before is not _counting:
+        _cross_entropy, F.cross_entropy = before, _counting
     try:
         yield
     finally:
-        F.cross_entropy = plain
+        F.cross_entropy = before
+
+
+@contextmanager
+def averaging() -> Iterator[Averaged]:
+    """In a lane."""
+    _counted.averaged = found = Averaged()
+    try:
+        yield found
+    finally:
+        _counted.averaged = None
 
 
 def _count(target: torch.Tensor, given: dict[str, Any]) -> torch.Tensor:
@@ -84,17 +99,19 @@ def _count(target: torch.Tensor, given: dict[str, Any]) -> torch.Tensor:
 
 def scores_of(fn: Callable[[Any], Any], part: Any) -> Any:
     """What an evaluation's `fn` returns. A model's output counts its tokens, as in training."""
-    targets: list[Callable[[], torch.Tensor]] = []
-    _counted.targets = targets
-    try:
+    with averaging() as averaged:
         scores = fn(part)
-    finally:
-        _counted.targets = None
     if is_model_output(scores):
         scores = scalars_of(scores)
-        if "loss" in scores and len(targets) == 1:
-            scores["loss"] = Mean(scores["loss"], targets[0]())
+        if "loss" in scores and len(averaged) == 1:
+            scores["loss"] = Mean(scores["loss"], averaged[0][1]())
     return scores
+
+
+def with_targets(loss: Any) -> Any:
+    """A loss with one cross entropy in it counts by that one's targets."""
+    targets = [each.count for each in _torch.terms_of(loss) if each.counts_targets]
+    return Mean(loss, targets[0]) if len(targets) == 1 else loss
 
 
 def read_loss(returned: Any, samples: int) -> Loss:
@@ -111,8 +128,7 @@ def read_loss(returned: Any, samples: int) -> Loss:
         metrics = {name: value for name, value in returned.items() if name != "loss"}
         returned = returned["loss"]
     if is_output:
-        targets = [each.count for each in _torch.terms_of(returned) if each.counts_targets]
-        returned = Mean(returned, targets[0]) if len(targets) == 1 else returned
+        returned = with_targets(returned)
     count: Scalar = float(samples)
     kind = BY_SAMPLES
     if isinstance(returned, Sum):

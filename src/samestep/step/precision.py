@@ -1,6 +1,6 @@
 """Mixed precision: autocast around `fn`, and a loss scale for fp16."""
 
-from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -24,15 +24,11 @@ class Precision:
         self._good_steps: Scalar = 0
         self._dtype, self._device_type = _DTYPES[name], device.type
 
-    def wrap(self, fn: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    def autocast(self, enabled: bool = True) -> AbstractContextManager[Any]:
+        """With fp32 it leaves the script's own autocast as it is."""
         if self._dtype is None:
-            return fn
-
-        def with_autocast(part: Any) -> Any:
-            with torch.autocast(self._device_type, self._dtype):
-                return fn(part)
-
-        return with_autocast
+            return nullcontext()
+        return torch.autocast(self._device_type, self._dtype, enabled)
 
     def update(self, applies: Scalar, overflowed: Scalar) -> Scalar:
         """Adjusts the scale, and says whether it is to blame for a gradient that overflowed."""

@@ -55,6 +55,7 @@ class Result:
 
 
 class LaneFigures(NamedTuple):
+    totals: metrics.Totals
     metrics: dict[str, Any]
     # The lanes whose loss isn't finite.
     bad_lanes: list[int]
@@ -73,9 +74,8 @@ def read_lanes(lanes: Lanes, sent: Sent) -> LaneFigures:
             tally.add(packed, sent[rank])
         if not math.isfinite(loss.read("loss", sent[rank]).value):
             bad_lanes.append(lane)
-    return LaneFigures(
-        tally.result(), bad_lanes, losses.remark_on(inspected) if inspected else None
-    )
+    remark = losses.remark_on(inspected) if inspected else None
+    return LaneFigures(tally.totals(), tally.result(), bad_lanes, remark)
 
 
 class Figures(NamedTuple):

@@ -8,16 +8,25 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from samestep import _torch, seeds
+from samestep import _torch, codec, seeds
 from samestep.checkpoint.signals import Signals
 from samestep.checkpoint.tracked import Tracked
 from samestep.data.batch import Batch, LaneAssignment, describe, parts_of, pass_of
+from samestep.data.reachable import reachable
 from samestep.errors import SamestepError
 from samestep.lanes.lane import Lane, Running
+from samestep.lanes.modules import meters
 from samestep.lanes.modules.agreement import Comparison, edited_places
 from samestep.lanes.modules.state import ModuleState, StateReport
 from samestep.lanes.rounds import Gathered, Rounds
-from samestep.lanes.scheduler import Scheduler, Threads
+from samestep.lanes.scheduler import (
+    Scheduler,
+    Threads,
+    Yielding,
+    finish,
+    refuse_to_wait,
+    run_in_loop,
+)
 from samestep.lanes.world import lanes_as_world
 from samestep.partition import share
 from samestep.step.agreement import Agreement
@@ -43,6 +52,8 @@ class _Envelope(NamedTuple):
     # What lane 0 has left in the modules. Its tensors are the last so many.
     modules: StateReport | None
     module_tensors: int
+    # The lanes' shares of torchmetrics objects. Their tensors come before those.
+    meters: codec.Packet | None
     stop_signal: int
     busy_us: int
 
@@ -71,6 +82,11 @@ class Runner:
         self._edited = edited_places(changes, tensors, trained)
         self.modules.begin(trained)
 
+    def adopt_meters(self, fn: object) -> None:
+        """Every process calls this. A torchmetrics object that `fn` names needn't be tracked."""
+        if fn is not None and self.assignment.lanes > 1 and meters.is_in_use():
+            self.modules.meters.adopt(reachable([fn]))
+
     def align(self, operation: str, modules: list[nn.Module]) -> None:
         """Every process calls this, and gets what the loop has done to process 0's modules."""
         if self.comm.size > 1:
@@ -84,12 +100,14 @@ class Runner:
         batch: Batch,
         key: int,
         modules: list[nn.Module],
-        work: Callable[[Running, Any], Any],
+        work: Callable[[Running, Any], Yielding[Any]],
         trained: Iterable[int] | None,
-    ) -> Call:
+        in_loop: bool,
+    ) -> Yielding[Call]:
         """Calls `work` on each hosted lane's part, seeded from `key`.
 
         `trained` has the ids of the parameters that get gradients, and is None in an evaluation.
+        `work` may yield only `in_loop`.
         """
         if not isinstance(batch, Batch):
             raise SamestepError(
@@ -106,20 +124,21 @@ class Runner:
         filled, lanes = min(count, batch.size), []
         rounds = Rounds(self.comm, f"{operation} on {describe(batch)}", filled)
         scheduler = Scheduler(rounds, self.threads, self.modules)
+        wait = refuse_to_wait if in_loop else scheduler.wait
         for index in self.assignment.filled(batch.size):
             rows = share(batch.size, count, index)
             lane = Lane(index, count, rows.start, len(rows))
-            lanes.append(Running(lane, filled, device, training, pass_of(batch), scheduler.wait))
+            lanes.append(Running(lane, filled, device, training, pass_of(batch), wait))
         reports: list[Any] = [None] * len(lanes)
 
-        def run_lane(running: Running) -> None:
+        def run_lane(running: Running) -> Yielding[None]:
             index = running.lane.index
             position = index - lanes[0].lane.index
             self.modules.start_lane()
             seeds.seed_all(seeds.derive(key, index), device)
             _torch.use_static_shapes()
             try:
-                reports[position] = work(running, parts[position])
+                reports[position] = yield from work(running, parts[position])
                 self.modules.end_lane(index, is_first_here=not position)
             except Exception as error:
                 _explain(error, index, batch.size)
@@ -132,7 +151,10 @@ class Runner:
 
         try:
             with nullcontext() if _needs_no_world(count, modules, device) else lanes_as_world():
-                scheduler.run(lanes, run_lane)
+                if in_loop:
+                    yield from run_in_loop(lanes, run_lane)
+                else:
+                    scheduler.run(lanes, lambda running: finish(run_lane(running)))
         except BaseException:
             self.modules.end(undo=True)
             self.agreement.forget()
@@ -148,13 +170,23 @@ class Runner:
         report, own = modules.report()
         edits = zlib.crc32(repr(sorted(self._edited.items())).encode(), modules.heads)
         checksums = agreement.checksum() if has_run else 0, edits, modules.tensors.flat.layout
-        mine = _Envelope(payload, *checksums, report, len(own), self.signals.received, call.busy_us)
+        tensors, shares = [*tensors], modules.meters.shares
+        packet = codec.pack(shares, "A metric's state", tensors) if shares else None
+        mine = _Envelope(
+            payload, *checksums, report, len(own), packet, self.signals.received, call.busy_us
+        )
         try:
             self.stopwatch.switch(WAITING)
             envelopes, sent = call.rounds.finish(mine, [*tensors, *own])
             self.stopwatch.switch(OTHER)
             columns = zip(*envelopes, strict=True)
-            payloads, facts, all_edits, layouts, reports, counts, signals, busy_us = columns
+            payloads, facts, all_edits, layouts, reports, counts, packets, signals, busy_us = (
+                columns
+            )
+            if any(packets):
+                pairs = [pair for pair in zip(packets, sent, strict=True) if pair[0]]
+                lists = [codec.unpack(*pair, self.comm.device) for pair in pairs]
+                modules.meters.keep([share for each in lists for share in each])
             if has_run:
                 self.stopwatch.met(busy_us)
             self.signals.agreed = max(signals)

@@ -1,29 +1,37 @@
-"""`run.step` and `run.backward`. The step is `Stepper._train`."""
+"""`run.step`, `run.backward` and `run.parts`. The step is `Stepper._train`."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
 from torch.optim import Optimizer
 
 from samestep import _torch, seeds
 from samestep.config import Options
 from samestep.data.batch import Batch, is_the_script_s, mark_trained
-from samestep.errors import SamestepError, notice
+from samestep.errors import SamestepError
+from samestep.lanes.scheduler import Yielding
 from samestep.loop.record import TRAIN
 from samestep.loop.state import TrainState
-from samestep.parallel.optimizer import Updater, is_observed
+from samestep.parallel.optimizer import Updater, is_observed, require_no_gradients, update_each
 from samestep.parallel.reducer import GradientReport, Reducer, signature
 from samestep.parallel.state import unshard
 from samestep.step import allocator, desync
 from samestep.step.backlog import Backlog
 from samestep.step.carry import keep_carried
-from samestep.step.forward_backward import ForwardBackward, LaneReport, Task, unit_of
+from samestep.step.forward_backward import (
+    ForwardBackward,
+    Gradients,
+    LaneReport,
+    Request,
+    Task,
+    unit_of,
+)
 from samestep.step.result import Figures, Result, Unread, read_lanes
-from samestep.step.verdict import Verdict, decide, total_of
-from samestep.stopwatch import EXCHANGE, OTHER, UPDATE, named
+from samestep.step.verdict import decide, total_of
+from samestep.stopwatch import EXCHANGE, OTHER, UPDATE
 
 # The first calls allocate what stays, such as the optimizer's state, and free what won't recur.
 _SETTLED_AFTER = 3
@@ -56,21 +64,22 @@ class Stepper:
         # Those of run.backward. Two, for a loop that freezes one model while it trains another.
         self._reducers: list[Reducer] = []
 
-    def _train(self, task: Task, optimizer: Optimizer | None, clip: float | None) -> Result:
+    def _train(self, task: Task) -> Yielding[Result]:
         """Every process calls this. Without an optimizer it adds the gradient to `.grad`."""
+        request, (what, _, batch, optimizers, clip, *_) = task.request, task.request
         runner, reducer, backlog = self._runner, task.reducer, self._backlog
         device, stopwatch, check = runner.comm.device, runner.stopwatch, self._checks[reducer]
         tensors: list[torch.Tensor] = []
-        if not optimizer:
+        if not optimizers:
             check.note_update()  # the script's own update is an edit that hides no difference
         sign = check.sign(tensors, device) if runner.comm.size > 1 else None
-        sums_at = runner.agreement.note_step(task.batch, optimizer, clip, tensors)
+        sums_at = runner.agreement.note_step(batch, optimizers, clip, tensors)
 
         # Each lane's gradients go to the reducer as they appear, and full buckets leave at once.
         reducer.begin()
         try:
-            call = self._passes.run(task, reducer, tensors)
-            observed = bool(optimizer and is_observed(optimizer))
+            call = yield from self._passes.run(task, reducer, tensors)
+            observed = len(optimizers) == 1 and is_observed(optimizers[0])
             mine = StepReport(call.reports, reducer.flush(), sign, sums_at, observed)
             reports, sent = runner.all_gather(call, mine, tensors)
             by_rank, gradients, signs, batch_sums, observers = zip(*reports, strict=True)
@@ -88,25 +97,30 @@ class Stepper:
         squared_norm = reducer.finish(gradients)
         differs = desync.differs(signs, sent) if sign else False
         if differs is True:
-            self._tracked.require_equal(task.what, task.step - 1)
+            self._tracked.require_equal(what, task.step - 1)
             differs = False
         if sums_at is not None:
             differs = differs | desync.tensors_differ(batch_sums, sent)
         halted, tolerates = backlog.halted | differs, self._options.skip_nonfinite
-        unit = unit_of(task.batch.size, runner.assignment.lanes, total.count, total.is_sum)
-        verdict = decide(total, unit, squared_norm, clip, self._passes.precision, tolerates, halted)
+        unit = unit_of(batch.size, runner.assignment.lanes, total.count, total.is_sum)
+        precision, keeps = self._passes.precision, request.keeps_nonfinite
+        verdict = decide(total, unit, squared_norm, clip, precision, tolerates, halted, keeps)
 
         runner.modules.end(undo=verdict.nonfinite | halted)  # or statistics would keep the NaN
 
         stopwatch.switch(UPDATE)
-        if optimizer:
-            updater = self._updaters[optimizer]
-            updater.update(optimizer, verdict.factor, verdict.skipped, any(observers))
+        if len(optimizers) == 1:
+            updater = self._updaters[optimizers[0]]
+            updater.update(optimizers[0], verdict.factor, verdict.skipped, any(observers))
             stopwatch.switch(EXCHANGE)
             updater.all_gather_parameters()
+        elif not verdict.skipped and optimizers:
+            update_each(optimizers, reducer, verdict.factor)
+        elif not verdict.skipped:
+            pairs = zip(reducer.parameters, reducer.gradients(verdict.factor), strict=True)
+            (request.take or add_to_grad)([(p, new) for p, new in pairs if new is not None])
+        if optimizers:
             check.note_update()
-        else:
-            _add_to_grad(reducer, verdict)
         stopwatch.switch(OTHER)
 
         figures: Figures | Unread
@@ -116,10 +130,14 @@ class Stepper:
             backlog.defer(
                 task, figures := Unread(verdict, differs, lanes, sent), verdict.fails | differs
             )
-            if not optimizer:
+            if not optimizers:
                 backlog.settle()  # before the script's own update
         keep_carried(call.lanes, unless=tolerates and verdict.bad_loss)
-        return self._count(task.batch, figures.result())
+        result = figures.result()
+        if request.fn is None:  # `run.figures` adds up the batches, and needs their counts
+            read = figures if isinstance(figures, Figures) else figures.figures
+            result = replace(result, metrics=dict(read.lanes.totals))
+        return self._count(batch, result)
 
     def _count(self, batch: Batch, result: Result) -> Result:
         state = self._train_state
@@ -127,69 +145,21 @@ class Stepper:
         state.trained(mark_trained(batch, state.iterations), result, from_loader)
         return result
 
-    def repeat(self, batch: Batch) -> Result | None:
+    def repeat(self, request: Request) -> Yielding[Result]:
         """In a body that a resume runs again, a call trains nothing and gives what it gave then."""
         fields = self._train_state.answer(TRAIN)
-        return None if fields is None else self._count(batch, Result(*fields))
+        if request.fn is None:  # the code below the loop may use the body's variables
+            yield from self._passes.run(self._task(request), _Nowhere(), [])
+            self._runner.modules.end(undo=True)
+            self._runner.agreement.forget()
+        return self._count(request.batch, Result(*fields))
 
-    @named("samestep.step")
-    def step(
-        self, fn: Callable[[Any], Any], batch: Batch, optimizer: Optimizer, clip: float | None
-    ) -> Result:
-        if not isinstance(optimizer, Optimizer):
-            raise SamestepError(
-                f"run.step(fn, batch, optimizer) needs a torch optimizer, not a "
-                f"{type(optimizer).__name__}. For several, use run.backward and step each."
-            )
-        if clip is not None and not clip > 0:
-            raise SamestepError(f"clip is the largest gradient norm, so above 0 or None: {clip}.")
+    def train(self, request: Request) -> Yielding[Result]:
         self._begin()
-        if (updater := self._updaters.get(optimizer)) is None:
-            updater = self._updaters[optimizer] = Updater(optimizer)
-            is_main = self._runner.comm.rank == 0
-            if is_main and self._options.folder and not self._is_tracked(optimizer):
-                notice(
-                    "this optimizer isn't tracked, so a resume would lose its state. Pass it to "
-                    "run.track."
-                )
-        reducer = updater.prepare(optimizer, self._new_reducer)
-        return self._attempt("step", fn, batch, self._tracked.modules(), reducer, optimizer, clip)
-
-    @named("samestep.backward")
-    def backward(self, fn: Callable[[Any], Any], batch: Batch) -> Result:
-        self._begin()
-        modules = self._tracked.modules()
-        parameters = _torch.trainable(modules)
-        wanted = signature(parameters)
-        reducer = next((each for each in self._reducers if each.signature == wanted), None)
-        if reducer is None:
-            reducer = self._new_reducer(parameters)
-            self._reducers = [reducer, *self._reducers[:1]]
-        return self._attempt("backward", fn, batch, modules, reducer)
-
-    def _begin(self) -> None:
-        self._train_state.before_training()
-        self._train_state.draws.close()
-        self._calls_here += 1
-        if self._calls_here == _SETTLED_AFTER and self._runner.comm.device.type == "cpu":
-            allocator.keep_freed_memory()
-
-    def _attempt(
-        self,
-        what: str,
-        fn: Callable[[Any], Any],
-        batch: Batch,
-        modules: list[nn.Module],
-        reducer: Reducer,
-        optimizer: Optimizer | None = None,
-        clip: float | None = None,
-    ) -> Result:
-        state = self._train_state
-        key = seeds.derive(self._key, state.calls)
-        task = Task(what, fn, batch, modules, reducer, key, state.calls + 1, state.steps + 1)
+        state, task = self._train_state, self._task(request)
         try:
-            return self._train(task, optimizer, clip)
-        except Exception:
+            return (yield from self._train(task))
+        except (Exception, GeneratorExit):
             # Or a script that goes on would draw from the generators of whichever lane ran last.
             # Each error in a row gets a new seed, so that a retry doesn't draw the same batch.
             place = f"after an error in {state.context} call {state.calls}"
@@ -200,6 +170,43 @@ class Stepper:
             state.draws.seed(key)
             state.record.leave_out()
             raise
+
+    def _task(self, request: Request) -> Task:
+        state, modules, optimizers = self._train_state, self._tracked.modules(), request.optimizers
+        if len(optimizers) == 1:
+            if (updater := self._updaters.get(optimizers[0])) is None:
+                updater = self._updaters[optimizers[0]] = Updater(optimizers[0])
+            reducer = updater.prepare(optimizers[0], self._new_reducer)
+        elif optimizers:
+            listed = [p for each in optimizers for g in each.param_groups for p in g["params"]]
+            reducer = self._reducer_of(list({id(p): p for p in listed if p.requires_grad}.values()))
+        else:
+            reducer = self._reducer_of(_torch.trainable(modules))
+            self._backlog.guard.review(reducer.parameters)
+        if optimizers:
+            require_no_gradients(reducer.parameters)
+        if self._options.folder and not all(map(self._is_tracked, optimizers)):
+            self._train_state.observer.say(
+                "this optimizer isn't tracked, so a resume would lose its state. Pass it to "
+                "run.track."
+            )
+        key = seeds.derive(self._key, state.calls)
+        return Task(request, modules, reducer, key, state.calls + 1, state.steps + 1)
+
+    def _reducer_of(self, parameters: list[torch.Tensor]) -> Reducer:
+        wanted = signature(parameters)
+        reducer = next((each for each in self._reducers if each.signature == wanted), None)
+        if reducer is None:
+            reducer = self._new_reducer(parameters)
+            self._reducers = [reducer, *self._reducers[:1]]
+        return reducer
+
+    def _begin(self) -> None:
+        self._train_state.before_training()
+        self._train_state.draws.close()
+        self._calls_here += 1
+        if self._calls_here == _SETTLED_AFTER and self._runner.comm.device.type == "cpu":
+            allocator.keep_freed_memory()
 
     def _is_tracked(self, optimizer: Optimizer) -> bool:
         return any(optimizer is each for each in self._tracked.objects.values())
@@ -232,12 +239,35 @@ class Stepper:
         return reducer
 
 
-def _add_to_grad(reducer: Reducer, verdict: Verdict) -> None:
-    if verdict.skipped:
-        return
-    for parameter, new in zip(reducer.parameters, reducer.gradients(verdict.factor), strict=True):
-        if new is None:
-            continue
+def checked(optimizer: Any, clip: float | None) -> tuple[Sequence[Optimizer], float | None]:
+    """The arguments of `run.step`."""
+    optimizers = optimizer if isinstance(optimizer, list | tuple) and optimizer else (optimizer,)
+    for each in optimizers:
+        if not isinstance(each, Optimizer):
+            raise SamestepError(
+                "run.step(fn, batch, optimizer) needs a torch optimizer or a list of them, not a "
+                f"{type(each).__name__}. For anything else, use run.backward and step it yourself."
+            )
+        if isinstance(each, torch.optim.LBFGS):
+            raise SamestepError(
+                "LBFGS needs a closure, so run.step can't drive it. Call optimizer.step(closure) "
+                "yourself, with run.backward(fn, batch) in the closure."
+            )
+    if clip is not None and not clip >= 0:
+        raise SamestepError(f"clip is the largest gradient norm, or 0 or None for none: {clip}.")
+    return optimizers, clip or None
+
+
+class _Nowhere:
+    def add(self, lane: int, index: int, gradient: torch.Tensor) -> None:
+        pass
+
+    def end_lane(self, lane: int) -> None:
+        pass
+
+
+def add_to_grad(gradients: Gradients) -> None:
+    for parameter, new in gradients:
         if (held := parameter.grad) is None:
             parameter.grad = new
         elif held.is_sparse:

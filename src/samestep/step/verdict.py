@@ -68,6 +68,7 @@ def decide(
     precision: Precision,
     tolerates: bool,
     halted: Scalar,
+    keeps_nonfinite: bool,
 ) -> Verdict:
     """The sum weights a lane by its count over `unit`. A `halted` step does nothing at all."""
     has_loss, bad_loss = total.count > 0, negate(is_finite(total.weighted))
@@ -81,7 +82,7 @@ def decide(
     if clip is not None:
         ratio = clip / (norm + 1e-6)
         factor = factor * where(ratio < 1.0, ratio, 1.0)
-    skipped = overflowed | negate(applies)
-    fails = False if tolerates else nonfinite & negate(absorbed)
+    skipped = negate(has_loss) | halted if keeps_nonfinite else overflowed | negate(applies)
+    fails = False if tolerates or keeps_nonfinite else nonfinite & negate(absorbed)
     loss = total.weighted / count
     return Verdict(loss, norm, where(skipped, 0.0, factor), skipped, bad_loss, nonfinite, fails)

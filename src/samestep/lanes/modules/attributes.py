@@ -16,6 +16,7 @@ import torch
 from torch import nn
 
 from samestep import _torch, generators, sites
+from samestep.lanes.modules import meters
 
 # The keys that lead from a module to a value.
 Path = tuple[Any, ...]
@@ -138,7 +139,8 @@ class _Holdings:
         self.containers: dict[int, tuple[Path, Any, Any]] = {}
         self.tensors: list[tuple[Path, Any]] = []
         self.views: list[Any] = []
-        self._visit(module, ())
+        if not (meters.is_meter(module) or meters.is_collection(module)):
+            self._visit(module, ())
         self.snapshot = _Snapshot(self.views)
 
     def _visit(self, value: Any, path: Path) -> None:

@@ -20,6 +20,7 @@ from samestep.errors import SamestepError, notice_once
 from samestep.lanes.modules import edits
 from samestep.lanes.modules.attributes import Attributes, Change, Path, fill, follow
 from samestep.lanes.modules.edits import VALUES, Edit, NotData, Written
+from samestep.lanes.modules.meters import Meters
 from samestep.lanes.modules.tensors import Tensors, Watched, Writes, as_tensor, same_bits
 from samestep.scalars import Scalar
 
@@ -44,6 +45,7 @@ class ModuleState:
     ) -> None:
         self.comm, self._lanes, self.written, self._name = comm, lanes, written, name
         self.attributes, self.tensors = Attributes(), Tensors(comm.device)
+        self.meters = Meters()
         self._is_open, self._heads = False, Heads()
 
     def name(self, position: int, path: Path) -> str:
@@ -51,7 +53,9 @@ class ModuleState:
 
     def look(self, modules: Sequence[nn.Module]) -> tuple[list[Change], list[Watched]]:
         """What the script has done to the modules since the last look or call."""
-        changes = self.attributes.record(modules)
+        before, changes = self.attributes.modules, self.attributes.record(modules)
+        if changes is not None and self._lanes > 1 and before != self.attributes.modules:
+            self.meters.adopt(modules)
         if changes is not None:
             self.tensors.watch(self.attributes.tensors())
         return changes or [], self.tensors.edited() if self.comm.size > 1 else []
@@ -67,6 +71,7 @@ class ModuleState:
         self._first_bytes = self._heads.read([each.tensor for each in self._untrained])
         self.heads = zlib.crc32(b"".join(self._first_bytes))
         self.tensors.begin(trained)
+        self.meters.begin()
         self._trained, self._is_open, self._flat_is_dirty = trained, True, False
         self._report: StateReport | None = None
         self._sent: list[torch.Tensor] = []
@@ -96,7 +101,8 @@ class ModuleState:
         gradients = [(each, each.grad) for each in tensors.parameters if each.grad is not None]
         for parameter, _ in gradients:
             parameter.grad = None
-        yield
+        with self.meters.set_aside():
+            yield
         for parameter, gradient in gradients:
             parameter.grad = gradient
         for change in changes:
@@ -107,6 +113,7 @@ class ModuleState:
         tensors.set_versions(versions)
 
     def end_lane(self, index: int, is_first_here: bool) -> None:
+        self.meters.end_lane()
         changes = self.attributes.changes()
         if index == 0 and self._lanes > 1:
             self.tensors.move_home()
@@ -268,6 +275,7 @@ class ModuleState:
         if not self._is_open:
             return
         self._is_open, tensors = False, self.tensors
+        self.meters.end()
         if isinstance(undo, torch.Tensor):
             undo = self._undo_on_device(undo)
         if undo:
