@@ -80,8 +80,8 @@ def _require_posix() -> None:
 def __getattr__(name: str) -> Any:
     if name == "__version__":
         return importlib.import_module("importlib.metadata").version("samestep")
-    if name == "nn":
-        return importlib.import_module("samestep.nn")
+    if name in ("nn", "hf", "lightning"):
+        return importlib.import_module(f"samestep.{name}")
     if name == "Run" and os.environ.get("SAMESTEP_CHECK"):
         return importlib.import_module("samestep.check.observer").run_class()
     for home, names in _HOMES.items():

@@ -187,7 +187,7 @@ def _entry(name: str, value: Any, samples: int, tensors: list[torch.Tensor]) -> 
         if isinstance(items, list | tuple) and all(
             isinstance(each, torch.Tensor | list) for each in items
         ):
-            items = _padded(name, [_tensor(name, each)[None] for each in items], value.pad)
+            items = padded(name, [_tensor(name, each)[None] for each in items], value.pad)
         tensors.append(torch.atleast_1d(_tensor(name, items)).clone())
         return Entry("Cat", len(tensors) - 1, None, value.pad)
     if isinstance(value, Each):
@@ -286,10 +286,10 @@ def _finish(name: str, kind: str, value: Any, count: float | None, pad: float | 
     if all(isinstance(part, list) for part in value):
         return [item for part in value for item in part]
     # An empty list doesn't say what it would have held.
-    return _padded(name, [part for part in value if not isinstance(part, list) or part], pad)
+    return padded(name, [part for part in value if not isinstance(part, list) or part], pad)
 
 
-def _padded(name: str, parts: list[Any], pad: float | None) -> torch.Tensor:
+def padded(name: str, parts: list[Any], pad: float | None) -> torch.Tensor:
     if not all(map(torch.is_tensor, parts)) or len({each.dim() for each in parts}) > 1:
         raise SamestepError(
             f"The parts of the Cat {name!r} don't fit together. Give tensors with as many "

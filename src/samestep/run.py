@@ -175,6 +175,15 @@ class Run:
         """All training comes through here, so `samestep check` sees it."""
         return self._open(request.what).train(request)
 
+    def _scored(self, scores: dict[str, Any]) -> dict[str, Any]:
+        """And all that is evaluated."""
+        return scores
+
+    def _for_a_framework(self, lanes: int | None) -> tuple[int, Path | None, int | None]:
+        """The lanes that a batch is sized for; and under the check, a folder and a pass's end."""
+        self._session.stock_loops.speaks = False
+        return self.lanes, None, None
+
     @named("samestep.step")
     def step(
         self,
@@ -218,11 +227,14 @@ class Run:
         In training that includes the `loss`. An evaluation's figures are kept apart from
         training's, and are what the first call after it gives.
         """
-        return self._open("figures").figures()
+        session = self._open("figures")
+        return (
+            self._scored(session.figures()) if session.recorded.is_evaluating else session.figures()
+        )
 
     def evaluate(self, fn: evaluation.Score, loader: Iterable[Batch]) -> dict[str, Any]:
         """The metrics that `fn` returns, over the whole set, in eval mode and without gradients."""
-        return self._open("evaluate").evaluate(fn, loader)
+        return self._scored(self._open("evaluate").evaluate(fn, loader))
 
     def epochs(self, count: int, *, name: str = "epochs") -> Iterator[int]:
         """Like `range(count)`, but it goes on from the checkpoint, and saves after each epoch."""

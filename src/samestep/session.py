@@ -44,6 +44,7 @@ from samestep.loop.loops import Observer
 from samestep.loop.record import EVALUATE, TRAIN
 from samestep.loop.state import TrainState
 from samestep.metrics import Totals
+from samestep.parallel.optimizer import StepListener
 from samestep.partition import share
 from samestep.step import evaluation, parts
 from samestep.step.agreement import Agreement
@@ -54,6 +55,7 @@ from samestep.step.parts import Recorded
 from samestep.step.precision import Precision
 from samestep.step.result import Result
 from samestep.step.runner import Runner
+from samestep.step.stock import StockLoops
 from samestep.step.training import Stepper
 from samestep.stopwatch import Stopwatch
 from samestep.watchdog.alone import LoneWatchdog
@@ -75,6 +77,8 @@ class Session:
             self._prepare_steps(saved.get("settings", {}), stack)
             self._prepare_records(directory, progress, stack)
             self.stepper = Stepper(self._passes, self._backlog, self.train_state, options)
+            self.stock_loops = StockLoops(self.train_state, speaks=place.rank == 0)
+            stack.callback(StepListener(self.stock_loops).remove)
             if self._precision.scales or "loss scale" in saved.get("objects", ()):
                 self.track({"loss scale": self._precision})
             if place.rank == 0 and options.threads is None:
@@ -134,6 +138,7 @@ class Session:
         self._passes = ForwardBackward(self._runner, self.tracked, self._precision)
         stack.callback(self._passes.hooks.attach, [])
         self._backlog, self.recorded = Backlog(self._passes, self._state), Recorded(self._state)
+        self.settle = partial(_settle, self._backlog, self._runner)
         stack.callback(self._backlog.guard.disarm)
         self._left_early: SamestepError | None = None
 
@@ -146,12 +151,9 @@ class Session:
         if directory:
             conditions = restoring.conditions(settings, comm.device, options.precision)
             policy = Policy(options, self._best, LossWindow(), conditions)
-            saved, settle = (
-                (self.tracked, self._state),
-                partial(_settle, self._backlog, self._runner),
-            )
+            saved = self.tracked, self._state
             self.checkpoints = manager = CheckpointManager(
-                directory, policy, *saved, self.signals, self.draws, stopwatch, settle
+                directory, policy, *saved, self.signals, self.draws, stopwatch, self.settle
             )
             stack.callback(manager.close)
             self.train_state = manager.train_state

@@ -19,7 +19,7 @@ def mixed_kinds(index):
 
 
 def ragged(index):
-    return samestep.Cat(torch.ones(1, 1 + index))
+    return samestep.Cat(torch.ones([1] * (1 + index)))
 
 
 @pytest.mark.parametrize("metric", [mixed_kinds, ragged])

@@ -54,6 +54,17 @@ class ConfinedRun(Run):
     def stream(self, tokens: Any, rows: int, block: int) -> Loader:
         return self._shortened(super().stream(tokens, rows, block))
 
+    def _for_a_framework(self, lanes: int | None) -> tuple[int, Path | None, int | None]:
+        super()._for_a_framework(lanes)
+        orders = self._orders
+        self._write(kind="framework")
+        self._write(kind="loader", is_shortened=orders.batches is not None)
+        return (
+            lanes or orders.default_lanes,
+            Path(orders.folder, f"run {len(_runs)}"),
+            orders.batches,
+        )
+
     def _shortened(self, loader: Loader) -> Loader:
         self._write(kind="loader", is_shortened=shorten(loader, self._orders.batches))
         return loader

@@ -6,7 +6,7 @@ import os
 import signal
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -26,7 +26,6 @@ from samestep.lanes.lane import Running, current
 from samestep.lanes.scheduler import Yielding
 from samestep.loop.record import TRAIN
 from samestep.nests import map_leaves
-from samestep.step.evaluation import Score
 from samestep.step.forward_backward import Request
 from samestep.step.result import Result
 
@@ -58,14 +57,7 @@ class ObservedRun(ConfinedRun):
             self._write(kind="rank", line=sites.describe(sites.find()))
         return super().rank
 
-    def evaluate(self, fn: Score, loader: Iterable[Batch]) -> dict[str, Any]:
-        return self._evaluated(super().evaluate(fn, loader))
-
-    def figures(self) -> dict[str, Any]:
-        is_evaluation = self._session.recorded.is_evaluating
-        return self._evaluated(super().figures()) if is_evaluation else super().figures()
-
-    def _evaluated(self, scores: dict[str, Any]) -> dict[str, Any]:
+    def _scored(self, scores: dict[str, Any]) -> dict[str, Any]:
         self._evaluations[place := (self._call, self._session.train_state.context)] += 1
         self._write(
             kind="evaluation",

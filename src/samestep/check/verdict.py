@@ -29,7 +29,7 @@ def check(arguments: Sequence[str], processes: int, steps: int | None, lanes: in
             script = replace(script, orders=script.orders._replace(batches=None))
             alone = script.run("whole passes")
         if alone.status or not (alone.calls or alone.of_kind("evaluation")):
-            problem = "fails" if alone.status else "never calls run.step or run.backward"
+            problem = "fails" if alone.status else "never calls run.step, run.backward or run.parts"
             _fail(f"On one process the script {problem}.", alone)
             # It may be the script's own test of its result that has failed.
             if (
@@ -79,7 +79,7 @@ def _resume_differs(script: Script, alone: Trial) -> bool:
     """It stops early, and again near the end, when an epoch and an evaluation are behind it."""
     first, *later = alone.of_kind("start")
     calls = later[0]["call"] if later else alone.calls
-    if not first["has_folder"] or calls < 2:
+    if not (first["has_folder"] or alone.of_kind("framework")) or calls < 2:
         _say("stop and resume: not tried, since the script has no folder or only one step")
         return False
     stop = min(_FIRST_STOP, calls // 2)

@@ -151,17 +151,21 @@ def _changed(name: str, changes: list[str]) -> Mismatch:
 def _load_module(
     name: str, model: nn.Module, entry: dict[str, Any], tracked: Tracked, resize: bool
 ) -> None:
-    extra, modules = entry["module"], _plain(model.named_modules())
-    written = [(_torch.plain_name(key), *rest) for key, *rest in extra.get("written", [])]
-    if not any(path[0] == _torch.PARAMETERS for _, path, *_ in written):
+    extra = entry["module"]
+    if not any(path[0] == _torch.PARAMETERS for _, path, *_ in extra.get("written", [])):
         # Nothing is touched in a model that the script has yet to change.
         saved, now = listing(entry["state"]), listing(model.state_dict())
         if any(saved.get(key) != now.get(key) for key in _plain(model.named_parameters())):
             _require_alike(name, saved, now)
     # First, since `fn` may have registered a buffer or changed its shape.
-    tracked.written.load(modules, written)
+    load_written(model, extra, tracked)
     load_weights(name, model, entry["state"], resize)
     load_module_extras(model, extra)
+
+
+def load_written(model: nn.Module, extra: dict[str, Any], tracked: Tracked) -> None:
+    written = [(_torch.plain_name(key), *rest) for key, *rest in extra.get("written", [])]
+    tracked.written.load(_plain(model.named_modules()), written)
 
 
 def load_module_extras(model: nn.Module, extra: dict[str, Any]) -> None:

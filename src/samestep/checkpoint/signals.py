@@ -37,6 +37,7 @@ class Signals:
         if threading.current_thread() is not threading.main_thread():
             return
         _watch_forks()
+        self._closed.clear()
         _installed.append(self)
         for number in _OURS:
             self._previous[number] = signal.signal(number, self._handle)

@@ -18,7 +18,7 @@ from samestep.data.workers import Workers
 from samestep.digests import checksum
 from samestep.errors import SamestepError, notice_once, require_count
 
-_WORKER_OPTIONS = {
+WORKER_OPTIONS = {
     "num_workers",
     "pin_memory",
     "timeout",
@@ -66,7 +66,7 @@ class Indexed(Source):
         )
         self._reader = Reader(inner, collate_fn, transform, assignment.lanes)
         self._has_probed = False
-        options = {name: value for name, value in options.items() if name in _WORKER_OPTIONS}
+        options = {name: value for name, value in options.items() if name in WORKER_OPTIONS}
         self._workers = Workers(self._reader, options) if options.get("num_workers") else None
         self.settings = {
             "dataset length": self._size,
@@ -145,7 +145,7 @@ def _first_indices(batch_sampler: Iterable[Any], key: int, number: int) -> int:
 
 
 def check_options(options: dict[str, Any]) -> None:
-    if unknown := sorted(options.keys() - _WORKER_OPTIONS - _IGNORED_OPTIONS):
+    if unknown := sorted(options.keys() - WORKER_OPTIONS - _IGNORED_OPTIONS):
         raise SamestepError(
             f"run.loader takes DataLoader's arguments, and {unknown[0]!r} isn't one."
         )

@@ -17,7 +17,7 @@ from samestep.errors import notice_once
 from samestep.lanes.lane import current
 
 # torch's own first seed, and each of ours, is a random number of 64 bits.
-_LARGEST_CHOSEN_SEED = 1 << 40
+LARGEST_CHOSEN_SEED = 1 << 40
 
 
 class _Stretch(NamedTuple):
@@ -37,13 +37,15 @@ class Draws:
         # The lines that have asked for the rank since the last comparison, the latest last.
         self.lines: dict[sites.Site | None, None] = {}
         self._is_open = self._is_detached = False
-        if (chosen := torch.initial_seed()) < _LARGEST_CHOSEN_SEED:
+        # A framework seeds the generators by itself, and takes the run's seed from the script.
+        self.is_quiet = False
+        if (chosen := torch.initial_seed()) < LARGEST_CHOSEN_SEED:
             self._mention(chosen, "Run seeds the generators anew, so it has no effect from here on")
         self._first_key = seeds.named(seed, "start")
         self.seed(self._first_key)
 
     def _mention(self, chosen: int, effect: str) -> None:
-        if chosen != self._seed and self._comm.rank == 0:
+        if chosen != self._seed and self._comm.rank == 0 and not self.is_quiet:
             notice_once(
                 "manual_seed",
                 f"the script has called torch.manual_seed({chosen}), but {effect}. Pass the seed "

@@ -174,6 +174,11 @@ class TrainState:
             self.ended, self.left = [], []
         self.draws.seed(seeds.derive(self._after_key, self.calls))
 
+    def go_to(self, steps: int, calls: int) -> None:
+        """For a framework, which has restored all else from a checkpoint of its own."""
+        self.steps, self.calls = steps, calls
+        self.draws.seed(seeds.derive(self._after_key, calls))
+
     def as_recorded(self, scores: dict[str, Any]) -> dict[str, Any]:
         """An evaluation on the way has scored later weights, and the script may build on it."""
         earlier = (self.catching_up and self.replay.take((EVALUATE, self.context, None))) or {}

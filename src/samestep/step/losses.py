@@ -1,6 +1,7 @@
 """What `fn` may return as its loss, and how a lane's loss counts in the whole batch's."""
 
 import dataclasses
+import math
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -185,7 +186,9 @@ def remark_on(lanes: Sequence[tuple[int, list[Any]]]) -> str | None:
     for lane, (other_size, *other_terms) in others:
         pairs = zip(terms, other_terms, strict=True) if len(terms) == len(other_terms) else ()
         for ours, theirs in pairs:
-            if None not in (ours, theirs) and ours != theirs and ours * other_size != theirs * size:
+            if None in (ours, theirs) or ours == theirs:
+                continue
+            if not math.isclose(ours * other_size, theirs * size, rel_tol=1e-6):
                 return (
                     f"the loss is a mean over {ours:g} things in lane {first} and {theirs:g} in "
                     f"lane {lane}, but the lanes count by their samples. That trains another "

@@ -1,0 +1,231 @@
+"""A `Run` without a folder, driven by a framework's loop."""
+
+import json
+import signal
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+
+import samestep
+from samestep import codec, seeds
+from samestep.checkpoint import entries, restoring
+from samestep.data.batch import index_of, parts_of, pass_of
+from samestep.errors import SamestepError, notice, notice_once
+from samestep.front.feeds import Feed, LazyBatch
+from samestep.lanes.scheduler import finish
+from samestep.metrics import Tally
+from samestep.run import Run
+from samestep.session import Session
+from samestep.step.forward_backward import Gradients, Request
+from samestep.step.losses import counting_targets
+from samestep.step.result import Result
+
+# Those of `Run`'s arguments that the framework has no word for.
+OPTIONS = "threads", "timeout_s", "deterministic", "transport", "skip_nonfinite"
+# The version of `state_dict`, which lies in users' checkpoints.
+_FORMAT = 1
+
+Code = Callable[[Any], Mapping[str, Any]]
+
+
+def check_options(options: Mapping[str, Any]) -> None:
+    if unknown := sorted(options.keys() - {*OPTIONS}):
+        raise SamestepError(
+            f"samestep takes {', '.join(OPTIONS)} here, and {unknown[0]!r} isn't one of them."
+        )
+
+
+class Front:
+    """Every process makes the same calls."""
+
+    def __init__(
+        self, lanes: int | None, seed: int, device: str, options: Mapping[str, Any]
+    ) -> None:
+        check_options(options)
+        self.seed, self._options = seed, {"lanes": lanes, "device": device, **options}
+        self._run = self._new_run()
+        self.device = self._run.device
+        # Under `samestep check` the framework's files go to `scratch`, and it resumes from there.
+        self.lanes, self.scratch, self._most_batches = self._run._for_a_framework(lanes)
+
+    def _new_run(self) -> Run:
+        torch.default_generator.manual_seed(self.seed)  # or `Run` would ask for the script's seed
+        run: Run = samestep.Run(seed=self.seed, **self._options)
+        run._session.draws.is_quiet = True
+        return run
+
+    @property
+    def is_open(self) -> bool:
+        return not self._run._ending.has_come
+
+    @property
+    def run(self) -> Run:
+        """Another trainer's run ends this one, which then begins again where it was."""
+        if not self.is_open:
+            counts, self._run = self._run._session.train_state.counts, self._new_run()
+            self._run._session.train_state.go_to(*counts)
+        return self._run
+
+    @property
+    def _session(self) -> Session:
+        return self.run._session
+
+    @property
+    def rank(self) -> int:
+        return self._run._session.comm.rank
+
+    def on_close(self, undo: Callable[[], object]) -> None:
+        self._session.cleanup.callback(undo)
+
+    def close(self) -> None:
+        self._run.__exit__(None, None, None)
+
+    def say(self, topic: str, text: str) -> None:
+        if self.rank == 0:
+            notice_once(topic, text)
+
+    def mention_no_seed(self, call: str) -> None:
+        self.say(
+            "no seed",
+            "no seed was set before the model was built, so any weights that were drawn then "
+            f"differ from run to run. Call {call} first.",
+        )
+
+    def barrier(self, name: str) -> None:
+        if self.is_open:
+            self._session.comm.all_gather(name)
+
+    def track(self, **objects: Any) -> None:
+        """These take the place of all that was tracked."""
+        self._session.tracked.objects.clear()
+        self.run.track(**objects)
+
+    def feed(self, loader: Any, name: str, order_seed: int | None = None) -> Feed:
+        """`name` seeds the samples' augmentation, and is "train" for what is trained on."""
+        if isinstance(loader, Feed):
+            return loader
+        order = self.seed if order_seed is None else order_seed
+        key = seeds.named(self.seed, f"the {name} loader")
+        reseed = (lambda key: self._session.draws.seed(key)) if name.startswith("train") else None
+        where = self._session.assignment, self.lanes
+        return Feed(loader, name, *where, order, key, self._most_batches, reseed)
+
+    def parts(self, batch: LazyBatch) -> dict[int, Any]:
+        """Those of the hosted lanes that have samples, by lane."""
+        session, inner = self._session, batch.samestep_batch
+        with seeds.preserved(session.comm.device):
+            return dict(zip(session.assignment.filled(inner.size), parts_of(inner), strict=True))
+
+    def train(
+        self,
+        code: Code,
+        batch: LazyBatch,
+        scaler: Any,
+        take: Callable[[Gradients], None] | None = None,
+    ) -> Result:
+        """`code` gets each lane's part, calls `backward`, and returns metrics.
+
+        With the GradScaler that it uses, an overflow is left to that.
+        """
+        batch.samestep_require_unchanged()
+        request = Request("step", code, batch.samestep_batch, calls_backward=True, take=take)
+        if scaler is not None and scaler.is_enabled():
+            scale = scaler.scale(torch.ones((), device=self.run.device))
+            request = request._replace(loss_scale=scale, keeps_nonfinite=True)
+        return finish(self.run._train(request._replace(counts_targets=True)))
+
+    def score(self, code: Code, batch: LazyBatch) -> dict[str, Any]:
+        """One batch of an evaluation. It changes nothing that is trained."""
+        batch.samestep_require_unchanged()
+        session, inner = self.run._open("evaluate"), batch.samestep_batch
+        key = seeds.named(self.seed, f"evaluate {pass_of(inner)}")
+        key = seeds.derive(key, session.train_state.calls, index_of(inner))
+        with counting_targets(always=True):
+            return self.run._scored(Tally(finish(session.score(code, inner, key))).result())
+
+    # Stopping.
+
+    @contextmanager
+    def training(self) -> Iterator[None]:
+        """In this block a signal to any process only sets `signal`, on all, with the next batch."""
+        session = self._session
+        signals, timeout_s = session.signals, session.options.timeout_s
+        session.tracked.written.begin_loop(session.settle)
+        signals.install(self.rank == 0, timeout_s, lambda: session.comm.calls)
+        signals.is_busy = signals.training = True
+        try:
+            yield
+            signals.is_busy, signals.agreed = False, 0
+            signals.obey()
+        finally:
+            signals.is_busy = False
+            signals.restore()
+
+    @property
+    def signal(self) -> int:
+        return self._run._session.signals.agreed
+
+    def pass_signal_on(self) -> None:
+        """Calls the handler that was there before."""
+        signals = self._session.signals
+        signals.received, signals.agreed = signals.agreed, 0
+        signals.obey()
+
+    def stop(self, save: Callable[[], object], step: int, how: str) -> NoReturn:
+        with (signals := self._session.signals).saving():
+            save()
+            self.barrier("save")
+        if self.rank == 0:
+            notice(
+                f"stopped by {signal.Signals(self.signal).name} after step {step}, and saved. To "
+                f"go on, on any number of processes up to {self.lanes}, pass {how}."
+            )
+        signals.stop()
+
+    # Checkpoints.
+
+    def module_states(self) -> dict[str, dict[str, Any]]:
+        """What the tracked modules' state dicts leave out, such as modes and metrics."""
+        session = self._run._session
+        session.settle()
+        tracked = session.tracked
+        modules = {k: v for k, v in tracked.objects.items() if isinstance(v, nn.Module)}
+        return {name: entries.capture_module(each, tracked) for name, each in modules.items()}
+
+    def state_dict(self, **own: Any) -> tuple[str, dict[str, torch.Tensor]]:
+        """JSON, and the tensors that it names. They are the same on every process."""
+        session, encoder = self._run._session, codec.Encoder()
+        conditions = restoring.conditions(session.settings, session.comm.device, "")
+        state = {"format": _FORMAT, "counts": session.train_state.counts, "settings": conditions}
+        text = json.dumps(encoder.encode({**state, **own}, "samestep"))
+        return text, {k: v.to("cpu", copy=True).contiguous() for k, v in encoder.tensors.items()}
+
+    def load_state_dict(self, text: str, tensors: Mapping[str, torch.Tensor]) -> dict[str, Any]:
+        """It loads the `modules` among what `state_dict` was given, and returns all of that."""
+        session = self._session
+        state: dict[str, Any] = codec.decode(json.loads(text), tensors.__getitem__, self.run.device)
+        if state["format"] > _FORMAT:
+            raise SamestepError("A later release of samestep wrote this checkpoint. Upgrade.")
+        now = restoring.conditions(session.settings, session.comm.device, "")
+        for name, old in state["settings"].items():
+            if old != now.get(name, old):
+                self.say(name, f"{name} was {old} and is now {now[name]}, so the bits will differ.")
+        for name, extra in state["modules"].items():
+            if (module := session.tracked.objects.get(name)) is not None:
+                entries.load_written(module, extra, session.tracked)
+                entries.load_module_extras(module, extra)
+        session.train_state.go_to(*state["counts"])
+        return state
+
+    def start_at(self, calls: int) -> None:
+        """For a new run, or from a checkpoint that the framework alone has written."""
+        self._session.train_state.go_to(calls, calls)
+        if calls:
+            self.say(
+                "a foreign checkpoint",
+                "samestep didn't write this checkpoint, so the random numbers differ from those "
+                "of its run. Resumes from the next ones are exact.",
+            )

@@ -1,0 +1,360 @@
+"""Lightning keeps its loops, which see one global batch. The module's steps run for each lane."""
+
+import os
+import signal
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.overrides.distributed import _IndexBatchSamplerWrapper
+from lightning.pytorch.strategies import DDPStrategy, ParallelStrategy
+from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities.rank_zero import rank_zero_only
+from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
+
+from samestep.comm import placement
+from samestep.errors import SamestepError
+from samestep.front import Front
+from samestep.front.driver import check_options
+from samestep.front.feeds import lazy_ones
+from samestep.lanes.lane import current, lane
+from samestep.lanes.modules.meters import is_meter
+from samestep.lightning import hooks, resuming
+from samestep.lightning.steps import Step
+from samestep.loop.draws import LARGEST_CHOSEN_SEED
+from samestep.metrics import Mean, Sum
+from samestep.nn import convert_sync_batchnorm
+from samestep.step.forward_backward import Gradients
+from samestep.step.training import add_to_grad
+
+_KEY = "samestep"
+
+
+class Strategy(DDPStrategy):
+    """Lightning with the same bits on any number of processes.
+
+    Args:
+        lanes: It stands where the number of GPUs stood. A loader's batch size is a lane's.
+        start_method: How Lightning starts the processes for `devices=N`, as for its DDP.
+        run_options: `threads`, `timeout_s`, `deterministic`, `transport` and `skip_nonfinite`, as
+            for `samestep.Run`.
+    """
+
+    strategy_name = "samestep"
+    is_distributed = True
+
+    def __init__(
+        self, lanes: int | None = None, *, start_method: str = "popen", **run_options: Any
+    ) -> None:
+        check_options(run_options)
+        super().__init__(start_method=start_method)
+        self._lanes, self._run_options = lanes, run_options
+        self._front: Any = None
+        self._place = placement.detect()
+        self._listening = ExitStack()
+        self._gradients: Gradients = []
+        self._outputs: Any = None
+        self._loaded: dict[str, Any] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """For `spawn`, and for a callback that copies the trainer."""
+        return {**super().__getstate__(), "_front": None, "_listening": ExitStack()}
+
+    # Processes. Inside a lane the ranks are the lanes, and the world is as large as that anywhere.
+
+    @property
+    def _is_launched(self) -> bool:
+        return self._place.launcher != "none" or "SAMESTEP_CHECK" in os.environ
+
+    def _configure_launcher(self) -> None:
+        if not self._is_launched:
+            super()._configure_launcher()
+
+    @property
+    def _process(self) -> int:
+        rank: int = self._place.rank if self._is_launched else super().global_rank
+        return rank
+
+    @property
+    def global_rank(self) -> int:
+        return lane().index if current.running else self._process
+
+    @property
+    def local_rank(self) -> int:
+        rank: int = self._place.local_rank if self._is_launched else super().local_rank
+        return rank
+
+    @property
+    def world_size(self) -> int:
+        if current.running:
+            return current.running.filled
+        size: int = self._front.lanes if self._front else self._lanes or super().world_size
+        return size
+
+    @property
+    def root_device(self) -> torch.device:
+        devices = self.parallel_devices
+        device: torch.device = devices[self.local_rank % len(devices)]
+        return self._front.device if self._front else device
+
+    def set_world_ranks(self) -> None:
+        if self._is_launched:
+            rank_zero_only.rank = self._process
+        else:
+            super().set_world_ranks()
+
+    def setup_distributed(self) -> None:
+        self.set_world_ranks()
+        environment = self.cluster_environment
+        if not self._is_launched and environment.world_size() > 1:
+            names = (
+                "RANK",
+                "WORLD_SIZE",
+                "LOCAL_RANK",
+                "LOCAL_WORLD_SIZE",
+                "MASTER_ADDR",
+                "MASTER_PORT",
+            )
+            values = self._process, environment.world_size(), self.local_rank, self.num_processes
+            store = environment.main_address, environment.main_port
+            os.environ.update(zip(names, map(str, (*values, *store)), strict=True))
+            self._place = placement.detect()
+        if self._front is None:
+            chosen = int(os.environ.get("PL_GLOBAL_SEED") or torch.initial_seed())
+            seed = chosen if chosen < LARGEST_CHOSEN_SEED else 0
+            self._front = Front(self._lanes, seed, self.root_device.type, self._run_options)
+            if seed != chosen:
+                self._front.mention_no_seed("lightning.seed_everything(0)")
+        hooks.install(self._front)
+        if self._front.scratch:
+            self._confine(self.lightning_module.trainer, self._front.scratch)
+
+    def _confine(self, trainer: Any, scratch: Path) -> None:
+        """Under `samestep check` nothing is written among the script's own files."""
+        trainer._default_root_dir, trainer.loggers = str(scratch), []
+        trainer.callbacks = [
+            e for e in trainer.callbacks if type(e).__name__ != "LearningRateMonitor"
+        ]
+        for each in trainer.checkpoint_callbacks:
+            each.dirpath = str(scratch / "checkpoints")
+        connector, stopped = trainer._checkpoint_connector, self._path_for_a_stop(trainer)
+        if trainer.state.fn == TrainerFn.FITTING:
+            restore, path = (
+                connector._restore_modules_and_callbacks,
+                stopped.exists() and str(stopped),
+            )
+            resuming.once(
+                connector, "_restore_modules_and_callbacks", lambda *_: restore(path or None)
+            )
+
+    def barrier(self, name: str | None = None) -> None:
+        if self._front and not current.running:
+            self._front.barrier(f"Lightning's barrier {name or ''}".strip())
+
+    def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        """Outside the lanes every process has the whole, as one device would."""
+        return super().reduce(tensor, group, reduce_op) if current.running else tensor
+
+    def all_gather(self, tensor: Any, group: Any = None, sync_grads: bool = False) -> Any:
+        return super().all_gather(tensor, group, sync_grads) if current.running else tensor[None]
+
+    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
+        decisions = self._front.run.gather(bool(decision))
+        return bool(min(decisions) if all else max(decisions))
+
+    # Set-up.
+
+    def setup(self, trainer: Any) -> None:
+        module, is_fit = self.lightning_module, trainer.state.fn == TrainerFn.FITTING
+        _refuse_breaking(trainer, module, is_fit)
+        trainer._accelerator_connector.use_distributed_sampler = False
+        for loop in (trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
+            loop.inference_mode = False  # as Lightning has it under gloo, and so on every count
+        self.accelerator.setup(trainer)
+        if is_fit and self._layer_sync:
+            convert_sync_batchnorm(module)
+        self.precision_plugin.convert_module(module)
+        self.model_to_device()
+        if is_fit:
+            self.setup_optimizers(trainer)
+        self.setup_precision_plugin()
+        module._metric_attributes = {id(m): k for k, m in module.named_modules() if is_meter(m)}
+        others = [*self.optimizers, *(each.scheduler for each in self.lr_scheduler_configs)]
+        named = {
+            f"{type(each).__name__} {index}": each for index, each in enumerate(others * is_fit)
+        }
+        self._front.track(model=module, **named)
+        self._loaders = 0
+
+    def process_dataloader(self, dataloader: Any) -> Any:
+        trainer, recorder = (
+            self.lightning_module.trainer,
+            getattr(dataloader, "batch_sampler", None),
+        )
+        name = "evaluation"
+        if trainer.training:  # a reload must give each loader the name that it had
+            count = len(resuming.feeds_of(trainer))
+            name, self._loaders = f"train {self._loaders % (count or 1 << 30)}", self._loaders + 1
+        if not isinstance(recorder, _IndexBatchSamplerWrapper):
+            feed = self._front.feed(dataloader, name)
+        else:  # a prediction writer reads the batches' indices from it
+            vars(dataloader)["batch_sampler"] = recorder._batch_sampler
+            feed = self._front.feed(dataloader, name)
+            feed.batch_sampler = recorder
+            feed.samples = recorder.seen_batch_indices = []
+        feed.sampler = feed  # that is where Lightning looks for `set_epoch`
+        return feed
+
+    def batch_to_device(self, batch: Any, device: Any = None, dataloader_idx: int = 0) -> Any:
+        self._loader_index = dataloader_idx
+        return batch if lazy_ones(batch) else super().batch_to_device(batch, device, dataloader_idx)
+
+    # Steps.
+
+    def training_step(self, batch: Any, *others: Any) -> Any:
+        """It has the gradient too. Lightning zeroes `.grad` next, and then calls `backward`."""
+        module, plain = self.lightning_module, super().training_step
+        scaler, times = (
+            getattr(self.precision_plugin, "scaler", None),
+            module.trainer.accumulate_grad_batches,
+        )
+
+        def train(part: Any) -> Any:
+            output = plain(part, *others)
+            loss: Any = output.get("loss") if isinstance(output, Mapping) else output
+            is_counted = isinstance(loss, Mean | Sum)
+            value = loss.value if is_counted else loss
+            if not (output is None or torch.is_tensor(value)):
+                raise SamestepError(
+                    "training_step must return a loss, a dict with 'loss', or None."
+                )
+            if value is not None:
+                value = value / times if times > 1 else value
+                value = scaler.scale(value) if scaler else value
+                replace(loss, value=value).backward() if is_counted else module.backward(value)
+            return (
+                {k: v for k, v in output.items() if k != "loss"}
+                if isinstance(output, Mapping)
+                else None
+            )
+
+        step, self._gradients = Step(self._front, module, batch, "train", 0), []
+        result = self._front.train(
+            lambda part: step.in_lane(part, train), step.lead, scaler, self._gradients.extend
+        )
+        extras = step.finish(result.metrics) or {}
+        loss = torch.tensor(result.loss, device=self.root_device)
+        self._outputs = {"loss": loss, **extras}
+        return {"loss": loss * times, **extras}
+
+    def backward(self, closure_loss: torch.Tensor, *_: Any, **__: Any) -> Any:
+        self.precision_plugin.pre_backward(closure_loss, self.lightning_module)
+        add_to_grad(self._gradients)
+        self._gradients = []
+        return self.precision_plugin.post_backward(closure_loss, self.lightning_module)
+
+    def _evaluate(self, stage: str, plain: Callable[..., Any], batch: Any, *others: Any) -> Any:
+        step = Step(self._front, self.lightning_module, batch, stage, self._loader_index)
+        scores = self._front.score(
+            lambda part: step.in_lane(part, lambda each: plain(each, *others)), step.lead
+        )
+        return step.finish(scores)
+
+    def validation_step(self, *arguments: Any) -> Any:
+        return self._evaluate("validation", super().validation_step, *arguments)
+
+    def test_step(self, *arguments: Any) -> Any:
+        return self._evaluate("test", super().test_step, *arguments)
+
+    def predict_step(self, *arguments: Any) -> Any:
+        return self._evaluate("predict", super().predict_step, *arguments)
+
+    # Checkpoints and signals.
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], *others: Any, **options: Any) -> None:
+        trainer = self.lightning_module.trainer
+        if checkpoint.get("optimizer_states") and self._front and resuming.feeds_of(trainer):
+            own = resuming.capture(self._front, trainer, self._outputs)
+            if self.is_global_zero:
+                checkpoint[_KEY] = self._front.state_dict(**own)
+        super().save_checkpoint(checkpoint, *others, **options)
+
+    def load_checkpoint(self, *arguments: Any, **options: Any) -> Any:
+        checkpoint = super().load_checkpoint(*arguments, **options)
+        if self.lightning_module.trainer.state.fn == TrainerFn.FITTING and _KEY in checkpoint:
+            self._loaded = {"own": checkpoint[_KEY], "loops": checkpoint["loops"]["fit_loop"]}
+        return checkpoint
+
+    def on_train_start(self) -> None:
+        trainer, loaded, self._loaded = self.lightning_module.trainer, self._loaded, None
+        loop = trainer.fit_loop.epoch_loop
+        self._listening.enter_context(self._front.training())
+        loop._broadcast_sigterm_tensor = lambda: None  # a signal travels with the step
+        loop.on_advance_end = partial(self._after_batch, loop.on_advance_end)
+        for name in ("_broadcast_sigterm_tensor", "on_advance_end"):
+            self._listening.callback(delattr, loop, name)
+        if loaded:
+            resuming.go_on(trainer, self._front.load_state_dict(*loaded["own"]), loaded["loops"])
+        elif trainer.fit_loop.is_resuming or not loop.batch_progress.total.processed:
+            self._front.start_at(loop.batch_progress.total.processed)
+
+    def _after_batch(self, plain: Callable[[Any], None], fetcher: Any) -> None:
+        plain(fetcher)
+        front, trainer = self._front, self.lightning_module.trainer
+        if not front.signal or trainer.should_stop:
+            return
+        if front.signal == signal.SIGUSR1 and getattr(
+            self.cluster_environment, "auto_requeue", False
+        ):
+            front.pass_signal_on()  # Lightning's own, which saves and requeues the Slurm job
+            return
+        path = self._path_for_a_stop(trainer)
+        front.stop(
+            lambda: trainer.save_checkpoint(path), trainer.global_step, f"ckpt_path={str(path)!r}"
+        )
+
+    def _path_for_a_stop(self, trainer: Any) -> Path:
+        saver = trainer.checkpoint_callback
+        folder = getattr(saver, "dirpath", None) or trainer.default_root_dir
+        return Path(folder, ModelCheckpoint.CHECKPOINT_NAME_LAST + ModelCheckpoint.FILE_EXTENSION)
+
+    def on_train_end(self) -> None:
+        self._listening.close()
+
+    def on_exception(self, exception: BaseException) -> None:
+        self._listening.__exit__(type(exception), exception, exception.__traceback__)
+
+    def teardown(self) -> None:
+        # Not DDP's, which takes from the environment what a later trainer's run needs.
+        super(ParallelStrategy, self).teardown()
+
+
+def _refuse_breaking(trainer: Any, module: Any, is_fit: bool) -> None:
+    steps = [
+        getattr(module, f"{each}_step") for each in ("training", "validation", "test", "predict")
+    ]
+    refused = {
+        "automatic_optimization = False": (
+            is_fit and not module.automatic_optimization,
+            "A process runs training_step once for each of its lanes, so no optimizer can step "
+            "inside it. Write the loop with run.parts, or return one loss.",
+        ),
+        "dataloader_iter": (
+            any(
+                is_param_in_hook_signature(each, "dataloader_iter", explicit=True) for each in steps
+            ),
+            "A lane gets its part of one batch. Take `batch` in the step.",
+        ),
+        "a val_check_interval in time": (
+            is_fit and trainer._val_check_time_interval is not None,
+            "The processes would validate after different steps. Give a number of batches.",
+        ),
+    }
+    for name, (is_set, why) in refused.items():
+        if is_set:
+            raise SamestepError(f"samestep.lightning can't keep its promise with {name}. {why}")

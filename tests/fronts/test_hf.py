@@ -1,0 +1,131 @@
+"""`samestep.hf` against the stock trainers. Imports take seconds, so each job runs every script."""
+
+import os
+import signal
+
+import pytest
+import torch
+from processes import Job, results
+
+import samestep
+
+NAMES = ["language_model", "lora_in_bf16", "own_loss", "tagger_that_stops_early", "stream"]
+NAMES += ["translation", "supervised"]
+
+
+def on_one_process(folder):
+    from trainer_scripts import SCRIPTS, outcome, trainer_for
+
+    stock = {s.__name__: outcome(trainer_for(s, folder / "stock", 0, True)) for s in SCRIPTS}
+    return {
+        s.__name__: {
+            "stock": stock[s.__name__],
+            "no dropout": outcome(trainer_for(s, folder / "no dropout", 0)),
+            "dropout": outcome(trainer_for(s, folder / s.__name__, 0.2)),
+        }
+        for s in SCRIPTS
+    }
+
+
+def on_several(folder, step):
+    from trainer_scripts import SCRIPTS, outcome, trainer_for
+
+    found = {}
+    for script in SCRIPTS:
+        name = script.__name__
+        whole = outcome(trainer_for(script, folder / f"{name} {step}", 0.2))
+        trainer = trainer_for(script, folder / name, 0.2, save_steps=1 if "early" in name else 99)
+        found[name] = whole, outcome(trainer, folder / name / f"checkpoint-{step}")
+    return found
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("trainer")
+
+
+@pytest.fixture(scope="module")
+def alone(folder):
+    return results(1, on_one_process, folder)[0]
+
+
+@pytest.fixture(scope="module")
+def several(folder, alone):
+    """Steps 2 and 4 are in mid-epoch, and in two different epochs for some of the scripts."""
+    return [*results(2, on_several, folder, 2), *results(3, on_several, folder, 4)]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_without_dropout_it_equals_the_stock_trainer_on_the_whole_batch(alone, name):
+    (ours, our_rows), (stock, stock_rows) = alone[name]["no dropout"], alone[name]["stock"]
+    torch.testing.assert_close(ours, stock, rtol=0, atol=1e-5)
+    assert our_rows == [pytest.approx(row, rel=1e-5) for row in stock_rows]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_one_digest_and_one_log_on_any_count_and_after_a_resume(alone, several, name):
+    weights, rows = alone[name]["dropout"]
+    assert len(rows) > 1
+    for process in several:
+        for found, found_rows in process[name]:
+            assert samestep.digest(found) == samestep.digest(weights)
+            assert found_rows == rows
+
+
+def test_a_signal_a_kill_and_what_is_refused(folder, alone):
+    def job():
+        import transformers as hf
+        from trainer_scripts import ROWS, language_model, outcome, texts, trainer_for
+
+        read, out = [], folder / "stopped"
+
+        class Rows(list):
+            def __getitem__(self, index):
+                read.extend([index] * isinstance(index, int))
+                return super().__getitem__(index)
+
+        class Stop(hf.TrainerCallback):
+            def on_step_begin(self, args, state, control, **_):
+                if state.global_step == 3 and not state.is_world_process_zero:
+                    os.kill(os.getpid(), signal.SIGTERM)
+
+        def new(**changes):
+            trainer = trainer_for(language_model, out, 0.2, save_steps=99, **changes)
+            trainer.train_dataset = Rows({"input_ids": each} for each in ROWS)
+            return trainer
+
+        (trainer := new()).add_callback(Stop())
+        with pytest.raises(SystemExit, match="75"):
+            trainer.train()
+        (out / "checkpoint-5").mkdir(exist_ok=True)  # as a kill in a save leaves it
+        for name in ("auto_find_batch_size", "ignore_data_skip", "enable_jit_checkpoint"):
+            with pytest.raises(samestep.SamestepError, match=name):
+                new(**{name: True})
+        with pytest.raises(samestep.SamestepError, match="batch size was 6 and is now 9"):
+            new(per_device_train_batch_size=3).train(resume_from_checkpoint=True)
+        with pytest.raises(samestep.SamestepError, match="Name the mixin first"):
+            type("Wrong", (hf.Seq2SeqTrainer, samestep.hf.TrainerMixin), {})
+        read.clear()
+        (trainer := new()).train(resume_from_checkpoint=True)
+        skipped = torch.randperm(26, generator=torch.Generator().manual_seed(43))[:12].tolist()
+        assert read and not set(read) & set(skipped)
+        opened = hf.AutoModelForCausalLM.from_pretrained(out / "checkpoint-6")
+        assert samestep.digest(opened) == samestep.digest(trainer.model)
+        assert outcome(new(), out / "checkpoint-6")[0].keys() == opened.state_dict().keys()
+
+        trainer.compute_metrics = None
+        predicted = trainer.predict([{"input_ids": each} for each in ROWS[:7]])
+        batch = texts([{"input_ids": each} for each in ROWS[:7]])
+        is_token = batch["attention_mask"].bool()
+        expected = opened(**batch).logits.argmax(-1)[is_token]
+        assert torch.tensor(predicted.predictions)[is_token].equal(expected)
+
+        samestep.Run(lanes=2)
+        trainer_for(language_model, out / os.environ["RANK"], 0, True, max_steps=1).train()
+        return samestep.digest(trainer.model)
+
+    main, other = Job(2, job).wait()
+    expected = samestep.digest(alone["language_model"]["dropout"][0])
+    assert main.value == other.value == expected, main.error + other.error
+    assert "stopped by SIGTERM after step 4, and saved" in main.output
+    assert main.output.count("transformers.Trainer is training by itself") == 1

@@ -1,0 +1,155 @@
+"""`samestep.lightning` against stock Lightning. Imports take seconds, so each job does much."""
+
+import os
+import signal
+
+import pytest
+import torch
+from processes import Job, results
+
+import samestep
+
+KINDS = ["plain", "accumulating", "stream", "two"]
+
+
+def everything(kind, folder, dropout, is_stock=False, **changes):
+    from lightning_scripts import set_up
+
+    trainer, model, data = set_up(kind, folder, dropout, is_stock, **changes)
+    trainer.fit(model, data)
+    scores = [each(model, data, verbose=False) for each in (trainer.validate, trainer.test)]
+    predictions = trainer.predict(model, data)
+    return {
+        "weights": model.state_dict(),
+        "rows": trainer.logger.rows,
+        "scores": [each for loaders in scores for each in loaders],
+        "logits": [each["logits"] for each in predictions],
+        "names": [each["names"] for each in predictions],
+    }
+
+
+def on_one_process(folder):
+    from lightning_scripts import SaveEverywhere
+
+    stock = {kind: everything(kind, folder, 0, is_stock=True) for kind in KINDS}
+    return {
+        kind: {
+            "stock": stock[kind],
+            "no dropout": everything(kind, folder, 0),
+            "dropout": everything(kind, folder, 0.3, callbacks=[SaveEverywhere(folder / kind)]),
+        }
+        for kind in KINDS
+    }
+
+
+def on_several(folder):
+    from lightning_scripts import set_up
+
+    found = {}
+    for kind in KINDS:
+        resumed = {}
+        for path in sorted((folder / kind).iterdir())[int(os.environ["WORLD_SIZE"]) % 2 :: 2]:
+            trainer, model, data = set_up(kind, folder, 0.3)
+            trainer.fit(model, data, ckpt_path=path)
+            resumed[path.stem] = samestep.digest(model), trainer.logger.rows
+        trainer, model, data = set_up(kind, folder, 0.3, max_steps=4)
+        trainer.fit(model, data)
+        found[kind] = everything(kind, folder, 0.3), resumed
+    return found
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("lightning")
+
+
+@pytest.fixture(scope="module")
+def alone(folder):
+    return results(1, on_one_process, folder)[0]
+
+
+@pytest.fixture(scope="module")
+def several(folder, alone):
+    return [*results(2, on_several, folder), *results(3, on_several, folder)]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_without_dropout_it_equals_stock_lightning_on_the_whole_batch(alone, kind):
+    ours, stock = alone[kind]["no dropout"], alone[kind]["stock"]
+    assert ours.pop("names") == stock.pop("names")
+    torch.testing.assert_close(ours, stock, rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_same_bits_on_any_count(alone, several, kind):
+    expected = {**alone[kind]["dropout"], "names": None}
+    for process in several:
+        torch.testing.assert_close({**process[kind][0], "names": None}, expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_resume_is_exact_from_every_place_in_an_epoch(alone, several, kind):
+    expected = alone[kind]["dropout"]
+    rows = [each for each in expected["rows"] if each["epoch"] < 3]
+    resumed = [pair for process in several for pair in process[kind][1].items()]
+    assert len(dict(resumed)) >= 8
+    digest = samestep.digest(expected["weights"])
+    assert {name for name, (found, _) in resumed if found != digest} == set()
+    assert {name for name, (_, found) in resumed if found != rows[-len(found) :]} == set()
+
+
+def test_stops_precision_and_what_is_refused(folder, alone):
+    def job():
+        import lightning as L
+        from lightning.pytorch.callbacks import ModelCheckpoint
+        from lightning.pytorch.plugins import MixedPrecision
+        from lightning_scripts import Classifier, set_up
+
+        class Stop(L.Callback):
+            def on_train_batch_start(self, trainer, module, batch, batch_idx):
+                assert len(batch[0]) == (2 if batch_idx == 4 else 6)
+                if trainer.global_step == 6 and not trainer.is_global_zero:
+                    os.kill(os.getpid(), signal.SIGTERM)
+
+        def fit(*callbacks, **options):
+            saver = ModelCheckpoint(
+                folder / "stopped", save_last=True, enable_version_counter=False
+            )
+            trainer, model, data = set_up(
+                "plain", folder, 0.3, callbacks=[saver, *callbacks], **options
+            )
+            trainer.fit(model, data, ckpt_path="last")
+            return model
+
+        with pytest.raises(SystemExit, match="75"):
+            fit(Stop())
+        whole = fit()
+        opened = Classifier.load_from_checkpoint(folder / "stopped" / "last.ckpt")
+        assert samestep.digest(opened) == samestep.digest(whole)
+
+        # A run that max_steps has ended in mid-epoch goes on too.
+        digests = []
+        for limits in ([9], [3, 7, 9]):
+            path = None
+            for steps in limits:
+                scaler = torch.amp.GradScaler("cpu", init_scale=2.0**127)
+                plugins = [MixedPrecision("16-mixed", "cpu", scaler)]
+                trainer, model, data = set_up(
+                    "plain", folder, 0.3, max_steps=steps, plugins=plugins
+                )
+                model.on_train_epoch_end = lambda: None
+                trainer.fit(model, data, ckpt_path=path)
+                trainer.save_checkpoint(path := folder / "by steps.ckpt")
+            digests.append((samestep.digest(model), scaler.get_scale()))
+        assert digests[0] == digests[1] and digests[0][1] < 2.0**127
+
+        trainer, model, data = set_up("plain", folder, 0.3)
+        model.automatic_optimization = False
+        with pytest.raises(samestep.SamestepError, match="automatic_optimization = False"):
+            trainer.fit(model, data)
+        return samestep.digest(whole)
+
+    main, other = Job(2, job).wait()
+    expected = samestep.digest(alone["plain"]["dropout"]["weights"])
+    assert main.value == other.value == expected, main.error + other.error
+    assert "stopped by SIGTERM after step 7, and saved" in main.output
