@@ -52,8 +52,6 @@ def on_several(folder):
             trainer, model, data = set_up(kind, folder, 0.3)
             trainer.fit(model, data, ckpt_path=path)
             resumed[path.stem] = samestep.digest(model), trainer.logger.rows
-        trainer, model, data = set_up(kind, folder, 0.3, max_steps=4)
-        trainer.fit(model, data)
         found[kind] = everything(kind, folder, 0.3), resumed
     return found
 

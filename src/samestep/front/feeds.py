@@ -227,7 +227,12 @@ class Feed:
         return min(length, self._most or length)
 
     def __iter__(self) -> Iterator[LazyBatch]:
-        source, number, start, self.start = self._source, self.number, self.start, 0
+        start, self.start = self.start, 0
+        return self._pass(start)
+
+    def _pass(self, start: int) -> Iterator[LazyBatch]:
+        """Lightning makes the iterator before it names the epoch."""
+        source, number = self._source, self.number
         key = seeds.derive(self._key, number)
         if source.memory:
             source.memory.open(number, start, self._memory)

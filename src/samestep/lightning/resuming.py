@@ -35,6 +35,8 @@ def capture(front: Front, trainer: Any, outputs: Any) -> dict[str, Any]:
         extra["gradients"] = {}  # Lightning zeroes them only in the next step
     if trainer.validating:
         extra["evaluating"] = [k for k, mode in loop.val_loop._module_mode.mode.items() if not mode]
+        for each in loop.val_loop._results.values():  # Lightning is about to reset these
+            extra.get("metrics", {}).pop(each.meta.metric_attribute, None)
     in_validation = trainer.validating and not loop.val_loop.batch_progress.is_last_batch
     return {
         "modules": modules,
@@ -109,8 +111,10 @@ def go_on(trainer: Any, saved: dict[str, Any], loops: dict[str, Any]) -> None:
             _set_counts(tracker, number + 1, processed=number + 1, completed=number)
         if not has_left:
             loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
+            loop._batches_that_stepped -= 1  # an epoch's row has the step of its last batch
+            trainer._logger_connector.update_train_epoch_metrics()
+            loop._batches_that_stepped += 1
         epochs.increment_completed()
-        loop._results.reset(metrics=False)
         return
 
     def take_up(fetcher: Any) -> None:
@@ -120,6 +124,8 @@ def go_on(trainer: Any, saved: dict[str, Any], loops: dict[str, Any]) -> None:
             trainer._logger_connector.on_batch_start(batch)
             call._call_lightning_module_hook(trainer, "on_train_batch_end", *arguments)
             trainer._logger_connector.on_batch_end()
+        if saved["has validated"]:
+            call._call_lightning_module_hook(trainer, "on_validation_end")
         _seek(feeds, done)
         iter(fetcher)
         fetcher.fetched += done
