@@ -56,7 +56,7 @@ def taken_apart(value: Any) -> dict[str, Any]:
 
 def put_together(parts: dict[str, Any]) -> Any:
     parts = {name: parts[name] for name in ("class", "fields", "items")}
-    if (kind := _class_named(parts["class"])) is None:
+    if (kind := class_named(parts["class"])) is None:
         return Undefined(parts)
     bases, items = (tuple, OrderedDict, dict, SimpleNamespace, object), parts["items"]
     base: Any = next(each for each in bases if issubclass(kind, each))
@@ -85,7 +85,7 @@ def _name_of(kind: type) -> str:
     return f"{kind.__module__}:{kind.__qualname__}"
 
 
-def _class_named(name: str) -> type | None:
+def class_named(name: str) -> type | None:
     module, _, path = name.partition(":")
     found: Any = sys.modules.get(module)
     for part in path.split("."):

@@ -49,7 +49,7 @@ from samestep.partition import share
 from samestep.step import evaluation, parts
 from samestep.step.agreement import Agreement
 from samestep.step.backlog import Backlog
-from samestep.step.carry import Carry
+from samestep.step.carry import Carry, forget_evaluation
 from samestep.step.forward_backward import ForwardBackward, Request
 from samestep.step.parts import Recorded
 from samestep.step.precision import Precision
@@ -240,6 +240,7 @@ class Session:
         is_evaluation, figures = self.recorded.is_evaluating, self.recorded.take()
         if not is_evaluation:
             return figures
+        forget_evaluation(self.tracked.objects.values())
         return self._evaluated(dict(self.train_state.answer(EVALUATE) or figures))
 
     @property

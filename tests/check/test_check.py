@@ -125,11 +125,16 @@ def test_every_recipe_passes(recipe, tmp_path, capsys, forked):
 @pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
 def test_every_example_passes(example, tmp_path):
     flags = [] if example.stem == "contrastive" else ["--out", str(tmp_path / "run")]
-    flags += ["--tiny"] * (example.stem == "finetune_language_model")
+    flags += ["--tiny"] * (example.stem in ("finetune_language_model", "trainer_lora"))
 
     def check():
         if "--tiny" in flags:
             from transformers import ByT5Tokenizer, GPT2LMHeadModel  # noqa: F401
+        # Imported once, and not in every trial.
+        for line in re.findall(
+            r"^(?:from|import) (?:lightning|peft|sklearn|samestep\.).*", example.read_text(), re.M
+        ):
+            exec(line)
         fork_jobs_from_here()
         trials._execute = execute
         return cli.main(["check", "-n", "2", "--steps", "4", str(example), *flags])

@@ -1,11 +1,11 @@
 """State that a lane carries from one batch to the next."""
 
-import dataclasses
-import sys
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NoReturn
 
 import torch
 
+from samestep import records
 from samestep.comm import values
 from samestep.comm.communicator import Communicator
 from samestep.data.batch import LaneAssignment
@@ -53,7 +53,7 @@ class Carry:
 
     def gather_state(self) -> None:
         """Every process calls this before a save."""
-        parts = values.gather(self._comm, _plain(self._kept[True]), "save")
+        parts = values.gather(self._comm, self._kept[True], "save")
         if self._comm.rank == 0:
             self._gathered = dict(sorted(item for part in parts for item in part.items()))
 
@@ -85,6 +85,12 @@ def keep_carried(lanes: list[Running], unless: Scalar = False) -> None:
             carry.keep(running)
 
 
+def forget_evaluation(tracked: Iterable[object]) -> None:
+    for each in tracked:
+        if isinstance(each, Carry):
+            each.forget_evaluation()
+
+
 def _packed(tensor: torch.Tensor, copy: bool = True) -> torch.Tensor:
     """Detached, and laid out as a checkpoint gives it back: strides can change a kernel's bits."""
     tensor = tensor.detach()
@@ -95,49 +101,20 @@ def _packed(tensor: torch.Tensor, copy: bool = True) -> torch.Tensor:
     return tensor
 
 
-def _is_record(value: object) -> bool:
-    named_tuple = isinstance(value, tuple) and hasattr(value, "_fields")
-    return named_tuple or dataclasses.is_dataclass(value)
-
-
-def _plain(nest: Any) -> Any:
-    """Named tuples and dataclasses as dicts that name their class, which a checkpoint can hold."""
-
-    def as_dict(record: Any) -> dict[str, Any]:
-        names = getattr(record, "_fields", None) or [f.name for f in dataclasses.fields(record)]
-        where = [type(record).__module__, type(record).__qualname__]
-        if _find(*where) is not type(record):
-            raise SamestepError(
-                f"A carry holds a {where[1]}, which a resume couldn't find by name. Define the "
-                "class at the top level of a module, or carry a dict."
-            )
-        return {"$record": where, **{name: _plain(getattr(record, name)) for name in names}}
-
-    return map_leaves(as_dict, nest, _is_record)
-
-
-def _find(module: str, name: str) -> Any:
-    """A record class that is already imported. A checkpoint can make us import or call no other."""
-    found: Any = sys.modules.get(module)
-    for part in name.split("."):
-        found = getattr(found, part, None)
-    if not isinstance(found, type):
-        return None
-    return found if dataclasses.is_dataclass(found) or hasattr(found, "_fields") else None
-
-
 def _typed(nest: Any) -> Any:
-    def as_record(fields: dict[str, Any]) -> Any:
-        where = fields.pop("$record")
-        if (kind := _find(*where)) is None:
-            raise SamestepError(
-                f"The checkpoint carries a {'.'.join(where)}. Define it before run.carry."
-            )
-        if issubclass(kind, tuple):
-            return tuple.__new__(kind, map(_typed, fields.values()))
-        record = object.__new__(kind)
-        for name, value in fields.items():
-            object.__setattr__(record, name, _typed(value))
-        return record
+    """Format 1 has a carry's named tuples and dataclasses as dicts that name their class."""
 
-    return map_leaves(as_record, nest, lambda each: isinstance(each, dict) and "$record" in each)
+    def as_record(fields: dict[str, Any]) -> Any:
+        name, fields = ":".join(fields.pop("$record")), _typed(fields)
+        is_tuple = issubclass(records.class_named(name) or object, tuple)
+        contents = {"fields": {}, "items": [*fields.values()]} if is_tuple else {"fields": fields}
+        return records.put_together({"class": name, "items": None, **contents})
+
+    nest = map_leaves(as_record, nest, lambda each: isinstance(each, dict) and "$record" in each)
+    return map_leaves(_refuse, nest, lambda each: isinstance(each, records.Undefined))
+
+
+def _refuse(record: records.Undefined) -> NoReturn:
+    raise SamestepError(
+        f"The checkpoint carries a {record.parts['class']}. Define it before run.carry."
+    )

@@ -20,7 +20,7 @@ from samestep.loop.loader import Loader, evaluation_pass
 from samestep.loop.record import EVALUATE
 from samestep.loop.state import TrainState
 from samestep.step.body import Body
-from samestep.step.carry import Carry, keep_carried
+from samestep.step.carry import forget_evaluation, keep_carried
 from samestep.step.losses import counting_targets, scores_of
 from samestep.step.modes import evaluating
 from samestep.step.precision import Precision
@@ -83,9 +83,7 @@ def evaluate(
             for each in pending:
                 _add(tally, *each)
     finally:
-        for carry in tracked.objects.values():
-            if isinstance(carry, Carry):
-                carry.forget_evaluation()
+        forget_evaluation(tracked.objects.values())
     return tally.result()
 
 
