@@ -379,3 +379,28 @@ def test_a_model_on_several_devices_gets_the_bits_of_one():
     if devices < 2:
         pytest.skip("it needs two GPUs")
     assert results(1, digest, 1) == [(devices, expected)]
+
+
+def test_a_plain_loop_body_has_the_bits_of_run_backward():
+    def fit(in_loop):
+        run = accelerator.start(lanes=4)
+        model = nn.Sequential(nn.Linear(6, 7), nn.Dropout(), nn.Linear(7, 3)).to(run.device)
+        optimizer, losses = torch.optim.SGD(model.parameters(), 0.1), []
+        run.track(model=model, optimizer=optimizer)
+
+        def loss(x, y):
+            return samestep.Mean(F.cross_entropy(model(x), y, ignore_index=0), (y != 0).sum())
+
+        for size in (10, 3, 8):
+            batch = run.split((torch.randn(size, 6), torch.arange(size) % 3))
+            for part in run.parts(batch) if in_loop else ():
+                loss(*part).backward()
+            losses.append(
+                run.figures()["loss"] if in_loop else run.backward(lambda p: loss(*p), batch).loss
+            )
+            optimizer.step()
+            optimizer.zero_grad()
+        return samestep.digest(model), losses
+
+    [(digest, losses)] = results(1, fit, False)
+    assert results(3, fit, True) == [(digest, pytest.approx(losses))] * 3

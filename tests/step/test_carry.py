@@ -12,6 +12,7 @@ from processes import Job, failure, results
 from torch import nn
 
 import samestep
+from samestep.step.carry import _typed
 
 TOKENS = torch.randint(9, (118,), generator=torch.Generator().manual_seed(0))
 
@@ -167,20 +168,32 @@ def test_the_value_is_refused_outside_fn():
     assert "Use it inside the function" in failure(1, lambda: samestep.Run().carry().value)
 
 
-def test_a_class_that_a_resume_could_not_find_is_refused_at_the_save(tmp_path):
-    def program():
-        class Local(NamedTuple):
-            bias: torch.Tensor
+def test_a_class_is_found_by_its_name_and_one_that_is_gone_is_named(tmp_path):
+    def program(has_class):
+        if has_class:
 
-        run, model = samestep.Run(tmp_path), nn.Linear(1, 1)
+            class Local(NamedTuple):
+                bias: torch.Tensor
+
+        run, model, seen = samestep.Run(tmp_path), nn.Linear(1, 1), []
         run.track(model=model)
         carry = run.carry()
 
         def loss(part):
+            seen.append(type(carry.value).__name__)
             carry.value = Local(model.bias)
             return model(part).sum()
 
-        run.backward(loss, run.split(torch.ones(1, 1)))
-        run.save()
+        for _ in run.range(run.steps + 1):
+            run.backward(loss, run.split(torch.ones(1, 1)))
+        return seen
 
-    assert "Define the class at the top level" in failure(1, program)
+    assert [results(1, program, True)[0] for _ in range(2)] == [["NoneType"], ["Local"]]
+    assert "Local. Define it before run.carry" in failure(1, program, False)
+
+
+def test_records_as_format_1_has_them():
+    pair = {"$record": [__name__, "Pair"], "hidden": 1, "cell": 2}
+    memory = {"$record": [__name__, "Memory"], "layers": {0: pair}, "blocks": 3}
+    (found,) = _typed([memory])
+    assert found == Memory({0: Pair(1, 2)}, 3) and type(found.layers[0]) is Pair
