@@ -228,9 +228,7 @@ class Run:
         training's, and are what the first call after it gives.
         """
         session = self._open("figures")
-        return (
-            self._scored(session.figures()) if session.recorded.is_evaluating else session.figures()
-        )
+        return self._scored(session.figures()) if session.recorded.has_scores else session.figures()
 
     def evaluate(self, fn: evaluation.Score, loader: Iterable[Batch]) -> dict[str, Any]:
         """The metrics that `fn` returns, over the whole set, in eval mode and without gradients."""
@@ -246,6 +244,8 @@ class Run:
 
     def log(self, values: Mapping[str, Any], *, show: bool = True) -> None:
         """Adds a row to metrics.jsonl and, with `show`, prints it, on the main process alone."""
+        if current.running and current.running.body:
+            require_outside("run.log")
         if self._is_main:
             row = self._session.output.log(values)
             if show:

@@ -1,5 +1,6 @@
 """Builds the parts of a run in order, and takes them down again."""
 
+import math
 import os
 import sys
 from collections.abc import Callable, Iterable
@@ -201,7 +202,7 @@ class Session:
         except GeneratorExit:
             if not is_failing():  # no error can be raised from here
                 self._left_early = self.train_state.fault = parts.left_early()
-                self._backlog.guard.arm(self._left_early, is_final=True)
+                self._backlog.guard.arm(self._left_early, lambda _: False)
             raise
 
     def _train_in_loop(
@@ -209,14 +210,23 @@ class Session:
     ) -> Yielding[None]:
         scaler, is_repeat = parts.scaler_of(self.tracked), self.train_state.has_answer(TRAIN)
         request = Request("parts", None, batch, calls_backward=True)
+        if self.checkpoints and self.comm.rank == 0 and not self.train_state.has_trained:
+            parts.mention_untracked_scaler(self.tracked)
         if scaler:  # this also starts it on a process whose lanes have no samples
             request = request._replace(
                 loss_scale=scaler.scale(torch.ones((), device=self.comm.device))
             )
         skips = self._precision.scales or (self.options.skip_nonfinite and not scaler)
-        with parts.keeping_schedules(self.tracked):
+        with parts.keeping_the_loop_s_values(self.tracked, self._state):
             result = yield from train(request._replace(keeps_nonfinite=not skips))
         self.recorded.add_training(result.metrics)
+        if (
+            result.skipped
+            and not result.grad_norm
+            and math.isnan(result.loss)
+            and not (skips or is_repeat)
+        ):
+            parts.after_no_backward(self._backlog.guard, self.tracked, bool(result.metrics))
         if scaler and is_repeat:
             parts.overflow(self.tracked)
 
@@ -237,7 +247,7 @@ class Session:
     def figures(self) -> dict[str, Any]:
         if self._left_early:
             raise self._left_early
-        is_evaluation, figures = self.recorded.is_evaluating, self.recorded.take()
+        is_evaluation, figures = self.recorded.has_scores, self.recorded.take()
         if not is_evaluation:
             return figures
         forget_evaluation(self.tracked.objects.values())

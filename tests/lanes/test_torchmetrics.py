@@ -46,6 +46,9 @@ def test_metrics_in_an_evaluation_equal_those_of_one_process():
             plain = made()
             torch.testing.assert_close(found, {**plain[0](x, y), "pearson": plain[1](x, y.float())})
             assert order.compute().equal(x) and most.compute() == x.max()
+        window = tm.RunningMean(3)
+        with pytest.raises(samestep.SamestepError, match="RunningMean keeps a window"):
+            run.evaluate(lambda part: window.update(part[0]), run.loader(data(), 10))
         return {name: value.item() for name, value in found.items()}
 
     same_everywhere(job, layouts=LAYOUTS)

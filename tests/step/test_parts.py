@@ -193,6 +193,7 @@ def test_an_evaluation_gives_the_whole_set_s_figures_and_changes_no_training():
 def test_what_cannot_work_is_refused_alike_on_every_count():
     def job():
         run, model, optimizer, train = set_up()
+        optimizer.add_param_group({"params": [loose := torch.ones((), requires_grad=True)]})
         scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
         before, batch = samestep.digest(model), next(iter(train))
 
@@ -210,11 +211,21 @@ def test_what_cannot_work_is_refused_alike_on_every_count():
             ("same count", two_counts),
             ("autograd.grad", lambda loss: loss.backward(create_graph=True)),
             ("recorded twice", lambda loss: (run.record(a=1), run.record(a=2))),
+            ("Use run.record there", lambda loss: run.state.update(seen=loss.item())),
+            ("run.log was called inside", lambda loss: run.log({"loss": loss})),
+            ("is shared by a process's lanes", lambda loss: [loss.backward() for _ in "12"]),
+            ("in no tracked model", lambda loss: (loss * loose).backward()),
             ("Step the scheduler below", lambda loss: scheduler.step()),
         ]:
             with pytest.raises(SamestepError, match=words):
                 for x, y in run.parts(batch):
                     act(F.cross_entropy(model(x), y))
+        losses = [F.cross_entropy(model(x), y) for x, y in run.parts(batch)]
+        optimizer.step()  # all lanes may leave their part out
+        sum(losses).backward()
+        with pytest.raises(SamestepError, match="No lane called backward"):
+            optimizer.step()
+        optimizer.zero_grad()
         with pytest.raises(SamestepError, match="belongs inside"):
             run.record(a=1)
         for x, y in run.parts(batch):
@@ -278,3 +289,39 @@ def test_several_optimizers_in_one_step_equal_plain_pytorch():
 
     [plain] = results(1, job, True)
     assert same_everywhere(job, False, layouts=LAYOUTS) == pytest.approx(plain, abs=1e-6)
+
+
+def test_a_body_that_a_resume_runs_again_on_other_processes(tmp_path):
+    def job(folder, stop_at=None):
+        run, model, optimizer, _ = set_up(nn.Dropout(0.1), folder=folder)
+        drawn = torch.randn(8, 5)
+        for step in run.range(6):
+            for x in run.parts(run.split(drawn)):
+                (loss := model(x).square().mean()).backward()
+            assert loss.isfinite()
+            optimizer.step()
+            optimizer.zero_grad()
+            with torch.no_grad():
+                for x in run.parts(run.split(drawn)):  # as a teacher's pass, it hides no figure
+                    model(x)
+            assert "loss" in run.figures()
+            drawn = torch.randn(8, 5)
+            if step == stop_at:
+                run.save()
+                return None
+        return samestep.digest(model)
+
+    results(1, job, tmp_path / "stopped", 3)
+    assert results(3, job, tmp_path / "stopped") == results(1, job, tmp_path / "whole") * 3
+
+
+def test_a_forgotten_no_grad_and_an_untracked_scaler_get_a_notice(tmp_path):
+    def job():
+        run, model, _, train = set_up(folder=tmp_path)
+        scaler = torch.amp.GradScaler("cpu")
+        for x, y in run.parts(next(iter(train))):
+            run.record(loss=scaler.scale(F.cross_entropy(model(x), y)))
+
+    (outcome,) = Job(1, job).wait()
+    assert "put `with torch.no_grad():` around the loop" in outcome.output
+    assert "a GradScaler isn't tracked" in outcome.output

@@ -123,6 +123,10 @@ class TrainerMixin(LaneAttributes, Evaluating, Resuming):
             if (found := count(batches, device)) is not None and current.running:
                 counted[lane().index] = found
             return found
+        if count.__func__ is transformers.Trainer._get_num_items_in_batch and not (
+            self.model_accepts_loss_kwargs or self.compute_loss_func
+        ):
+            return None  # without an all-gather
         mine = count(
             [part for each in batches for part in self._front.parts(each).values()], device
         )

@@ -100,7 +100,7 @@ def require_outside(call: str) -> None:
     if current.running:
         raise SamestepError(
             f"{call} was called inside a run.parts loop, whose body runs once for each lane. Call "
-            "it below that loop."
+            "it below that loop. For a part's figures, use run.record."
             if current.running.body
             else f"{call} was called inside the function given to step, backward or evaluate, "
             "which runs once for each lane. Call it from the loop."

@@ -13,7 +13,7 @@ from samestep.partition import share
 from samestep.scalars import Scalar
 from samestep.step.agreement import different_split
 from samestep.step.forward_backward import ForwardBackward, Task
-from samestep.step.parts import UpdateGuard
+from samestep.step.parts import UpdateGuard, are_finite
 from samestep.step.result import Figures, Unread
 
 
@@ -60,7 +60,7 @@ class Backlog:
         if figures.verdict.fails:
             raise self._nonfinite(task, figures.lanes.bad_lanes)
         if figures.verdict.nonfinite and task.request.keeps_nonfinite:
-            self.guard.arm(self._nonfinite(task, figures.lanes.bad_lanes))
+            self.guard.arm(self._nonfinite(task, figures.lanes.bad_lanes), are_finite)
         elif not is_counted:
             self._count(figures)
 

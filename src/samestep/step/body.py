@@ -79,6 +79,14 @@ class Body:
         self._running.body = None
         try:
             self._differentiate(loss, retain_graph, inputs)
+        except RuntimeError as error:
+            if "backward through the graph a second time" not in str(error):
+                raise
+            raise SamestepError(
+                "The loss's graph was already used. A tensor from above the loop, or from an "
+                "earlier one, is shared by a process's lanes: compute it in this body, or detach "
+                "it. For two calls on one graph, give the first retain_graph=True."
+            ) from error
         finally:
             self._running.body = self
         self.loss = loss._replace(value=total)

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from samestep import _torch, metrics, scalars
 from samestep.checkpoint.tracked import Tracked
 from samestep.data.batch import Batch
+from samestep.errors import SamestepError, notice_once
 from samestep.lanes.lane import Running
 from samestep.lanes.modules.state import written_parameter
 from samestep.lanes.scheduler import Yielding
@@ -258,18 +259,37 @@ class ForwardBackward:
         """
         parameters = task.reducer.parameters
         key = getattr(task.request.fn, "__code__", None), task.reducer.name
-        if key in self._plain and len(self.hooks.parameters) == len(parameters):
+        # A loop's body has no name by which to know it again.
+        is_known = key in self._plain and bool(
+            task.request.fn or not losses.is_inspected(task.call)
+        )
+        if is_known and len(self.hooks.parameters) == len(parameters):
             return ()
         leaves, may_reenter = _torch.search_graph(roots)
         wanted = task.reducer.positions
         # Only parameters are left out: an input may need its gradient, for a hook or a `.grad`.
         others = [leaf for leaf in leaves if id(leaf) not in wanted]
+        if others and not task.request.optimizers:
+            self._mention_untracked(others, refuses=task.request.calls_backward)
         inputs = [leaf for leaf in others if not isinstance(leaf, nn.Parameter)]
         if len(inputs) == len(others):
             self._plain.add(key)
             return ()
         # A reentrant function hides its parameters from the search, so all of the graph must run.
         return () if may_reenter else [*parameters, *inputs]
+
+    def _mention_untracked(self, leaves: list[torch.Tensor], refuses: bool) -> None:
+        groups = [g for each in self.tracked.optimizers().values() for g in each.param_groups]
+        held = {id(parameter) for group in groups for parameter in group["params"]}
+        for leaf in (each for each in leaves if id(each) in held):
+            text = (
+                f"the optimizer holds a tensor of shape {list(leaf.shape)} that is in no tracked "
+                "model, so it doesn't get the whole batch's gradient. Make it an nn.Parameter, and "
+                "pass it or its module to run.track."
+            )
+            if refuses:
+                raise SamestepError(text[0].upper() + text[1:])
+            notice_once("an untracked parameter", text)
 
     def _refuse_writes(self, parameters: list[torch.Tensor], versions: list[int]) -> None:
         if versions != (now := list(map(_torch.version, parameters))):

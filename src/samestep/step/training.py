@@ -149,6 +149,7 @@ class Stepper:
         """In a body that a resume runs again, a call trains nothing and gives what it gave then."""
         fields = self._train_state.answer(TRAIN)
         if request.fn is None:  # the code below the loop may use the body's variables
+            self._train_state.draws.close()
             yield from self._passes.run(self._task(request), _Nowhere(), [])
             self._runner.modules.end(undo=True)
             self._runner.agreement.forget()

@@ -8,6 +8,7 @@ import sys
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from operator import is_
 from typing import Any
 
 import torch
@@ -72,6 +73,20 @@ def _joined(meter: Any, states: Sequence[State]) -> State:
     return joined
 
 
+def _is_wrapper(meter: Any) -> bool:
+    return any(kind.__name__ == "WrapperMetric" for kind in type(meter).__mro__)
+
+
+def _own(wrapper: Any) -> list[Any]:
+    """The numbers that it keeps besides its declared state."""
+    return [
+        value
+        for name, value in vars(wrapper).items()
+        if type(value) in (int, float, torch.Tensor)
+        if name not in wrapper._defaults and name not in _EMPTY
+    ]
+
+
 def _is_whole() -> bool:
     """In place of a metric's question whether there are other ranks to add."""
     return False
@@ -84,6 +99,7 @@ class Meters:
         self._known: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._count = 0
         self._outer: list[tuple[int, Any, State]] = []
+        self._wrappers: list[tuple[Any, list[Any]]] = []
         self.shares: list[Share] = []
 
     def adopt(self, objects: Iterable[Any]) -> None:
@@ -105,6 +121,7 @@ class Meters:
         if self._count:
             self._outer = [(number, each, _take(each)) for number, each in self._known.items()]
             self.shares = []
+            self._wrappers = [(each, _own(each)) for _, each, _ in self._outer if _is_wrapper(each)]
 
     def _take_used(self) -> list[tuple[int, Any, State]]:
         return [(n, each, _take(each)) for n, each, _ in self._outer if getattr(each, _COUNT)]
@@ -117,6 +134,13 @@ class Meters:
             vars(meter).update(state)
 
     def end_lane(self) -> None:
+        for wrapper, before in self._wrappers:
+            if not all(map(is_, _own(wrapper), before)):
+                raise SamestepError(
+                    f"{type(wrapper).__name__} keeps a window or an extreme of its calls, which "
+                    "lanes can't add up. Use the metric inside it here, and give it the whole "
+                    "batch's figure outside."
+                )
         for number, meter, state in self._take_used():
             own = {name: state[name] for name in (*meter._defaults, _COUNT)}
             self.shares.append((number, type(meter).__name__, state[_BATCH_VALUE] is not None, own))
@@ -146,4 +170,4 @@ class Meters:
         while self._outer:
             _, meter, state = self._outer.pop()
             vars(meter).update(state)
-        self.shares = []
+        self.shares, self._wrappers = [], []
