@@ -169,6 +169,13 @@ _LINEAR = re.compile("(Add|Sub|Mul|Div|Neg|ToCopy|Clone|View|Squeeze|Unsqueeze|A
 _MEAN, _SUM = 1, 2
 
 
+def _is_plain_one(value: Any) -> bool:
+    """A Python number that autograd has saved comes back as that, or as a 64-bit scalar."""
+    if isinstance(value, torch.Tensor):
+        return value.is_cpu and not value.dim() and value.itemsize == 8 and bool(value == 1)
+    return bool(value == 1)
+
+
 def terms_of(loss: torch.Tensor | None) -> list[Term]:
     """The means and sums that a loss adds up, as far as the last few nodes of its graph show."""
 
@@ -183,7 +190,10 @@ def terms_of(loss: torch.Tensor | None) -> list[Term]:
         name, inputs = node.name(), [each for each, _ in node.next_functions]
         if _LINEAR.match(name):
             if name.startswith("Div"):
-                divisor, inputs = saved(node, "other"), inputs[:1]
+                other, inputs = saved(node, "other"), inputs[:1]
+                if _is_plain_one(other):  # as a framework divides by its accumulation
+                    return visit(inputs[0], depth + 1, divisor, is_scaled)
+                divisor = other
             is_scaled |= name.startswith(("Mul", "Div"))
             return [t for each in inputs for t in visit(each, depth + 1, divisor, is_scaled)]
         kinds = {"MeanBackward0": _MEAN, "SumBackward0": _SUM}

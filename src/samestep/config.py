@@ -1,5 +1,6 @@
 """`Run`'s arguments, and the settings that the bits depend on."""
 
+import functools
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -126,4 +127,10 @@ def mention_idle_cores(settings: Settings, processes: int, device: torch.device)
             if more > processes
             else "for more, raise lanes and the process count, or pass threads='auto' to Run"
         )
-        notice(f"this run uses {processes * settings.threads} of {cores} cores; {advice}.")
+        _say_once(f"this run uses {processes * settings.threads} of {cores} cores; {advice}.")
+
+
+@functools.cache
+def _say_once(text: str) -> None:
+    """A script may make many runs, as one for each trainer."""
+    notice(text)

@@ -139,6 +139,7 @@ class Session:
         self._passes = ForwardBackward(self._runner, self.tracked, self._precision)
         stack.callback(self._passes.hooks.attach, [])
         self._backlog, self.recorded = Backlog(self._passes, self._state), Recorded(self._state)
+        self.module_state = self._runner.modules
         self.settle = partial(_settle, self._backlog, self._runner)
         stack.callback(self._backlog.guard.disarm)
         self._left_early: SamestepError | None = None

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+from itertools import pairwise
 
 import lightning as L
 import torch
@@ -38,6 +39,10 @@ class Data(L.LightningDataModule):
     def train_dataloader(self):
         if self.kind == "stream":
             return DataLoader(Stream(), batch_size=self.size)
+        if self.kind == "ragged":
+            ends = [0, 2, 9, 12, 13, 18, 20, 22, 27, 28, 30, 33, 34, 40][:: self.size // 2]
+            ends += [40] * (ends[-1] < 40)
+            return DataLoader(samples(40), batch_sampler=[[*range(*e)] for e in pairwise(ends)])
         if self.kind == "two":
             return [DataLoader(samples(n), batch_size=self.size) for n in (30, 12)]
         if self.trainer.strategy.world_size > 1:
@@ -69,21 +74,21 @@ class Classifier(L.LightningModule):
         self.teacher = copy.deepcopy(self.net).requires_grad_(False).eval()
         self.f1 = torchmetrics.F1Score("multiclass", num_classes=3, average="macro")
         self.auroc = torchmetrics.AUROC("multiclass", num_classes=3)
-        self.guesses, self.gain = [], 1.0
+        self.kept, self.gain = {"val": {}}, 1.0
 
     def training_step(self, batch, batch_idx):
         x, y = batch
         logits = self.net(x) * self.gain + self.teacher(x)
         loss = F.cross_entropy(logits, y, torch.tensor([1.0, 2.0, 3.0]))
-        self.f1(logits, y)
+        self.log("batch f1", self.f1(logits, y))
         self.log("loss", loss, on_epoch=True)
         self.log("f1", self.f1, on_epoch=True)
         self.log("seen", float(len(y)), reduce_fx="sum", on_epoch=True)
-        return {"loss": loss, "logits": logits.detach()}
+        return {"loss": loss, "logits": logits.detach(), "samples": (y >= 0).sum()}
 
     def on_train_batch_end(self, outputs, batch, batch_idx):
         for old, new in zip(self.teacher.parameters(), self.net.parameters(), strict=True):
-            old.lerp_(new.detach(), 0.5 / len(outputs["logits"]))
+            old.lerp_(new.detach(), 1 / (len(outputs["logits"]) + outputs["samples"]))
 
     def on_train_epoch_end(self):
         self.gain *= 0.9
@@ -91,7 +96,7 @@ class Classifier(L.LightningModule):
     def validation_step(self, batch, batch_idx, dataloader_idx=0):
         x, y = batch
         self.auroc.update(logits := self.net(x), y)
-        self.guesses.append(logits.argmax(1))
+        self.kept["val"].setdefault("guesses", []).append(logits.argmax(1))
         self.log_dict(
             {"val": F.cross_entropy(logits, y, torch.tensor([3.0, 1.0, 2.0])), "auroc": self.auroc}
         )
@@ -100,14 +105,14 @@ class Classifier(L.LightningModule):
         self.log("test", F.cross_entropy(self.net(batch[0]), batch[1]))
 
     def on_validation_epoch_end(self):
-        guesses = self.all_gather(torch.cat(self.guesses)).flatten().float()
+        guesses = self.all_gather(torch.cat(self.kept["val"].pop("guesses"))).flatten().float()
         self.log("order", (guesses * torch.arange(len(guesses))).sum())
-        self.guesses.clear()
 
     def predict_step(self, batch):
         return {"logits": self.net(batch[0]), "names": [f"class {y}" for y in batch[1]]}
 
     def configure_optimizers(self):
+        assert self.trainer.estimated_stepping_batches
         optimizer = torch.optim.SGD(self.net.parameters(), 0.2, momentum=0.9)
         plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, "max", 0.5, 0)
         return {
@@ -138,6 +143,7 @@ OPTIONS = {
     },
     "stream": {},
     "two": {},
+    "ragged": {},
 }
 
 

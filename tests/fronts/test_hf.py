@@ -10,7 +10,7 @@ from processes import Job, results
 import samestep
 
 NAMES = ["language_model", "lora_in_bf16", "own_loss", "tagger_that_stops_early", "stream"]
-NAMES += ["translation", "supervised"]
+NAMES += ["translation", "supervised", "two_heads", "masked_mean"]
 
 
 def on_one_process(folder):
@@ -129,3 +129,41 @@ def test_a_signal_a_kill_and_what_is_refused(folder, alone):
     assert main.value == other.value == expected, main.error + other.error
     assert "stopped by SIGTERM after step 4, and saved" in main.output
     assert main.output.count("transformers.Trainer is training by itself") == 1
+
+
+def test_evaluations_of_the_script_s_own(folder):
+    def job():
+        import transformers as hf
+        from trainer_scripts import language_model, trainer_for
+
+        def draws():
+            return first.predict(first.eval_dataset).predictions.sum().item()
+
+        first, second = (
+            trainer_for(language_model, folder / "own", 0.2, max_steps=3) for _ in "12"
+        )
+        loader = first.get_eval_dataloader()
+        rows = [first.accelerator.gather_for_metrics(each["labels"][:, 0]) for each in loader]
+        assert len(torch.cat(rows)) == 13
+
+        callback = hf.TrainerCallback()
+        callback.on_step_end = lambda *_, **__: second.evaluate() and None
+        first.add_callback(callback)
+        first.train()
+        assert "total_train_batch_size: 12" in card(first)
+
+        first.preprocess_logits_for_metrics = lambda logits, _: torch.rand(len(logits), 1)
+        first.compute_metrics = None
+        found = [draws(), draws()]
+        for seed in (1, 2, 1):
+            hf.set_seed(seed)
+            found.append(draws())
+        assert len(set(found)) == 4 and found[2] == found[4]
+        return found, samestep.digest(first.model)
+
+    def card(trainer):
+        trainer.create_model_card()
+        trainer.accelerator.wait_for_everyone()
+        return (folder / "own" / "README.md").read_text()
+
+    assert results(2, job) == results(1, job) * 2

@@ -2,14 +2,17 @@
 
 import os
 import signal
+import subprocess
+import sys
 
 import pytest
 import torch
+from loop_checks import EXAMPLES
 from processes import Job, results
 
 import samestep
 
-KINDS = ["plain", "accumulating", "stream", "two"]
+KINDS = ["plain", "accumulating", "stream", "two", "ragged"]
 
 
 def everything(kind, folder, dropout, is_stock=False, **changes):
@@ -141,6 +144,19 @@ def test_stops_precision_and_what_is_refused(folder, alone):
             digests.append((samestep.digest(model), scaler.get_scale()))
         assert digests[0] == digests[1] and digests[0][1] < 2.0**127
 
+        # One lane asks for the stop. Another trainer then comes between this one's fit and test.
+        first, model, data = set_up("plain", folder, 0.3)
+        plain = model.training_step
+
+        def step(batch, batch_idx):
+            first.should_stop = first.should_stop or (model.global_rank, batch_idx) == (2, 1)
+            return plain(batch, batch_idx)
+
+        model.training_step = step
+        first.fit(model, data)
+        scores = set_up("plain", folder, 0.3)[0].test(model, data, verbose=False)
+        assert first.test(model, data, verbose=False) == scores and first.global_step == 2
+
         trainer, model, data = set_up("plain", folder, 0.3)
         model.automatic_optimization = False
         with pytest.raises(samestep.SamestepError, match="automatic_optimization = False"):
@@ -151,3 +167,13 @@ def test_stops_precision_and_what_is_refused(folder, alone):
     expected = samestep.digest(alone["plain"]["dropout"]["weights"])
     assert main.value == other.value == expected, main.error + other.error
     assert "stopped by SIGTERM after step 7, and saved" in main.output
+
+
+def test_the_example_under_lightning_s_own_launcher_has_one_process_s_bits(tmp_path):
+    def example(out, devices):
+        flags = ["--out", tmp_path / out, "--epochs", "1", "--devices", devices]
+        return subprocess.Popen([sys.executable, EXAMPLES / "lightning_classifier.py", *flags])
+
+    assert [each.wait() for each in [example("one", "1"), example("two", "2")]] == [0, 0]
+    one, two = (torch.load(tmp_path / name / "last.ckpt")["state_dict"] for name in ("one", "two"))
+    assert samestep.digest(one) == samestep.digest(two)

@@ -77,6 +77,29 @@ def own_loss(p):
     return Weighted, {}, {"model": model, "data_collator": collate}
 
 
+def two_heads(p):
+    class TwoHeads(hf.Trainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            outputs = model(**inputs, num_items_in_batch=num_items_in_batch)
+            other = F.cross_entropy(outputs.logits.transpose(1, 2), inputs["labels"])
+            loss = outputs.loss + 0 * other
+            return (loss, outputs) if return_outputs else loss
+
+    return TwoHeads, {}, {"model": gpt2(p)}
+
+
+def masked_mean(p):
+    class Masked(hf.Trainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            outputs, mask = model(inputs["input_ids"]), inputs["attention_mask"]
+            loss = (outputs.logits.square().mean(2) * mask).sum() / mask.sum()
+            is_ours = isinstance(self, samestep.hf.TrainerMixin)
+            loss = samestep.Mean(loss, mask.sum()) if is_ours else loss
+            return (loss, outputs) if return_outputs else loss
+
+    return Masked, {}, {"model": gpt2(p)}
+
+
 def tagger_that_stops_early(p):
     def collate(items):
         batch = texts(items)
@@ -118,7 +141,7 @@ def supervised(p):
 
 
 SCRIPTS = [language_model, lora_in_bf16, own_loss, tagger_that_stops_early, stream, translation]
-SCRIPTS += [supervised]
+SCRIPTS += [supervised, two_heads, masked_mean]
 
 
 def trainer_for(script, folder, dropout, is_stock=False, **changes):

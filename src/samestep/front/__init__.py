@@ -5,6 +5,7 @@ Its checkpoints take `Front.state_dict()` along.
 """
 
 from samestep.front.driver import Front
-from samestep.front.feeds import Feed, LazyBatch
+from samestep.front.feeds import Feed
+from samestep.front.lazy import LazyBatch
 
 __all__ = ["Feed", "Front", "LazyBatch"]

@@ -12,10 +12,13 @@ from torch import nn
 import samestep
 from samestep import codec, seeds
 from samestep.checkpoint import entries, restoring
-from samestep.data.batch import index_of, parts_of, pass_of
+from samestep.data.batch import index_of, parts_of
 from samestep.errors import SamestepError, notice, notice_once
-from samestep.front.feeds import Feed, LazyBatch
+from samestep.front.feeds import Feed
+from samestep.front.lazy import LazyBatch
+from samestep.lanes.modules import additions
 from samestep.lanes.scheduler import finish
+from samestep.loop.draws import LARGEST_CHOSEN_SEED
 from samestep.metrics import Tally
 from samestep.run import Run
 from samestep.session import Session
@@ -47,6 +50,11 @@ class Front:
         check_options(options)
         self.seed, self._options = seed, {"lanes": lanes, "device": device, **options}
         self._run = self._new_run()
+        # What has to be done again if another trainer's run comes in between.
+        self._objects: dict[str, Any] = {}
+        self._set_ups: dict[str, Callable[[], object]] = {}
+        # The key of the evaluation that runs; and of the next, unless training comes first.
+        self._evaluation, self._next_evaluation = 0, (-1, 0)
         self.device = self._run.device
         # Under `samestep check` the framework's files go to `scratch`, and it resumes from there.
         self.lanes, self.scratch, self._most_batches = self._run._for_a_framework(lanes)
@@ -65,8 +73,16 @@ class Front:
     def run(self) -> Run:
         """Another trainer's run ends this one, which then begins again where it was."""
         if not self.is_open:
-            counts, self._run = self._run._session.train_state.counts, self._new_run()
-            self._run._session.train_state.go_to(*counts)
+            old = self._run._session
+            with seeds.preserved(self.device):
+                self._run = self._new_run()
+                new = self._run._session
+                new.train_state.go_to(*old.train_state.counts)
+            new.stock_loops.speaks = False
+            vars(new.tracked.written).update(vars(old.tracked.written))
+            self._run.track(**self._objects)
+            for set_up in self._set_ups.values():
+                set_up()
         return self._run
 
     @property
@@ -77,11 +93,18 @@ class Front:
     def rank(self) -> int:
         return self._run._session.comm.rank
 
+    def set_up(self, name: str, set_up: Callable[[], object]) -> None:
+        """Calls it now, and whenever the run begins again."""
+        self._set_ups.pop(name, None)
+        self.run.lanes  # noqa: B018  (another run's clean-up must come first)
+        self._set_ups[name] = set_up
+        set_up()
+
     def on_close(self, undo: Callable[[], object]) -> None:
         self._session.cleanup.callback(undo)
 
-    def close(self) -> None:
-        self._run.__exit__(None, None, None)
+    def close(self, error: BaseException | None) -> None:
+        self._run.__exit__(None, error, None)
 
     def say(self, topic: str, text: str) -> None:
         if self.rank == 0:
@@ -100,7 +123,9 @@ class Front:
 
     def track(self, **objects: Any) -> None:
         """These take the place of all that was tracked."""
+        self._objects = {}
         self._session.tracked.objects.clear()
+        self._objects = objects
         self.run.track(**objects)
 
     def feed(self, loader: Any, name: str, order_seed: int | None = None) -> Feed:
@@ -109,9 +134,17 @@ class Front:
             return loader
         order = self.seed if order_seed is None else order_seed
         key = seeds.named(self.seed, f"the {name} loader")
-        reseed = (lambda key: self._session.draws.seed(key)) if name.startswith("train") else None
-        where = self._session.assignment, self.lanes
-        return Feed(loader, name, *where, order, key, self._most_batches, reseed)
+        where = self._session.assignment, self.lanes, order, key, self._most_batches
+        if name.startswith("train"):
+            return Feed(loader, name, *where, lambda key: self._session.draws.seed(key), None)
+        return Feed(loader, name, *where, None, self._evaluation_key)
+
+    def _evaluation_key(self) -> int:
+        """It is new for each evaluation, the same after a resume, and follows the script's seed."""
+        if (chosen := torch.initial_seed()) < LARGEST_CHOSEN_SEED:
+            return seeds.named(chosen, "evaluate")
+        calls, (after, key) = self._run._session.train_state.calls, self._next_evaluation
+        return key if after == calls else seeds.derive(seeds.named(self.seed, "evaluate"), calls)
 
     def parts(self, batch: LazyBatch) -> dict[int, Any]:
         """Those of the hosted lanes that have samples, by lane."""
@@ -141,28 +174,46 @@ class Front:
         """One batch of an evaluation. It changes nothing that is trained."""
         batch.samestep_require_unchanged()
         session, inner = self.run._open("evaluate"), batch.samestep_batch
-        key = seeds.named(self.seed, f"evaluate {pass_of(inner)}")
-        key = seeds.derive(key, session.train_state.calls, index_of(inner))
+        if index_of(inner) == 0:
+            self._evaluation = self._evaluation_key()
+            self._next_evaluation = session.train_state.calls, seeds.named(self._evaluation, "next")
+            if torch.initial_seed() < LARGEST_CHOSEN_SEED:  # that seed has been used
+                session.draws.seed(seeds.named(self._evaluation, "the loop"))
+        key = seeds.derive(self._evaluation, index_of(inner))
         with counting_targets(always=True):
             return self.run._scored(Tally(finish(session.score(code, inner, key))).result())
+
+    def take_additions(self, of_first: bool) -> tuple[list[Any], list[str]]:
+        """In a lane: see `additions.take`."""
+        return additions.take(self._session.module_state, of_first)
+
+    def add(self, taken: list[Any]) -> None:
+        additions.put(self._session.module_state, taken)
 
     # Stopping.
 
     @contextmanager
     def training(self) -> Iterator[None]:
         """In this block a signal to any process only sets `signal`, on all, with the next batch."""
-        session = self._session
-        signals, timeout_s = session.signals, session.options.timeout_s
-        session.tracked.written.begin_loop(session.settle)
-        signals.install(self.rank == 0, timeout_s, lambda: session.comm.calls)
-        signals.is_busy = signals.training = True
+
+        def listen() -> None:
+            session = self._session
+            signals, timeout_s = session.signals, session.options.timeout_s
+            session.tracked.written.begin_loop(session.settle)
+            signals.install(self.rank == 0, timeout_s, lambda: session.comm.calls)
+            signals.is_busy = signals.training = True
+            self.on_close(signals.restore)
+
+        self.set_up("signals", listen)
         try:
             yield
+            signals = self._run._session.signals
             signals.is_busy, signals.agreed = False, 0
             signals.obey()
         finally:
-            signals.is_busy = False
-            signals.restore()
+            del self._set_ups["signals"]
+            self._run._session.signals.is_busy = False
+            self._run._session.signals.restore()
 
     @property
     def signal(self) -> int:
@@ -215,10 +266,24 @@ class Front:
                 self.say(name, f"{name} was {old} and is now {now[name]}, so the bits will differ.")
         for name, extra in state["modules"].items():
             if (module := session.tracked.objects.get(name)) is not None:
+                extra["written"] = [e for e in extra.get("written", []) if self._fits(module, *e)]
                 entries.load_written(module, extra, session.tracked)
                 entries.load_module_extras(module, extra)
         session.train_state.go_to(*state["counts"])
+        self._next_evaluation = -1, 0
         return state
+
+    def _fits(self, model: nn.Module, name: str, path: tuple[Any, ...], *_: Any) -> bool:
+        """Pruning stores a tensor under what is a parameter's name in a model as it is built."""
+        module = dict(model.named_modules()).get(name)
+        if module is None or path[0] not in dict(module.named_parameters(recurse=False)):
+            return True
+        self.say(
+            "another form",
+            f"{name}.{path[0]} was pruned or reparametrised when the checkpoint was saved, and "
+            "isn't now. So the bits will differ from those of an unbroken run.",
+        )
+        return False
 
     def start_at(self, calls: int) -> None:
         """For a new run, or from a checkpoint that the framework alone has written."""

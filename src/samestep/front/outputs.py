@@ -9,10 +9,11 @@ import torch
 
 from samestep import records
 from samestep.metrics import padded
+from samestep.nests import map_leaves
 
 
 def joined(values: Sequence[Any], sizes: Sequence[int]) -> Any:
-    """Rows and per-sample lists are put together, and single numbers are averaged by `sizes`."""
+    """Rows and per-sample lists are put together, counts added, and other numbers averaged."""
     pairs = [(value, size) for value, size in zip(values, sizes, strict=True) if value is not None]
     if len(pairs) < 2:
         return pairs[0][0] if pairs else None
@@ -22,7 +23,11 @@ def joined(values: Sequence[Any], sizes: Sequence[int]) -> Any:
     if isinstance(first, torch.Tensor) and first.dim():
         return padded("output", list(values), None)
     if isinstance(first, torch.Tensor | int | float):
-        if all(each == first for each in values):
+        is_count = not torch.as_tensor(first).is_floating_point() and type(first) is not bool
+        is_constant = all(each == first for each in values)
+        if is_count and (torch.is_tensor(first) or not is_constant or values == sizes):
+            return sum(values)
+        if is_constant:
             return first
         return sum(value * (size / sum(sizes)) for value, size in pairs)
     if isinstance(first, Mapping):
@@ -46,6 +51,13 @@ def joined(values: Sequence[Any], sizes: Sequence[int]) -> Any:
     if hasattr(first, "__array__"):
         return joined([torch.as_tensor(each) for each in values], sizes).numpy()
     return first
+
+
+def rows_of(batch: Any) -> int:
+    """A ready batch's samples, by its first tensor."""
+    found: list[torch.Tensor] = []
+    map_leaves(found.append, batch)
+    return next((len(each) for each in found if each.dim()), 1)
 
 
 def _has_rows(items: Sequence[Any], size: int) -> bool:

@@ -2,20 +2,29 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from transformers.trainer_pt_utils import nested_concat
 
 from samestep.front import Feed, Front, LazyBatch
+from samestep.hf.ranks import unprepared
 from samestep.hf.resuming import Base
 from samestep.lanes.lane import lane
-from samestep.metrics import Each, Mean
+from samestep.metrics import Each, Mean, Sum
 from samestep.step.losses import averaging
 
 _IGNORED = -100
-# By lane, the tokens that Trainer has counted for the loss of its part.
-counted: dict[int, torch.Tensor] = {}
+
+
+class Count(NamedTuple):
+    """What a loss is a mean over: as `compute_loss` has said, or as Trainer has offered it."""
+
+    count: Any
+    is_declared: bool
+
+
+counted: dict[int, Count] = {}  # by lane
 
 
 class _Batches:
@@ -25,7 +34,7 @@ class _Batches:
 
     def __init__(self, feed: Feed, gradient_state: Any) -> None:
         self._feed, self._gradient_state = feed, gradient_state
-        self.dataset, self.samples, self.end_of_dataloader = feed.dataset, 0, False
+        self.dataset, self.end_of_dataloader = feed.dataset, False
 
     def __len__(self) -> int:
         return len(self._feed)
@@ -37,7 +46,6 @@ class _Batches:
         try:
             while batch := following:
                 following = next(batches, None)
-                self.samples += batch.samestep_batch.size
                 self.end_of_dataloader = following is None
                 yield batch
         finally:
@@ -53,21 +61,21 @@ class Evaluating(Base):
         if not self.is_in_train:
             self._open()
             self._front.track(model=self.model, trainer=self._kept)
-        feed = self._front.feed(dataloader, "evaluation")
+        feed = self._front.feed(unprepared(dataloader), "evaluation")
         batches = _Batches(feed, self.accelerator.gradient_state)
         # The logits are made small in the lanes, before they travel.
         self._preprocess, self.preprocess_logits_for_metrics = (
             self.preprocess_logits_for_metrics,
             None,
         )
-        self.gather_function, self._batch_losses = self._gathered, None
+        self.gather_function, self._batch_losses, self._samples = self._gathered, None, 0
         self.accelerator.pad_across_processes = lambda values, **_: values
         try:
             output = super().evaluation_loop(batches, *arguments, **options)
         finally:
             self.preprocess_logits_for_metrics = self._preprocess
             del self.accelerator.pad_across_processes
-        return output._replace(num_samples=batches.samples)
+        return output._replace(num_samples=self._samples)
 
     def _gathered(self, values: Any) -> Any:
         """The loop first asks for the loss, which it has repeated for one device's batch."""
@@ -81,34 +89,39 @@ class Evaluating(Base):
             return plain(model, inputs, *others, **options)
 
         def predict(part: Any) -> dict[str, Any]:
-            tokens = self._tokens(part)
+            samples = inputs.samestep_samples(part)
+            tokens = self._tokens(part, samples)
             counted.pop(lane().index, None)
             with averaging() as averaged:
                 loss, logits, labels = plain(model, part, *others, **options)
             if logits is not None and self._preprocess is not None:
                 logits = self._preprocess(logits, labels)
-            count = averaged[0][1]() if len(averaged) == 1 else counted.pop(lane().index, tokens)
+            count, is_declared = counted.pop(lane().index, (tokens, False))
+            if len(averaged) == 1 and not (is_declared or averaged.has_sum):
+                count = averaged[0][1]()
             return {
                 "loss": None if loss is None else Mean(loss, count),
+                "samples": Sum(samples),
                 "outputs": Each((logits, labels)),
             }
 
         scores, device = self._front.score(predict, inputs), self.args.device
         self._after_lanes()
+        self._samples += scores["samples"]
         columns = zip(*(each.open(device) for each in scores["outputs"]), strict=True)
         join = functools.partial(nested_concat, padding_index=_IGNORED)
         logits, labels = (None if c[0] is None else functools.reduce(join, c) for c in columns)
         if "loss" not in scores:
             return None, logits, labels
         loss = torch.tensor(scores["loss"], device=device)
-        self._batch_losses = loss.repeat(inputs.samestep_batch.size)
+        self._batch_losses = loss.repeat(scores["samples"])
         return loss, logits, labels
 
-    def _tokens(self, part: Any) -> Any:
+    def _tokens(self, part: Any, samples: int) -> Any:
         """What a lane's loss is a mean over, if neither a cross entropy nor Trainer says."""
         labels = part.get("shift_labels", part.get("labels"))
         if not torch.is_tensor(labels) or labels.dim() < 2 or labels.is_floating_point():
-            return lane().size
+            return samples
         is_causal = hasattr(self.model, "generate") and not self.model.config.is_encoder_decoder
         shifts = is_causal and "shift_labels" not in part
         return (labels[..., int(shifts) :] != _IGNORED).sum()

@@ -1,14 +1,18 @@
 """Makes Accelerate see the run's processes, and inside a lane the lanes."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
 from accelerate import DistributedType
 from accelerate.state import AcceleratorState, PartialState
 
+from samestep import seeds
 from samestep.comm import placement
 from samestep.front import Front
 from samestep.lanes.process_group import View, view
+
+_UNPREPARED = "samestep_unprepared"
 
 
 def _kind(size: int, device_type: str) -> DistributedType:
@@ -56,3 +60,19 @@ def show(front: Front, args: Any) -> None:
         for name in _IN_A_LANE.keys() - vars(kind).keys():
             setattr(kind, name, _by_lane(name))
             front.on_close(lambda kind=kind, name=name: delattr(kind, name))  # type: ignore[misc]
+
+
+def prepare_loader(plain: Callable[..., Any], loader: Any, **options: Any) -> Any:
+    """A script's own loop gets what Accelerate makes. Trainer's gets the loader as it was."""
+    if hasattr(loader, _UNPREPARED):
+        return loader
+    twin = copy.copy(loader)
+    vars(twin)["batch_sampler"] = copy.copy(loader.batch_sampler)  # Accelerate may edit it
+    with seeds.preserved():
+        prepared = plain(twin, **options)
+    vars(prepared)[_UNPREPARED] = loader
+    return prepared
+
+
+def unprepared(loader: Any) -> Any:
+    return getattr(loader, _UNPREPARED, loader)

@@ -12,11 +12,14 @@ from samestep.front import Feed, Front, LazyBatch
 from samestep.hf import ranks
 from samestep.hf.arguments import refuse_breaking
 from samestep.hf.attributes import LaneAttributes
-from samestep.hf.evaluating import Evaluating, counted
+from samestep.hf.evaluating import Count, Evaluating, counted
 from samestep.hf.resuming import Resuming
 from samestep.lanes.lane import current, lane
+from samestep.lanes.process_group import View
+from samestep.lanes.world import lanes_as_ranks
 from samestep.loop.draws import LARGEST_CHOSEN_SEED
-from samestep.metrics import Sum
+from samestep.metrics import Mean, Sum
+from samestep.step.body import declare
 
 
 class TrainerMixin(LaneAttributes, Evaluating, Resuming):
@@ -56,6 +59,7 @@ class TrainerMixin(LaneAttributes, Evaluating, Resuming):
         # On the instance, since the script's own subclass comes before this class.
         own = self.__dict__
         own["training_step"] = partial(self._train_in_lanes, self.training_step)
+        own["compute_loss"] = partial(self._plain_loss, self.compute_loss)
         own["prediction_step"] = partial(self._predict_in_lanes, self.prediction_step)
         own["get_train_dataloader"] = partial(self._train_feed, self.get_train_dataloader)
         own["floating_point_ops"] = partial(self._operations, self.floating_point_ops)
@@ -69,22 +73,24 @@ class TrainerMixin(LaneAttributes, Evaluating, Resuming):
             args.output_dir, args.report_to, args.push_to_hub = str(scratch), [], False
         # A lane is given its share of the whole batch's tokens, so nothing is left to scale.
         args.average_tokens_across_devices = False
-        ranks.show(self._front, args)
+        self._open()
         super().create_accelerator_and_postprocess()
         accelerator = self.accelerator
         # That mode keeps autocast and the compiler, and leaves DistributedDataParallel out.
         accelerator.prepare_model = partial(accelerator.prepare_model, evaluation_mode=True)
-        accelerator.prepare_data_loader = lambda loader, **_: loader
+        accelerator.prepare_data_loader = partial(
+            ranks.prepare_loader, accelerator.prepare_data_loader
+        )
 
     @property
     def lanes(self) -> int:
         return self._front.lanes
 
     def _open(self) -> None:
-        ranks.show(self._front, self.args)
+        self._front.set_up("ranks", partial(ranks.show, self._front, self.args))
 
     def _train_feed(self, plain: Callable[[], Any]) -> Feed:
-        return self._front.feed(plain(), "train", self.args.data_seed)
+        return self._front.feed(ranks.unprepared(plain()), "train", self.args.data_seed)
 
     def get_total_train_batch_size(self, args: Any) -> int:
         size: int = self._train_batch_size * args.gradient_accumulation_steps * self.lanes
@@ -121,7 +127,7 @@ class TrainerMixin(LaneAttributes, Evaluating, Resuming):
         count = super()._get_num_items_in_batch
         if not batches or not isinstance(batches[0], LazyBatch):
             if (found := count(batches, device)) is not None and current.running:
-                counted[lane().index] = found
+                counted[lane().index] = Count(found, is_declared=False)
             return found
         if count.__func__ is transformers.Trainer._get_num_items_in_batch and not (
             self.model_accepts_loss_kwargs or self.compute_loss_func
@@ -153,6 +159,23 @@ class TrainerMixin(LaneAttributes, Evaluating, Resuming):
         self._after_lanes()
         self.__dict__["_counts"] = result.metrics
         return torch.tensor(result.loss, dtype=torch.float, device=self.args.device)
+
+    def _plain_loss(self, plain: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        """`compute_loss` may give a `Mean` or a `Sum`, and Trainer goes on with the tensor."""
+        returned = plain(*arguments, **options)
+        loss, *outputs = returned if isinstance(returned, tuple) else (returned,)
+        if not isinstance(loss, Mean | Sum):
+            return returned
+        if isinstance(loss, Mean) and current.running:
+            counted[lane().index] = Count(loss.count, is_declared=True)
+        loss = declare(loss) if current.running else loss.value.sum()
+        return (loss, *outputs) if outputs else loss
+
+    def create_model_card(self, *arguments: Any, **options: Any) -> None:
+        """It gives the lanes as the devices, and so the true batch size."""
+        if self.is_world_process_zero():
+            with lanes_as_ranks(View(0, self.lanes, self.lanes, self._front.device)):
+                super().create_model_card(*arguments, **options)
 
     def log(self, logs: dict[str, float], *arguments: Any, **options: Any) -> None:
         if current.running:  # lane 0's stay, as rank 0's are shown

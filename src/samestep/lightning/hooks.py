@@ -7,7 +7,7 @@ import torch
 from lightning.pytorch import LightningModule
 
 from samestep.front import Front
-from samestep.front.feeds import lazy_ones
+from samestep.front.lazy import lazy_ones
 from samestep.lanes.lane import current
 
 # By running lane, what takes the name, the value and the options that it gives to `self.log`.

@@ -14,6 +14,7 @@ from samestep.metrics import Max, Mean, Min, Sum
 from samestep.step.losses import Averaged, with_targets
 
 _REDUCTIONS = {"sum": Sum, "max": Max, "min": Min}
+_OF_BATCH = "the batch's value of"
 # Each call's name and options, by a key that is the same in every lane.
 Calls = dict[str, tuple[str, dict[str, Any]]]
 
@@ -43,6 +44,8 @@ class Logs:
         self.calls[key] = name, options
         if is_meter(value):
             options["metric_attribute"] = options.get("metric_attribute") or self._name_of(value)
+        elif source := self._source_of(value):
+            options[_OF_BATCH] = source
         elif isinstance(value, Mapping) or (torch.is_tensor(value) and value.numel() != 1):
             hooks.plain_log(self._module, name, value)  # for Lightning's own error
         else:
@@ -52,9 +55,16 @@ class Logs:
 
     def _targets(self, value: Any, otherwise: int) -> Any:
         """A cross entropy counts by its targets, or by their weights."""
-        if isinstance(mean := with_targets(value), Mean):
+        if isinstance(mean := with_targets(value, unless_divided=True), Mean):
             return mean.count
         return next((count() for loss, count in self._averaged if loss is value), otherwise)
+
+    def _source_of(self, value: Any) -> str | None:
+        """The metric that has just given `value` for this part. An AUROC is no mean of lanes'."""
+        names = self._module._metric_attributes.values() if lane().count > 1 else ()
+        return next(
+            (e for e in names if self._module.get_submodule(e)._forward_cache is value), None
+        )
 
     def _name_of(self, meter: Any) -> str:
         if name := self._module._metric_attributes.get(id(meter)):
@@ -71,6 +81,8 @@ def log_once(module: Any, lanes: Sequence[Calls], figures: Mapping[str, Any]) ->
         (name, options), samples = given[0], sum(each["batch_size"] for _, each in given)
         if key in figures:
             value = float(figures[key])
+        elif source := options.pop(_OF_BATCH, None):
+            value = module.get_submodule(source)._forward_cache
         else:
             value = module.get_submodule(options["metric_attribute"])
         hooks.log(module, name, value, **options | {"batch_size": samples})

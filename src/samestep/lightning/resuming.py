@@ -9,6 +9,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+from lightning.pytorch import LightningModule
 from lightning.pytorch.loops.fit_loop import RestartStage
 from lightning.pytorch.trainer import call
 from lightning.pytorch.utilities.combined_loader import CombinedLoader
@@ -16,7 +17,13 @@ from lightning.pytorch.utilities.data import sized_len
 from torch.utils import _pytree
 
 from samestep.front import Feed, Front
-from samestep.lightning.steps import LIGHTNING_S_OWN
+
+# All that a module has before its own `__init__` adds to it.
+_LIGHTNING_S_OWN = frozenset(vars(LightningModule())) | {
+    "_hparams",
+    "_hparams_initial",
+    "_hparams_name",
+}
 
 _META = "prog_bar", "logger", "on_step", "on_epoch", "add_dataloader_idx", "metric_attribute"
 
@@ -30,7 +37,7 @@ def capture(front: Front, trainer: Any, outputs: Any) -> dict[str, Any]:
     """`outputs` are those of the last training step."""
     loop, modules = trainer.fit_loop.epoch_loop, front.module_states()
     extra = modules["model"]
-    extra["written"] = [e for e in extra.get("written", []) if e[1][0] not in LIGHTNING_S_OWN]
+    extra["written"] = [e for e in extra.get("written", []) if e[1][0] not in _LIGHTNING_S_OWN]
     if not loop._should_accumulate():
         extra["gradients"] = {}  # Lightning zeroes them only in the next step
     if trainer.validating:

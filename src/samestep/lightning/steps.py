@@ -1,30 +1,22 @@
 """One of a module's steps on every lane, with its logs, lists and outputs joined afterwards."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from samestep import _torch, codec
 from samestep.errors import SamestepError, notice_once
 from samestep.front import Front, LazyBatch
-from samestep.front.feeds import is_lazy, lazy_ones
+from samestep.front.lazy import is_lazy, lazy_ones
 from samestep.front.outputs import joined
-from samestep.lanes.lane import lane
+from samestep.lanes.lane import current, lane
 from samestep.lightning import hooks
 from samestep.lightning.logs import Logs, log_once
 from samestep.metrics import Each
 from samestep.nests import map_leaves
 from samestep.step.losses import averaging
-
-# All that a module has before its own `__init__` adds to it.
-LIGHTNING_S_OWN = frozenset(vars(LightningModule())) | {
-    "_hparams",
-    "_hparams_initial",
-    "_hparams_name",
-}
 
 
 class Step:
@@ -33,7 +25,7 @@ class Step:
     def __init__(self, front: Front, module: Any, batch: Any, stage: str, index: int) -> None:
         """`stage` is as in `on_validation_batch_end`, and `index` is the loader's."""
         self._front, self._module, self._batch, self._index = front, module, batch, index
-        self._stage, self._lists = stage, {path: [*each] for path, each in _lists_of(module)}
+        self._stage = stage
         hook, trainer = f"on_{stage}_batch_end", module.trainer
         self._wants_outputs = (
             stage == "predict"
@@ -57,20 +49,27 @@ class Step:
 
     def in_lane(self, part: Any, step: Callable[[Any], Any]) -> dict[str, Any]:
         """It gives the lane's metrics."""
-        module, (index, _, _, size) = self._module, lane()
+        module, index, size = self._module, lane().index, self.lead.samestep_samples(part)
+        if current.running and current.running.body and size != lane().size:
+            current.running.body.samples = size
 
         def part_of(each: LazyBatch) -> Any:
             return part if each is self.lead else self._parts[id(each)][index]
 
-        before = self._numbers()
+        versions = self._versions()
         with averaging() as averaged, Logs(module, size, averaged) as logs:
             part = map_leaves(part_of, self._batch, is_lazy)
             part = module.trainer.precision_plugin.convert_input(part)
             part = hooks.plain_before_transfer(module, part, self._index)
             output = step(module._apply_batch_transfer_handler(part, None, self._index))
-        self._mention_counters(before)
+        added, changed = self._front.take_additions(of_first=self._stage == "train")
+        changed += [f"model.{k}" for k, v in self._versions().items() if versions.get(k, v) != v]
+        self._mention_counters(changed)
         output = self._sendable(output) if self._wants_outputs else None
-        return {**logs.figures, "lanes": Each((size, logs.calls, self._take_appended(), output))}
+        return {
+            **logs.figures,
+            "lanes": Each((size, logs.calls, added, output, module.trainer.should_stop)),
+        }
 
     def _sendable(self, output: Any) -> Any:
         try:
@@ -82,37 +81,17 @@ class Step:
             return None
         return output
 
-    def _take_appended(self) -> list[tuple[Any, list[Any]]]:
-        """`self.outputs.append(...)` is how a module collects an epoch, so all items stay."""
-        found = []
-        for path, items in _lists_of(self._module):
-            before = self._lists.get(path, [])
-            if len(items) > (count := len(before)) and (
-                not count or items[count - 1] is before[-1]
-            ):
-                try:
-                    codec.Encoder().encode(items[count:], "")
-                except SamestepError:
-                    continue  # a notice says that it can't be sent
-                found.append((path, items[count:]))
-                del items[count:]
-        return found
-
-    def _numbers(self) -> dict[str, Any]:
-        if self._stage == "train" or lane().count == 1:
-            return {}
+    def _versions(self) -> dict[str, int]:
+        held = vars(self._module).items() if self._stage != "train" else ()
         return {
-            name: (id(value), _torch.version(value)) if torch.is_tensor(value) else value
-            for name, value in vars(self._module).items()
-            if type(value) in (int, float) or (torch.is_tensor(value) and not value.is_inference())
+            k: _torch.version(v) for k, v in held if torch.is_tensor(v) and not v.is_inference()
         }
 
-    def _mention_counters(self, before: dict[str, Any]) -> None:
-        now = self._numbers()
-        for name in (name for name, value in before.items() if now.get(name) != value):
+    def _mention_counters(self, names: list[str]) -> None:
+        if names and self._stage != "train" and lane().count > 1:
             self._front.say(
                 "a counter in an evaluation",
-                f"the {self._stage} step changes self.{name}, which keeps lane 0's value, as rank "
+                f"the {self._stage} step changes {names[0]}, which keeps lane 0's value, as rank "
                 "0's under DDP. For all samples, use self.log, torchmetrics or a list.",
             )
 
@@ -120,19 +99,8 @@ class Step:
         """On every process: logs once, extends the lists, and gives the whole batch's output."""
         module = self._module
         lanes = [each.open(self._front.run.device) for each in metrics["lanes"]]
-        sizes, logs, appended, outputs = zip(*lanes, strict=True)
+        sizes, logs, added, outputs, stops = zip(*lanes, strict=True)
         log_once(module, logs, metrics)
-        for (name, *key), items in (pair for each in appended for pair in each):
-            held = vars(module).setdefault(name, {} if key else [])
-            (held.setdefault(key[0], []) if key else held).extend(items)
+        self._front.add([each for of_lane in added for each in of_lane])
+        module.trainer.should_stop = any(stops)
         return joined(outputs, sizes)
-
-
-def _lists_of(module: Any) -> Iterator[tuple[tuple[Any, ...], list[Any]]]:
-    for name, value in vars(module).items():
-        if name in LIGHTNING_S_OWN:
-            continue
-        if type(value) is list:
-            yield (name,), value
-        elif isinstance(value, dict) and type(next(iter(value.values()), None)) is list:
-            yield from (((name, k), each) for k, each in value.items() if type(each) is list)

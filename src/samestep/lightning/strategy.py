@@ -4,8 +4,8 @@ import os
 import signal
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from dataclasses import replace
 from functools import partial
+from multiprocessing.util import Finalize
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ from samestep.comm import placement
 from samestep.errors import SamestepError
 from samestep.front import Front
 from samestep.front.driver import check_options
-from samestep.front.feeds import lazy_ones
+from samestep.front.lazy import lazy_ones
 from samestep.lanes.lane import current, lane
 from samestep.lanes.modules.meters import is_meter
 from samestep.lightning import hooks, resuming
@@ -29,6 +29,7 @@ from samestep.lightning.steps import Step
 from samestep.loop.draws import LARGEST_CHOSEN_SEED
 from samestep.metrics import Mean, Sum
 from samestep.nn import convert_sync_batchnorm
+from samestep.step.body import declare
 from samestep.step.forward_backward import Gradients
 from samestep.step.training import add_to_grad
 
@@ -59,6 +60,7 @@ class Strategy(DDPStrategy):
         self._listening = ExitStack()
         self._gradients: Gradients = []
         self._outputs: Any = None
+        self._error: BaseException | None = None
         self._loaded: dict[str, Any] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -130,7 +132,9 @@ class Strategy(DDPStrategy):
             self._front = Front(self._lanes, seed, self.root_device.type, self._run_options)
             if seed != chosen:
                 self._front.mention_no_seed("lightning.seed_everything(0)")
-        hooks.install(self._front)
+            if self._start_method != "popen":  # such a child runs no exit handlers
+                Finalize(None, lambda: self._front.close(self._error), exitpriority=0)
+        self._front.set_up("hooks", partial(hooks.install, self._front))
         if self._front.scratch:
             self._confine(self.lightning_module.trainer, self._front.scratch)
 
@@ -172,6 +176,7 @@ class Strategy(DDPStrategy):
     def setup(self, trainer: Any) -> None:
         module, is_fit = self.lightning_module, trainer.state.fn == TrainerFn.FITTING
         _refuse_breaking(trainer, module, is_fit)
+        self._loaders = 0
         trainer._accelerator_connector.use_distributed_sampler = False
         for loop in (trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
             loop.inference_mode = False  # as Lightning has it under gloo, and so on every count
@@ -189,7 +194,6 @@ class Strategy(DDPStrategy):
             f"{type(each).__name__} {index}": each for index, each in enumerate(others * is_fit)
         }
         self._front.track(model=module, **named)
-        self._loaders = 0
 
     def process_dataloader(self, dataloader: Any) -> Any:
         trainer, recorder = (
@@ -227,8 +231,8 @@ class Strategy(DDPStrategy):
         def train(part: Any) -> Any:
             output = plain(part, *others)
             loss: Any = output.get("loss") if isinstance(output, Mapping) else output
-            is_counted = isinstance(loss, Mean | Sum)
-            value = loss.value if is_counted else loss
+            if isinstance(value := loss, Mean | Sum):
+                value = declare(loss)
             if not (output is None or torch.is_tensor(value)):
                 raise SamestepError(
                     "training_step must return a loss, a dict with 'loss', or None."
@@ -236,7 +240,7 @@ class Strategy(DDPStrategy):
             if value is not None:
                 value = value / times if times > 1 else value
                 value = scaler.scale(value) if scaler else value
-                replace(loss, value=value).backward() if is_counted else module.backward(value)
+                module.backward(value)
             return (
                 {k: v for k, v in output.items() if k != "loss"}
                 if isinstance(output, Mapping)
@@ -284,6 +288,12 @@ class Strategy(DDPStrategy):
                 checkpoint[_KEY] = self._front.state_dict(**own)
         super().save_checkpoint(checkpoint, *others, **options)
 
+    def load_model_state_dict(self, *arguments: Any, **options: Any) -> None:
+        self.precision_plugin.convert_module(
+            self.lightning_module
+        )  # or 64 bits would pass through 32
+        super().load_model_state_dict(*arguments, **options)
+
     def load_checkpoint(self, *arguments: Any, **options: Any) -> Any:
         checkpoint = super().load_checkpoint(*arguments, **options)
         if self.lightning_module.trainer.state.fn == TrainerFn.FITTING and _KEY in checkpoint:
@@ -327,6 +337,7 @@ class Strategy(DDPStrategy):
         self._listening.close()
 
     def on_exception(self, exception: BaseException) -> None:
+        self._error = exception
         self._listening.__exit__(type(exception), exception, exception.__traceback__)
 
     def teardown(self) -> None:

@@ -3,6 +3,7 @@
 While a lane runs it, that call is the lane's backward pass, and `.grad` is out of bounds.
 """
 
+import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -13,7 +14,7 @@ from torch import nn
 from samestep import _torch
 from samestep.errors import SamestepError
 from samestep.lanes.lane import Running, current
-from samestep.metrics import Mean
+from samestep.metrics import Mean, Sum
 from samestep.step.losses import Loss, read_loss, with_targets
 
 LOOP = """
@@ -45,6 +46,10 @@ class Body:
         # The sum of the losses so far.
         self.loss = Loss(None, 0.0, {}, "")
         self.recorded: dict[str, Any] = {}
+        # For a framework that scales the loss before `backward`: the `Mean` or `Sum` that it was.
+        self.declared: Mean | Sum | None = None
+        # And the part's samples, if it is one ready batch, which to the run is one sample.
+        self.samples: int | None = None
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -67,8 +72,11 @@ class Body:
                 "backward was called in a run.parts loop that began under torch.no_grad(), which "
                 "makes it an evaluation. Remove no_grad to train, or use torch.autograd.grad."
             )
-        if self._counts_targets and not isinstance(value, Mean):
-            value = with_targets(value)
+        if isinstance(value, torch.Tensor) and self.declared:
+            value = dataclasses.replace(self.declared, value=value)
+        elif isinstance(value, torch.Tensor) and self._counts_targets:
+            value = with_targets(value, unless_divided=True)
+            value = Mean(value, self.samples) if self.samples and torch.is_tensor(value) else value
         loss, before = read_loss(value, self._running.lane.size), self.loss
         if loss.value is None:
             return
@@ -90,6 +98,15 @@ class Body:
         finally:
             self._running.body = self
         self.loss = loss._replace(value=total)
+
+
+def declare(loss: Mean | Sum) -> torch.Tensor:
+    """Gives the tensor, which the running lane's next `backward` then counts as `loss` says."""
+    assert current.running
+    if current.running.body:
+        current.running.body.declared = loss
+    value: torch.Tensor = loss.value.sum() if isinstance(loss, Sum) else loss.value
+    return value
 
 
 def _require_same_count(first: Loss, second: Loss) -> None:

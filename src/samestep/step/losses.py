@@ -48,8 +48,10 @@ def scalars_of(output: Mapping[str, Any]) -> dict[str, Any]:
     return {name: v for name, v in output.items() if isinstance(v, torch.Tensor) and not v.dim()}
 
 
-# Each cross entropy that a lane has averaged, with a way to count its targets.
-Averaged = list[tuple[torch.Tensor, Callable[[], torch.Tensor]]]
+class Averaged(list[tuple[torch.Tensor, Callable[[], torch.Tensor]]]):
+    """Each cross entropy that a lane has averaged, with a way to count its targets."""
+
+    has_sum = False  # whether it has also summed one
 
 
 class _Counted(threading.local):
@@ -67,6 +69,7 @@ def _counting(input: Any, target: Any, *others: Any, **options: Any) -> Any:
         given |= options
         if given.get("reduction", "mean") == "mean" and not target.is_floating_point():
             found.append((loss, partial(_count, target, given)))
+        found.has_sum |= given.get("reduction") == "sum"
     return loss
 
 
@@ -109,10 +112,19 @@ def scores_of(fn: Callable[[Any], Any], part: Any) -> Any:
     return scores
 
 
-def with_targets(loss: Any) -> Any:
-    """A loss with one cross entropy in it counts by that one's targets."""
-    targets = [each.count for each in _torch.terms_of(loss) if each.counts_targets]
-    return Mean(loss, targets[0]) if len(targets) == 1 else loss
+def with_targets(loss: Any, unless_divided: bool = False) -> Any:
+    """A loss with one cross entropy in it counts by that one's targets.
+
+    With `unless_divided` not if it also has a sum that the script has divided by its own count.
+    """
+    terms = _torch.terms_of(loss)
+    targets = [each.count for each in terms if each.counts_targets]
+    is_divided = any(torch.is_tensor(each.count) and not each.counts_targets for each in terms)
+    return (
+        Mean(loss, targets[0])
+        if len(targets) == 1 and not (is_divided and unless_divided)
+        else loss
+    )
 
 
 def read_loss(returned: Any, samples: int) -> Loss:
