@@ -105,7 +105,7 @@ def tagger_that_stops_early(p):
         batch = texts(items)
         return {**batch, "labels": batch["labels"].where(batch["labels"] < 0, batch["labels"] % 3)}
 
-    arguments = {"eval_strategy": "steps", "eval_steps": 1, "save_steps": 1}
+    arguments = {"eval_strategy": "steps", "eval_steps": 1, "eval_on_start": True, "save_steps": 1}
     arguments |= {"load_best_model_at_end": True, "greater_is_better": True}
     arguments |= {"metric_for_best_model": "loss", "train_sampling_strategy": "sequential"}
     options = {"data_collator": collate, "callbacks": [hf.EarlyStoppingCallback(4)]}

@@ -116,6 +116,12 @@ class Resuming(Base):
             arguments |= {"epochs_trained": passes, "steps_trained_in_current_epoch": batches}
         super()._run_epoch(**arguments)
 
+    def _evaluate(self, trial: Any, ignore_keys: Any, skip_scheduler: bool = False) -> Any:
+        """`eval_on_start` has had its turn, and early stopping would count a second one."""
+        if skip_scheduler and self._saved:
+            return {}
+        return super()._evaluate(trial, ignore_keys, skip_scheduler)
+
     def _load_rng_state(self, checkpoint: str | None) -> None:
         """The generators are seeded from the place in the run."""
 
