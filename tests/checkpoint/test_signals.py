@@ -251,6 +251,10 @@ def test_a_new_run_closes_the_last_and_nothing_piles_up(count, tmp_path):
         handlers = [signal.getsignal(each) for each in (signal.SIGTERM, signal.SIGINT)]
         return handlers, sys.exit, sys.stdout, torch.get_num_threads(), dict(os.environ)
 
+    def lasting_descriptors():
+        """The run's threads open a file for a moment now and then."""
+        return min(time.sleep(0.005) or len(os.listdir("/proc/self/fd")) for _ in range(10))
+
     def cell():
         s = Script(samestep.Run(tmp_path, lanes=2, threads=1, progress=False))
         s.track()
@@ -268,7 +272,7 @@ def test_a_new_run_closes_the_last_and_nothing_piles_up(count, tmp_path):
         for _ in range(6):
             run, weight = cell()
             weights.append(weight)
-            counts.append(len(os.listdir("/proc/self/fd")))
+            counts.append(lasting_descriptors())
         with samestep.Run(lanes=2), pytest.raises(samestep.SamestepError, match="another Run"):
             run.save()
         assert process() == before

@@ -96,7 +96,8 @@ IGNORE = """
 def ignore():
     signal.signal(signal.SIGINT, lambda *_: os.write(1, b"ignored"))
     print(f"<{os.getpid()}>")
-    time.sleep(3600)
+    while True:  # a signal that comes just before a sleep is handled only after it
+        time.sleep(0.05)
 
 samestep.launch(ignore, 1)
 """
