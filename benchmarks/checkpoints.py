@@ -1,12 +1,14 @@
 """What a save and a resume cost. It needs Linux, and 2 GB free in the folder for temporary files.
 
-    python benchmarks/checkpoints.py [stall] [resume] [restart]
+    python benchmarks/checkpoints.py [stall] [resume] [restart] [scale]
 
 stall: training's pause for a save of 400 MB, and torch.save plus fsync of as much, in turns.
 resume: from `Run()` to the end of the first step, at step 100 and at step 100,000.
 restart: from a SIGKILL to the end of the next step, and from a cold start to that of the first.
+scale: time and peak memory of a save, a resume and an export, at 400 MB and at 4 GB. It needs 12 GB
+    of memory and 6 GB of disk.
 
-The first two fork their processes from a server that has imported torch, as the tests do.
+All but restart fork their processes from a server that has imported torch, as the tests do.
 """
 
 import os
@@ -17,6 +19,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from statistics import median
 
@@ -24,6 +27,7 @@ import torch
 from torch import nn
 
 import samestep
+from samestep.cli import main
 
 sys.path.append(str(Path(__file__).parents[1] / "tests/support"))
 from processes import results
@@ -89,6 +93,53 @@ def stall(root):
         print(f"  peak memory, all processes: +{max(growth):.0f} MB (aim: 400)")
 
 
+@contextmanager
+def measured(found, name):
+    """The seconds, and the peak of memory in MB."""
+    Path("/proc/self/clear_refs").write_text("5")
+    began = time.perf_counter()
+    yield
+    found[name] = time.perf_counter() - began, memory_mb("VmHWM")
+
+
+def step_twice(folder, layers, is_resumed):
+    found = {}
+    with ExitStack() as stack:
+        with measured(
+            found, "resume to the first step" if is_resumed else "start to the first step"
+        ):
+            run = stack.enter_context(samestep.Run(folder, lanes=2, threads=1, keep=1))
+            model = nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(layers)))
+            optimizer = torch.optim.AdamW(model.parameters())
+            run.track(model=model, optimizer=optimizer)
+            steps, batch = iter(run.range(2)), run.split(torch.randn(2, WIDTH))
+            next(steps)
+            run.step(lambda x: model(x).square().mean(), batch, optimizer)
+        if not is_resumed:
+            with measured(found, "run.save()"):
+                run.save()
+    return found
+
+
+def export(folder):
+    found, before_mb = {}, memory_mb("VmRSS")
+    with measured(found, "export"):
+        main(["export", str(folder)])
+    return found["export"][0], found["export"][1] - before_mb
+
+
+def scale(root):
+    for layers in (LAYERS, 10 * LAYERS):
+        print(f"{layers * WIDTH**2 * 12e-6:.0f} MB of state, on 2 processes")
+        for is_resumed in (False, True):
+            found = results(2, step_twice, root / "scale", layers, is_resumed)
+            for name in found[0]:
+                took_s, peak_mb = map(max, zip(*(each[name] for each in found), strict=True))
+                print(f"  {name}: {took_s:.2f} s, {peak_mb:.0f} MB a process")
+        print("  export: {:.2f} s, +{:.0f} MB".format(*results(1, export, root / "scale")[0]))
+        shutil.rmtree(root / "scale")
+
+
 def train_to(folder, steps, on_step=None):
     """Returns the seconds from `Run()` to the end of this process's first step."""
     data = torch.utils.data.TensorDataset(torch.ones(1_000_000, 1))
@@ -152,9 +203,9 @@ if __name__ == "__main__":
     if sys.argv[1:2] == ["--crash-once"]:
         train_to(sys.argv[2], 30, crash_once)
     else:
-        parts = {each.__name__: each for each in (stall, resume, restart)}
+        parts = {each.__name__: each for each in (stall, resume, restart, scale)}
         if unknown := set(sys.argv[1:]) - parts.keys():
             sys.exit(f"There is no part {unknown.pop()!r}.\n\n{__doc__}")
         with tempfile.TemporaryDirectory() as folder:
-            for name in sys.argv[1:] or parts:
+            for name in sys.argv[1:] or ("stall", "resume", "restart"):
                 parts[name](Path(folder))

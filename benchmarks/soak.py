@@ -1,6 +1,6 @@
 """Kills a run at random moments, resumes it on a random process count, and compares the result.
 
-    python benchmarks/soak.py --kills 100
+    python benchmarks/soak.py --kills 100 [--bucket]
 
 The processes are real, and get SIGKILL. To stay under three minutes they are forked from a server
 that has imported torch (tests/support/processes.py), so "start-up" begins at `samestep.Run()`.
@@ -12,6 +12,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from contextlib import ExitStack
 from pathlib import Path
 
 import torch
@@ -21,6 +22,7 @@ from torch import nn
 import samestep
 
 sys.path.append(str(Path(__file__).parents[1] / "tests/support"))
+from object_store import object_store
 from processes import Job, results
 
 BATCHES = 5
@@ -30,8 +32,10 @@ STEPS_A_LIFE = 10
 
 def train(folder, epochs, doomed=False):
     with samestep.Run(folder, lanes=4, threads=1, save_every=2) as run:
+        # Large enough for the processes to write shares, and for the frozen layer to lie apart.
+        stem = nn.Linear(64, 520), nn.Linear(520, 520).requires_grad_(False), nn.Linear(520, 700)
         model = nn.Sequential(
-            nn.Linear(64, 1024), nn.BatchNorm1d(1024), nn.ReLU(), nn.Dropout(), nn.Linear(1024, 9)
+            *stem, nn.BatchNorm1d(700), nn.ReLU(), nn.Dropout(), nn.Linear(700, 9)
         )
         optimizer = torch.optim.AdamW(model.parameters())
         scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.99)
@@ -62,18 +66,21 @@ def wait_until(job, happened):
         time.sleep(0.0005)
 
 
-def kill_once(folder, epochs, chance):
+def kill_once(folder, epochs, chance, store):
     """Starts the run, kills it, and says what it turned out to be doing."""
     count = chance.randint(1, 4)
     aim, steps, delay = chance.randrange(3), chance.randint(1, 5), chance.random()
     victim = chance.randrange(count)
-    job = Job(count, train, folder, epochs, True)
+    job = Job(count, train, folder, epochs, True, environment=store and store.environment)
 
     def stepped():
         return job.output(0).count("stepped")
 
     def saving():
-        return stepped() and any(folder.glob("checkpoints/.unfinished-*"))
+        if not store:
+            return stepped() and any(folder.glob("checkpoints/.unfinished-*"))
+        keys = store.keys("killed/checkpoints/")
+        return stepped() and any(f"{Path(key).parent}/manifest.json" not in keys for key in keys)
 
     try:
         if aim == 0:
@@ -94,24 +101,27 @@ def kill_once(folder, epochs, chance):
     return moment
 
 
-def soak(root, kills, seed):
+def soak(root, kills, seed, store=None):
     """The digest and rows without kills and with them, and where the kills fell."""
     chance, epochs = random.Random(seed), kills * STEPS_A_LIFE // BATCHES + 1
-    moments = Counter(kill_once(root / "killed", epochs, chance) for _ in range(kills))
-    ends = []
-    for name, count in [("unbroken", 1), ("killed", 2)]:
-        digest = results(count, train, root / name, epochs)[0]
-        ends.append((digest, (root / name / "metrics.jsonl").read_text().splitlines()))
-    return *ends, moments
+    place = "s3://runs/killed" if store else root / "killed"
+    moments = Counter(kill_once(place, epochs, chance, store) for _ in range(kills))
+    unbroken = results(1, train, root / "unbroken", epochs)[0]
+    killed = results(2, train, place, epochs, environment=store and store.environment)[0]
+    rows = store.read("killed/metrics.jsonl") if store else (place / "metrics.jsonl").read_bytes()
+    expected = (root / "unbroken/metrics.jsonl").read_bytes()
+    return (unbroken, expected.decode().splitlines()), (killed, rows.decode().splitlines()), moments
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--bucket", action="store_true", help="use an S3 server on loopback")
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as root:
-        unbroken, killed, moments = soak(Path(root), options.kills, options.seed)
+    with tempfile.TemporaryDirectory() as root, ExitStack() as stack:
+        store = stack.enter_context(object_store(Path(root, "cache"))) if options.bucket else None
+        unbroken, killed, moments = soak(Path(root), options.kills, options.seed, store)
     print(f"{options.kills} kills of forked processes:", dict(moments))
     for name, (digest, rows) in [("unbroken", unbroken), ("killed", killed)]:
         print(f"{name:<9} digest {digest}, {len(rows)} rows")

@@ -27,6 +27,8 @@ class Options:
     """As the script gave them. `Run` says what each means."""
 
     folder: Path | None
+    # Where the checkpoints lie: the folder, or a URL of which that is the local copy.
+    store: Path | None
     seed: int
     lanes: int | None
     threads: int | str | None

@@ -22,8 +22,8 @@ def digest(model: nn.Module | Mapping[str, Any]) -> str:
     """16 hex digits of the SHA-256 of a model's (or a state dict's) names, shapes and bytes."""
     state = model.state_dict() if isinstance(model, nn.Module) else model
     total = hashlib.sha256()
-    for name, value in sorted(state.items()):
-        if isinstance(value, torch.Tensor):
+    for name in sorted(state):
+        if isinstance(value := state[name], torch.Tensor):
             total.update(f"{name} {value.dtype} {list(value.shape)}\n".encode())
             total.update(bytes_of(value.to_dense()))
     return total.hexdigest()[:16]

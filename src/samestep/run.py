@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from samestep.checkpoint import reading
+from samestep.checkpoint import reading, stores
 from samestep.comm import values
 from samestep.config import Options
 from samestep.data.batch import Batch, split
@@ -39,7 +39,8 @@ class Run:
     or when the process makes another `Run`.
 
     Args:
-        dir: The folder for checkpoints and metrics.jsonl. Without it nothing is written.
+        dir: The folder for checkpoints and metrics.jsonl, or "s3://bucket/name". Without it nothing
+            is written.
         lanes: The parts of each batch, and the most processes that the run can use.
         threads: torch's threads in each process: 1 unless set, or "auto". It affects the bits.
         save_every: Steps between checkpoints, besides those at each epoch's end.
@@ -86,8 +87,9 @@ class Run:
         hyperparameters: str = "checkpoint",
     ) -> None:
         given = {name: value for name, value in locals().items() if name not in ("self", "dir")}
-        folder = None if dir is None else Path(dir).expanduser().absolute()
-        given["resume"] = None if resume is None else Path(resume).expanduser().absolute()
+        given["store"] = store = None if dir is None else stores.place(dir).absolute()
+        folder = stores.local_copy_of(store) if store and stores.is_remote(store) else store
+        given["resume"] = None if resume is None else stores.place(resume).absolute()
         if transport == "auto":
             given["transport"] = os.environ.get("SAMESTEP_TRANSPORT") or transport
         options = Options(folder, **given)
@@ -287,12 +289,12 @@ class Run:
     def load(self, model: nn.Module, *, best: bool = False, name: str | None = None) -> int:
         """`samestep.load` from this run's folder, once all that it has saved is on the disk."""
         checkpoints = self._open("load").checkpoints
-        if checkpoints is None or self.dir is None:
+        if checkpoints is None or (store := self._session.options.store) is None:
             raise SamestepError("run.load() needs a folder. For another, use samestep.load.")
         checkpoints.flush()
         objects = self._session.tracked.objects
         name = name or next((key for key, each in objects.items() if each is model), None)
-        return reading.load(self.dir, model, best=best, name=name)
+        return reading.load(store, model, best=best, name=name)
 
     @contextmanager
     def main_first(self) -> Iterator[None]:

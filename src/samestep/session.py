@@ -18,6 +18,7 @@ from samestep.checkpoint.best import Best
 from samestep.checkpoint.directory import RunDirectory, require_shared
 from samestep.checkpoint.manager import CheckpointManager, Policy
 from samestep.checkpoint.signals import Signals
+from samestep.checkpoint.stores import is_remote
 from samestep.checkpoint.tracked import Tracked
 from samestep.comm import devices, placement
 from samestep.comm.communicator import END
@@ -106,10 +107,10 @@ class Session:
     ) -> tuple[RunDirectory | None, Progress | None]:
         if not self.options.folder:
             return None, None
-        directory = RunDirectory(self.options.folder)
+        directory = RunDirectory(self.options.folder, self.options.store or self.options.folder)
         stack.callback(directory.close)
         directory.open(self.options.resume, self.comm, self.options.timeout_s)
-        if not place.one_host:
+        if not place.one_host and not is_remote(directory.store):
             require_shared(directory.path, self.comm)
         progress = Progress(sys.stderr) if self.options.progress and place.rank == 0 else None
         log = Log(directory.path / "logs", place.rank, progress)

@@ -18,7 +18,8 @@ from torch import nn
 import samestep
 from samestep import codec
 from samestep.checkpoint import files, reading
-from samestep.checkpoint.snapshot import DTYPES, Image
+from samestep.checkpoint.image import Image
+from samestep.codec import DTYPES
 from samestep.seeds import CPU
 
 VERSION_1 = Path(__file__).parent / "version-1"

@@ -18,6 +18,7 @@ from samestep.digests import word_sums
 from samestep.errors import SamestepError
 from samestep.loop.loader import Loader
 from samestep.parallel.optimizer import StepListener
+from samestep.parallel.state import unread_state
 from samestep.seeds import CPU
 
 
@@ -29,11 +30,17 @@ def fingerprint(value: Any, name: str) -> str:
     return text + repr([[each.shape for each in tensors], word_sums(tensors, CPU).tolist()])
 
 
+def of_groups(optimizer: Optimizer) -> str:
+    return fingerprint([{**each, "params": None} for each in optimizer.param_groups], "groups")
+
+
 def of_object(name: str, tracked: Tracked) -> str | None:
     """None for what one process can't look at alone, and for a loader, which has its place."""
     value = tracked.objects[name]
     if isinstance(value, Loader) or snapshot.is_sharded(value) or hasattr(value, "gather_state"):
         return None
+    if unread_state(value):
+        return of_groups(value)
     return fingerprint(entries.capture(value, tracked), name)
 
 

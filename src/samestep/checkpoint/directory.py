@@ -1,17 +1,21 @@
 """Opens and locks a run's folder, and finds the checkpoint to go on from."""
 
 import contextlib
+import functools
 import os
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from samestep.checkpoint import files, folder
+from samestep.checkpoint import files, folder, stores
+from samestep.checkpoint.bucket import Lease, Mirror
 from samestep.checkpoint.lock import Lock
 from samestep.comm.communicator import Communicator
 from samestep.comm.values import from_main
-from samestep.errors import SamestepError, numbered
+from samestep.errors import PeerError, SamestepError, numbered
 
 _SHARING_PATIENCE_S = 3.0
 
@@ -20,8 +24,11 @@ _SHARING_PATIENCE_S = 3.0
 class RunDirectory:
     """A run's folder, which the main process has locked, and the checkpoint to start from."""
 
+    # The local folder, and where the checkpoints lie: the same, or a URL.
     path: Path
-    lock: Lock | None = None
+    store: Path
+    lock: Lock | Lease | None = None
+    mirror: Mirror | None = None
     checkpoint: files.Checkpoint | None = None
     origin: str | None = None
     # The checkpoint here that `resume` names. It is kept, so that the same command works again.
@@ -33,18 +40,23 @@ class RunDirectory:
         """Every process calls this."""
 
         def choose() -> list[Any]:
-            self.lock = Lock(self.path, timeout_s)
-            folder.sweep(self.path)
-            start, origin = _choose(self.path, resume)
-            own = start.resolve().name if start and is_in(start, self.path) else None
-            return [str(start) if start else None, origin, bool(folder.newer_than(self.path, own))]
+            with _verifying(comm) as damage, stores.explained(store):
+                self._take(timeout_s)
+                folder.sweep(store)
+                start, origin = _choose(store, resume, damage)
+                own = start.resolve().name if start and is_in(start, store) else None
+                return [str(start) if start else None, origin, bool(folder.newer_than(store, own))]
 
-        if resume and is_in(resume, self.path):
+        if resume and is_in(resume, self.store):
             self.named = resume.resolve().name
+        store = self.store
+        if comm.rank:
+            _help_verify(comm)
         start, self.origin, self.has_newer = from_main(comm, "Run()", choose)
         if start:
             try:
-                self.checkpoint = files.Checkpoint(Path(start))
+                with stores.explained(place := stores.place(start)):
+                    self.checkpoint = files.Checkpoint(place)
             except OSError as error:
                 raise SamestepError(
                     f"Process {comm.rank} can't read {start} ({error.strerror}). To resume, "
@@ -52,31 +64,86 @@ class RunDirectory:
                 ) from None
             self.origin = self.origin or self.checkpoint.state["origin"]
 
+    def _take(self, timeout_s: float) -> None:
+        if not stores.is_remote(self.store):
+            self.lock = Lock(self.path, timeout_s)
+            return
+        self.lock, mirror = Lease(self.store, timeout_s), Mirror(self.store, self.path)
+        mirror.download()
+        self.mirror = mirror
+
     def require_lock(self) -> None:
         if self.lock:
             self.lock.require_held()
 
+    def upload(self) -> None:
+        if self.mirror:
+            self.require_lock()
+            self.mirror.upload()
+
     def close(self) -> None:
-        if self.lock:
-            self.lock.release()
+        try:
+            with stores.explained(self.store):
+                self.upload()
+        finally:
+            if self.lock:
+                self.lock.release()
 
 
-def _choose(run: Path, resume: Path | None) -> tuple[Path | None, str | None]:
+def _own_harms(comm: Communicator, path: str, listing: files.Listing) -> list[str]:
+    """The names of those among this process's share of the files that it doesn't find whole."""
+    harmed = []
+    for name, expected in list(listing.items())[comm.rank :: comm.size]:
+        with contextlib.suppress(Exception):  # the main process tries again, and says why
+            if not files.harm_to(stores.place(path), name, expected):
+                continue
+        harmed.append(name)
+    return harmed
+
+
+def _help_verify(comm: Communicator) -> None:
+    while job := comm.payloads("Run()", None)[0]:
+        comm.payloads("Run()", _own_harms(comm, *job))
+
+
+@contextlib.contextmanager
+def _verifying(comm: Communicator) -> Iterator[folder.Damage]:
+    """For the main process, while the others are in `_help_verify`."""
+
+    def verify(path: Path, listing: files.Listing) -> str | None:
+        short = {name: {k: each[k] for k in ("bytes", "sha256")} for name, each in listing.items()}
+        comm.payloads("Run()", [str(path), short])
+        harmed = chain(*comm.payloads("Run()", _own_harms(comm, str(path), short)))
+        return next(filter(None, (files.harm_to(path, name, short[name]) for name in harmed)), None)
+
+    try:
+        yield functools.cache(functools.partial(files.damage, verify=verify))
+    except PeerError:
+        raise
+    except SamestepError:
+        comm.payloads("Run()", None)
+        raise
+    comm.payloads("Run()", None)
+
+
+def _choose(
+    run: Path, resume: Path | None, damage: folder.Damage
+) -> tuple[Path | None, str | None]:
     """The checkpoint to start from, and the mark of the one that `resume` names."""
     own = folder.listed(run)
-    latest = None if resume else folder.newest_sure(own)
+    latest = None if resume else folder.newest_sure(own, damage)
     origin = None
     if resume:
         found = folder.find(resume)
-        latest = chosen = (len(found) > 1 and folder.newest_sure(found)) or folder.newest_whole(
-            found
-        )
+        latest = chosen = (
+            len(found) > 1 and folder.newest_sure(found, damage)
+        ) or folder.newest_whole(found, damage)
         origin = files.sha256_of(chosen / files.MANIFEST)
-        newest = next((each for each in reversed(own) if files.damage(each) is None), None)
+        newest = next((each for each in reversed(own) if damage(each) is None), None)
         if newest and files.state_of(newest)["origin"] == origin:
             # The same command again, after a stop or a restart.
             since = [each for each in own if not is_in(chosen, run) or each.name > chosen.name]
-            latest = folder.newest_sure(since) or chosen
+            latest = folder.newest_sure(since, damage) or chosen
         elif own and not is_in(chosen, run):
             raise SamestepError(
                 f"{run} holds checkpoints of its own, so it can't go on from {resume}. "
@@ -86,7 +153,7 @@ def _choose(run: Path, resume: Path | None) -> tuple[Path | None, str | None]:
 
 
 def is_in(checkpoint: Path, run: Path) -> bool:
-    return checkpoint.resolve().parent == (run / "checkpoints").resolve()
+    return str(checkpoint.resolve().parent) == str((run / "checkpoints").resolve())
 
 
 def require_shared(folder: Path, comm: Communicator) -> None:

@@ -1,11 +1,16 @@
-"""One checkpoint: a folder with state.json, tensors.safetensors and their manifest."""
+"""One checkpoint: a folder with state.json, the tensors' files, and their manifest."""
 
 import errno
 import functools
 import hashlib
 import json
 import os
+import re
 import weakref
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from io import FileIO
 from pathlib import Path
 from typing import Any
@@ -13,48 +18,77 @@ from typing import Any
 import torch
 
 from samestep import codec
+from samestep.checkpoint.stores import is_remote
 from samestep.errors import SamestepError
 from samestep.seeds import CPU
 
 FORMAT = 2
 MANIFEST, STATE, TENSORS = "manifest.json", "state.json", "tensors.safetensors"
+# The run's folder of parts that several checkpoints share.
+CONSTANTS = "constants"
+_NAME = re.compile(rf"({CONSTANTS}/)?\w[\w.-]*")
 _DTYPES = {name: dtype for dtype, name in codec.DTYPES.items()}
+_OPEN_PARTS = 4
+
+# By a file's name: its `bytes` and `sha256`; and of a part, the `runs` with their spans.
+Listing = dict[str, dict[str, Any]]
 
 
-def write(folder: Path, state: dict[str, Any], tensors: memoryview) -> None:
-    """Fills the new folder `folder`, and returns once the disk has it all."""
-    folder.mkdir()
-    files: dict[str, bytes | memoryview] = {
+def described(data: bytes | memoryview) -> dict[str, Any]:
+    return {"bytes": len(data), "sha256": hashlib.sha256(data).hexdigest()}
+
+
+def put(path: Path, data: bytes | memoryview) -> None:
+    """It returns once the disk, or the store, has it all."""
+    if is_remote(path):
+        path.write_bytes(bytes(data))
+        return
+    with path.open("wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def write(
+    folder: Path, state: dict[str, Any], tensors: memoryview, parts: Callable[[], Listing] = dict
+) -> None:
+    """Fills `folder`. `parts` waits for the other files, since the manifest comes last."""
+    make(folder)
+    own: dict[str, bytes | memoryview] = {
         STATE: json.dumps(state, allow_nan=False).encode(),
         TENSORS: tensors,
     }
-    listed = {
-        name: {"bytes": len(data), "sha256": hashlib.sha256(data).hexdigest()}
-        for name, data in files.items()
-    }
+    for name, data in own.items():
+        put(folder / name, data)
+    listed = {name: described(data) for name, data in own.items()}
+    listed |= parts()
+    if not is_remote(folder) and any(name.startswith(CONSTANTS) for name in listed):
+        # So a copy that follows links is whole. `locate` doesn't need it.
+        with suppress(OSError):
+            (folder / CONSTANTS).symlink_to(Path("../..", CONSTANTS), target_is_directory=True)
     manifest = {"format": FORMAT, "files": listed}
-    files[MANIFEST] = json.dumps({**manifest, "sha256": _checksum(manifest)}, indent=1).encode()
-    for name, data in files.items():
-        with (folder / name).open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
+    put(folder / MANIFEST, json.dumps({**manifest, "sha256": _checksum(manifest)}).encode())
     sync(folder)
 
 
+def make(folder: Path) -> None:
+    if not is_remote(folder) and not folder.exists():
+        is_new = not folder.parent.exists()
+        folder.mkdir(parents=True, exist_ok=True)
+        if is_new:
+            sync(folder.parent.parent)
+
+
 def sync(folder: Path) -> None:
+    if is_remote(folder):
+        return
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)
     except OSError as error:
         # Some CIFS and FUSE mounts can't sync a folder.
-        if error.errno not in (
-            errno.EINVAL,
-            errno.ENOTSUP,
-            errno.ENOSYS,
-            errno.EACCES,
-            errno.EPERM,
-        ):
+        refusals = errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EACCES, errno.EPERM
+        if error.errno not in refusals:
             raise
     finally:
         os.close(descriptor)
@@ -64,7 +98,40 @@ def _checksum(manifest: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()
 
 
-def damage(folder: Path) -> str | None:
+def listing_of(folder: Path) -> Listing:
+    listing: Listing = json.loads((folder / MANIFEST).read_bytes())["files"]
+    return listing
+
+
+def locate(folder: Path, name: str) -> Path:
+    """A checkpoint that was copied elsewhere has its constants inside it."""
+    if not name.startswith(CONSTANTS) or (folder / name).exists():
+        return folder / name
+    return folder.resolve().parent.parent / name
+
+
+def harm_to(folder: Path, name: str, expected: dict[str, Any]) -> str | None:
+    """What is wrong with one file."""
+    try:
+        if (size := (path := locate(folder, name)).stat().st_size) != expected["bytes"]:
+            return f"{name} has {size:,} bytes and should have {expected['bytes']:,}"
+        return (
+            None if sha256_of(path) == expected["sha256"] else f"{name} doesn't match its checksum"
+        )
+    except FileNotFoundError:
+        hint = " (it lies in the run's folder; copy with cp -rL)" * name.startswith(CONSTANTS)
+        return f"{name} is missing{hint}"
+
+
+def _first_harm(folder: Path, listing: Listing) -> str | None:
+    return next(filter(None, (harm_to(folder, *each) for each in listing.items())), None)
+
+
+# It finds what is wrong with any of the listed files.
+Verify = Callable[[Path, Listing], str | None]
+
+
+def damage(folder: Path, verify: Verify = _first_harm) -> str | None:
     """What is wrong with the checkpoint, or None. It raises for one from a newer samestep."""
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
@@ -75,19 +142,17 @@ def damage(folder: Path) -> str | None:
                 f"{folder} has format version {manifest['format']}, and this samestep reads up to "
                 f"{FORMAT}. Upgrade samestep."
             )
-        for name in (STATE, TENSORS):
-            size, expected = (folder / name).stat().st_size, manifest["files"][name]
-            if size != expected["bytes"]:
-                return f"{name} has {size:,} bytes and should have {expected['bytes']:,}"
-            if sha256_of(folder / name) != expected["sha256"]:
-                return f"{name} doesn't match its checksum"
-    except FileNotFoundError as error:
-        return f"{Path(error.filename).name} is missing"
+        if not all(map(_NAME.fullmatch, manifest["files"])):
+            return f"{MANIFEST} names a file outside the checkpoint"
+        return verify(folder, manifest["files"])
+    except FileNotFoundError:
+        return f"{MANIFEST} is missing"
     except OSError as error:
+        if is_remote(folder):
+            raise  # the store's trouble isn't this checkpoint's
         return f"it can't be read: {error.strerror}"
     except ValueError:
         return f"{MANIFEST} isn't valid JSON"
-    return None
 
 
 def sha256_of(path: Path) -> str:
@@ -121,30 +186,107 @@ def state_of(folder: Path) -> dict[str, Any]:
     return state
 
 
-class Checkpoint:
-    """An open checkpoint, which stays readable if its folder is deleted. Check it first.
+def _open(path: Path) -> Any:
+    """safetensors' own reader maps the file, and on NFS a forked child would then keep it."""
+    return path.open("rb") if is_remote(path) else closed_in_children(FileIO(path))
 
-    safetensors' own reader maps the file, and on NFS a forked child would then keep its folder.
-    """
+
+def _read_into(data: torch.Tensor, file: Any, offset: int, name: object) -> None:
+    left = data.numpy().data
+    file.seek(offset)
+    while left:
+        if not (count := file.readinto(left)):
+            raise SamestepError(f"{name} was cut short while it was read.")
+        left = left[count:]
+
+
+class Parts:
+    """Reads any run of a source's elements, whichever processes have written them."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        # An object's reader holds what it has fetched ahead.
+        self._remote = functools.lru_cache(_OPEN_PARTS)(lambda name: _open(locate(folder, name)))
+        self.close = self._remote.cache_clear
+        # By source and in order: the first element, the file, and the span there.
+        self._runs: defaultdict[str, list[tuple[int, str, int, int]]] = defaultdict(list)
+        for name, entry in listing_of(folder).items():
+            for run, (first, end) in entry.get("runs", {}).items():
+                source, _, start = run.rpartition("@")
+                self._runs[source].append((int(start), name, first, end))
+        for runs in self._runs.values():
+            runs.sort()
+
+    def read(self, source: str, dtype: torch.dtype, start: int, stop: int) -> torch.Tensor:
+        size, runs = dtype.itemsize, self._runs[source]
+        data = torch.empty((stop - start) * size, dtype=torch.uint8, device="cpu")
+        position, done = max(0, bisect_right(runs, start, key=lambda run: run[0]) - 1), 0
+        while done < len(data):
+            begins, name, first, end = runs[position] if position < len(runs) else (stop, "", 0, 0)
+            first += (skipped := (start - begins) * size + done)
+            if skipped < 0 or first >= end:
+                raise SamestepError(f"{self._folder} lacks some of {source}.")
+            count = min(end - first, len(data) - done)
+            with self._file(name) as file:
+                _read_into(data[done : done + count], file, first, self._folder / name)
+            position, done = position + 1, done + count
+        return data.view(dtype)
+
+    def _file(self, name: str) -> AbstractContextManager[Any]:
+        """A local file isn't kept open, since pruning would then free no space."""
+        if not is_remote(self._folder):
+            return FileIO(locate(self._folder, name))
+        return nullcontext(self._remote(name))
+
+
+class Stored:
+    """A tensor that lies in a checkpoint's parts, and is read when it is needed."""
+
+    def __init__(self, parts: Parts, entry: dict[str, Any]) -> None:
+        self._parts, self._source = parts, entry["source"]
+        self.dtype, self.shape = _DTYPES[entry["dtype"]], torch.Size(entry["shape"])
+        self.strides: Sequence[int] = entry["strides"]
+
+    def run(self, start: int, stop: int) -> torch.Tensor:
+        """These elements, which are counted in memory order."""
+        return self._parts.read(self._source, self.dtype, start, stop)
+
+    def whole(self) -> torch.Tensor:
+        return self.run(0, self.shape.numel()).as_strided(self.shape, self.strides)
+
+
+class Checkpoint:
+    """An open checkpoint. Check it first."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.state = state_of(folder)
-        self._file = closed_in_children(FileIO(folder / TENSORS))
-        self.close = weakref.finalize(self, self._file.close)
+        self._file = _open(folder / TENSORS)
+        self._close = weakref.finalize(self, self._file.close)
         self._start = 8 + int.from_bytes(self._file.read(8), "little")
         self._header = json.loads(self._file.read(self._start - 8))
+        self._spread: dict[str, Any] = self.state.get("spread", {})
+        self._parts = Parts(folder) if self._spread else None
+
+    def close(self) -> None:
+        """A `Stored` tensor can still be read."""
+        self._close()
+        if self._parts:
+            self._parts.close()
+
+    def stored(self, data: Any) -> Stored | None:
+        """The tensor that `data` encodes, if that lies in the parts."""
+        is_tensor = isinstance(data, dict) and data.get("$") == "tensor"
+        entry = self._spread.get(data["key"]) if is_tensor else None
+        return Stored(self._parts, entry) if entry and self._parts else None
 
     def _tensor(self, key: str) -> torch.Tensor:
+        if stored := self.stored({"$": "tensor", "key": key}):
+            return stored.whole()
         entry = self._header[key]
         first, end = entry["data_offsets"]
         data = torch.empty(end - first, dtype=torch.uint8, device="cpu")
-        left = data.numpy().data
-        self._file.seek(self._start + first)
-        while left:
-            if not (count := self._file.readinto(left)):
-                raise SamestepError(f"{self.folder / TENSORS} was cut short while it was read.")
-            left = left[count:]
+        _read_into(data, self._file, self._start + first, self.folder / TENSORS)
         return data.view(_DTYPES[entry["dtype"]]).view(entry["shape"])
 
     def decode(self, data: Any, device: torch.device = CPU) -> Any:
@@ -156,3 +298,25 @@ class Checkpoint:
     def weights(self, model: str) -> dict[str, Any]:
         weights: dict[str, Any] = self.decode(self.state["objects"][model]["state"])
         return weights
+
+
+class Weights(Mapping[str, Any]):
+    """A model's state dict, of which only the entry that is asked for is in memory."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, model: str, rename: Callable[[str], str] = str
+    ) -> None:
+        state = checkpoint.state["objects"][model]["state"]
+        self._checkpoint = checkpoint
+        self.encoded = {
+            rename(k): v for k, v in (state["items"] if "$" in state else state.items())
+        }
+
+    def __getitem__(self, key: str) -> Any:
+        return self._checkpoint.decode(self.encoded[key])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.encoded)
+
+    def __len__(self) -> int:
+        return len(self.encoded)

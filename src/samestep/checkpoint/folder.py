@@ -5,13 +5,17 @@ import secrets
 import shutil
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-from samestep.checkpoint import files
+from samestep.checkpoint import files, stores
+from samestep.checkpoint.files import Listing
+from samestep.checkpoint.stores import is_remote
 from samestep.errors import SamestepError, notice, notice_once
 
 _NAME = re.compile(r"step-(\d+)(?:\.(\d+))?")
+Damage = Callable[[Path], str | None]
 
 
 def order(path: Path) -> tuple[int, int]:
@@ -23,8 +27,12 @@ def order(path: Path) -> tuple[int, int]:
 
 def listed(run: Path) -> list[Path]:
     """The run's checkpoints, oldest first."""
-    found = (path for path in run.glob("checkpoints/step-*") if _NAME.fullmatch(path.name))
-    return sorted(found, key=order)
+    if is_remote(run):  # there the manifest takes the place of the rename
+        inside = stores.files_under(run / "checkpoints")
+        found = [each.parent for each in inside if each.name == files.MANIFEST]
+    else:
+        found = list(run.glob("checkpoints/step-*"))
+    return sorted((path for path in found if _NAME.fullmatch(path.name)), key=order)
 
 
 def find(path: Path) -> list[Path]:
@@ -37,10 +45,10 @@ def find(path: Path) -> list[Path]:
     raise SamestepError(f"{path} {problem}. Give a run's folder, or a checkpoint in it.")
 
 
-def newest_whole(candidates: list[Path]) -> Path:
+def newest_whole(candidates: list[Path], damage: Damage = files.damage) -> Path:
     damaged: list[str] = []
     for path in reversed(candidates):
-        if (problem := files.damage(path)) is None:
+        if (problem := damage(path)) is None:
             for line in damaged:
                 notice(f"passing over the damaged checkpoint {line}.")
             return path
@@ -51,10 +59,10 @@ def newest_whole(candidates: list[Path]) -> Path:
     )
 
 
-def newest_sure(candidates: list[Path]) -> Path | None:
+def newest_sure(candidates: list[Path], damage: Damage = files.damage) -> Path | None:
     """The newest from which a resume is exact. None stands for the start."""
     while candidates:
-        path = newest_whole(candidates)
+        path = newest_whole(candidates, damage)
         if not (doubt := files.state_of(path).get("doubt")):
             return path
         notice(f"passing over {path}, since {doubt}. samestep.load and resume= can name it.")
@@ -69,7 +77,7 @@ def newer_than(run: Path, name: str | None) -> list[Path]:
 def set_aside_after(run: Path, name: str | None, rows: Path) -> None:
     """Moves the checkpoints that are newer than `name`. The last gets a copy of the rows."""
     if (newer := newer_than(run, name)) and rows.exists():
-        shutil.copyfile(rows, newer[-1] / rows.name)
+        files.put(newer[-1] / rows.name, rows.read_bytes())
     set_aside(run, newer)
 
 
@@ -77,13 +85,23 @@ def set_aside(run: Path, checkpoints: list[Path]) -> None:
     """Moves them to set-aside/, where they stay."""
     for path in checkpoints:
         target = run / "set-aside" / f"{path.name}-{secrets.token_hex(3)}"
-        target.parent.mkdir(exist_ok=True)
-        path.rename(target)
+        if is_remote(run):
+            for each in stores.files_under(path):
+                cast(Any, run).fs.cp_file(str(each), str(target / each.name))
+            _remove(path)
+        else:
+            target.parent.mkdir(exist_ok=True)
+            path.rename(target)
         notice(f"moved {path.name} to {target}.")
 
 
 def sweep(run: Path) -> None:
     """Removes what a killed save or deletion left."""
+    if is_remote(run):
+        named = {each.parent.name for each in stores.files_under(run / "checkpoints")}
+        for name in filter(_NAME.fullmatch, named - {each.name for each in listed(run)}):
+            stores.remove(run / "checkpoints" / name)
+        return
     for path in run.glob("checkpoints/.unfinished-*"):
         shutil.rmtree(path, ignore_errors=True)
 
@@ -93,20 +111,47 @@ def next_name(run: Path, step: int) -> str:
     return f"step-{step:09d}" + (f".{same_step[-1] + 1}" if same_step else "")
 
 
-def add(run: Path, name: str, state: dict[str, Any], tensors: memoryview) -> None:
+def unfinished(run: Path, name: str) -> Path:
+    """Where the processes write a checkpoint's files."""
+    return run / "checkpoints" / (name if is_remote(run) else f".unfinished-{name}")
+
+
+def add(
+    run: Path, name: str, state: dict[str, Any], tensors: memoryview, parts: Callable[[], Listing]
+) -> None:
     """The checkpoint appears under its name whole, or not at all."""
-    home = run / "checkpoints"
-    unfinished = home / f".unfinished-{name}"
+    folder = unfinished(run, name)
+    if is_remote(run):
+        files.write(folder, state, tensors, parts)
+        return
     try:
-        if not home.exists():
-            home.mkdir()
-            files.sync(run)
-        files.write(unfinished, state, tensors)
-        unfinished.rename(home / name)
-        files.sync(home)
-    except OSError:
-        shutil.rmtree(unfinished, ignore_errors=True)
+        files.write(folder, state, tensors, parts)
+        folder.rename(folder.with_name(name))
+        files.sync(folder.parent)
+    except (OSError, SamestepError):
+        shutil.rmtree(folder, ignore_errors=True)
         raise
+
+
+def _remove(path: Path) -> None:
+    """So that a kill can't leave half a checkpoint that counts as one."""
+    if is_remote(path):
+        (path / files.MANIFEST).unlink()
+        stores.remove(path)
+    else:
+        shutil.rmtree(path.rename(path.with_name(f".unfinished-{secrets.token_hex(4)}")))
+
+
+def _remove_unused_constants(run: Path) -> None:
+    """Those of checkpoints that are set aside stay. If a manifest can't be read, all do."""
+    if not (constants := list((run / files.CONSTANTS).glob("*"))):
+        return
+    with suppress(OSError, ValueError, KeyError):
+        users = [*listed(run), *(run / "set-aside").glob("step-*")]
+        used = {name for each in users for name in files.listing_of(each)}
+        for path in constants:
+            if f"{files.CONSTANTS}/{path.name}" not in used:
+                path.unlink()
 
 
 def prune(run: Path, keep: int, spared: set[str | None]) -> None:
@@ -116,13 +161,13 @@ def prune(run: Path, keep: int, spared: set[str | None]) -> None:
     for path in found:
         if path not in kept and path.name not in spared:
             try:
-                # Renamed first, so that a kill can't leave half a checkpoint under a real name.
-                shutil.rmtree(path.rename(path.with_name(f".unfinished-{secrets.token_hex(4)}")))
+                _remove(path)
             except OSError as error:
                 text = (
                     f"can't remove the old checkpoint {path} ({error.strerror}); the run goes on."
                 )
                 notice_once("pruning", text)
+    _remove_unused_constants(run)
 
 
 class Writer:
@@ -133,12 +178,13 @@ class Writer:
         self._thread: threading.Thread | None = None
         self.error: BaseException | None = None
 
-    def start(self, job: Callable[[], None], background: bool) -> None:
+    def start(self, job: Callable[[], object], background: bool) -> None:
         """Call `wait` first. Python allows no new thread at exit, so the last save has none."""
 
         def guarded() -> None:
             try:
-                job()
+                with stores.explained(self._run):
+                    job()
             except Exception as error:
                 self.error = error
 

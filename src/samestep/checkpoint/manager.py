@@ -54,7 +54,7 @@ class CheckpointManager(Observer):
         stopwatch: Stopwatch,
         settle: Callable[[], None],
     ) -> None:
-        self._directory, self._path, options = directory, directory.path, policy.options
+        self._directory, self._path, options = directory, directory.store, policy.options
         self._policy, self._tracked, self._comm = policy, tracked, tracked.comm
         self._state, self._signals, self._settle = state, signals, settle
         self.train_state = TrainState(policy.conditions["seed"], draws, stopwatch, self)
@@ -337,7 +337,7 @@ class CheckpointManager(Observer):
         with train_state.stopwatch.timing(SAVING), self._signals.saving():
             self._settle()
             own = {"state": self._state, "clock": clock.saved(train_state, point)}
-            data = self._saver.copy(own, train_state.steps)
+            data = self._saver.copy(own, train_state.steps, self._policy.conditions["lanes"])
             self._note_saved()
             if metrics_bytes is None or not self._restorer:
                 self._take_over()

@@ -4,13 +4,9 @@ import os
 from pathlib import Path
 from typing import Any
 
-import torch
-from safetensors import SafetensorError
-from safetensors.torch import save_file
 from torch import nn
 
-from samestep import _torch
-from samestep.checkpoint import entries, files, folder
+from samestep.checkpoint import entries, exporting, files, folder, stores
 from samestep.digests import digest
 from samestep.errors import SamestepError
 
@@ -19,8 +15,9 @@ def inspect(path: Path) -> list[dict[str, Any]]:
     """Verifies and describes each checkpoint, oldest first."""
     rows: list[dict[str, Any]] = []
     best = None
-    for each in folder.find(path):
-        problem = files.damage(each)
+    with stores.explained(path):
+        found = [(each, files.damage(each)) for each in folder.find(path)]
+    for each, problem in found:
         rows.append({"name": each.name, "path": str(each), "ok": not problem, "problem": problem})
         if not problem:
             checkpoint = files.Checkpoint(each)
@@ -29,17 +26,20 @@ def inspect(path: Path) -> list[dict[str, Any]]:
             rows[-1] |= {
                 "step": state["clock"]["steps"],
                 "epochs": state["clock"]["epochs"],
-                "bytes": sum(file.stat().st_size for file in each.iterdir()),
+                "bytes": sum(file.stat().st_size for file in each.iterdir() if file.is_file()),
                 "saved_at": state["saved_at"],
                 "settings": state["settings"],
                 "resumable": not state.get("doubt"),
-                "digests": {name: digest(checkpoint.weights(name)) for name in checkpoint.models()},
+                "digests": {
+                    name: digest(files.Weights(checkpoint, name)) for name in checkpoint.models()
+                },
             }
     return [{**row, "best": row["name"] == best} for row in rows]
 
 
 def _open(path: Path, model: str | None, best: bool, flag: str) -> tuple[files.Checkpoint, str]:
-    source = folder.newest_whole(folder.find(path))
+    with stores.explained(path):
+        source = folder.newest_whole(folder.find(path))
     if best:
         if not (record := files.state_of(source)["best"]):
             raise SamestepError(f"{path} has no best checkpoint. Train with Run(..., best=...).")
@@ -68,7 +68,7 @@ def load(
         raise SamestepError(
             f"samestep.load(path, model) needs a torch module, not a {type(model).__name__}."
         )
-    checkpoint, name = _open(Path(path).expanduser(), name, best, "name=")
+    checkpoint, name = _open(stores.place(path), name, best, "name=")
     try:
         entries.load_weights(name, model, checkpoint.weights(name), resize=True)
     except entries.Mismatch as error:
@@ -79,22 +79,7 @@ def load(
 
 def export(path: Path, target: Path, model: str | None, best: bool) -> tuple[Path, str]:
     """Writes one model's weights, and returns their checkpoint and their digest."""
-    if target.suffix not in (".safetensors", ".pth", ".pt"):
-        raise SamestepError(f"{target} must end in .safetensors or .pth.")
+    if target.suffix not in ("", ".safetensors", ".pth", ".pt") and not target.is_dir():
+        raise SamestepError(f"{target} must end in .safetensors or .pth, or be a folder.")
     checkpoint, model = _open(path, model, best, "--model")
-    # Each name of a tied weight gets its own copy, so plain load_state_dict finds them all.
-    weights = entries.renamed(checkpoint.weights(model), _torch.plain_name)
-    unfinished = target.with_name(f".{target.name}.unfinished")
-    try:
-        if target.suffix != ".safetensors":
-            torch.save(weights, unfinished)
-        elif all(isinstance(value, torch.Tensor) for value in weights.values()):
-            dense = {name: each.to_dense().contiguous() for name, each in weights.items()}
-            save_file(dense, unfinished, {"format": "pt"})
-        else:
-            raise SamestepError(f"{model} has state that isn't a tensor. Export it as .pth.")
-        unfinished.replace(target)
-    except (OSError, RuntimeError, SafetensorError) as error:
-        unfinished.unlink(missing_ok=True)
-        raise SamestepError(f"Can't write {target}: {error}") from None
-    return checkpoint.folder, digest(weights)
+    return checkpoint.folder, exporting.write(checkpoint, model, target)

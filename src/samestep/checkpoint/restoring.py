@@ -16,7 +16,11 @@ from samestep.checkpoint.small_state import refill
 from samestep.checkpoint.tracked import Tracked
 from samestep.config import Settings
 from samestep.errors import SamestepError, notice
+from samestep.parallel.kernels import is_elementwise
+from samestep.parallel.state import Later, UnreadState
 
+# The entries of an optimizer's state that lie in parts, by the parameter's number and the key.
+_Large = dict[tuple[int, str], files.Stored]
 # It rises with each release that changes the bits of some script. docs/compatibility.md says which.
 _ROUNDING = 2
 
@@ -212,9 +216,49 @@ class Restorer:
             self._restored = {k: changes.of_object(k, self._tracked) for k in self._restored}
 
     def _restore(self, name: str) -> None:
-        entry = self._checkpoint.decode(self._saved[name], self._device)
         value, saved = self._tracked.objects[name], self._checkpoint.state.get("hyperparameters")
+        encoded, large = self._without_large_state(value, self._saved[name])
+        entry = self._checkpoint.decode(encoded, self._device)
         entries.load(name, value, entry, self._tracked, resize=self._is_built_alike(name))
+        if large:
+            self._leave_unread(name, entry["state"], large)
         self._hyperparameters.compare(name, saved and saved.get(name), entry["state"])
         self.waiting.discard(name)
         self._restored[name] = changes.of_object(name, self._tracked)
+
+    def _without_large_state(self, value: Any, entry: Any) -> tuple[Any, _Large]:
+        is_cut = isinstance(value, Optimizer) and is_elementwise(value) and "optimizer" in entry
+        states = entry["state"]["state"] if is_cut else {}
+        large: _Large = {}
+        small = []
+        for number, state in states.get("items", ()):
+            stored = {key: self._checkpoint.stored(each) for key, each in state.items()}
+            large |= {(number, key): each for key, each in stored.items() if each}
+            small.append([number, {key: each for key, each in state.items() if not stored[key]}])
+        if not large:
+            return entry, {}
+        return {**entry, "state": {**entry["state"], "state": {**states, "items": small}}}, large
+
+    def _leave_unread(self, name: str, saved: dict[str, Any], large: _Large) -> None:
+        optimizer = self._tracked.objects[name]
+        numbers = [number for group in saved["param_groups"] for number in group["params"]]
+        parameters = [each for group in optimizer.param_groups for each in group["params"]]
+        by_number = dict(zip(numbers, parameters, strict=True))
+        for (number, key), stored in large.items():
+            parameter = by_number[number]
+            is_alike = (stored.shape, tuple(stored.strides)) == (
+                parameter.shape,
+                parameter.stride(),
+            )
+            later = (
+                Later(stored.run, stored.whole) if is_alike else stored.whole().to(parameter.device)
+            )
+            optimizer.state[parameter][key] = later
+
+        def on_read() -> None:
+            """To look at the state is no change of it."""
+            groups = changes.of_groups(optimizer)
+            if self._restored.get(name) == groups:
+                self._restored[name] = changes.of_object(name, self._tracked)
+
+        UnreadState(optimizer, on_read)

@@ -1,14 +1,17 @@
 """Writes one checkpoint after another, and keeps track of the newest. The manager says when."""
 
+import secrets
 from collections.abc import Callable
 from datetime import datetime, timezone
 from typing import Any
 
-from samestep.checkpoint import folder, snapshot
+from samestep.checkpoint import exporting, files, folder, snapshot, stores
 from samestep.checkpoint.changes import Updates
 from samestep.checkpoint.directory import RunDirectory
 from samestep.checkpoint.folder import Writer
-from samestep.checkpoint.snapshot import Image
+from samestep.checkpoint.image import Image
+from samestep.checkpoint.share_writer import Share
+from samestep.checkpoint.shares import Plan
 from samestep.checkpoint.tracked import Tracked
 from samestep.codec import Encoder
 from samestep.logs.rows import MetricsLogger
@@ -26,17 +29,19 @@ class Saver:
         self._directory, self._keep, self._tracked = directory, keep, tracked
         self._updates, self._say = updates, say
         self._image = None if tracked.comm.rank else Image()
-        self.writer = Writer(directory.path)
+        self.writer, self._share = Writer(directory.store), Share(tracked.comm, directory.store)
+        self._plan: Plan | None = None
         # The newest checkpoint that a resume would take, and whether there is a later one.
         self.sure: str | None = None
         self.newest_is_doubted = False
 
-    def copy(self, own: dict[str, Any], steps: int) -> dict[str, Any]:
+    def copy(self, own: dict[str, Any], steps: int, lanes: int) -> dict[str, Any]:
         """Every process calls this. The main one gets all that is tracked, and `own`, as JSON."""
         self.writer.wait()
         self._tracked.require_equal("save", steps)
         encoder = Encoder()
-        data = snapshot.take(self._tracked, own, self._image, encoder, self._updates.by_lanes)
+        by_lanes = self._updates.by_lanes
+        data, self._plan = snapshot.take(self._tracked, own, self._image, encoder, by_lanes, lanes)
         if self._image:
             self._mention(data, encoder)
         return data
@@ -55,34 +60,69 @@ class Saver:
             )
 
     def next_name(self, steps: int) -> str:
-        return folder.next_name(self._directory.path, steps) if self._image else ""
+        with stores.explained(store := self._directory.store):
+            return folder.next_name(store, steps) if self._image else ""
 
     def write(self, name: str, data: dict[str, Any], rows: MetricsLogger, wait: bool) -> None:
         """After `copy`."""
         self.newest_is_doubted = bool(data["doubt"])
         self.sure = self.sure if data["doubt"] else name
+        directory, plan, self._plan = self._directory, self._plan, None
+        parts: Callable[[], files.Listing] = dict
+        if plan:
+            parts = self._write_share(plan, name, wait)
         if not self._image:
+            if plan:
+                self.writer.start(parts, background=not wait)
             return
-        directory, tensors = self._directory, self._image.data()
+        tensors = self._image.data()
         spared = {directory.named, self.sure, data["best"] and data["best"]["name"]}
         data |= {
             "saved_at": datetime.now(timezone.utc).isoformat(timespec="seconds"),
             "origin": directory.origin,
             "tracked_at": dict(self._tracked.marks),
             "tracked_as": dict(self._tracked.listings),
+            "configs": exporting.configs_of(self._tracked.objects),
         }
 
         def to_disk() -> None:
             directory.require_lock()
             rows.sync()
-            folder.add(directory.path, name, data, tensors)
+            directory.upload()
+            folder.add(directory.store, name, data, tensors, parts)
             if self._keep != "all":
-                folder.prune(directory.path, int(self._keep), spared)
+                folder.prune(directory.store, int(self._keep), spared)
 
         self.writer.start(to_disk, background=not wait)
 
+    def _write_share(self, plan: Plan, name: str, wait: bool) -> Callable[[], files.Listing]:
+        """It gives what is left to do. Without a staging copy, the parts are written at once."""
+        comm, share = self._tracked.comm, self._share
+        if not comm.rank:  # the others write nothing unless the run is still this one's
+            self.writer.start(self._directory.require_lock, background=False)
+        name, token = comm.payloads("save", [name, secrets.token_hex(4)])[0]
+        target, own = folder.unfinished(self._directory.store, name), files.Listing()
+        images = None if wait else share.stage(plan.mine)
+        collect = dict if comm.rank else share.collector(target, token)
+
+        def write() -> None:
+            own.update(
+                share.write(target, plan.mine, images or share.one_at_a_time(plan.mine), token)
+            )
+
+        def finish() -> files.Listing:
+            if images is not None:
+                write()
+            return own | collect()
+
+        if images is None:
+            self.writer.start(write, background=False)
+        return finish
+
     def close(self) -> None:
+        self._share.hurry()
         try:
             self.writer.wait()
         finally:
             self._image = None
+            self._share.release()

@@ -1,10 +1,5 @@
-"""Copies everything that is tracked into the main process's memory, ready to be written."""
+"""Encodes all that is tracked. The main process copies what isn't dealt out in shares."""
 
-import contextlib
-import json
-import mmap
-import struct
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -12,61 +7,13 @@ from torch import nn
 from torch.optim import Optimizer
 
 from samestep import _torch
-from samestep.checkpoint import entries
+from samestep.checkpoint import entries, shares
+from samestep.checkpoint.image import Image
 from samestep.checkpoint.tracked import Tracked, state_checksum
 from samestep.codec import DTYPES, Encoder
 from samestep.comm import values
 from samestep.loop.loader import Loader
 from samestep.parallel.state import ShardedState, WholeState, sharded_state
-
-
-class Image:
-    """A safetensors file in memory, which is kept for the next, since fresh pages are slow.
-
-    The library's own writer would make a second copy of the tensors and hold the GIL meanwhile,
-    so a background save would stall training.
-    """
-
-    def __init__(self) -> None:
-        self._memory = torch.empty(0, dtype=torch.uint8, device="cpu")
-        self._size = 0
-
-    def lay_out(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        """Makes room for `tensors`, and returns the views into which the caller copies them."""
-        entries, size = {}, 0
-        # The format allows no gaps, so wide types go first to keep every tensor aligned.
-        for key, tensor in sorted(tensors.items(), key=lambda item: -item[1].itemsize):
-            start, size = size, size + tensor.nbytes
-            entries[key] = (start, size)
-        header = json.dumps(
-            {
-                key: {"dtype": DTYPES[t.dtype], "shape": t.shape, "data_offsets": entries[key]}
-                for key, t in tensors.items()
-            },
-            separators=(",", ":"),
-        ).encode()
-        header += b" " * (-(len(header) + 8) % 64)
-        head = struct.pack("<Q", len(header)) + header
-        self._size = len(head) + size
-        if self._size > len(self._memory):
-            self._memory = _allocate(self._size + (1 << 16))
-        self._memory[: len(head)] = torch.frombuffer(bytearray(head), dtype=torch.uint8)
-        body = self._memory[len(head) :]
-        return {
-            key: body[slice(*entries[key])].view(tensor.dtype).view(tensor.shape)
-            for key, tensor in tensors.items()
-        }
-
-    def data(self) -> memoryview:
-        return self._memory[: self._size].numpy().data
-
-
-def _allocate(size: int) -> torch.Tensor:
-    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    # Huge pages make the first copy several times as fast, where the system has them.
-    with contextlib.suppress(AttributeError, OSError):
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(memory, dtype=torch.uint8)
 
 
 def take(
@@ -75,10 +22,11 @@ def take(
     image: Image | None,
     encoder: Encoder,
     by_lanes: set[str],
-) -> dict[str, Any]:
+    lanes: int,
+) -> tuple[dict[str, Any], shares.Plan | None]:
     """Every process calls this. The one with an `image` gets the JSON, and the tensors in there.
 
-    Sharded optimizer state goes straight into the image, so the whole is copied only once.
+    That is all but those of the plan, of which each process writes its own share.
     An object whose state is spread over the processes collects it in its own `gather_state()`.
     """
     sharded: dict[str, tuple[ShardedState, WholeState]] = {}
@@ -88,10 +36,12 @@ def take(
         if (shards := sharded_state(value)) is not None:
             sharded[name] = shards, shards.outline("meta")
     by_process = _by_process(tracked, by_lanes)
+    plan = shares.plan(tracked, {name: outline for name, (_, outline) in sharded.items()}, lanes)
+    gathered = [each for name, each in sharded.items() if not (plan and name in plan.spread)]
     if image is None:
-        for shards, outline in sharded.values():
+        for shards, outline in gathered:
             shards.fill(outline, wanted=False)
-        return {}
+        return {}, plan
 
     objects = {}
     for name, value in tracked.objects.items():
@@ -105,15 +55,26 @@ def take(
     for name, states in by_process.items():
         objects[name]["by_process"] = encoder.encode(states, f"{name}:by_process")
     data = {"objects": objects, **{k: encoder.encode(v, f"run.{k}") for k, v in own.items()}}
-    views = image.lay_out(encoder.tensors)
+    kept, data["spread"] = {}, {}
     for key, tensor in encoder.tensors.items():
+        if source := plan and plan.sources.get(shares.identity(tensor)):
+            form = {
+                "dtype": DTYPES[tensor.dtype],
+                "shape": tensor.shape,
+                "strides": tensor.stride(),
+            }
+            data["spread"][key] = {"source": source, **form}
+        else:
+            kept[key] = tensor
+    views = image.lay_out(kept)
+    for key, tensor in kept.items():
         if not tensor.is_meta:
             views[key].copy_(tensor)
     # An outline's tensors have no memory, so their storage objects are what tells them apart.
-    places = {_torch.storage_id(t): views[k] for k, t in encoder.tensors.items() if t.is_meta}
-    for shards, outline in sharded.values():
+    places = {_torch.storage_id(t): views[k] for k, t in kept.items() if t.is_meta}
+    for shards, outline in gathered:
         _fill(shards, outline, places)
-    return data
+    return data, plan
 
 
 def plain_objects(tracked: Tracked) -> list[str]:

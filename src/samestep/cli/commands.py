@@ -6,6 +6,7 @@ import glob
 import json
 import os
 import re
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from samestep.cli import processes, train
 from samestep.errors import SamestepError
 
 _ORDER = "Give the options first, then the script and its arguments."
-_FOLDER = "a run's folder, or one checkpoint"
+_FOLDER = "a run's folder or s3:// URL, or one checkpoint"
 
 
 def add_to(commands: Any) -> None:
@@ -43,8 +44,10 @@ def add_to(commands: Any) -> None:
 
     add = command(export, "write a model's weights for plain load_state_dict").add_argument
     add("dir", type=Path, metavar="DIR", help=_FOLDER)
-    default = "ends in .safetensors or .pth (default: DIR/model.safetensors)"
-    add("-o", "--out", type=Path, metavar="FILE", help=default)
+    default = (
+        "a .safetensors or .pth file, or a Hugging Face folder (default: DIR/model.safetensors)"
+    )
+    add("-o", "--out", type=Path, metavar="PATH", help=default)
     add("--model", metavar="NAME", help="its name in run.track, if there are several")
     add("--best", action="store_true", help="the best checkpoint, and not the newest")
 
@@ -97,9 +100,9 @@ def check(options: argparse.Namespace) -> int:
 
 
 def inspect(options: argparse.Namespace) -> int:
-    from samestep.checkpoint import reading
+    from samestep.checkpoint import reading, stores
 
-    rows = reading.inspect(options.dir)
+    rows = reading.inspect(stores.place(options.dir))
     print(json.dumps(rows, indent=2) if options.json else "\n".join(_lines(rows)))
     return 0 if all(row["ok"] for row in rows) else statuses.FAILED
 
@@ -121,20 +124,33 @@ def _lines(rows: list[dict[str, Any]]) -> list[str]:
 
 
 def export(options: argparse.Namespace) -> int:
-    from samestep.checkpoint import reading
+    from samestep.checkpoint import reading, stores
 
-    target = options.out or options.dir / "model.safetensors"
-    source, digest = reading.export(options.dir, target, options.model, options.best)
+    run = stores.place(options.dir)
+    target = options.out or (Path() if stores.is_remote(run) else run) / "model.safetensors"
+    if stores.is_remote(stores.place(target)):
+        raise SamestepError("export writes to a local file or folder. Give -o one, and upload it.")
+    source, digest = reading.export(run, target, options.model, options.best)
     print(f"wrote {target} from {source.name}, digest {digest}")
     return 0
 
 
 def report(options: argparse.Namespace) -> int:
+    from samestep.checkpoint import stores
     from samestep.report import page
 
-    home = options.dirs[0] if len(options.dirs) == 1 else Path()
+    runs = list(map(stores.place, options.dirs))
+    home = runs[0] if len(runs) == 1 and not stores.is_remote(runs[0]) else Path()
     target = options.out or home / "report.html"
-    page.write(options.dirs, target)
+    with tempfile.TemporaryDirectory() as scratch:
+        for index, run in enumerate(runs):
+            if stores.is_remote(run):
+                from samestep.checkpoint.bucket import Mirror
+
+                runs[index] = Path(scratch, *run.parts)
+                with stores.explained(run):
+                    Mirror(run, runs[index]).download()
+        page.write(runs, target)
     print(f"wrote {target}")
     return 0
 

@@ -1,8 +1,9 @@
 """An optimizer's state in pieces, of which each process holds its own."""
 
 import weakref
+from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from typing import Any, NamedTuple
 
 import torch
@@ -26,11 +27,82 @@ class _Keys(NamedTuple):
     on_cpu: dict[str, bool]
 
 
+class Later(NamedTuple):
+    """A tensor in a checkpoint, with its parameter's shape and order in memory."""
+
+    run: Callable[[int, int], torch.Tensor]
+    whole: Callable[[], torch.Tensor]
+
+
+def _read_all(whole: WholeState) -> None:
+    for parameter, state in whole.items():
+        for key, value in state.items():
+            if isinstance(value, Later):
+                state[key] = value.whole().to(parameter.device)
+
+
+class _StandIn(MutableMapping[torch.Tensor, State]):
+    """It stands in `optimizer.state`, until someone looks at it."""
+
+    @abstractmethod
+    def _whole(self) -> WholeState: ...
+
+    def __getitem__(self, parameter: torch.Tensor) -> State:
+        return self._whole()[parameter]
+
+    def __setitem__(self, parameter: torch.Tensor, state: State) -> None:
+        self._whole()[parameter] = state
+
+    def __delitem__(self, parameter: torch.Tensor) -> None:
+        del self._whole()[parameter]
+
+    def __contains__(self, parameter: object) -> bool:
+        return parameter in self._whole()
+
+    def __iter__(self) -> Iterator[torch.Tensor]:
+        return iter(self._whole())
+
+    def __len__(self) -> int:
+        return len(self._whole())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return defaultdict, (dict, dict(self._whole()))
+
+
+class UnreadState(_StandIn):
+    """After a resume, so that `run.step` reads no more than this process's pieces."""
+
+    def __init__(self, optimizer: Optimizer, on_read: Callable[[], object]) -> None:
+        self.held: WholeState = optimizer.state
+        self._optimizer, self._on_read = weakref.ref(optimizer), on_read
+        optimizer.state = self  # type: ignore[assignment]
+
+    def __bool__(self) -> bool:
+        return True
+
+    def read(self) -> WholeState:
+        _read_all(self.held)
+        return self.held
+
+    def _whole(self) -> Any:
+        optimizer = self._optimizer()
+        if optimizer is not None and unread_state(optimizer) is self:
+            optimizer.state = self.read()  # type: ignore[assignment]
+            self._on_read()
+        return self.read() if optimizer is None else optimizer.state
+
+
+def unread_state(optimizer: object) -> UnreadState | None:
+    state = vars(optimizer).get("state") if isinstance(optimizer, Optimizer) else None
+    return state if isinstance(state, UnreadState) else None
+
+
 def can_cut(whole: WholeState) -> bool:
     """False if a script or a library keeps a value there that doesn't go element by element."""
+    whole = whole.held if isinstance(whole, UnreadState) else whole
     return all(
         key in SCALAR_KEYS
-        or value is None
+        or isinstance(value, Later | None)
         or (isinstance(value, torch.Tensor) and value.shape == parameter.shape)
         for parameter, state in whole.items()
         for key, value in state.items()
@@ -48,22 +120,28 @@ def unshard(optimizer: Optimizer, *_: object) -> None:
         state.restore()
 
 
-class ShardedState(MutableMapping[torch.Tensor, State]):
+class ShardedState(_StandIn):
     """It stands in `optimizer.state`. A look at it, by every process, puts the whole state back.
 
     Unless `is_sharded`, this process has all the pieces, and they are views of the whole state.
     """
 
     def __init__(self, optimizer: Optimizer, reducer: Reducer, is_sharded: bool) -> None:
-        self.reducer, self._optimizer = reducer, weakref.ref(optimizer)
+        self.reducer, self._optimizer, self.is_sharded = reducer, weakref.ref(optimizer), is_sharded
+        unread = unread_state(optimizer)
         self._comm = reducer.comm if is_sharded else Communicator("alone", reducer.comm.device)
         # What isn't cut: the state of parameters that are frozen for now, and what views refer to.
-        self._kept: WholeState = defaultdict(dict, optimizer.state)
+        self._kept: WholeState = defaultdict(dict, unread.held if unread else optimizer.state)
+        if unread and not is_sharded:
+            self._kept = unread.read()
         self.states: dict[Piece, State] = {}
         for piece in self._pieces(self._comm.rank):
             parameter, state = reducer.parameters[piece.parameter], {}
             whole = self._kept.get(parameter, {})
             for key, value in whole.items():
+                if isinstance(value, Later):
+                    state[key] = value.run(piece.start, piece.stop).to(parameter.device)
+                    continue
                 is_scalar = key in SCALAR_KEYS
                 if isinstance(value, torch.Tensor) and not is_scalar:
                     whole[key] = flat.laid_out_like(value, parameter)
@@ -73,6 +151,7 @@ class ShardedState(MutableMapping[torch.Tensor, State]):
             self.states[piece] = state
         for parameter in reducer.parameters if is_sharded else ():
             self._kept.pop(parameter, None)
+        _read_all(self._kept)
         optimizer.state = self  # type: ignore[assignment]
 
     def _pieces(self, rank: int) -> list[Piece]:
@@ -148,27 +227,6 @@ class ShardedState(MutableMapping[torch.Tensor, State]):
                 "calls it; or track the optimizer and use run.save()."
             ) from None
         return self.restore()
-
-    def __getitem__(self, parameter: torch.Tensor) -> State:
-        return self._whole()[parameter]
-
-    def __setitem__(self, parameter: torch.Tensor, state: State) -> None:
-        self._whole()[parameter] = state
-
-    def __delitem__(self, parameter: torch.Tensor) -> None:
-        del self._whole()[parameter]
-
-    def __contains__(self, parameter: object) -> bool:
-        return parameter in self._whole()
-
-    def __iter__(self) -> Iterator[torch.Tensor]:
-        return iter(self._whole())
-
-    def __len__(self) -> int:
-        return len(self._whole())
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return defaultdict, (dict, dict(self._whole()))
 
     def clear(self) -> None:
         self._hand_back(defaultdict(dict))

@@ -1,0 +1,104 @@
+"""A run whose place is s3://bucket/name, against an S3 server on loopback."""
+
+import collections
+import os
+import threading
+import time
+
+import pytest
+import torch
+from large_state import network, train
+from object_store import KEY, SECRET, object_store
+from processes import Job, failure, results
+
+import samestep
+from samestep.cli import main
+
+
+@pytest.fixture(scope="module")
+def store(tmp_path_factory):
+    with object_store(tmp_path_factory.mktemp("cache")) as store:
+        yield store
+
+
+def on_a_disk_of_its_own(root, function):
+    def script():
+        os.environ["XDG_CACHE_HOME"] = str(root / os.environ["RANK"])
+        return function()
+
+    return script
+
+
+def test_a_kill_in_an_upload_and_a_store_that_stumbles_change_nothing(store, tmp_path):
+    url, uploading, tries = "s3://runs/killed", threading.Event(), collections.Counter()
+
+    def stumble(method, path):
+        tries[method, path] += 1
+        if method == "PUT" and path.endswith("4/part-1-1.safetensors") and not uploading.is_set():
+            uploading.set()
+            job.send()
+            return "503 Slow Down"
+        is_first = tries[method, path] == 1 and path.endswith("2/manifest.json")
+        return "503 Slow Down" if is_first else None
+
+    store.on_request = stumble
+    first = on_a_disk_of_its_own(tmp_path / "first", lambda: train(url, 6))
+    job = Job(2, first, environment=store.environment)
+    assert [each.status for each in job.wait()] == [-9, -9]
+    assert store.keys("killed/checkpoints/step-000000004/part")
+
+    def successor():
+        end = train(url, 6, keep=2)
+        assert samestep.load(url, model := network(seed=1)) == 6
+        assert samestep.digest(model) == end[0]
+        assert not main(["inspect", url])
+        assert not main(["export", url, "-o", str(tmp_path / "out.pth")])
+        assert not main(["report", url, "-o", str(tmp_path / "report.html")])
+        return end
+
+    second = on_a_disk_of_its_own(tmp_path / "second", successor)
+    (end,) = results(1, second, environment=store.environment)
+    assert end == (*results(1, train, tmp_path / "local", 6)[0][:2], 2)
+    assert store.read("killed/metrics.jsonl") == (tmp_path / "local/metrics.jsonl").read_bytes()
+    kept = {key.partition("/")[0] for key in store.keys("killed/checkpoints/")}
+    assert kept == {"step-000000004", "step-000000006"}
+    assert len(store.keys("killed/constants/")) == 1
+    (model := network(seed=1)).load_state_dict(torch.load(tmp_path / "out.pth"))
+    assert samestep.digest(model) == end[0]
+    assert "loss" in (tmp_path / "report.html").read_text()
+    assert not os.path.exists("s3:")
+
+
+def test_a_second_live_run_is_refused_and_the_first_goes_on(store, tmp_path):
+    def hold(run, step, _):
+        (tmp_path / "began").touch()
+        while not (tmp_path / "go on").exists():
+            time.sleep(0.01)
+
+    first = Job(1, train, "s3://runs/busy", 2, hold, environment=store.environment)
+    try:
+        while not (tmp_path / "began").exists() and first.processes[0].is_alive():
+            time.sleep(0.01)
+        printed = failure(1, train, "s3://runs/busy", 2, environment=store.environment)
+    finally:
+        (tmp_path / "go on").touch()
+    assert "Another run (pid" in printed
+    assert first.wait()[0].status == 0
+    assert len(store.read("busy/metrics.jsonl").splitlines()) >= 2
+    assert not store.keys("busy/.lease")
+
+
+@pytest.mark.parametrize(
+    ("url", "expected"),
+    [
+        ("s3://no-such-bucket/run", "Check that the bucket exists"),
+        ("s3://runs/forbidden", "Check that the bucket exists, the keys"),
+        (f"s3://{KEY}:{SECRET}@runs/run", "never in the URL"),
+    ],
+)
+def test_a_refusal_says_what_to_check_and_shows_no_key(store, url, expected):
+    store.on_request = lambda _, path: "403 Forbidden" if "forbidden" in path else None
+    printed = failure(1, train, url, 2, environment=store.environment)
+    assert expected in printed
+    assert KEY not in printed
+    assert SECRET not in printed

@@ -1,0 +1,59 @@
+"""An S3 server on loopback: moto's, with a way to make requests fail or wait."""
+
+import contextlib
+import logging
+import threading
+
+import boto3
+from moto.server import DomainDispatcherApplication, create_backend_app
+from werkzeug.serving import make_server
+
+KEY, SECRET = "dummy-key-id", "dummy-secret"
+
+
+class Store:
+    def __init__(self, cache):
+        self._application = DomainDispatcherApplication(create_backend_app)
+        self.server = make_server("127.0.0.1", 0, self._serve, threaded=True)
+        # It gets each request's method and path. What it returns, if anything, is the status.
+        self.on_request = lambda method, path: None
+        endpoint = f"http://127.0.0.1:{self.server.server_port}"
+        self.environment = {
+            "AWS_ENDPOINT_URL": endpoint,
+            "AWS_ACCESS_KEY_ID": KEY,
+            "AWS_SECRET_ACCESS_KEY": SECRET,
+            "AWS_DEFAULT_REGION": "us-east-1",
+            "AWS_EC2_METADATA_DISABLED": "true",
+            "XDG_CACHE_HOME": str(cache),
+        }
+        self.client = boto3.client(
+            "s3", "us-east-1", endpoint_url=endpoint, aws_access_key_id=KEY,
+            aws_secret_access_key=SECRET,
+        )  # fmt: skip
+
+    def _serve(self, request, respond):
+        if status := self.on_request(request["REQUEST_METHOD"], request["PATH_INFO"]):
+            request["wsgi.input"].read(int(request.get("CONTENT_LENGTH") or 0))
+            respond(status, [("Content-Length", "0")])
+            return []
+        return self._application(request, respond)
+
+    def keys(self, prefix):
+        found = self.client.list_objects_v2(Bucket="runs", Prefix=prefix).get("Contents", [])
+        return [each["Key"].removeprefix(prefix) for each in found]
+
+    def read(self, key):
+        return self.client.get_object(Bucket="runs", Key=key)["Body"].read()
+
+
+@contextlib.contextmanager
+def object_store(cache):
+    """It has the bucket `runs`."""
+    logging.getLogger("werkzeug").setLevel(logging.CRITICAL)
+    store = Store(cache)
+    threading.Thread(target=store.server.serve_forever, daemon=True).start()
+    try:
+        store.client.create_bucket(Bucket="runs")
+        yield store
+    finally:
+        store.server.shutdown()
