@@ -38,6 +38,9 @@ def train(place, steps, after_step=None, optimizer="AdamW", **options):
             run.log({"loss": loss}, show=False)
             if after_step:
                 after_step(run, step, model)
-        state = optimizer.state_dict()["state"]
-        moments = {f"{n}.{k}": v for n, each in state.items() for k, v in each.items()}
-        return samestep.digest(model), digest(moments), began
+        return samestep.digest(model), digest_of_state(optimizer), began
+
+
+def digest_of_state(optimizer):
+    state = optimizer.state_dict()["state"]
+    return digest({f"{n}.{k}": v for n, each in state.items() for k, v in each.items()})

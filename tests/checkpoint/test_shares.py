@@ -10,9 +10,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from large_state import network, train
+from large_state import digest_of_state, network, train
 from processes import Job, failure, results
 from safetensors.torch import load_file
+from torch.optim import Adagrad
 
 import samestep
 from samestep.checkpoint import exporting, files, folder, share_writer
@@ -40,6 +41,73 @@ def test_any_count_resumes_what_another_wrote(optimizer, transport, tmp_path):
         assert max(shares) < 1.5 * size(newest) / count
         assert (newest / files.TENSORS).stat().st_size < size(newest) / 50
     assert ends == [(*unbroken(optimizer), 4)] * 2
+
+
+class Signs(torch.optim.Optimizer):
+    @torch.no_grad()
+    def step(self):
+        for each in self.param_groups[0]["params"]:
+            mean = self.state[each].setdefault("mean", torch.zeros_like(each))
+            each.sub_(mean.lerp_(each.grad, 0.1).sign(), alpha=1e-3)
+
+
+def odd_script(place, steps, oddity):
+    with samestep.Run(place, lanes=2, threads=1, save_every=1, keep=1) as run:
+        model = torch.nn.Sequential(*(torch.nn.Conv2d(300, 300, (1, 2)) for _ in range(4)))
+        is_own = oddity == "one process looks at the state"
+        optimizer = Signs(model.parameters(), {}) if is_own else Adagrad(model.parameters())
+        if oddity == "the state has another dtype":
+            model.bfloat16()
+        run.track(model=model, optimizer=optimizer)
+        for step in run.range(steps):
+            if oddity == "the memory format changes" and step == 1:
+                model.to(memory_format=torch.channels_last)
+            if is_own and run.is_main:
+                optimizer.state[model[2].weight].get("mean")
+            batch = run.split(torch.randn(2, 300, 1, 5, dtype=model[0].weight.dtype))
+            run.step(lambda x: model(x).square().mean(), batch, optimizer)
+        return samestep.digest(model)
+
+
+@pytest.mark.parametrize(
+    "oddity",
+    ["one process looks at the state", "the state has another dtype", "the memory format changes"],
+)
+def test_an_optimizer_s_state_comes_back_as_it_was(oddity, tmp_path):
+    def script():
+        ends = [odd_script(tmp_path / name, steps, oddity) for name, steps in runs]
+        return ends[0] == ends[2]
+
+    runs = ("unbroken", 2), ("stopped", 1), ("stopped", 2)
+    assert results(2, script) == [True, True]
+    assert list(tmp_path.glob("stopped/checkpoints/*/part-1-*"))
+
+
+@pytest.mark.parametrize("steps", [2, 4])
+def test_state_that_no_step_has_read_outlives_its_checkpoint(steps, tmp_path):
+    def script():
+        expected = train(tmp_path / "old", 2)[1]
+        with samestep.Run(tmp_path / "new", resume=tmp_path / "old", lanes=4, threads=1) as run:
+            model = network()
+            idle = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad])
+            other = torch.optim.SGD(model[0].parameters())
+            run.track(model=model, optimizer=idle)
+            for step in run.range(steps):
+                run.step(lambda x: model(x).mean(), run.split(torch.ones(4, 16, 3, 3)), other)
+                if step == 3:
+                    shutil.rmtree(tmp_path / "old")
+        shutil.rmtree(tmp_path / "old", ignore_errors=True)
+        return digest_of_state(idle) == expected
+
+    assert results(1, script) == [True]
+
+
+def test_the_folder_of_checkpoints_may_be_a_link(tmp_path):
+    (scratch := tmp_path / "far/away/scratch").mkdir(parents=True)
+    (tmp_path / "checkpoints").symlink_to(scratch)
+    results(1, train, tmp_path, 4)
+    assert files.damage(scratch / "step-000000004") is None
+    assert results(1, train, tmp_path, 6) == [(*unbroken(), 4)]
 
 
 def test_without_room_for_a_copy_the_shares_are_written_at_once(tmp_path):

@@ -65,7 +65,8 @@ def write(
     if not is_remote(folder) and any(name.startswith(CONSTANTS) for name in listed):
         # So a copy that follows links is whole. `locate` doesn't need it.
         with suppress(OSError):
-            (folder / CONSTANTS).symlink_to(Path("../..", CONSTANTS), target_is_directory=True)
+            target = (folder.parent.parent / CONSTANTS).resolve()
+            (folder / CONSTANTS).symlink_to(os.path.relpath(target, folder.resolve()), True)
     manifest = {"format": FORMAT, "files": listed}
     put(folder / MANIFEST, json.dumps({**manifest, "sha256": _checksum(manifest)}).encode())
     sync(folder)
@@ -107,7 +108,8 @@ def locate(folder: Path, name: str) -> Path:
     """A checkpoint that was copied elsewhere has its constants inside it."""
     if not name.startswith(CONSTANTS) or (folder / name).exists():
         return folder / name
-    return folder.resolve().parent.parent / name
+    beside = folder.parent.parent / name
+    return beside if beside.exists() else folder.resolve().parent.parent / name
 
 
 def harm_to(folder: Path, name: str, expected: dict[str, Any]) -> str | None:

@@ -2,7 +2,7 @@
 
 import signal
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NoReturn
@@ -67,6 +67,7 @@ class CheckpointManager(Observer):
         script_wins = options.hyperparameters == "script"
         self._hyperparameters = Hyperparameters(tracked, script_wins, self._say)
         self._restorer: restoring.Restorer | None = None
+        self._unread = restoring.Unread()
         self._departures: dict[str, changes.Departure] = {}
         self._is_owed = False  # a save is waiting for a sure point
         self._kept_bytes = 0
@@ -123,6 +124,7 @@ class CheckpointManager(Observer):
             checkpoint, self._tracked, self._hyperparameters, self._say
         )
         self._restorer.restore_state(self._state)
+        self._unread = self._restorer.unread
         if is_in(checkpoint.folder, self._path):
             self._saver.sure, self._kept_bytes = checkpoint.folder.name, saved["metrics_bytes"]
             self._policy.best.restore(saved["best"])
@@ -224,6 +226,8 @@ class CheckpointManager(Observer):
     def save_point(self, point: Point, due: bool, doubt: str = "") -> None:
         if self._saver.writer.error:
             self._saver.writer.wait()
+        if not self._restorer:  # those that step in each iteration have read their pieces
+            self._unread.read()
         state, signals = self.train_state, self._signals
         every, is_best = self._policy.options.save_every, self._policy.best.is_due
         due |= bool(every and state.steps // every > self._saved_steps // every)
@@ -336,6 +340,7 @@ class CheckpointManager(Observer):
             return  # the checkpoint that is being restored has more than this one would
         with train_state.stopwatch.timing(SAVING), self._signals.saving():
             self._settle()
+            self._unread.read()
             own = {"state": self._state, "clock": clock.saved(train_state, point)}
             data = self._saver.copy(own, train_state.steps, self._policy.conditions["lanes"])
             self._note_saved()
@@ -416,6 +421,8 @@ class CheckpointManager(Observer):
         try:
             with self._signals.saving():
                 self._saver.close()
+            with suppress(OSError):  # it is said if the script comes to need the state
+                self._unread.read()
         finally:
             self._signals.restore()
             self._rows.close()

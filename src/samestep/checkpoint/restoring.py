@@ -1,6 +1,7 @@
 """Hands a checkpoint's state to the objects as they are tracked."""
 
 import platform
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
@@ -17,7 +18,7 @@ from samestep.checkpoint.tracked import Tracked
 from samestep.config import Settings
 from samestep.errors import SamestepError, notice
 from samestep.parallel.kernels import is_elementwise
-from samestep.parallel.state import Later, UnreadState
+from samestep.parallel.state import Later, UnreadState, unread_state
 
 # The entries of an optimizer's state that lie in parts, by the parameter's number and the key.
 _Large = dict[tuple[int, str], files.Stored]
@@ -59,6 +60,15 @@ def compare(saved: dict[str, Any], now: dict[str, Any], speak: bool) -> None:
             )
 
 
+class Unread(weakref.WeakSet[Optimizer]):
+    """The optimizers whose state is still in the checkpoint, which may be pruned or moved."""
+
+    def read(self) -> None:
+        while self:
+            if state := unread_state(self.pop()):
+                state.read()
+
+
 class Restorer:
     """Holds a checkpoint until the first step after the resume."""
 
@@ -84,6 +94,7 @@ class Restorer:
         # The fingerprint of each object, as it was just after it was restored.
         self._restored: dict[str, str | None] = {}
         self._has_applied = False
+        self.unread = Unread()
 
     def restore_state(self, state: dict[str, Any]) -> list[str]:
         """Puts the saved values into `run.state`, and names those that it had to replace."""
@@ -246,14 +257,11 @@ class Restorer:
         by_number = dict(zip(numbers, parameters, strict=True))
         for (number, key), stored in large.items():
             parameter = by_number[number]
-            is_alike = (stored.shape, tuple(stored.strides)) == (
-                parameter.shape,
-                parameter.stride(),
+            optimizer.state[parameter][key] = (
+                Later(tuple(stored.strides), stored.run, stored.whole)
+                if stored.shape == parameter.shape
+                else stored.whole().to(parameter.device)
             )
-            later = (
-                Later(stored.run, stored.whole) if is_alike else stored.whole().to(parameter.device)
-            )
-            optimizer.state[parameter][key] = later
 
         def on_read() -> None:
             """To look at the state is no change of it."""
@@ -262,3 +270,4 @@ class Restorer:
                 self._restored[name] = changes.of_object(name, self._tracked)
 
         UnreadState(optimizer, on_read)
+        self.unread.add(optimizer)

@@ -96,7 +96,9 @@ def plan(tracked: Tracked, outlines: dict[str, WholeState], lanes: int) -> Plan 
     outlined: dict[str, torch.Tensor] = {}
     for name, optimizer in tracked.optimizers().items():
         if (shards := sharded_state(optimizer)) is None:
-            for index, state in enumerate(optimizer.state.values()):
+            # The order of `optimizer.state` is that in which this process has looked at it.
+            parameters = (each for group in optimizer.param_groups for each in group["params"])
+            for index, state in enumerate(map(optimizer.state.get, parameters)):
                 entries = state.items() if isinstance(state, dict) else ()
                 replicated |= {_source(name, index, k): v for k, v in entries if _can_spread(v)}
         elif not any(each.is_complex() for each in shards.reducer.parameters):

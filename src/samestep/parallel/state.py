@@ -21,15 +21,16 @@ _ROUND_BYTES = 2 << 20
 
 
 class _Keys(NamedTuple):
-    """What a parameter's state has, and which of its values are on the CPU."""
+    """What a parameter's state has: for each value, whether it is on the CPU, and its dtype."""
 
     parameter: int
-    on_cpu: dict[str, bool]
+    forms: dict[str, tuple[bool, str]]
 
 
 class Later(NamedTuple):
-    """A tensor in a checkpoint, with its parameter's shape and order in memory."""
+    """A tensor in a checkpoint, with its parameter's shape."""
 
+    strides: tuple[int, ...]
     run: Callable[[int, int], torch.Tensor]
     whole: Callable[[], torch.Tensor]
 
@@ -139,9 +140,11 @@ class ShardedState(_StandIn):
             parameter, state = reducer.parameters[piece.parameter], {}
             whole = self._kept.get(parameter, {})
             for key, value in whole.items():
-                if isinstance(value, Later):
+                if isinstance(value, Later) and value.strides == parameter.stride():
                     state[key] = value.run(piece.start, piece.stop).to(parameter.device)
                     continue
+                if isinstance(value, Later):
+                    value = value.whole().to(parameter.device)
                 is_scalar = key in SCALAR_KEYS
                 if isinstance(value, torch.Tensor) and not is_scalar:
                     whole[key] = flat.laid_out_like(value, parameter)
@@ -166,7 +169,10 @@ class ShardedState(_StandIn):
         for piece, state in self.states.items():
             if piece.start == 0:
                 held = {k: torch.as_tensor(v) for k, v in state.items() if v is not None}
-                mine.append(_Keys(piece.parameter, {k: v.is_cpu for k, v in held.items()}))
+                forms = {
+                    k: (v.is_cpu, str(v.dtype).removeprefix("torch.")) for k, v in held.items()
+                }
+                mine.append(_Keys(piece.parameter, forms))
                 scalars += [value for key, value in held.items() if key in SCALAR_KEYS]
         whole: WholeState = defaultdict(dict, {p: dict(s) for p, s in self._kept.items()})
         for message in self._comm.all_gather("the optimizer's state", mine, scalars):
@@ -174,10 +180,10 @@ class ShardedState(_StandIn):
             for index, keys in (_Keys(*each) for each in message.payload):
                 parameter = self.reducer.parameters[index]
                 # model.to may have changed the parameter since its state was cut.
-                _, shape, stride, dtype, _ = self.reducer.signature[index]
+                _, shape, stride, _, _ = self.reducer.signature[index]
                 home = device or parameter.device
-                for key, on_cpu in keys.items():
-                    state = whole[parameter]
+                for key, (on_cpu, kind) in keys.items():
+                    state, dtype = whole[parameter], getattr(torch, kind)
                     if key in SCALAR_KEYS:
                         state[key] = next(values).to("cpu" if on_cpu or device else home, copy=True)
                     elif device or state.get(key) is None:
