@@ -88,6 +88,20 @@ def test_a_second_live_run_is_refused_and_the_first_goes_on(store, tmp_path):
     assert not store.keys("busy/.lease")
 
 
+def test_a_save_may_read_the_lease_while_that_is_renewed(store):
+    is_renewing = threading.Lock()
+
+    def renew(method, path):
+        if method == "GET" and path.endswith(".lease") and is_renewing.acquire(blocking=False):
+            if store.keys(key := "renewed/.lease"):
+                store.client.put_object(Bucket="runs", Key=key, Body=store.read(key) + b" ")
+            is_renewing.release()
+
+    store.on_request = renew
+    results(1, train, "s3://runs/renewed", 2, environment=store.environment)
+    assert store.keys("renewed/checkpoints/step-000000002/manifest.json")
+
+
 @pytest.mark.parametrize(
     ("url", "expected"),
     [

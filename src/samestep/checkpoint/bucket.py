@@ -35,8 +35,9 @@ class Lease:
         self._thread.start()
 
     def _read(self) -> dict[str, Any] | None:
+        """In one request: a file object makes two, and fails if the object changes in between."""
         try:
-            found: dict[str, Any] = json.loads(self._path.read_bytes())
+            found: dict[str, Any] = json.loads(cast(Any, self._path).fs.cat_file(str(self._path)))
         except FileNotFoundError:
             return None
         return found
@@ -119,8 +120,7 @@ class Mirror:
             name = str(path)[len(str(self._store)) :].lstrip("/")
             if not name.startswith((*_OWN, LEASE)) and ".." not in name.split("/"):
                 (self._local / name).parent.mkdir(parents=True, exist_ok=True)
-                with path.open("rb") as source, (self._local / name).open("wb") as target:
-                    shutil.copyfileobj(source, target)
+                cast(Any, path).fs.get_file(str(path), str(self._local / name))
         self._sent = self._signs()
 
     def upload(self) -> None:
