@@ -2,7 +2,7 @@
 
     python benchmarks/soak.py --kills 100 [--bucket]
 
-The processes are real, and get SIGKILL. To stay under three minutes they are forked from a server
+The processes are real, and get SIGKILL. To save time they are forked from a server
 that has imported torch (tests/support/processes.py), so "start-up" begins at `samestep.Run()`.
 """
 
@@ -107,7 +107,8 @@ def soak(root, kills, seed, store=None):
     place = "s3://runs/killed" if store else root / "killed"
     moments = Counter(kill_once(place, epochs, chance, store) for _ in range(kills))
     unbroken = results(1, train, root / "unbroken", epochs)[0]
-    killed = results(2, train, place, epochs, environment=store and store.environment)[0]
+    last = Job(2, train, place, epochs, environment=store and store.environment).wait(900)
+    killed = last[0].value or last[0].output
     rows = store.read("killed/metrics.jsonl") if store else (place / "metrics.jsonl").read_bytes()
     expected = (root / "unbroken/metrics.jsonl").read_bytes()
     return (unbroken, expected.decode().splitlines()), (killed, rows.decode().splitlines()), moments
