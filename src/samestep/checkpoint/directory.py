@@ -114,7 +114,7 @@ def _verifying(comm: Communicator) -> Iterator[folder.Damage]:
         short = {name: {k: each[k] for k in ("bytes", "sha256")} for name, each in listing.items()}
         comm.payloads("Run()", [str(path), short])
         harmed = chain(*comm.payloads("Run()", _own_harms(comm, str(path), short)))
-        return next(filter(None, (files.harm_to(path, name, short[name]) for name in harmed)), None)
+        return files.first_harm(path, {name: short[name] for name in harmed})
 
     try:
         yield functools.cache(functools.partial(files.damage, verify=verify))

@@ -125,7 +125,7 @@ def harm_to(folder: Path, name: str, expected: dict[str, Any]) -> str | None:
         return f"{name} is missing{hint}"
 
 
-def _first_harm(folder: Path, listing: Listing) -> str | None:
+def first_harm(folder: Path, listing: Listing) -> str | None:
     return next(filter(None, (harm_to(folder, *each) for each in listing.items())), None)
 
 
@@ -133,7 +133,7 @@ def _first_harm(folder: Path, listing: Listing) -> str | None:
 Verify = Callable[[Path, Listing], str | None]
 
 
-def damage(folder: Path, verify: Verify = _first_harm) -> str | None:
+def damage(folder: Path, verify: Verify = first_harm) -> str | None:
     """What is wrong with the checkpoint, or None. It raises for one from a newer samestep."""
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())

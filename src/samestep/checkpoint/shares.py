@@ -14,6 +14,7 @@ from samestep import _torch
 from samestep.checkpoint.tracked import Tracked
 from samestep.codec import DTYPES
 from samestep.digests import is_dense
+from samestep.parallel.flat import in_memory_order
 from samestep.parallel.kernels import SCALAR_KEYS
 from samestep.parallel.state import ShardedState, WholeState, sharded_state
 
@@ -59,7 +60,7 @@ def _can_spread(value: Any) -> bool:
 
 def _whole_runs(tensors: dict[str, torch.Tensor], most: int) -> Iterator[tuple[str, torch.Tensor]]:
     for source, tensor in tensors.items():
-        flat, length = tensor.detach().as_strided((tensor.numel(),), (1,)), most // tensor.itemsize
+        flat, length = in_memory_order(tensor), most // tensor.itemsize
         for start in range(0, len(flat), length):
             yield f"{source}@{start}", flat[start : start + length]
 

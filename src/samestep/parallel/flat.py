@@ -14,9 +14,13 @@ def overlap(tensors: Sequence[torch.Tensor]) -> bool:
     return any(start + size > later for (start, size), (later, _) in pairwise(spans))
 
 
+def in_memory_order(tensor: torch.Tensor) -> torch.Tensor:
+    """A flat view of a dense tensor's elements."""
+    return tensor.detach().as_strided((tensor.numel(),), (1,))
+
+
 def piece_of(tensor: torch.Tensor, piece: Piece) -> torch.Tensor:
-    """A flat view of some of a dense tensor's elements, which are counted in memory order."""
-    return tensor.detach().as_strided((tensor.numel(),), (1,))[piece.start : piece.stop]
+    return in_memory_order(tensor)[piece.start : piece.stop]
 
 
 def laid_out_like(tensor: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
