@@ -4,14 +4,15 @@ import subprocess
 import sys
 
 SCRIPT = """
-import torch, torch.distributed as dist
+import os, torch, torch.distributed as dist
 dist.init_process_group("gloo")
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
 model(torch.tensor([1.0 + dist.get_rank()])).backward()
-print(f"gradient {model.module.weight.grad.item()}\\n", end="")
+print(f"gradient {model.module.weight.grad.item()}\\n", end="", flush=True)
 dist.barrier()
-del model
-dist.destroy_process_group()
+# After DDP, gloo's threads outlive destroy_process_group. Now and then one of them aborts the
+# process while Python ends, under torchrun too.
+os._exit(0)
 """
 
 
