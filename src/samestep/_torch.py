@@ -60,10 +60,21 @@ def lazy_clone(tensor: torch.Tensor) -> torch.Tensor | None:
 
 def is_plain(tensor: torch.Tensor) -> bool:
     """Whether its elements lie in its own memory, one beside the other or by strides."""
+    if getattr(tensor, "is_absent", False):  # a sharded parameter
+        return False
     is_odd = tensor.is_quantized or tensor.is_nested or tensor.is_meta or tensor.is_neg()
     is_wrapper = torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
     is_wrapper = is_wrapper or not torch._C._has_storage(tensor)
     return tensor.layout is torch.strided and not (is_odd or is_wrapper)
+
+
+# Inside this, a subclass's `__torch_function__` isn't called.
+without_subclasses = torch._C.DisableTorchFunctionSubclass
+# What torch asks of a parameter that has nothing to do with its values.
+TENSOR_BOOKKEEPING = (
+    *("_version", "_grad", "_base", "_is_view", "_backward_hooks", "_post_accumulate_grad_hooks"),
+    "_has_compatible_shallow_copy_type",
+)
 
 
 def storage_id(tensor: torch.Tensor) -> int:
@@ -89,6 +100,8 @@ tables_of: Callable[[nn.Module], tuple[Any, ...]] = attrgetter(*_TABLES)
 # The attributes that hold those tables, and all that every module has.
 MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
 BUFFERS, PARAMETERS = "_buffers", "_parameters"
+# What MultiheadAttention and Transformer have in place of `reset_parameters`.
+RESET_ATTENTION = "_reset_parameters"
 
 
 def is_script_table(value: object) -> bool:
@@ -138,6 +151,15 @@ def backward_keeps_graph() -> bool:
     return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
+def saved_tensors_hooks() -> Any:
+    """The pair of `pack` and `unpack` that is in force, or None."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
+# An `unpack` that has this attribute gives an activation back without computing anything.
+KEEPS_ACTIVATIONS = "keeps_activations"
+
+
 post_accumulate_hooks: Callable[[torch.Tensor], Any] = attrgetter("_post_accumulate_grad_hooks")
 
 
@@ -181,7 +203,8 @@ def terms_of(loss: torch.Tensor | None) -> list[Term]:
 
     def saved(node: Any, name: str) -> Any:
         # Under activation checkpointing, to read it would run the block again.
-        is_packed = getattr(getattr(node, f"_raw_saved_{name}", None), "unpack_hook", None)
+        unpack = getattr(getattr(node, f"_raw_saved_{name}", None), "unpack_hook", None)
+        is_packed = unpack and not hasattr(unpack, KEEPS_ACTIVATIONS)
         return None if is_packed else getattr(node, f"_saved_{name}", None)
 
     def visit(node: Any, depth: int, divisor: Any, is_scaled: bool) -> list[Term]:
@@ -286,6 +309,12 @@ def uncompiled(value: Any) -> Any:
     """The model inside a compiled one, so that a checkpoint has the plain model's keys."""
     dynamo = sys.modules.get("torch._dynamo")
     return value._orig_mod if dynamo and isinstance(value, dynamo.OptimizedModule) else value
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """By `torch.compile(module)`, `module.compile()` or TorchScript."""
+    is_wrapper = uncompiled(module) is not module or isinstance(module, torch.jit.ScriptModule)
+    return is_wrapper or module._compiled_call_impl is not None
 
 
 def plain_name(key: str) -> str:

@@ -16,17 +16,29 @@ from samestep.nests import map_leaves
 _SMALL_BYTES = 1 << 14
 _HEAD_BYTES = 64
 _NUMBERS = frozenset({int, float, bool})
+# The attribute in which a sharded parameter has its `Shard`.
+SHARD = "samestep_shard"
 
 
 def digest(model: nn.Module | Mapping[str, Any]) -> str:
-    """16 hex digits of the SHA-256 of a model's (or a state dict's) names, shapes and bytes."""
-    state = model.state_dict() if isinstance(model, nn.Module) else model
+    """16 hex digits of the SHA-256 of a model's (or a state dict's) names, shapes and bytes.
+
+    For a sharded model every process calls it, and holds one weight at a time.
+    """
+    state = entries_of(model) if isinstance(model, nn.Module) else model
     total = hashlib.sha256()
     for name in sorted(state):
         if isinstance(value := state[name], torch.Tensor):
+            value = shard.whole() if (shard := getattr(value, SHARD, None)) else value
             total.update(f"{name} {value.dtype} {list(value.shape)}\n".encode())
             total.update(bytes_of(value.to_dense()))
     return total.hexdigest()[:16]
+
+
+def entries_of(model: nn.Module) -> dict[str, Any]:
+    """The state dict. It has sharded parameters themselves, and gathers none."""
+    is_sharded = any(getattr(each, SHARD, None) for each in model.parameters())
+    return model.state_dict(keep_vars=True) if is_sharded else model.state_dict()
 
 
 def flat_bytes(tensor: torch.Tensor) -> torch.Tensor:

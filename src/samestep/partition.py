@@ -18,6 +18,15 @@ def share(total: int, parts: int, index: int) -> range:
     return range(start, start + size + (index < extra))
 
 
+def owners(costs: Sequence[int], processes: int) -> list[int]:
+    """A process for each item. The costliest go first, each to the least loaded."""
+    loads, found = [0] * processes, [0] * len(costs)
+    for index in sorted(range(len(costs)), key=lambda index: -costs[index]):
+        found[index] = owner = loads.index(min(loads))
+        loads[owner] += costs[index]
+    return found
+
+
 def blocks(hosted: range, lanes: int) -> list[range]:
     """The fewest blocks that cover the consecutive lanes `hosted`."""
     found = []

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import nn
 from torch.optim import Optimizer
@@ -22,6 +22,7 @@ from samestep.lanes.process_group import View
 from samestep.lanes.scheduler import Yielding, finish
 from samestep.logs import pictures, rows
 from samestep.loop.loader import Loader
+from samestep.parallel.sharded.model import gathered
 from samestep.session import Session
 from samestep.step import evaluation
 from samestep.step.carry import Carry
@@ -29,6 +30,8 @@ from samestep.step.forward_backward import Request
 from samestep.step.result import Result
 from samestep.step.training import checked
 from samestep.stopwatch import named
+
+Model = TypeVar("Model", bound=nn.Module)
 
 
 class Run:
@@ -168,6 +171,38 @@ class Run:
         """
         self._open("lanes_as_ranks")
         return world.lanes_as_ranks(View(0, self.lanes, self.lanes, self.device))
+
+    def shard(
+        self,
+        model: Model,
+        units: type[nn.Module] | Sequence[type[nn.Module]] | None = None,
+        weights: str | os.PathLike[str] | None = None,
+    ) -> Model:
+        """Spreads the model's weights, gradients and optimizer state over the processes.
+
+        It changes no bit. Call it before you make the optimizer. It returns the same model, on
+        `device`. One that was built on the meta device is initialised here.
+
+        Args:
+            units: The classes of the modules that are gathered one at a time. By default those
+                that repeat in a list, such as a transformer's blocks.
+            weights: A safetensors file or a Hugging Face folder, of which each process reads its
+                own share.
+        """
+        self._open("shard").shard(model, units, weights)
+        return model
+
+    def gathered(self, module: nn.Module) -> AbstractContextManager[None]:
+        """In this block a sharded module's weights are whole. Every process enters it.
+
+        Edits are kept, and must be the same on every process.
+        """
+        self._open("gathered")
+        if not isinstance(module, nn.Module):
+            raise SamestepError(
+                f"run.gathered takes the weights' module, not a {type(module).__name__}."
+            )
+        return gathered(module)
 
     def track(self, **objects: Any) -> None:
         """Keeps these equal across processes, saves them, and restores them from a checkpoint."""

@@ -10,10 +10,11 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import nn
 from torch.utils.data import IterableDataset
 
 from samestep import _torch, config, records, seeds
-from samestep.checkpoint import restoring
+from samestep.checkpoint import pretrained, restoring
 from samestep.checkpoint.best import Best
 from samestep.checkpoint.directory import RunDirectory, require_shared
 from samestep.checkpoint.manager import CheckpointManager, Policy
@@ -47,6 +48,7 @@ from samestep.loop.record import EVALUATE, TRAIN
 from samestep.loop.state import TrainState
 from samestep.metrics import Totals
 from samestep.parallel.optimizer import StepListener
+from samestep.parallel.sharded import model as sharded
 from samestep.partition import share
 from samestep.step import evaluation, parts
 from samestep.step.agreement import Agreement
@@ -136,6 +138,7 @@ class Session:
         agreement = Agreement(self.tracked, self.draws, self.options.deterministic)
         self._runner = Runner(self.tracked, self.assignment, Stopwatch(), self.signals, agreement)
         stack.callback(self._runner.threads.close)
+        stack.callback(self._runner.gatherer.close)
         self._precision = Precision(self.options.precision, device)
         self._passes = ForwardBackward(self._runner, self.tracked, self._precision)
         stack.callback(self._passes.hooks.attach, [])
@@ -144,6 +147,7 @@ class Session:
         self.settle = partial(_settle, self._backlog, self._runner)
         stack.callback(self._backlog.guard.disarm)
         self._left_early: SamestepError | None = None
+        self._models_sharded = 0
 
     def _prepare_records(
         self, directory: RunDirectory | None, progress: Progress | None, stack: ExitStack
@@ -270,6 +274,29 @@ class Session:
             self.checkpoints.on_track(list(objects))
         self._runner.modules.look(self.tracked.modules())  # the loop's edits count from here
         self._runner.modules.tensors.note_versions()
+
+    def shard(self, model: nn.Module, units: Any, weights: Any, for_good: bool = True) -> None:
+        """Unless `for_good`, the model only gets its values, as `samestep check` needs."""
+        sharded.require_shardable(model)
+        is_first, tracked = not self.assignment.in_turns, self.tracked
+        has_carry = any(isinstance(each, Carry) for each in tracked.objects.values())
+        is_tracked = tracked.names().keys() & set(map(id, model.parameters()))
+        if is_tracked or (is_first and (has_carry or self.stepper.has_begun)):
+            raise SamestepError(
+                "run.shard comes too late. Call it on the model before run.track, run.carry and "
+                "the first step, and then make the optimizer."
+            )
+        tensors = dict((*model.named_parameters(), *model.named_buffers()))
+        tracked.require_alike("shard", tensors)
+        stored, gatherer = (
+            None if weights is None else pretrained.open_weights(weights),
+            self._runner.gatherer,
+        )
+        key = seeds.derive(seeds.named(self.settings.seed, "shard"), self._models_sharded)
+        self._models_sharded += 1
+        (sharded.shard if for_good else sharded.fill)(model, gatherer, units, stored, key)
+        if for_good:
+            self.assignment.deal_in_turns(self.comm.rank, self.comm.size)
 
     def loader(self, dataset: Any, batch_size: int | None, options: dict[str, Any]) -> Loader:
         shared = dataset, self.train_state, self.assignment

@@ -14,7 +14,7 @@ from torch import nn
 from samestep import errors
 from samestep.check.trials import Orders
 from samestep.comm.communicator import END
-from samestep.digests import digest
+from samestep.digests import digest, entries_of
 from samestep.loop.loader import Loader, shorten
 from samestep.run import Run
 
@@ -85,7 +85,7 @@ class ConfinedRun(Run):
         return {
             f"{name}.{key}": digest({"": tensor})
             for name, model in self._models().items()
-            for key, tensor in model.state_dict().items()
+            for key, tensor in entries_of(model).items()
         }
 
     def _end_script(self) -> NoReturn:

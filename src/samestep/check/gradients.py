@@ -25,6 +25,7 @@ from samestep.lanes.lane import current
 from samestep.lanes.scheduler import Yielding
 from samestep.nests import map_leaves
 from samestep.parallel.flat import as_real
+from samestep.run import Model
 from samestep.step.forward_backward import Request
 from samestep.step.result import Result
 
@@ -72,6 +73,11 @@ class GradientRun(ConfinedRun):
         super().__init__(dir, **options)
         torch.compiler.set_stance("force_eager")
         self._first_values: dict[str, torch.Tensor] = {}
+
+    def shard(self, model: Model, units: Any = None, weights: Any = None) -> Model:
+        """These trials need whole gradients. The others shard."""
+        self._open("shard").shard(model, units, weights, for_good=False)
+        return model
 
     def _train(self, request: Request) -> Yielding[Result]:
         trained = {id(p) for e in request.optimizers for g in e.param_groups for p in g["params"]}

@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
+from torch import nn
 from torch.optim import Optimizer
 
 from samestep import _torch
@@ -18,6 +19,7 @@ from samestep.digests import word_sums
 from samestep.errors import SamestepError
 from samestep.loop.loader import Loader
 from samestep.parallel.optimizer import StepListener
+from samestep.parallel.sharded.shards import shard_of, shards_of
 from samestep.parallel.state import unread_state
 from samestep.seeds import CPU
 
@@ -26,7 +28,7 @@ def fingerprint(value: Any, name: str) -> str:
     """A text that changes when `value` does."""
     encoder = Encoder()
     text = json.dumps(encoder.encode(value, name))
-    tensors = list(encoder.tensors.values())
+    tensors = [each for each in encoder.tensors.values() if not each.is_meta]
     return text + repr([[each.shape for each in tensors], word_sums(tensors, CPU).tolist()])
 
 
@@ -41,7 +43,8 @@ def of_object(name: str, tracked: Tracked) -> str | None:
         return None
     if unread_state(value):
         return of_groups(value)
-    return fingerprint(entries.capture(value, tracked), name)
+    edits = [each.edits for each in shards_of(value)] if isinstance(value, nn.Module) else []
+    return fingerprint(entries.capture(value, tracked), name) + repr(edits)
 
 
 class Updates:
@@ -66,7 +69,9 @@ class Updates:
         """Addresses and versions miss a write through `.data`, so a few values are kept too."""
         groups = [g for each in self._tracked.optimizers().values() for g in each.param_groups]
         weights = [p for g in groups for p in g["params"] if p.layout is torch.strided]
-        signs = [*map(_torch.data_address, weights), *map(_torch.version, weights)]
+        signs = list(map(_torch.version, weights))
+        weights = [each for each in weights if not shard_of(each)]
+        signs += map(_torch.data_address, weights)
         if len(weights) != self._count:
             dense = [i for i, p in enumerate(weights) if p.requires_grad and p.is_contiguous()]
             largest = max(dense, key=lambda i: weights[i].numel(), default=0)

@@ -12,6 +12,7 @@ from samestep import _torch
 from samestep.checkpoint.tracked import Tracked, listing
 from samestep.errors import SamestepError
 from samestep.lanes.modules import meters
+from samestep.parallel.sharded.model import outline
 
 
 class Mismatch(SamestepError):
@@ -20,7 +21,7 @@ class Mismatch(SamestepError):
 
 def capture(value: Any, tracked: Tracked) -> dict[str, Any]:
     """The object's state, with what `state_dict` leaves out. The tensors aren't copied."""
-    entry = {"state": value.state_dict()}
+    entry = {"state": outline(value) if isinstance(value, nn.Module) else value.state_dict()}
     if isinstance(value, nn.Module):
         entry["state"] = renamed(entry["state"], _torch.plain_name)
         entry["module"] = capture_module(value, tracked)
@@ -73,7 +74,7 @@ def load_weights(
         value = by_name.get(key)
         if value is not None and value.shape != buffer.shape and value.dtype == buffer.dtype:
             buffer.data = torch.empty_like(value, device=buffer.device)
-    own = model.state_dict()
+    own = outline(model)
     _require_alike(name, listing(weights), listing(own))
     keys = {_torch.plain_name(key): key for key in (*dict(model.named_modules()), *own)}
     model.load_state_dict(renamed(weights, lambda key: keys.get(_torch.plain_name(key), key)))
@@ -154,7 +155,7 @@ def _load_module(
     extra = entry["module"]
     if not any(path[0] == _torch.PARAMETERS for _, path, *_ in extra.get("written", [])):
         # Nothing is touched in a model that the script has yet to change.
-        saved, now = listing(entry["state"]), listing(model.state_dict())
+        saved, now = listing(entry["state"]), listing(outline(model))
         if any(saved.get(key) != now.get(key) for key in _plain(model.named_parameters())):
             _require_alike(name, saved, now)
     # First, since `fn` may have registered a buffer or changed its shape.

@@ -9,7 +9,7 @@ import re
 import weakref
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from io import FileIO
 from pathlib import Path
@@ -20,6 +20,7 @@ import torch
 from samestep import codec
 from samestep.checkpoint.stores import is_remote
 from samestep.errors import SamestepError
+from samestep.parallel.sharded.shards import READER
 from samestep.seeds import CPU
 
 FORMAT = 2
@@ -27,7 +28,7 @@ MANIFEST, STATE, TENSORS = "manifest.json", "state.json", "tensors.safetensors"
 # The run's folder of parts that several checkpoints share.
 CONSTANTS = "constants"
 _NAME = re.compile(rf"({CONSTANTS}/)?\w[\w.-]*")
-_DTYPES = {name: dtype for dtype, name in codec.DTYPES.items()}
+BY_NAME = {name: dtype for dtype, name in codec.DTYPES.items()}
 _OPEN_PARTS = 4
 
 # By a file's name: its `bytes` and `sha256`; and of a part, the `runs` with their spans.
@@ -193,7 +194,7 @@ def _open(path: Path) -> Any:
     return path.open("rb") if is_remote(path) else closed_in_children(FileIO(path))
 
 
-def _read_into(data: torch.Tensor, file: Any, offset: int, name: object) -> None:
+def read_into(data: torch.Tensor, file: Any, offset: int, name: object) -> None:
     left = data.numpy().data
     file.seek(offset)
     while left:
@@ -230,7 +231,7 @@ class Parts:
                 raise SamestepError(f"{self._folder} lacks some of {source}.")
             count = min(end - first, len(data) - done)
             with self._file(name) as file:
-                _read_into(data[done : done + count], file, first, self._folder / name)
+                read_into(data[done : done + count], file, first, self._folder / name)
             position, done = position + 1, done + count
         return data.view(dtype)
 
@@ -246,7 +247,7 @@ class Stored:
 
     def __init__(self, parts: Parts, entry: dict[str, Any]) -> None:
         self._parts, self._source = parts, entry["source"]
-        self.dtype, self.shape = _DTYPES[entry["dtype"]], torch.Size(entry["shape"])
+        self.dtype, self.shape = BY_NAME[entry["dtype"]], torch.Size(entry["shape"])
         self.strides: Sequence[int] = entry["strides"]
 
     def run(self, start: int, stop: int) -> torch.Tensor:
@@ -255,6 +256,12 @@ class Stored:
 
     def whole(self) -> torch.Tensor:
         return self.run(0, self.shape.numel()).as_strided(self.shape, self.strides)
+
+    def unread(self) -> torch.Tensor:
+        """For a sharded parameter, which reads its own runs from this."""
+        like = torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device="meta")
+        setattr(like, READER, self.run)
+        return like
 
 
 class Checkpoint:
@@ -288,8 +295,8 @@ class Checkpoint:
         entry = self._header[key]
         first, end = entry["data_offsets"]
         data = torch.empty(end - first, dtype=torch.uint8, device="cpu")
-        _read_into(data, self._file, self._start + first, self.folder / TENSORS)
-        return data.view(_DTYPES[entry["dtype"]]).view(entry["shape"])
+        read_into(data, self._file, self._start + first, self.folder / TENSORS)
+        return data.view(BY_NAME[entry["dtype"]]).view(entry["shape"])
 
     def decode(self, data: Any, device: torch.device = CPU) -> Any:
         return codec.decode(data, self._tensor, device)
@@ -297,8 +304,18 @@ class Checkpoint:
     def models(self) -> list[str]:
         return [name for name, entry in self.state["objects"].items() if "module" in entry]
 
-    def weights(self, model: str) -> dict[str, Any]:
-        weights: dict[str, Any] = self.decode(self.state["objects"][model]["state"])
+    def weights(
+        self, model: str, sharded: Container[str] = (), device: torch.device = CPU
+    ) -> dict[str, Any]:
+        """Those that are `sharded` are left unread, if they lie in the parts."""
+        state = self.state["objects"][model]["state"]
+        items = state["items"] if "$" in state else state.items()
+        later = {key: self.stored(each) for key, each in items if key in sharded}
+        items = [[key, None if later.get(key) else each] for key, each in items]
+        weights: dict[str, Any] = self.decode(
+            {**state, "items": items} if "$" in state else dict(items), device
+        )
+        weights.update({key: each.unread() for key, each in later.items() if each})
         return weights
 
 

@@ -9,6 +9,7 @@ from torch import nn
 from samestep.checkpoint import entries, exporting, files, folder, stores
 from samestep.digests import digest
 from samestep.errors import SamestepError
+from samestep.parallel.sharded.model import sharded_names
 
 
 def inspect(path: Path) -> list[dict[str, Any]]:
@@ -70,7 +71,9 @@ def load(
         )
     checkpoint, name = _open(stores.place(path), name, best, "name=")
     try:
-        entries.load_weights(name, model, checkpoint.weights(name), resize=True)
+        entries.load_weights(
+            name, model, checkpoint.weights(name, sharded_names(model)), resize=True
+        )
     except entries.Mismatch as error:
         changes = str(error).rpartition("\n")[0]
         raise SamestepError(f"{changes}\nBuild the model as the run had it at that step.") from None

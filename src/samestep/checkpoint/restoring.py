@@ -17,7 +17,8 @@ from samestep.checkpoint.small_state import refill
 from samestep.checkpoint.tracked import Tracked
 from samestep.config import Settings
 from samestep.errors import SamestepError, notice
-from samestep.parallel.kernels import is_elementwise
+from samestep.parallel.kernels import is_elementwise, is_muon
+from samestep.parallel.sharded.model import sharded_names
 from samestep.parallel.state import Later, UnreadState, unread_state
 
 # The entries of an optimizer's state that lie in parts, by the parameter's number and the key.
@@ -229,7 +230,11 @@ class Restorer:
     def _restore(self, name: str) -> None:
         value, saved = self._tracked.objects[name], self._checkpoint.state.get("hyperparameters")
         encoded, large = self._without_large_state(value, self._saved[name])
-        entry = self._checkpoint.decode(encoded, self._device)
+        if isinstance(value, nn.Module) and "module" in encoded:
+            entry = self._checkpoint.decode({"module": encoded["module"]}, self._device)
+            entry["state"] = self._checkpoint.weights(name, sharded_names(value), self._device)
+        else:
+            entry = self._checkpoint.decode(encoded, self._device)
         entries.load(name, value, entry, self._tracked, resize=self._is_built_alike(name))
         if large:
             self._leave_unread(name, entry["state"], large)
@@ -238,8 +243,8 @@ class Restorer:
         self._restored[name] = changes.of_object(name, self._tracked)
 
     def _without_large_state(self, value: Any, entry: Any) -> tuple[Any, _Large]:
-        is_cut = isinstance(value, Optimizer) and is_elementwise(value) and "optimizer" in entry
-        states = entry["state"]["state"] if is_cut else {}
+        is_cut = isinstance(value, Optimizer) and (is_elementwise(value) or is_muon(value))
+        states = entry["state"]["state"] if is_cut and "optimizer" in entry else {}
         large: _Large = {}
         small = []
         for number, state in states.get("items", ()):

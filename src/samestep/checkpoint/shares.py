@@ -14,8 +14,10 @@ from samestep import _torch
 from samestep.checkpoint.tracked import Tracked
 from samestep.codec import DTYPES
 from samestep.digests import is_dense
+from samestep.errors import SamestepError
 from samestep.parallel.flat import in_memory_order
 from samestep.parallel.kernels import SCALAR_KEYS
+from samestep.parallel.sharded.shards import Shard, shard_of
 from samestep.parallel.state import ShardedState, WholeState, sharded_state
 
 # Below these sizes, all that changes and all that is frozen go into the main process's one file.
@@ -26,6 +28,7 @@ _LEAST_TENSOR_BYTES = 4096
 
 # By "SOURCE@FIRST ELEMENT", flat views of the live tensors.
 Runs = dict[str, torch.Tensor]
+Run = tuple[str, torch.Tensor]
 
 
 class Part(NamedTuple):
@@ -58,14 +61,24 @@ def _can_spread(value: Any) -> bool:
     )
 
 
-def _whole_runs(tensors: dict[str, torch.Tensor], most: int) -> Iterator[tuple[str, torch.Tensor]]:
+def _whole_runs(tensors: dict[str, torch.Tensor], most: int) -> Iterator[Run]:
     for source, tensor in tensors.items():
-        flat, length = in_memory_order(tensor), most // tensor.itemsize
-        for start in range(0, len(flat), length):
-            yield f"{source}@{start}", flat[start : start + length]
+        yield from _bounded(source, 0, in_memory_order(tensor), most)
 
 
-def _packed(runs: Iterator[tuple[str, torch.Tensor]], most: int) -> list[Runs]:
+def _bounded(source: str, first: int, flat: torch.Tensor, most: int) -> Iterator[Run]:
+    for start in range(0, len(flat), length := most // flat.itemsize):
+        yield f"{source}@{first + start}", flat[start : start + length]
+
+
+def _shard_runs(shards: dict[str, Shard], rank: int, is_frozen: bool, most: int) -> Iterator[Run]:
+    for source, shard in shards.items():
+        if shard.parameter.requires_grad != is_frozen:
+            for run, values in zip(shard.cut[rank], shard.runs, strict=True):
+                yield from _bounded(source, run.start, values, most)
+
+
+def _packed(runs: Iterator[Run], most: int) -> list[Runs]:
     parts: list[Runs] = []
     size = most
     for name, values in runs:
@@ -80,11 +93,11 @@ def _source(optimizer: str, parameter: int, key: str) -> str:
     return f"{optimizer}:{parameter}:{key}"
 
 
-def _piece_runs(name: str, shards: ShardedState) -> Iterator[tuple[str, torch.Tensor]]:
+def _piece_runs(name: str, shards: ShardedState, most: int) -> Iterator[Run]:
     for piece, state in shards.states.items():
         for key, values in state.items():
             if key not in SCALAR_KEYS and values is not None:
-                yield f"{_source(name, piece.parameter, key)}@{piece.start}", values
+                yield from _bounded(_source(name, piece.parameter, key), piece.start, values, most)
 
 
 def plan(tracked: Tracked, outlines: dict[str, WholeState], lanes: int) -> Plan | None:
@@ -93,6 +106,8 @@ def plan(tracked: Tracked, outlines: dict[str, WholeState], lanes: int) -> Plan 
     unique = {identity(p): (name, p) for name, p in tracked.parameters().items() if _can_spread(p)}
     for name, parameter in unique.values():
         (replicated if parameter.requires_grad else frozen)[name] = parameter
+    by_shard = {shard: k for k, p in tracked.parameters().items() if (shard := shard_of(p))}
+    sharded = {name: shard for shard, name in by_shard.items()}
     in_pieces: dict[str, ShardedState] = {}
     outlined: dict[str, torch.Tensor] = {}
     for name, optimizer in tracked.optimizers().items():
@@ -102,9 +117,9 @@ def plan(tracked: Tracked, outlines: dict[str, WholeState], lanes: int) -> Plan 
             for index, state in enumerate(map(optimizer.state.get, parameters)):
                 entries = state.items() if isinstance(state, dict) else ()
                 replicated |= {_source(name, index, k): v for k, v in entries if _can_spread(v)}
-        elif not any(each.is_complex() for each in shards.reducer.parameters):
+        elif not any(each.is_complex() for each in shards.owners.parameters):
             in_pieces[name] = shards
-            for index, parameter in enumerate(shards.reducer.parameters):
+            for index, parameter in enumerate(shards.owners.parameters):
                 entries = outlines[name].get(parameter, {}).items()
                 metas = ((k, v) for k, v in entries if torch.is_tensor(v) and v.is_meta)
                 outlined |= {_source(name, index, key): value for key, value in metas}
@@ -112,10 +127,16 @@ def plan(tracked: Tracked, outlines: dict[str, WholeState], lanes: int) -> Plan 
         replicated, in_pieces, outlined = {}, {}, {}
     if sum(each.nbytes for each in frozen.values()) < LEAST_FROZEN_BYTES:
         frozen = {}
-    sources = {**replicated, **outlined, **frozen}
+    sources = {**replicated, **outlined, **frozen, **{k: v.like for k, v in sharded.items()}}
     listing = [*((name, each.shape, each.dtype) for name, each in sources.items()), *frozen]
     # A script may have frozen a layer, or stepped an optimizer, on one process alone.
-    if len(set(comm.payloads("save", zlib.crc32(repr(listing).encode())))) > 1 or not sources:
+    differs = len(set(comm.payloads("save", zlib.crc32(repr(listing).encode())))) > 1
+    if differs and sharded:
+        raise SamestepError(
+            "The processes differ in which parameters are frozen, or in which have an optimizer's "
+            "state, so a sharded model can't be saved. Do either on every process."
+        )
+    if differs or not sources:
         return None
 
     # What every process holds is cut by the lanes, so its parts are the same on any count.
@@ -123,8 +144,14 @@ def plan(tracked: Tracked, outlines: dict[str, WholeState], lanes: int) -> Plan 
     most = min(PART_BYTES, max(1 << 20, total // (2 * lanes) // 64 * 64))
     common = [Part(runs, False) for runs in _packed(_whole_runs(replicated, most), most)]
     own: list[Part] = []
+    for is_frozen in (False, True):
+        parts = [
+            Part(e, is_frozen)
+            for e in _packed(_shard_runs(sharded, comm.rank, is_frozen, most), most)
+        ]
+        own += parts
     for name, shards in in_pieces.items():
-        parts = [Part(runs, False) for runs in _packed(_piece_runs(name, shards), most)]
+        parts = [Part(runs, False) for runs in _packed(_piece_runs(name, shards, most), most)]
         (own if shards.is_sharded else common).extend(parts)
     common += [Part(runs, True) for runs in _packed(_whole_runs(frozen, PART_BYTES), PART_BYTES)]
     by_identity = {identity(tensor): name for name, tensor in sources.items()}

@@ -12,10 +12,12 @@ from samestep import _torch
 from samestep.codec import Encoder
 from samestep.comm import values
 from samestep.comm.communicator import Communicator
-from samestep.digests import digest, word_sums
+from samestep.digests import digest
 from samestep.errors import SamestepError
 from samestep.lanes.modules.edits import Written
 from samestep.loop.loader import Loader
+from samestep.parallel.sharded.model import outline, require_uncompiled
+from samestep.parallel.sharded.shards import shard_of, shards_of, signs_of
 
 
 class Tracked:
@@ -32,7 +34,7 @@ class Tracked:
     def add(self, objects: dict[str, Any], context: str) -> None:
         """Every process calls this. Models end up with process 0's weights and buffers."""
         _torch.use_static_shapes()
-        objects = {name: _trackable(name, value) for name, value in objects.items()}
+        objects = {name: _trackable(name, value, self.comm) for name, value in objects.items()}
         tensors = {
             f"{name}.{key}": tensor
             for name, model in objects.items()
@@ -47,19 +49,19 @@ class Tracked:
                     "shapes, or load the weights, before run.track."
                 )
         operation = f"track({', '.join(objects)})"
-        self._require_alike(operation, tensors)
-        self.comm.broadcast(list(tensors.values()))
+        self.require_alike(operation, tensors)
+        self.comm.broadcast([each for each in tensors.values() if not shard_of(each)])
         for name, value in objects.items():
             if not isinstance(value, nn.Module):
                 self._equalise(operation, name, value)
             else:
-                self.listings[name] = zlib.crc32(repr(listing(value.state_dict())).encode())
+                self.listings[name] = zlib.crc32(repr(listing(outline(value))).encode())
             before, count = self.marks.get(name, (None, 0))
             self.marks[name] = [context, (count + 1) * (before == context)]
         self.objects.update(objects)
         self._models = [each for each in self.objects.values() if isinstance(each, nn.Module)]
 
-    def _require_alike(self, operation: str, tensors: dict[str, torch.Tensor]) -> None:
+    def require_alike(self, operation: str, tensors: dict[str, torch.Tensor]) -> None:
         mine = {name: f"{list(t.shape)} {str(t.dtype)[6:]}" for name, t in tensors.items()}
         checksums = self.comm.payloads(operation, zlib.crc32(repr(mine).encode()))
         if len(set(checksums)) == 1:
@@ -110,7 +112,7 @@ class Tracked:
         if self.comm.size == 1:
             return
         named = self.parameters()
-        mine = word_sums(list(named.values()), self.comm.device).tolist()
+        mine = signs_of(named.values(), self.comm.device).tolist()
         everyone = self.comm.payloads(operation, mine)
         for rank, sums in enumerate(everyone):
             for name, ours, theirs in zip(named, everyone[0], sums, strict=False):
@@ -173,7 +175,13 @@ def listing(weights: dict[str, Any]) -> dict[str, str]:
     }
 
 
-def _trackable(name: str, value: Any) -> Any:
+def _trackable(name: str, value: Any, comm: Communicator) -> Any:
+    if isinstance(value, nn.Module) and (shards := shards_of(value)):
+        require_uncompiled(value)
+        if shards[0].host.comm is not comm:
+            raise SamestepError(
+                f"{name} was sharded by an earlier Run. Build it anew, and load its checkpoint."
+            )
     value = _torch.uncompiled(value)
     if isinstance(value, nn.Parameter):
         return nn.ParameterDict({"value": value})

@@ -16,7 +16,7 @@ from samestep.errors import SamestepError, numbered
 
 END = "the end of the script"
 # An operation that a script may begin by mistake on some processes. Only those get an error.
-OPTIONAL = "a read of the optimizer's state"
+OPTIONAL = "a read of what is spread over the processes"
 
 
 class NotJoinedError(SamestepError):
@@ -131,14 +131,15 @@ class Communicator:
             arrived.append(Message(operation, each.payload, theirs))
         return arrived
 
-    def broadcast(self, tensors: Sequence[torch.Tensor]) -> None:
-        """Every process calls this. Process 0's values replace those of the others, in place."""
+    def broadcast(self, tensors: Sequence[torch.Tensor], source: int = 0) -> None:
+        """Every process calls this. The `source`'s values replace those of the others, in place."""
         if not self.links:
             return
         transfers = self.links.transfers
         for tensor in (each.detach() for each in tensors if each.numel()):
             packed = tensor.to(self.device).contiguous()
-            transfers.run(partial(transfers.broadcast, packed.as_strided((packed.numel(),), (1,))))
+            flat = packed.as_strided((packed.numel(),), (1,))
+            transfers.run(partial(transfers.broadcast, flat, source))
             if packed is not tensor:
                 # Of elements that overlap, as after expand, only one can be written.
                 once = tuple(slice(None if stride else 1) for stride in tensor.stride())

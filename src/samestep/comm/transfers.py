@@ -109,10 +109,10 @@ class Transfers:
             else:
                 self._wait(dist.all_to_all(staged, sources, group, async_op=True))
 
-    def broadcast(self, tensor: torch.Tensor) -> None:
-        """Process 0's values replace the others'."""
+    def broadcast(self, tensor: torch.Tensor, source: int = 0) -> None:
+        """The `source`'s values replace the others'."""
         with self._call(self._groups.everyone, [tensor.view(torch.uint8)]) as (group, [staged]):
-            self._wait(dist.broadcast(staged, 0, group, async_op=True))
+            self._wait(dist.broadcast(staged, source, group, async_op=True))
 
     def all_reduce(self, tensor: torch.Tensor) -> None:
         """The backend's own sum, whose order depends on the process count."""

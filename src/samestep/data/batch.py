@@ -1,8 +1,9 @@
 """Global batches, of which this process holds its own lanes' parts, and their sources."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterable
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Callable, Generator, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import numpy as np
 import torch
@@ -14,13 +15,35 @@ from samestep.errors import SamestepError
 from samestep.nests import map_leaves
 from samestep.partition import share
 
+T = TypeVar("T")
 
-class LaneAssignment(NamedTuple):
+
+@dataclass
+class LaneAssignment:
     """The run's lanes, those of this process, and where their parts go."""
 
     lanes: int
     hosted: range
     device: torch.device
+    in_turns: bool = False
+
+    def deal_in_turns(self, rank: int, processes: int) -> None:
+        """For sharding. The processes then run neighbouring lanes, whose gradients can be added."""
+        self.hosted, self.in_turns = range(rank, self.lanes, processes), True
+
+    def in_lane_order(self, by_rank: Sequence[Sequence[T]]) -> list[tuple[int, T]]:
+        """Given an item for each process's lanes that have samples, each item with its rank."""
+        items = [(turn, r, e) for r, each in enumerate(by_rank) for turn, e in enumerate(each)]
+        if self.in_turns:
+            items.sort(key=lambda item: item[:2])
+        return [item[1:] for item in items]
+
+    def require_as_before(self, in_turns: bool) -> None:
+        if in_turns != self.in_turns:
+            raise SamestepError(
+                "This batch, or the pass that it comes from, was begun before run.shard, which "
+                "deals the lanes out anew. Call run.shard first."
+            )
 
     @property
     def is_shared(self) -> bool:
@@ -29,7 +52,7 @@ class LaneAssignment(NamedTuple):
 
     def filled(self, size: int) -> range:
         """The hosted lanes that get samples from a batch of `size`."""
-        return range(self.hosted.start, min(self.hosted.stop, size))
+        return range(self.hosted.start, min(self.hosted.stop, size), self.hosted.step)
 
     def place(self, part: Any) -> Any:
         if self.device.type == "cpu":
@@ -89,7 +112,7 @@ class Batch:
         self._parts: list[Any] | None = None
         self._content: dict[str, int] = {}
         self._sums: torch.Tensor | None = None
-        self._counted_in = -1
+        self._counted_in, self._in_turns = -1, assignment.in_turns
 
     @property
     def index(self) -> int:
@@ -144,6 +167,7 @@ _WHOLE = (
 
 def parts_of(batch: Batch) -> list[Any]:
     """The parts of the hosted lanes that aren't empty. The first call may reseed the generators."""
+    batch._assignment.require_as_before(batch._in_turns)
     if batch._parts is None:
         parts, batch._content = batch._made.read_parts()
         batch._parts = [batch._assignment.place(part) for part in parts]

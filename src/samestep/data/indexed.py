@@ -89,7 +89,9 @@ class Indexed(Source):
         ahead: Iterable[tuple[Job, Read | None]] = ((job, None) for job in jobs)
         if self._workers:
             ahead = self._workers.read(jobs, seeds.derive(keys.draws, self._assignment.hosted[0]))
+        in_turns = self._assignment.in_turns
         for job, read in ahead:
+            self._assignment.require_as_before(in_turns)  # workers have read ahead
             samples = job.draw.samples
             yield Made(
                 len(samples), partial(self._parts, job, read), partial(reader.whole, job), samples

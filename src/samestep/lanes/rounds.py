@@ -4,9 +4,12 @@ In a *round*, every process says what each of its lanes waits for, and each coll
 are all there is carried out. A process whose lanes are done keeps coming to the rounds with its
 outcome. So a model without collectives needs one round, which the step needs anyway, and lanes
 that wait for each other in vain are found at once.
+
+A process may also come to a round with *wants*: sharded weights to gather, or gradients to sum. All
+processes then serve those, and the lanes' collectives wait for a later round.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -32,23 +35,40 @@ class _Round(NamedTuple):
 
     requests: Sequence[Sequence[Any]]
     outcome: Any = None
+    wants: Any = None
 
 
 class Rounds:
-    def __init__(self, comm: Communicator, operation: str, filled: int) -> None:
-        self._comm = comm
+    def __init__(
+        self,
+        comm: Communicator,
+        operation: str,
+        filled: int,
+        serve_wants: Callable[[Sequence[Any]], None],
+    ) -> None:
+        self._comm, self._serve_wants = comm, serve_wants
         self._operation = operation
         self._filled = filled
         self._mail: dict[tuple[Any, ...], torch.Tensor] = {}
 
+    def ask(self, wants: Any) -> None:
+        self._has_wants(self._comm.all_gather(self._operation, _Round((), None, wants)))
+
+    def _has_wants(self, messages: list[Message]) -> bool:
+        wants = [_Round(*each.payload).wants for each in messages]
+        if any(wants):
+            self._serve_wants(wants)
+        return any(wants)
+
     def serve(self, waiting: list[Running]) -> list[Running]:
         """One round. It returns the lanes that now have their result."""
-        # Processes host consecutive lanes, so this puts every group's requests in lane order.
         mine = sorted(each.request for each in waiting if each.request)
         payload = Repeated(_Round(tuple([request[:-1] for request in mine])))
         messages = self._comm.all_gather(
             self._operation, payload, [request.tensor for request in mine]
         )
+        if self._has_wants(messages):
+            return []
         here = {each.lane.index: each for each in waiting}
         served = []
         for requests in self._complete(messages, waiting):
@@ -67,10 +87,13 @@ class Rounds:
         while True:
             messages = self._comm.all_gather(self._operation, _Round((), outcome), tensors)
             _, rounds, sent = zip(*messages, strict=True)
-            requests, outcomes = zip(*rounds, strict=True)
-            if not any(requests):
+            requests, outcomes, wants = zip(*rounds, strict=True)
+            if any(wants):
+                self._serve_wants(wants)
+            elif any(requests):
+                self._complete(messages, [])
+            else:
                 return outcomes, sent
-            self._complete(messages, [])
 
     def _complete(self, messages: list[Message], waiting: list[Running]) -> list[list[Request]]:
         """The requests of each collective whose members are all there. All processes agree."""
@@ -81,6 +104,8 @@ class Rounds:
             ):
                 request = Request._make([*fields, tensor])
                 groups.setdefault(tuple(request.members), []).append(request)
+        for requests in groups.values():
+            requests.sort(key=lambda request: request.lane)
         whole = [each for members, each in groups.items() if len(each) == len(members)]
         complete = [each for each in whole if each[0].call != RECEIVE]
         for first, *_ in complete:

@@ -26,7 +26,8 @@ def piece_of(tensor: torch.Tensor, piece: Piece) -> torch.Tensor:
 def laid_out_like(tensor: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
     if tensor.stride() == parameter.stride():
         return tensor
-    return torch.empty_like(parameter, dtype=tensor.dtype).copy_(tensor)
+    device = tensor.device if parameter.is_meta else parameter.device
+    return torch.empty_like(parameter, dtype=tensor.dtype, device=device).copy_(tensor)
 
 
 def sum_dtype(dtype: torch.dtype) -> torch.dtype:

@@ -48,6 +48,11 @@ def is_elementwise(optimizer: optim.Optimizer) -> bool:
     )
 
 
+def is_muon(optimizer: optim.Optimizer) -> bool:
+    """It needs whole matrices, one at a time."""
+    return type(optimizer) is getattr(optim, "Muon", None)
+
+
 class Skip:
     """Whether a step changes no weight. On a GPU that is known there, and `bool` of it waits."""
 

@@ -1,27 +1,30 @@
 """Turns the summed gradient into one update by the user's optimizer."""
 
 import os
+from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from samestep import _torch
-from samestep.digests import is_dense
+from samestep import _torch, partition
+from samestep.comm.communicator import Communicator
+from samestep.digests import SHARD, is_dense
 from samestep.errors import SamestepError
 from samestep.parallel import flat, kernels
 from samestep.parallel.kernels import Skip, Work
 from samestep.parallel.layout import Bucket
-from samestep.parallel.reducer import Reducer, signature
+from samestep.parallel.reducer import Reducer, ReducerBase, signature
 from samestep.parallel.state import ShardedState, can_cut, sharded_state, unshard
 from samestep.scalars import Scalar
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _Copies = tuple[list[torch.Tensor], list[torch.Tensor]]
+R = TypeVar("R", bound=ReducerBase)
 
 
 class _Stage(NamedTuple):
@@ -59,20 +62,17 @@ def is_observed(optimizer: Optimizer) -> bool:
     return any(hook is not unshard and not isinstance(hook, StepListener) for hook in hooks)
 
 
-class Updater:
+class Updater(ABC, Generic[R]):
     """What is kept for one optimizer from step to step."""
 
-    reducer: Reducer
+    reducer: R
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._listed: object = None
-        self._planned_for: object = None
         if kernels.is_elementwise(optimizer) and unshard not in _torch.step_hooks(optimizer):
             optimizer.register_step_pre_hook(unshard)
 
-    def prepare(
-        self, optimizer: Optimizer, new_reducer: Callable[[list[torch.Tensor]], Reducer]
-    ) -> Reducer:
+    def prepare(self, optimizer: Optimizer, new_reducer: Callable[[list[torch.Tensor]], Any]) -> R:
         """Follows changes to the optimizer's parameters, such as an unfrozen layer."""
         groups = [[p for p in g["params"] if p.requires_grad] for g in optimizer.param_groups]
         listed = [signature(parameters) for parameters in groups]
@@ -81,11 +81,12 @@ class Updater:
             unique = list({id(p): p for parameters in groups for p in parameters}.values())
             self.reducer, self._listed = new_reducer(unique), listed
             self._group_of = {id(p): index for index, group in enumerate(groups) for p in group}
+            whole = [each for each in unique if not getattr(each, SHARD, None)]
             self._is_elementwise = (
                 kernels.is_elementwise(optimizer)
                 and len(unique) == sum(map(len, groups))
-                and all(map(is_dense, unique))
-                and not flat.overlap(unique)
+                and all(map(is_dense, whole))
+                and not flat.overlap(whole)
             )
         _torch.mark_stepped(optimizer)
         return self.reducer
@@ -95,7 +96,7 @@ class Updater:
 
         The gradient is `factor` times the sum. `observed` must be the same on all processes.
         """
-        reducer, skip, self._gathers = self.reducer, Skip(skips), False
+        reducer, skip = self.reducer, Skip(skips)
         if skip.on_device is None and skip:
             return
         in_pieces = self._is_elementwise and not reducer.has_sparse
@@ -104,9 +105,9 @@ class Updater:
             self._update_own_share(optimizer, factor, skip)
         elif not skip:
             unshard(optimizer)
-            gradients = _gradients_set(reducer.parameters, reducer.gradients(factor))
+            gradients = gradients_set(reducer.parameters, reducer.gradients(factor))
             with gradients, self._with_our_kernels(optimizer) if in_pieces else nullcontext():
-                optimizer.step()
+                step_whole(optimizer, reducer.comm)
 
     @contextmanager
     def _with_our_kernels(self, optimizer: Optimizer) -> Iterator[None]:
@@ -144,10 +145,24 @@ class Updater:
         state.restore()
         return set(gradients)
 
+    @abstractmethod
+    def _update_own_share(self, optimizer: Optimizer, factor: Scalar, skip: Skip) -> None: ...
+
+    @abstractmethod
+    def all_gather_parameters(self) -> None:
+        """Every process ends up with the weights that the others have updated."""
+
+
+class FlatUpdater(Updater[Reducer]):
+    """For weights that every process holds whole. The new ones travel in the reducer's buffers."""
+
+    _planned_for: object = None
+    _gathers = False
+
     def _update_own_share(self, optimizer: Optimizer, factor: Scalar, skip: Skip) -> None:
         reducer, exchange = self.reducer, self.reducer.exchange
         state = sharded_state(optimizer)
-        if state is None or state.reducer is not reducer:
+        if state is None or state.owners is not reducer:
             unshard(optimizer)
             state = ShardedState(optimizer, reducer, exchange.is_sharded)
         needs = id(state.states), reducer.unused, [each.data_ptr() for each in reducer.parameters]
@@ -167,8 +182,8 @@ class Updater:
         self._gathers = exchange.is_sharded
 
     def all_gather_parameters(self) -> None:
-        """Every process ends up with the weights that the others have updated."""
         if self._gathers:
+            self._gathers = False
             self.reducer.exchange.gathered()
             _torch.foreach_copy_(*self._incoming)
             self.reducer.exchange.release()
@@ -213,15 +228,35 @@ def require_no_gradients(parameters: list[torch.Tensor]) -> None:
             parameter.grad = None
 
 
-def update_each(optimizers: Sequence[Optimizer], reducer: Reducer, factor: Scalar) -> None:
+def update_each(optimizers: Sequence[Optimizer], reducer: ReducerBase, factor: Scalar) -> None:
     """Every process calls this after `reducer.finish`, and makes the whole update itself."""
-    with _gradients_set(reducer.parameters, reducer.gradients(factor)):
+    with gradients_set(reducer.parameters, reducer.gradients(factor)):
         for optimizer in optimizers:
-            optimizer.step()
+            step_whole(optimizer, reducer.comm)
+
+
+def step_whole(optimizer: Optimizer, comm: Communicator) -> None:
+    """Every process calls this with all gradients. Muon's costly matrices get one owner each."""
+    is_shared = kernels.is_muon(optimizer) and comm.size > 1
+    if not is_shared or any(comm.payloads("Muon's step", is_observed(optimizer))):
+        optimizer.step()
+        return
+    matrices = [
+        p for group in optimizer.param_groups for p in group["params"] if p.grad is not None
+    ]
+    owners = partition.owners([p.numel() * min(p.shape) for p in matrices], comm.size)
+    for matrix, owner in zip(matrices, owners, strict=True):
+        matrix.grad = matrix.grad if owner == comm.rank else None
+    optimizer.step()
+    # The momentum goes along, so that one process alone can still save the optimizer.
+    for matrix, owner in zip(matrices, owners, strict=True):
+        if "momentum_buffer" not in (state := optimizer.state[matrix]):
+            state["momentum_buffer"] = torch.empty_like(matrix)
+        comm.broadcast([matrix, state["momentum_buffer"]], owner)
 
 
 @contextmanager
-def _gradients_set(
+def gradients_set(
     parameters: list[torch.Tensor], gradients: list[torch.Tensor | None]
 ) -> Iterator[None]:
     try:

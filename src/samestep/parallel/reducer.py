@@ -1,6 +1,7 @@
 """The gradient of the whole batch: every lane's, summed in one tree, each process doing a share."""
 
 import zlib
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from itertools import chain
 from typing import Any, NamedTuple
@@ -36,27 +37,81 @@ def signature(parameters: Sequence[torch.Tensor]) -> list[Any]:
     return [(id(p), p.shape, p.stride(), p.dtype, p.device) for p in parameters]
 
 
-class Reducer:
+class ReducerBase(ABC):
     """A step is `begin`, each lane's `add` and `end_lane`, `flush`, an all-gather and `finish`."""
 
+    # After `finish`: the parameters that have no dense gradient, and whether any has a sparse one.
+    unused: set[int]
+    has_sparse: bool
+
     def __init__(self, parameters: list[torch.Tensor], lanes: int, comm: Communicator) -> None:
-        self.parameters, self.comm, self._lanes = parameters, comm, lanes
+        self.parameters, self.comm, self.lanes = parameters, comm, lanes
         self.signature = signature(parameters)
         self.name = f"{zlib.crc32(repr([each[1:4] for each in self.signature]).encode()):08x}"
         self.positions = {id(parameter): index for index, parameter in enumerate(parameters)}
         self.spans_devices = any(each.device != comm.device for each in parameters)
         # With one lane nothing is summed, and a wider buffer would only cost memory.
-        items = [
+        self.items = [
             layout.Item(p.numel(), p.dtype, flat.sum_dtype(p.dtype) if lanes > 1 else p.dtype)
             for p in parameters
         ]
         self._on_cpu = comm.device.type == "cpu"
+        self._offsets, self.buckets = layout.plan(self.items, lanes, comm.size, self._on_cpu)
+
+    @abstractmethod
+    def owned(self, bucket: layout.Bucket, rank: int) -> range:
+        """The positions of the slices that process `rank` sums and updates."""
+
+    def pieces(self, bucket: layout.Bucket, rank: int | None) -> list[layout.Piece]:
+        """Those of process `rank`, or all."""
+        positions = range(len(bucket.slices)) if rank is None else self.owned(bucket, rank)
+        return [each for position in positions for each in bucket.slices[position].pieces]
+
+    def pieces_of(self, rank: int | None) -> list[layout.Piece]:
+        return [each for bucket in self.buckets for each in self.pieces(bucket, rank)]
+
+    def _total_of(self, squares: Any) -> Scalar:
+        """Every process calls this with its own slices' squared norms."""
+        if self._on_cpu:
+            return scalars.sorted_sum([*chain(*self.comm.payloads("the gradient's norm", squares))])
+        messages = self.comm.all_gather("the gradient's norm", None, [squares])
+        return scalars.sorted_sum(torch.cat([each.tensors[0] for each in messages]))
+
+    @abstractmethod
+    def begin(self) -> None: ...
+
+    @abstractmethod
+    def add(self, lane: int, index: int, gradient: torch.Tensor) -> None: ...
+
+    @abstractmethod
+    def end_lane(self, lane: int) -> None: ...
+
+    @abstractmethod
+    def flush(self) -> GradientReport: ...
+
+    @abstractmethod
+    def abandon(self) -> None:
+        """After an error."""
+
+    @abstractmethod
+    def finish(self, reports: Sequence[GradientReport]) -> Scalar:
+        """Every process calls this. It returns the squared norm of the whole sum."""
+
+    @abstractmethod
+    def gradients(self, factor: Scalar) -> Gradients:
+        """Every process calls this after `finish`, and gets the whole sum times `factor`."""
+
+
+class Reducer(ReducerBase):
+    """Each process adds up its own lanes in flat buffers, which then leave bucket by bucket."""
+
+    def __init__(self, parameters: list[torch.Tensor], lanes: int, comm: Communicator) -> None:
+        super().__init__(parameters, lanes, comm)
         self._most_held_bytes = _CPU_HELD_BYTES if self._on_cpu else _GPU_HELD_BYTES
-        offsets, self.buckets = layout.plan(items, lanes, comm.size, self._on_cpu)
         self.exchange = exchange = Exchange(comm, lanes, self.buckets)
 
         def views(buffer: torch.Tensor) -> list[torch.Tensor]:
-            return flat.shaped_views(buffer, offsets, parameters, items)
+            return flat.shaped_views(buffer, self._offsets, parameters, self.items)
 
         self._accumulator = Accumulator(exchange.blocks, exchange.buffers, views)
         self._results = views(exchange.result)
@@ -77,9 +132,8 @@ class Reducer:
         self._second: Reducer | None = None
         self._abandoned = False
 
-    def pieces(self, bucket: layout.Bucket, rank: int) -> list[layout.Piece]:
-        """Those that process `rank` sums and updates."""
-        return [each for i in self.exchange.owned(bucket, rank) for each in bucket.slices[i].pieces]
+    def owned(self, bucket: layout.Bucket, rank: int) -> range:
+        return self.exchange.owned(bucket, rank)
 
     def begin(self) -> None:
         if self._abandoned:
@@ -146,14 +200,13 @@ class Reducer:
         )
 
     def abandon(self) -> None:
-        """After an error. The other processes may have started any bucket, so all are started."""
+        """The other processes may have started any bucket, so all are started."""
         if self.exchange.sends and not self._abandoned:
             self._abandoned, self._missing = True, [0] * len(self.buckets)
             self.comm.abandoned_steps += 1
             self._start_complete_buckets()
 
     def finish(self, reports: Sequence[GradientReport]) -> Scalar:
-        """Every process calls this. It returns the squared norm of the whole sum."""
         unused, repeats, has_sparse, orders = zip(*reports, strict=True)
         self.unused, self.has_sparse = set(unused[0]).intersection(*unused), any(has_sparse)
         if orders[0] is not None:
@@ -164,7 +217,7 @@ class Reducer:
         for number, slices in enumerate(self._slices):
             self.exchange.finish(number)
             if self._on_cpu:
-                squares += _squares(slices, self.comm.device)  # while they are in cache
+                squares += squares_of(slices, self.comm.device)  # while they are in cache
         self.exchange.summed()
         if repeated:
             self._add_repeats(repeated)
@@ -172,13 +225,8 @@ class Reducer:
             self._whole = sparse.add_to(self._sums(), self._sparse, self.parameters, self.comm)
             return squared_norm(self._whole, self.comm.device)
         if repeated or not self._on_cpu:
-            squares = _squares([*chain(*self._slices)], self.comm.device)
-        if self.exchange.is_sharded and self._on_cpu:
-            squares = [*chain(*self.comm.payloads("the gradient's norm", squares))]
-        elif self.exchange.is_sharded:
-            messages = self.comm.all_gather("the gradient's norm", None, [squares])
-            squares = torch.cat([each.tensors[0] for each in messages])
-        return scalars.sorted_sum(squares)
+            squares = squares_of([*chain(*self._slices)], self.comm.device)
+        return self._total_of(squares) if self.exchange.is_sharded else scalars.sorted_sum(squares)
 
     def _add_repeats(self, indices: list[int]) -> None:
         """A reentrant function may give a parameter more gradient after its bucket has left.
@@ -187,7 +235,7 @@ class Reducer:
         """
         parameters = [self.parameters[index] for index in indices]
         if self._second is None or self._second.signature != signature(parameters):
-            self._second = Reducer(parameters, self._lanes, self.comm)
+            self._second = Reducer(parameters, self.lanes, self.comm)
         second = self._second
         second.begin()
         while self._repeats:
@@ -195,16 +243,14 @@ class Reducer:
             second.add(lane, second.positions[id(self.parameters[index])], gradient)
         second.finish(self.comm.payloads("repeated gradients", second.flush()))
         sums = dict(zip(indices, second._sums(), strict=True))
-        for bucket in self.buckets:
-            for piece in self.pieces(bucket, self.comm.rank):
-                if (total := sums.get(piece.parameter)) is not None:
-                    self.result_of(piece).add_(flat.piece_of(total, piece).to(self.comm.device))
+        for piece in self.pieces_of(self.comm.rank):
+            if (total := sums.get(piece.parameter)) is not None:
+                self.result_of(piece).add_(flat.piece_of(total, piece).to(self.comm.device))
 
     def result_of(self, piece: layout.Piece) -> torch.Tensor:
         return flat.piece_of(self._results[piece.parameter], piece)
 
     def gradients(self, factor: Scalar) -> Gradients:
-        """Every process calls this after `finish`, and gets the whole sum times `factor`."""
         if self._whole is None:
             return self._assemble(factor, [each.dtype for each in self.parameters])
         whole, self._whole = self._whole, None
@@ -231,7 +277,7 @@ class Reducer:
         return gradients
 
 
-def _squares(tensors: list[torch.Tensor], device: torch.device) -> list[float] | torch.Tensor:
+def squares_of(tensors: list[torch.Tensor], device: torch.device) -> list[float] | torch.Tensor:
     """Each flat tensor's squared norm. On a GPU they stay there."""
     if device.type == "cpu":
         return [torch.dot(each, each).item() for each in map(flat.wide, tensors)]
@@ -244,4 +290,4 @@ def squared_norm(gradients: Gradients, device: torch.device) -> Scalar:
     present = [each for each in gradients if each is not None]
     dense = [each.coalesce().values() if each.is_sparse else each for each in present]
     flats = [flat.as_real(each).reshape(-1).to(device) for each in dense]
-    return scalars.sorted_sum(_squares(flats, device))
+    return scalars.sorted_sum(squares_of(flats, device))

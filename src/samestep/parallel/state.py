@@ -4,7 +4,7 @@ import weakref
 from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, MutableMapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch.optim import Optimizer
@@ -14,10 +14,19 @@ from samestep.errors import SamestepError
 from samestep.parallel import flat
 from samestep.parallel.kernels import SCALAR_KEYS, State
 from samestep.parallel.layout import Piece
-from samestep.parallel.reducer import Reducer
 
 WholeState = dict[torch.Tensor, State]
 _ROUND_BYTES = 2 << 20
+
+
+class Owners(Protocol):
+    """Says which pieces of which parameters each process updates. A reducer does."""
+
+    parameters: list[torch.Tensor]
+    signature: list[Any]
+    comm: Communicator
+
+    def pieces_of(self, rank: int | None) -> list[Piece]: ...
 
 
 class _Keys(NamedTuple):
@@ -127,18 +136,18 @@ class ShardedState(_StandIn):
     Unless `is_sharded`, this process has all the pieces, and they are views of the whole state.
     """
 
-    def __init__(self, optimizer: Optimizer, reducer: Reducer, is_sharded: bool) -> None:
-        self.reducer, self._optimizer, self.is_sharded = reducer, weakref.ref(optimizer), is_sharded
+    def __init__(self, optimizer: Optimizer, owners: Owners, is_sharded: bool) -> None:
+        self.owners, self._optimizer, self.is_sharded = owners, weakref.ref(optimizer), is_sharded
         unread = unread_state(optimizer)
-        self._comm = reducer.comm if is_sharded else Communicator("alone", reducer.comm.device)
+        self._comm = owners.comm if is_sharded else Communicator("alone", owners.comm.device)
         # What isn't cut: the state of parameters that are frozen for now, and what views refer to.
-        self._kept: WholeState = defaultdict(dict, unread.held if unread else optimizer.state)
+        self.kept: WholeState = defaultdict(dict, unread.held if unread else optimizer.state)
         if unread and not is_sharded:
-            self._kept = unread.read()
+            self.kept = unread.read()
         self.states: dict[Piece, State] = {}
         for piece in self._pieces(self._comm.rank):
-            parameter, state = reducer.parameters[piece.parameter], {}
-            whole = self._kept.get(parameter, {})
+            parameter, state = owners.parameters[piece.parameter], {}
+            whole = self.kept.get(parameter, {})
             for key, value in whole.items():
                 if isinstance(value, Later) and value.strides == parameter.stride():
                     state[key] = value.run(piece.start, piece.stop).to(parameter.device)
@@ -152,16 +161,13 @@ class ShardedState(_StandIn):
                 is_copy = isinstance(value, torch.Tensor) and (is_scalar or is_sharded)
                 state[key] = value.clone() if is_copy else value
             self.states[piece] = state
-        for parameter in reducer.parameters if is_sharded else ():
-            self._kept.pop(parameter, None)
-        _read_all(self._kept)
+        for parameter in owners.parameters if is_sharded else ():
+            self.kept.pop(parameter, None)
+        _read_all(self.kept)
         optimizer.state = self  # type: ignore[assignment]
 
     def _pieces(self, rank: int) -> list[Piece]:
-        buckets = self.reducer.buckets
-        if self._comm.size == 1:
-            return [piece for bucket in buckets for each in bucket.slices for piece in each.pieces]
-        return [piece for bucket in buckets for piece in self.reducer.pieces(bucket, rank)]
+        return self.owners.pieces_of(rank if self.is_sharded else None)
 
     def outline(self, device: str | None = None) -> WholeState:
         """Every process calls this. It gives the whole state, with the large tensors unfilled."""
@@ -174,13 +180,13 @@ class ShardedState(_StandIn):
                 }
                 mine.append(_Keys(piece.parameter, forms))
                 scalars += [value for key, value in held.items() if key in SCALAR_KEYS]
-        whole: WholeState = defaultdict(dict, {p: dict(s) for p, s in self._kept.items()})
+        whole: WholeState = defaultdict(dict, {p: dict(s) for p, s in self.kept.items()})
         for message in self._comm.all_gather("the optimizer's state", mine, scalars):
             values = iter(message.tensors)
             for index, keys in (_Keys(*each) for each in message.payload):
-                parameter = self.reducer.parameters[index]
+                parameter = self.owners.parameters[index]
                 # model.to may have changed the parameter since its state was cut.
-                _, shape, stride, _, _ = self.reducer.signature[index]
+                _, shape, stride, _, _ = self.owners.signature[index]
                 home = device or parameter.device
                 for key, (on_cpu, kind) in keys.items():
                     state, dtype = whole[parameter], getattr(torch, kind)
@@ -196,7 +202,7 @@ class ShardedState(_StandIn):
         def moves() -> Iterator[Move]:
             for rank in range(self._comm.size):
                 for piece in self._pieces(rank):
-                    state = whole.get(self.reducer.parameters[piece.parameter], {})
+                    state = whole.get(self.owners.parameters[piece.parameter], {})
                     for key, tensor in state.items():
                         if key not in SCALAR_KEYS and tensor is not None:
                             read = self.states[piece][key] if rank == self._comm.rank else None

@@ -61,10 +61,10 @@ class Carry:
         return {"lanes": self._assignment.lanes, "values": self._gathered}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        lanes, hosted, _ = self._assignment
-        if state["lanes"] == lanes:
+        if state["lanes"] == self._assignment.lanes:
+            hosted = self._assignment.hosted
             self._kept[True] = {k: _typed(v) for k, v in state["values"].items() if k in hosted}
-        elif hosted.start == 0:
+        elif self._assignment.hosted.start == 0:
             notice("the lanes have other rows now, so their carried state starts empty.")
 
 

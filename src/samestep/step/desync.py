@@ -7,7 +7,8 @@ from typing import NamedTuple
 import torch
 
 from samestep import _torch
-from samestep.digests import Heads, word_sums
+from samestep.digests import Heads
+from samestep.parallel.sharded.shards import shard_of, signs_of
 from samestep.scalars import Scalar
 
 
@@ -26,7 +27,7 @@ class DesyncCheck:
     def __init__(self, parameters: Sequence[torch.Tensor]) -> None:
         self._parameters = parameters
         self._versions = [-1] * len(parameters)
-        self._heads = Heads()
+        self._heads, self._whole = Heads(), [each for each in parameters if not shard_of(each)]
 
     def note_update(self) -> None:
         self._versions = list(map(_torch.version, self._parameters))
@@ -36,9 +37,9 @@ class DesyncCheck:
         edited = [] if before == now else [i for i, each in enumerate(now) if each != before[i]]
         if device.type != "cpu":
             if edited:
-                tensors.append(word_sums([self._parameters[each] for each in edited], device))
+                tensors.append(signs_of([self._parameters[each] for each in edited], device))
             return Sign(edited, 0, len(tensors) - 1 if edited else None)
-        return Sign(edited, zlib.crc32(b"".join(self._heads.read(self._parameters))), None)
+        return Sign(edited, zlib.crc32(b"".join(self._heads.read(self._whole))), None)
 
 
 def differs(signs: Sequence[Sign], sent: Sequence[Sequence[torch.Tensor]]) -> Scalar:

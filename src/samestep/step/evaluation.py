@@ -31,8 +31,8 @@ Score = Callable[[Any], Mapping[str, Any] | None]
 _SHORT_S = 0.5
 
 
-# One batch's metrics from every process, and their tensors on the way to the host.
-_Scores = tuple[Sequence[list[metrics.Packed]], Fetch]
+# One batch's metrics from every lane, with its process's rank; and their tensors, on the way here.
+_Scores = tuple[Sequence[tuple[int, metrics.Packed]], Fetch]
 
 
 @named("samestep.evaluate")
@@ -128,10 +128,10 @@ def _score(
     reports, sent = runner.all_gather(call, call.reports, tensors)
     runner.modules.end()
     keep_carried(call.lanes)
-    return reports, Fetch(sent, runner.comm.device)
+    return runner.assignment.in_lane_order(reports), Fetch(sent, runner.comm.device)
 
 
-def _add(tally: metrics.Tally, reports: Sequence[list[metrics.Packed]], fetch: Fetch) -> None:
-    for lanes, tensors in zip(reports, fetch.wait(), strict=True):
-        for packed in lanes:
-            tally.add(packed, tensors)
+def _add(tally: metrics.Tally, lanes: Sequence[tuple[int, metrics.Packed]], fetch: Fetch) -> None:
+    sent = fetch.wait()
+    for rank, packed in lanes:
+        tally.add(packed, sent[rank])

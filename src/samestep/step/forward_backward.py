@@ -17,7 +17,7 @@ from samestep.lanes.lane import Running
 from samestep.lanes.modules.state import written_parameter
 from samestep.lanes.scheduler import Yielding
 from samestep.parallel import flat
-from samestep.parallel.reducer import Reducer
+from samestep.parallel.reducer import ReducerBase
 from samestep.scalars import Scalar
 from samestep.step import body, losses, untracked
 from samestep.step.hooks import Hooks, hand_over
@@ -50,6 +50,8 @@ class Request(NamedTuple):
     keeps_nonfinite: bool = False
     # It gets each parameter with its gradient, which is then not added to `.grad`.
     take: Callable[[Gradients], None] | None = None
+    # The caller knows that a sharded parameter's gradient is only on its owner.
+    takes_owned: bool = False
     # For `samestep check`: it is given a lane's part, and entered around the script's code.
     observe: Callable[[Any], AbstractContextManager[None]] | None = None
 
@@ -59,7 +61,7 @@ class Task(NamedTuple):
 
     request: Request
     modules: list[nn.Module]
-    reducer: Reducer
+    reducer: ReducerBase
     key: int
     # These count from 1.
     call: int
@@ -99,7 +101,7 @@ class ForwardBackward:
         """Its reports are `LaneReport`s, which refer to what it appends to `tensors`."""
         request, parameters = task.request, task.reducer.parameters
         versions = list(map(_torch.version, parameters))
-        lanes, _, device = self.runner.assignment
+        lanes, device = self.runner.assignment.lanes, self.runner.comm.device
         is_inspected = lanes > 1 and losses.is_inspected(task.call)
 
         def forward_backward(running: Running, part: Any) -> Yielding[LaneReport]:

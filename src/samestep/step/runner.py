@@ -28,6 +28,7 @@ from samestep.lanes.scheduler import (
     run_in_loop,
 )
 from samestep.lanes.world import lanes_as_world
+from samestep.parallel.sharded.gatherer import Gatherer
 from samestep.partition import share
 from samestep.step.agreement import Agreement
 from samestep.stopwatch import COMPUTE, DATA, OTHER, WAITING, Stopwatch
@@ -72,7 +73,7 @@ class Runner:
         self.comm, self.assignment, self.stopwatch = tracked.comm, assignment, stopwatch
         self.threads, self.agreement = Threads(), agreement
         self.modules = ModuleState(self.comm, assignment.lanes, tracked.written, tracked.name_of)
-        self._tracked, self.signals = tracked, signals
+        self._tracked, self.signals, self.gatherer = tracked, signals, Gatherer(self.comm)
 
     def _begin(self, modules: list[nn.Module], trained: Iterable[int]) -> None:
         groups = [g for each in self._tracked.optimizers().values() for g in each.param_groups]
@@ -91,7 +92,8 @@ class Runner:
         """Every process calls this, and gets what the loop has done to process 0's modules."""
         if self.comm.size > 1:
             self._begin(modules, ())
-            self.all_gather(Call([], [], Rounds(self.comm, operation, 0), 0), None, [], False)
+            rounds = Rounds(self.comm, operation, 0, self.gatherer.serve)
+            self.all_gather(Call([], [], rounds, 0), None, [], False)
             self.modules.end()
 
     def run(
@@ -115,14 +117,15 @@ class Runner:
                 f"{type(batch).__name__}. For tensors that every process holds, pass "
                 "run.split(batch)."
             )
-        (count, _, device), training = self.assignment, trained is not None
+        count, device, training = self.assignment.lanes, self.comm.device, trained is not None
         self.stopwatch.switch(DATA)
         parts = parts_of(batch)
         self.stopwatch.switch(COMPUTE)
+        filled, lanes, gatherer = min(count, batch.size), [], self.gatherer
+        rounds = Rounds(self.comm, f"{operation} on {describe(batch)}", filled, gatherer.serve)
+        gatherer.begin(rounds)
         self._begin(modules, trained or ())
         self.agreement.note_call(batch, modules if training else [])
-        filled, lanes = min(count, batch.size), []
-        rounds = Rounds(self.comm, f"{operation} on {describe(batch)}", filled)
         scheduler = Scheduler(rounds, self.threads, self.modules)
         wait = refuse_to_wait if in_loop else scheduler.wait
         for index in self.assignment.filled(batch.size):
@@ -133,7 +136,7 @@ class Runner:
 
         def run_lane(running: Running) -> Yielding[None]:
             index = running.lane.index
-            position = index - lanes[0].lane.index
+            position = self.assignment.hosted.index(index)
             self.modules.start_lane()
             seeds.seed_all(seeds.derive(key, index), device)
             _torch.use_static_shapes()
@@ -148,6 +151,7 @@ class Runner:
             finally:
                 # Or a cast made under the caller's autocast would outlive the weight's update.
                 torch.clear_autocast_cache()
+                gatherer.end_lane()
 
         try:
             with nullcontext() if _needs_no_world(count, modules, device) else lanes_as_world():
@@ -178,6 +182,8 @@ class Runner:
         try:
             self.stopwatch.switch(WAITING)
             envelopes, sent = call.rounds.finish(mine, [*tensors, *own])
+            if self.gatherer.units:
+                self.gatherer.join()
             self.stopwatch.switch(OTHER)
             columns = zip(*envelopes, strict=True)
             payloads, facts, all_edits, layouts, reports, counts, packets, signals, busy_us = (

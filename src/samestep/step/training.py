@@ -15,8 +15,17 @@ from samestep.errors import SamestepError
 from samestep.lanes.scheduler import Yielding
 from samestep.loop.record import TRAIN
 from samestep.loop.state import TrainState
-from samestep.parallel.optimizer import Updater, is_observed, require_no_gradients, update_each
-from samestep.parallel.reducer import GradientReport, Reducer, signature
+from samestep.parallel.optimizer import (
+    FlatUpdater,
+    Updater,
+    is_observed,
+    require_no_gradients,
+    update_each,
+)
+from samestep.parallel.reducer import GradientReport, Reducer, ReducerBase, signature
+from samestep.parallel.sharded import updates
+from samestep.parallel.sharded.reducer import ShardedReducer
+from samestep.parallel.sharded.shards import shard_of
 from samestep.parallel.state import unshard
 from samestep.step import allocator, desync
 from samestep.step.backlog import Backlog
@@ -58,11 +67,12 @@ class Stepper:
         self._calls_here = 0
         # Where the last call failed, and the seed that followed it.
         self._failure = "", 0
-        self._updaters: weakref.WeakKeyDictionary[Optimizer, Updater] = weakref.WeakKeyDictionary()
-        self._checks: weakref.WeakKeyDictionary[Reducer, desync.DesyncCheck]
+        self._updaters: weakref.WeakKeyDictionary[Optimizer, Updater[Any]]
+        self._updaters = weakref.WeakKeyDictionary()
+        self._checks: weakref.WeakKeyDictionary[ReducerBase, desync.DesyncCheck]
         self._checks = weakref.WeakKeyDictionary()
         # Those of run.backward. Two, for a loop that freezes one model while it trains another.
-        self._reducers: list[Reducer] = []
+        self._reducers: list[ReducerBase] = []
 
     def _train(self, task: Task) -> Yielding[Result]:
         """Every process calls this. Without an optimizer it adds the gradient to `.grad`."""
@@ -83,7 +93,7 @@ class Stepper:
             mine = StepReport(call.reports, reducer.flush(), sign, sums_at, observed)
             reports, sent = runner.all_gather(call, mine, tensors)
             by_rank, gradients, signs, batch_sums, observers = zip(*reports, strict=True)
-            lanes = [(r, LaneReport.of(*lane)) for r, each in enumerate(by_rank) for lane in each]
+            lanes = [(r, LaneReport.of(*e)) for r, e in runner.assignment.in_lane_order(by_rank)]
             # These may raise, so they come before the sum: a process that left in the middle of
             # that would fill its buffers again while a slower one still reads them.
             total = total_of(lanes, sent, device)
@@ -114,6 +124,8 @@ class Stepper:
             updater.update(optimizers[0], verdict.factor, verdict.skipped, any(observers))
             stopwatch.switch(EXCHANGE)
             updater.all_gather_parameters()
+        elif not verdict.skipped and optimizers and isinstance(reducer, ShardedReducer):
+            updates.update_on_owners(optimizers, reducer, verdict.factor)
         elif not verdict.skipped and optimizers:
             update_each(optimizers, reducer, verdict.factor)
         elif not verdict.skipped:
@@ -174,15 +186,21 @@ class Stepper:
 
     def _task(self, request: Request) -> Task:
         state, modules, optimizers = self._train_state, self._tracked.modules(), request.optimizers
+        is_sharded = self._runner.assignment.in_turns
+        for each in optimizers if is_sharded else ():
+            updates.require_supported(each)
         if len(optimizers) == 1:
             if (updater := self._updaters.get(optimizers[0])) is None:
-                updater = self._updaters[optimizers[0]] = Updater(optimizers[0])
+                kind = updates.ShardedUpdater if is_sharded else FlatUpdater
+                updater = self._updaters[optimizers[0]] = kind(optimizers[0])
             reducer = updater.prepare(optimizers[0], self._new_reducer)
         elif optimizers:
             listed = [p for each in optimizers for g in each.param_groups for p in g["params"]]
             reducer = self._reducer_of(list({id(p): p for p in listed if p.requires_grad}.values()))
         else:
             reducer = self._reducer_of(_torch.trainable(modules))
+            if is_sharded and not request.takes_owned:
+                _refuse_sharded(request.what, reducer.parameters)
             self._backlog.guard.review(reducer.parameters)
         if optimizers:
             require_no_gradients(reducer.parameters)
@@ -194,13 +212,17 @@ class Stepper:
         key = seeds.derive(self._key, state.calls)
         return Task(request, modules, reducer, key, state.calls + 1, state.steps + 1)
 
-    def _reducer_of(self, parameters: list[torch.Tensor]) -> Reducer:
+    def _reducer_of(self, parameters: list[torch.Tensor]) -> ReducerBase:
         wanted = signature(parameters)
         reducer = next((each for each in self._reducers if each.signature == wanted), None)
         if reducer is None:
             reducer = self._new_reducer(parameters)
             self._reducers = [reducer, *self._reducers[:1]]
         return reducer
+
+    @property
+    def has_begun(self) -> bool:
+        return self._calls_here > 0
 
     def _begin(self) -> None:
         self._train_state.before_training()
@@ -214,10 +236,12 @@ class Stepper:
 
     def unshard_all(self) -> None:
         for optimizer in filter(self._is_tracked, list(self._updaters)):
-            unshard(optimizer)
+            if not updates.shards_in(optimizer):  # that state may not fit
+                unshard(optimizer)
 
-    def _new_reducer(self, parameters: list[torch.Tensor]) -> Reducer:
-        names, (lanes, _, device) = self._tracked.names(), self._runner.assignment
+    def _new_reducer(self, parameters: list[torch.Tensor]) -> ReducerBase:
+        names, assignment = self._tracked.names(), self._runner.assignment
+        lanes, device = assignment.lanes, assignment.device
         if not parameters:
             raise SamestepError(
                 "There is no parameter to train. Call run.track(model=model) first, and check "
@@ -235,9 +259,21 @@ class Stepper:
                     f"{names[id(parameter)]} is on {parameter.device}, but this process trains on "
                     f"{device}. Call model.to(run.device) before you make the optimizer."
                 )
-        reducer = Reducer(parameters, lanes, self._runner.comm)
+        reducer = (
+            ShardedReducer(parameters, lanes, self._runner.gatherer)
+            if assignment.in_turns
+            else Reducer(parameters, lanes, self._runner.comm)
+        )
         self._checks[reducer] = desync.DesyncCheck(parameters)
         return reducer
+
+
+def _refuse_sharded(what: str, parameters: list[torch.Tensor]) -> None:
+    if shard := next(filter(None, map(shard_of, parameters)), None):
+        raise SamestepError(
+            f"run.{what} leaves the whole gradient in .grad, and {shard.name} is sharded. Use "
+            "run.step(fn, batch, optimizer, clip=...), with more lanes in place of accumulation."
+        )
 
 
 def checked(optimizer: Any, clip: float | None) -> tuple[Sequence[Optimizer], float | None]:

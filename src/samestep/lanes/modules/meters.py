@@ -19,8 +19,9 @@ State = dict[str, Any]
 # The attributes that belong to the state, as they are in an empty one.
 _COUNT, _BATCH_VALUE = "_update_count", "_forward_cache"
 _EMPTY = {_COUNT: 0, _BATCH_VALUE: None, "_computed": None}
-# The metric's number and class, whether the lane has asked for its batch's value, and its state.
-Share = tuple[int, str, bool, State]
+# The lane, the metric's number and class, whether the lane has asked for its batch's value, and its
+# state.
+Share = tuple[int, int, str, bool, State]
 
 
 def is_in_use() -> bool:
@@ -133,7 +134,7 @@ class Meters:
         for _, meter, state in used:
             vars(meter).update(state)
 
-    def end_lane(self) -> None:
+    def end_lane(self, lane: int) -> None:
         for wrapper, before in self._wrappers:
             if not all(map(is_, _own(wrapper), before)):
                 raise SamestepError(
@@ -143,13 +144,15 @@ class Meters:
                 )
         for number, meter, state in self._take_used():
             own = {name: state[name] for name in (*meter._defaults, _COUNT)}
-            self.shares.append((number, type(meter).__name__, state[_BATCH_VALUE] is not None, own))
+            has_asked = state[_BATCH_VALUE] is not None
+            self.shares.append((lane, number, type(meter).__name__, has_asked, own))
 
     def keep(self, shares: Sequence[Share]) -> None:
         """Every process calls this, with those of all lanes."""
         outer = {number: (meter, state) for number, meter, state in self._outer}
         lanes: dict[int, list[State]] = {}
-        for number, kind, _, state in shares:
+        shares = sorted(shares, key=lambda share: share[0])
+        for _, number, kind, _, state in shares:
             if number not in outer or type(outer[number][0]).__name__ != kind:
                 raise SamestepError(
                     f"Only some processes have the {kind} that fn updates. Make every metric on "
@@ -159,7 +162,7 @@ class Meters:
         batch = {number: _joined(outer[number][0], states) for number, states in lanes.items()}
         for number, state in batch.items():
             load(outer[number][0], state)
-        asked = dict.fromkeys(number for number, _, has_asked, _ in shares if has_asked)
+        asked = dict.fromkeys(number for _, number, _, has_asked, _ in shares if has_asked)
         values = {number: outer[number][0].compute() for number in asked}
         for number, state in batch.items():
             meter, before = outer[number]

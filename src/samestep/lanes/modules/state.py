@@ -113,7 +113,7 @@ class ModuleState:
         tensors.set_versions(versions)
 
     def end_lane(self, index: int, is_first_here: bool) -> None:
-        self.meters.end_lane()
+        self.meters.end_lane(index)
         changes = self.attributes.changes()
         if index == 0 and self._lanes > 1:
             self.tensors.move_home()

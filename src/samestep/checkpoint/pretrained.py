@@ -1,0 +1,57 @@
+"""Reads the `weights=` of `run.shard`: any run of any tensor, without mapping the file."""
+
+import json
+import os
+from functools import partial
+from io import FileIO
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from samestep.checkpoint.files import BY_NAME, read_into
+from samestep.errors import SamestepError
+from samestep.parallel.sharded.shards import READER
+
+_ONE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+
+
+def open_weights(given: str | os.PathLike[str]) -> dict[str, torch.Tensor]:
+    """By name, tensors on the meta device that have a `READER`."""
+    path = Path(given).expanduser()
+    try:
+        if (path / _INDEX).is_file() and not (path / _ONE).is_file():
+            names = json.loads((path / _INDEX).read_bytes())["weight_map"].values()
+            paths = [path / Path(name).name for name in sorted(set(names))]
+        else:
+            paths = [path / _ONE if path.is_dir() else path]
+        return {name: tensor for each in paths for name, tensor in _listed(each).items()}
+    except (OSError, ValueError, KeyError, SafetensorError) as error:
+        raise SamestepError(
+            f"weights={str(given)!r} can't be read ({error}). Give a .safetensors file, or a "
+            f"folder with {_ONE} or {_INDEX}. For a model on the Hugging Face Hub, that is what "
+            "huggingface_hub.snapshot_download returns."
+        ) from error
+
+
+def _listed(path: Path) -> dict[str, torch.Tensor]:
+    with safe_open(path, "numpy"), path.open("rb") as file:  # the first checks the header
+        length = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(length))
+    header.pop("__metadata__", None)
+    found = {}
+    for name, entry in header.items():
+        found[name] = like = torch.empty(
+            entry["shape"], dtype=BY_NAME[entry["dtype"]], device="meta"
+        )
+        setattr(
+            like, READER, partial(_read, path, 8 + length + entry["data_offsets"][0], like.dtype)
+        )
+    return found
+
+
+def _read(path: Path, offset: int, dtype: torch.dtype, start: int, stop: int) -> torch.Tensor:
+    data = torch.empty((stop - start) * dtype.itemsize, dtype=torch.uint8, device="cpu")
+    with FileIO(path) as file:
+        read_into(data, file, offset + start * dtype.itemsize, path)
+    return data.view(dtype)

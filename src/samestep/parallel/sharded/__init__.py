@@ -1,0 +1,1 @@
+"""`run.shard`: weights, gradients and optimizer state, each spread over the processes."""

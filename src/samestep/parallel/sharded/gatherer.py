@@ -1,0 +1,334 @@
+"""Brings a unit's weights here while it runs, and the next unit's meanwhile.
+
+Lanes may take different ways through a model, so no order is assumed. A process says what it wants
+in one of the call's rounds, and all serve every process's wants. Backward gathers on demand too:
+where autograd would save a weight, it saves a `_Place`.
+"""
+
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from samestep import _torch
+from samestep.comm.communicator import OPTIONAL, Communicator, NotJoinedError
+from samestep.digests import Heads
+from samestep.errors import SamestepError
+from samestep.lanes.lane import current
+from samestep.lanes.rounds import Rounds
+from samestep.nests import map_leaves
+from samestep.parallel.sharded import moves, narrow
+from samestep.parallel.sharded.shards import Absent, Shard, shard_of
+
+_FORWARD, _BACKWARD, _NO_GRAD = range(3)
+
+
+class Key(NamedTuple):
+    """A unit, and the 16-bit dtype in which its matrices come, if any."""
+
+    unit: int
+    narrow: str
+
+
+class Unit(NamedTuple):
+    gatherer: "Gatherer"
+    number: int
+    shards: list[Shard]
+    # Those that autocast would only ever cast to 16 bits.
+    matrices: set[Shard]
+
+
+class _Place(NamedTuple):
+    """A view of a weight."""
+
+    key: Key
+    position: int
+    form: tuple[Any, ...]
+
+
+class _Stay(NamedTuple):
+    """A unit that is running. `module` is the outermost of its modules that was called."""
+
+    module: nn.Module | None
+    key: Key
+    undo: ExitStack
+    # The 16-bit weights, as autograd sees them, by shard and by whether it records.
+    cast: dict[tuple[Shard, bool], torch.Tensor]
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.stays: list[_Stay] = []
+
+
+# Hooks are plain functions that look here, so a copy of a gathered model is an ordinary model.
+_UNITS: "weakref.WeakKeyDictionary[nn.Module, Unit]" = weakref.WeakKeyDictionary()
+
+
+def _before(module: nn.Module, _: Any) -> None:
+    if unit := _UNITS.get(module):
+        unit.gatherer.enter(unit, module)
+
+
+def _after(module: nn.Module, *_: Any) -> None:
+    if unit := _UNITS.get(module):
+        unit.gatherer.leave(module)
+
+
+class Gatherer:
+    def __init__(self, comm: Communicator) -> None:
+        self.comm, self._thread, self.has_ended = comm, _Thread(), False
+        self.units: list[Unit] = []
+        self._unit_of: dict[Shard, Unit] = {}
+        self._rounds: Rounds | None = None
+        # While a step runs: what gives up the gradients that are ready, and what sums everyone's.
+        self.offers: Callable[[], list[Any]] = list
+        self.add_up: Callable[[Sequence[Any]], None] = lambda _: None
+        # While a model is initialised, what is told of each use.
+        self.on_use: Callable[[Shard], None] | None = None
+        self._held: dict[Key, list[torch.Tensor]] = {}
+        self._running: Counter[Key] = Counter()
+        self._places: dict[int, tuple[Key, int]] = {}  # by storage
+        # What a job still uses must not go back to a GPU's allocator.
+        self.in_flight: list[Any] = []
+        # The unit that was needed last; and for each, the one that came after it last time.
+        self._last: tuple[Key, int] | None = None
+        self._following: dict[tuple[Key, int] | None, tuple[Key, int]] = {}
+
+    def add(self, modules: list[nn.Module], matrices: set[Shard]) -> None:
+        own = (p for module in modules for p in module.parameters(recurse=False))
+        if shards := list(dict.fromkeys(filter(None, map(shard_of, own)))):
+            self.units.append(unit := Unit(self, len(self.units), shards, matrices & {*shards}))
+            self._unit_of = dict.fromkeys(shards, unit) | self._unit_of
+            for module in modules:
+                _UNITS[module] = unit
+                module.register_forward_pre_hook(_before, prepend=True)
+                module.register_forward_hook(_after, always_call=True)
+
+    def close(self) -> None:
+        self.has_ended = self.comm.size > 1
+
+    # A call of the run.
+
+    def begin(self, rounds: Rounds) -> None:
+        if pinned := next((each for each in self._unit_of if each.users), None):
+            raise SamestepError(
+                f"{pinned.name} is gathered, and step and evaluate gather each unit themselves. "
+                "Call them outside `with run.gathered(...)`."
+            )
+        self._rounds = rounds
+
+    def end_lane(self) -> None:
+        """Hooks aren't called for a BaseException, so some units may still be running."""
+        while self._thread.stays:
+            self._thread.stays.pop().undo.close()
+        self._last = None
+        self._drop(None)
+
+    def ask(self, keys: Sequence[Key] = ()) -> None:
+        """One round, if this process wants a unit or has gradients to give."""
+        wants = [list(keys), self.offers()]
+        if any(wants) and self._rounds and current.running:
+            self._rounds.ask(wants)
+        elif any(wants):
+            self.serve(self.together("run the model", wants))
+
+    def serve(self, wants: Sequence[Any]) -> None:
+        """Every process calls this with every process's wants, or None. It doesn't block."""
+        takers: dict[Key, list[int]] = {}
+        for rank, each in enumerate(wants):
+            for key in each[0] if each else ():
+                takers.setdefault(Key(*key), []).append(rank)
+        for key, ranks in takers.items():
+            unit = self.units[key.unit]
+            dtypes = [
+                getattr(torch, key.narrow)
+                if key.narrow and each in unit.matrices
+                else each.like.dtype
+                for each in unit.shards
+            ]
+            wholes: list[Any] = [None] * len(dtypes)
+            if self.comm.rank in ranks:
+                wholes = self._held[key] = list(map(Shard.empty, unit.shards, dtypes))
+                self._places |= {_torch.storage_id(e): (key, i) for i, e in enumerate(wholes)}
+                self.in_flight.append(wholes)
+            moves.submit(self.comm, partial(_send, unit.shards, wholes, ranks, dtypes))
+        self.add_up([each[1] if each else [] for each in wants])
+
+    def join(self) -> None:
+        moves.join(self.comm)
+        self.in_flight.clear()
+
+    def together(self, what: str, payload: Any = None) -> list[Any]:
+        """Outside the run's calls, where nothing ensures that the other processes do the same."""
+        if self.has_ended:
+            raise SamestepError(
+                f"The script can't {what}: its weights were spread over a run that has ended. Do "
+                "that while the run is open, or use samestep.load or `samestep export`."
+            )
+        try:
+            if current.running:
+                raise SamestepError(f"fn can't {what} this way. Do that in the loop.")
+            whats, payloads = zip(*self.comm.payloads(OPTIONAL, [what, payload]), strict=True)
+        except (NotJoinedError, TypeError):
+            whats = ()
+        if whats.count(what) < self.comm.size:
+            raise SamestepError(
+                f"The model is sharded, and only some processes came to {what}. Move that above "
+                "the `if`, as `weights = model.state_dict()`; or put the `if` inside "
+                "`with run.gathered(model):`."
+            )
+        return list(payloads)
+
+    def _need(self, key: Key, phase: int) -> list[torch.Tensor]:
+        step = key, phase
+        if step != self._last or key not in self._held:
+            self._drop(key)
+            if key not in self._held:
+                self.ask([key])
+            self.join()
+            if current.running:  # elsewhere all processes must make as many rounds
+                self._following[self._last], self._last = step, step
+                following, _ = self._following.get(step, step)
+                self.ask([] if following in self._held else [following])
+        return self._held[key]
+
+    def _drop(self, kept: Key | None) -> None:
+        for key in [each for each in self._held if each != kept and not self._running[each]]:
+            for each in self._held.pop(key):
+                del self._places[_torch.storage_id(each)]
+
+    # Forward.
+
+    def enter(self, unit: Unit, module: nn.Module | None) -> None:
+        """With a `module`, for its forward; and without, for one operation."""
+        stays = self._thread.stays
+        if module and any(each.key.unit == unit.number for each in stays):
+            return
+        if module and not current.running and all(each.users for each in unit.shards):
+            return  # under run.gathered
+        key = Key(unit.number, narrow.dtype_now(self.comm.device) if module else "")
+        key = key if unit.matrices else key._replace(narrow="")
+        wholes = self._need(key, _FORWARD if torch.is_grad_enabled() else _NO_GRAD)
+        stays.append(stay := _Stay(module, key, undo := ExitStack(), {}))
+        self._running[key] += 1
+        undo.callback(self._running.subtract, [key])
+        pairs = zip(unit.shards, wholes, strict=True)
+        here = {shard: whole for shard, whole in pairs if whole.dtype == shard.like.dtype}
+        for shard, whole in here.items():
+            shard.come(whole)
+            undo.callback(shard.go)
+        undo.callback(_refuse_writes, here, _signs(here))
+        undo.callback(stay.cast.clear)
+        if torch.is_grad_enabled():
+            undo.enter_context(torch.autograd.graph.saved_tensors_hooks(*self._saving()))
+
+    def leave(self, module: nn.Module | None) -> None:
+        stays = self._thread.stays
+        if stays and stays[-1].module is module:
+            stays.pop().undo.close()
+            if not stays and not current.running:
+                self._drop(None)
+
+    @property
+    def gathers_on_use(self) -> bool:
+        return bool(current.running or self._thread.stays or self.on_use)
+
+    def use(self, func: Any, args: Any, kwargs: Any, shards: list[Shard]) -> Any:
+        """An operation on weights whose unit isn't running, or whose values are here in 16 bits."""
+        values: dict[Shard, torch.Tensor] = {}
+        with ExitStack() as stack:
+            for shard in shards:
+                if self.on_use:
+                    self.on_use(shard)
+                elif narrow.is_cast_by(func) and (cast := self._cast(shard)) is not None:
+                    values[shard] = cast
+                elif not shard.users:
+                    self.enter(self._unit_of[shard], None)
+                    stack.callback(self.leave, None)
+
+            def value_of(tensor: torch.Tensor) -> torch.Tensor:
+                shard = shard_of(tensor)
+                assert shard
+                if shard not in values:
+                    return shard.parameter.detach()  # the others are ordinary now
+                return values[shard] if tensor is shard.parameter else values[shard].detach()
+
+            args, kwargs = map_leaves(value_of, [args, kwargs], lambda e: isinstance(e, Absent))
+            return func(*args, **kwargs)
+
+    def _cast(self, shard: Shard) -> torch.Tensor | None:
+        dtype, which = narrow.dtype_now(self.comm.device), (shard, torch.is_grad_enabled())
+        for _, key, _, cast in reversed(self._thread.stays):
+            if dtype and key.narrow == dtype and shard in (unit := self.units[key.unit]).matrices:
+                if which not in cast:
+                    whole = self._held[key][unit.shards.index(shard)]
+                    cast[which] = narrow.as_cast_of(shard.parameter, whole)
+                return cast[which]
+        return None
+
+    # Backward.
+
+    def _saving(self) -> tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Tensor]]:
+        outer = _torch.saved_tensors_hooks()
+        if outer is None or outer[1] is _unpack:
+            return self._pack, _unpack
+        # Activation checkpointing decides what to keep. That must not be the parameter itself.
+        return lambda each: outer[0](each.detach() if shard_of(each) else each), outer[1]
+
+    def _pack(self, tensor: torch.Tensor) -> Any:
+        tensor = tensor.detach()
+        found = _torch.is_plain(tensor) and self._places.get(_torch.storage_id(tensor))
+        if found and self._held[found[0]][found[1]].dtype == tensor.dtype:
+            form = tensor.shape, tensor.stride(), tensor.storage_offset()
+            return self, _Place(*found, form)
+        return tensor, _torch.version(tensor)
+
+    def unpack(self, place: _Place) -> torch.Tensor:
+        if not current.running:
+            raise SamestepError(
+                "backward ran through a sharded model outside run.step. Return the loss from fn, "
+                "or put the forward and the backward pass under `with run.gathered(model):`."
+            )
+        return self._need(place.key, _BACKWARD)[place.position].as_strided(*place.form)
+
+
+def _unpack(saved: tuple[Any, Any]) -> torch.Tensor:
+    if isinstance(saved[0], Gatherer):
+        return saved[0].unpack(saved[1])
+    tensor: torch.Tensor = saved[0]
+    if _torch.version(tensor) != saved[1]:  # under hooks, autograd doesn't check this itself
+        raise RuntimeError(
+            "one of the variables needed for gradient computation has been modified by an inplace "
+            f"operation: a tensor of shape {list(tensor.shape)}."
+        )
+    return tensor
+
+
+setattr(_unpack, _torch.KEEPS_ACTIVATIONS, True)
+
+
+def _send(shards: list[Shard], wholes: list[Any], takers: list[int], dtypes: list[Any]) -> None:
+    for shard, whole, dtype in zip(shards, wholes, dtypes, strict=True):
+        shard.send(whole, takers, dtype)
+
+
+def _signs(shards: Iterable[Shard]) -> list[tuple[int, bytes]]:
+    parameters = [each.parameter for each in shards]
+    return list(zip(map(_torch.version, parameters), Heads().read(parameters), strict=True))
+
+
+def _refuse_writes(shards: Iterable[Shard], before: list[tuple[int, bytes]]) -> None:
+    for shard, old, new in zip(shards, before, _signs(shards), strict=True):
+        if old != new:
+            raise SamestepError(
+                f"{shard.name} was changed in place while the model ran. It is sharded, so that "
+                "would be lost. Edit it between steps, under `with run.gathered(module):`, or "
+                "make it a buffer."
+            )

@@ -1,0 +1,218 @@
+"""Shards a model, and brings it together again for the script."""
+
+import weakref
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import nn
+
+from samestep import _torch, partition
+from samestep.codec import DTYPES
+from samestep.digests import SHARD, entries_of, is_dense, word_sums
+from samestep.errors import SamestepError, notice
+from samestep.parallel import flat
+from samestep.parallel.sharded import filling, narrow, units
+from samestep.parallel.sharded.gatherer import Gatherer
+from samestep.parallel.sharded.shards import READER, Shard, shard_of, shards_of
+
+# By name, tensors on the meta device that have a `READER`.
+Stored = Mapping[str, torch.Tensor]
+
+
+def require_shardable(model: Any) -> None:
+    if torch.__version__ < "2.8":
+        raise SamestepError(f"run.shard needs torch 2.8 or later, and this is {torch.__version__}.")
+    if not isinstance(model, nn.Module) or not list(model.parameters()):
+        raise SamestepError(
+            f"run.shard needs a torch module that has parameters, not this {type(model).__name__}."
+        )
+    if shards_of(model):
+        raise SamestepError(
+            f"{shards_of(model)[0].name} is sharded already. Call run.shard once, on the whole "
+            "model, and choose its parts with units=."
+        )
+    require_uncompiled(model)
+    for name, each in model.named_parameters():
+        is_plain = type(each) is nn.Parameter and (each.is_meta or _torch.is_plain(each))
+        if not (is_plain and each.is_floating_point() and each.dtype in DTYPES and is_dense(each)):
+            raise SamestepError(
+                f"{name} is a {type(each).__name__} of {each.dtype}, and run.shard takes only "
+                "dense, real nn.Parameters. Give a lazy module its shapes first, and quantise none."
+            )
+    if flat.overlap([each for each in model.parameters() if not each.is_meta]):
+        raise SamestepError(
+            "Some of the model's parameters share memory, which run.shard would part. Tie them as "
+            "`head.weight = embedding.weight`, and not through .data."
+        )
+
+
+def require_uncompiled(model: nn.Module) -> None:
+    for name, module in model.named_modules(prefix="model"):
+        if _torch.is_compiled(module) or isinstance(module, nn.parallel.DistributedDataParallel):
+            raise SamestepError(
+                f"{name} is compiled, scripted or wrapped, which run.shard doesn't support. Use "
+                "the plain model."
+            )
+
+
+def shard(
+    model: nn.Module, gatherer: Gatherer, kinds: Any, stored: Stored | None, key: int
+) -> None:
+    """Every process calls this. What isn't `stored` is process 0's, or is drawn from `key`."""
+    _spread(model, gatherer, blocks := units.blocks_of(model, kinds), stored, key)
+    matrices = narrow.matrices_of(model)
+    for modules in units.divide(model, blocks):
+        gatherer.add(modules, matrices)
+        for module in modules:
+            module.register_state_dict_post_hook(_gather_entries)
+
+
+def fill(model: nn.Module, gatherer: Gatherer, kinds: Any, stored: Stored | None, key: int) -> None:
+    """Gives the model the values that `shard` would, and leaves it whole."""
+    _spread(model, gatherer, units.blocks_of(model, kinds), stored, key)
+    for each in shards_of(model):
+        each.come(each.gather())
+        delattr(each.parameter, SHARD)
+
+
+def _spread(
+    model: nn.Module, gatherer: Gatherer, blocks: list[nn.Module], stored: Stored | None, key: int
+) -> None:
+    comm = gatherer.comm
+    sources = {} if stored is None else _match(model, stored, blocks, comm.rank == 0)
+    tensors = dict(chain(model.named_parameters(), model.named_buffers()))
+    blank = {name for name, each in tensors.items() if each.is_meta and name not in sources}
+    _leave_the_meta_device(model, comm.device)
+    owners = partition.owners([each.numel() for each in model.parameters()], comm.size)
+    for (name, parameter), owner in zip(model.named_parameters(), owners, strict=True):
+        if not parameter.numel():
+            parameter.data = parameter.data.to(comm.device)
+            continue
+        values, parameter.grad = parameter.detach(), None
+        made = Shard(name, parameter, gatherer, owner, tensors[name])
+        if name in sources:
+            made.load(sources[name])
+        elif name not in blank:
+            comm.broadcast([values])
+            made.take(values)
+    for name, buffer in model.named_buffers():
+        buffer.data = buffer.data.to(comm.device)
+        if (source := sources.get(name)) is not None:
+            buffer.copy_(getattr(source, READER)(0, source.numel()).view(source.shape))
+    if blank:
+        shards = {each for each in shards_of(model) if each.name in blank}
+        buffers = [each for name, each in model.named_buffers() if name in blank]
+        filling.initialise(model, gatherer, shards, buffers, key)
+
+
+def _leave_the_meta_device(model: nn.Module, device: torch.device) -> None:
+    """Such a tensor can't be given memory, so another takes its place. Ties are kept."""
+    new: dict[torch.Tensor, torch.Tensor] = {}
+    for module in model.modules():
+        for name, old in [
+            *_torch.parameters_of(module).items(),
+            *_torch.buffers_of(module).items(),
+        ]:
+            if old is not None and old.is_meta:
+                if old not in new:
+                    fill = torch.nan if old.is_floating_point() else 0
+                    one = torch.full((), fill, dtype=old.dtype, device=device).expand(old.shape)
+                    is_buffer = not isinstance(old, nn.Parameter)
+                    new[old] = one.clone() if is_buffer else nn.Parameter(one, old.requires_grad)
+                setattr(module, name, new[old])
+
+
+def _match(
+    model: nn.Module, stored: Stored, blocks: list[nn.Module], speaks: bool
+) -> dict[str, torch.Tensor]:
+    """A Hugging Face file may be that of the base model, or of one with a head."""
+    prefix = f"{getattr(model, 'base_model_prefix', '')}."
+    entries = {k: v for k, v in model.state_dict(keep_vars=True).items() if torch.is_tensor(v)}
+    names = {id(v): k for k, v in chain(model.named_parameters(), model.named_buffers())}
+    found: dict[str, torch.Tensor] = {}
+    for key, tensor in entries.items():
+        options = key, key.removeprefix(prefix), prefix + key
+        source = next((stored[each] for each in options if each in stored), None)
+        if source is not None and source.shape != tensor.shape:
+            raise SamestepError(
+                f"{key} is {list(tensor.shape)} in the model and {list(source.shape)} in weights=. "
+                "Build the model as it was saved, and resize it afterwards."
+            )
+        if source is not None and id(tensor) in names:
+            found.setdefault(names[id(tensor)], source)
+    missing = [name for name, _ in model.named_parameters() if name not in found]
+    inner = {names[id(each)] for block in blocks for each in block.parameters()}
+    if not found or inner.intersection(missing):
+        lacking = [name for name in missing if name in inner] or missing
+        raise SamestepError(
+            f"weights= has no {', '.join(lacking[:3])}; its names are like "
+            f"{', '.join([*stored][:3])}. Give the file of this model, as its save_pretrained or "
+            "`samestep export` writes it. Add adapters after run.shard."
+        )
+    if missing and speaks:
+        notice(f"weights= has no {', '.join(missing[:8])}, so those start untrained.")
+    return found
+
+
+# For each state dict that is being made, the entries so far. Tied weights share one.
+_GATHERED: dict[int, dict[Shard, torch.Tensor]] = {}
+
+
+def _gather_entries(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
+    for name, parameter in _torch.parameters_of(module).items():
+        entry = state.get(prefix + name)
+        if entry is not parameter and (made := shard_of(entry)):
+            if id(state) not in _GATHERED:
+                _GATHERED[id(state)] = {}
+                weakref.finalize(state, _GATHERED.pop, id(state))
+            if made not in (known := _GATHERED[id(state)]):
+                known[made] = made.whole().cpu()
+            state[prefix + name] = known[made]
+
+
+def outline(model: nn.Module) -> dict[str, Any]:
+    """The state dict, with a tensor on the meta device for each sharded weight. It gathers none."""
+    state = entries_of(model)
+    state.update({key: made.like for key, each in state.items() if (made := shard_of(each))})
+    return state
+
+
+def sharded_names(model: nn.Module) -> set[str]:
+    return {k for k, each in model.named_parameters(remove_duplicate=False) if shard_of(each)}
+
+
+@contextmanager
+def gathered(module: nn.Module) -> Iterator[None]:
+    """Every process enters this block, and has the module's weights whole. Edits are kept."""
+    if not (shards := [each for each in shards_of(module) if not each.users]):
+        yield
+        return
+    host = shards[0].host
+    host.together(f"gather {shards[0].name}")
+
+    def sums() -> list[int]:
+        values: list[int] = word_sums(
+            [each.parameter for each in shards], host.comm.device
+        ).tolist()
+        return values
+
+    with ExitStack() as stack:
+        for each in shards:
+            each.come(each.gather())
+            stack.callback(each.go)
+        before = sums()
+        yield
+        everyone = host.comm.payloads("the end of run.gathered", sums())
+        for each, old, *new in zip(shards, before, *everyone, strict=True):
+            form = each.parameter.shape, each.parameter.dtype
+            if len(set(new)) > 1 or form != (each.like.shape, each.like.dtype):
+                raise SamestepError(
+                    f"Under run.gathered, {each.name} came to differ between the processes, or got "
+                    "another shape or dtype. Make the same edit on every process, in place."
+                )
+            each.take(each.parameter)
+            if old != new[0]:
+                each.note_edit()

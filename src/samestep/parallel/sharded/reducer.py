@@ -1,0 +1,223 @@
+"""The gradient of a run with sharded weights. No process holds more than its own slices of it.
+
+Each lane's gradient goes straight to the slices' owners, who add it to the tree. The slices and
+the tree are those of `Reducer`, and so are the bits.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from samestep import _torch, partition
+from samestep.errors import SamestepError
+from samestep.parallel import flat, layout
+from samestep.parallel.reducer import GradientReport, Gradients, ReducerBase, squares_of
+from samestep.parallel.sharded import moves
+from samestep.parallel.sharded.gatherer import Gatherer
+from samestep.parallel.sharded.moves import Cut, Tensors
+from samestep.parallel.sharded.shards import shard_of
+from samestep.scalars import Scalar
+
+# Gradients leave when the next unit is gathered, or once they come to this size.
+_HELD_BYTES = 64 << 20
+
+
+class _Offer(NamedTuple):
+    parameter: int
+    lane: int
+    # The sum of the lane's gradients after its first, as from a reentrant function.
+    is_repeat: bool
+    # An offer of nothing lets the tree close over the lane.
+    has_values: bool
+
+
+class _Tree:
+    """Takes lanes in any order. In their own order it holds log2(lanes) sums at most."""
+
+    def __init__(self, lanes: int) -> None:
+        self._lanes, self._nodes = lanes, dict[tuple[int, int], Tensors | None]()
+        self._missing = set(range(lanes))
+
+    def add(self, lane: int, term: Tensors | None) -> None:
+        self._missing.remove(lane)
+        start, width = lane, 1
+        while width < self._lanes:
+            if (sibling := start ^ width) < self._lanes:
+                if (sibling, width) not in self._nodes:
+                    break
+                other = self._nodes.pop((sibling, width))
+                if term and other:
+                    _torch.foreach_add_(other, term)
+                term = term if other is None else other
+            start, width = start & ~width, 2 * width
+        self._nodes[start, width] = term
+
+    def total(self) -> Tensors | None:
+        for lane in sorted(self._missing):
+            self.add(lane, None)
+        return self._nodes.popitem()[1]
+
+
+class ShardedReducer(ReducerBase):
+    """It also takes the run's ordinary parameters, since the lanes are dealt out in turns."""
+
+    has_sparse = False
+
+    def __init__(self, parameters: list[torch.Tensor], lanes: int, gatherer: Gatherer) -> None:
+        super().__init__(parameters, lanes, comm := gatherer.comm)
+        self._gatherer, self.shards = gatherer, list(map(shard_of, parameters))
+        self._likes = [torch.empty_like(each, device="meta") for each in parameters]
+        self._nothing = [torch.empty(0, dtype=e.sum_dtype, device=comm.device) for e in self.items]
+        self.cuts: list[Cut] = [[[] for _ in range(comm.size)] for _ in parameters]
+        for rank in range(comm.size):
+            for index, start, stop, _ in self.pieces_of(rank):
+                runs = self.cuts[index][rank]
+                runs.append(
+                    range(runs.pop().start if runs and runs[-1].stop == start else start, stop)
+                )
+        # By parameter, this process's runs of the sum. One that no lane has used isn't here.
+        self.sums: dict[int, Tensors] = {}
+
+    def owned(self, bucket: layout.Bucket, rank: int) -> range:
+        return partition.share(len(bucket.slices), self.comm.size, rank)
+
+    def begin(self) -> None:
+        self._gatherer.join()
+        self._gatherer.offers, self._gatherer.add_up = self._offers, self._add_up
+        self._trees: dict[tuple[int, bool], _Tree] = {}
+        self._seen: dict[int, set[int]] = {}
+        self._repeats: dict[tuple[int, int], torch.Tensor] = {}
+        self._held: dict[_Offer, torch.Tensor | None] = {}
+        self._held_bytes, self.sums = 0, {}
+
+    def add(self, lane: int, index: int, gradient: torch.Tensor) -> None:
+        if gradient.is_sparse:
+            raise SamestepError(
+                f"A parameter of shape {list(gradient.shape)} has a sparse gradient, which a run "
+                "with run.shard can't sum. Build its layer with sparse=False."
+            )
+        if index not in (seen := self._seen.setdefault(lane, set())):
+            seen.add(index)
+            self._hold(_Offer(index, lane, False, True), gradient)
+        elif (earlier := self._repeats.get((lane, index))) is not None:
+            self._repeats[lane, index] = flat.wide(earlier) + gradient
+        else:
+            self._repeats[lane, index] = gradient
+
+    def _hold(self, offer: _Offer, gradient: torch.Tensor) -> None:
+        summed = gradient.detach().to(self.comm.device, self.items[offer.parameter].sum_dtype)
+        laid_out = flat.laid_out_like(summed.resolve_conj(), self._likes[offer.parameter])
+        self._held[offer] = flat.in_memory_order(laid_out)
+        self._held_bytes += summed.nbytes
+        if self._held_bytes >= _HELD_BYTES:
+            self._give()
+
+    def _give(self) -> None:
+        self._gatherer.join()  # or gradients could pile up behind a slow link
+        self._gatherer.ask()
+
+    def end_lane(self, lane: int) -> None:
+        for key in [each for each in self._repeats if each[0] == lane]:
+            self._hold(_Offer(key[1], lane, True, True), self._repeats.pop(key))
+        absent = set(range(len(self.parameters))) - self._seen.pop(lane, set())
+        self._held |= {_Offer(index, lane, False, False): None for index in sorted(absent)}
+        self._gatherer.ask()
+
+    def _offers(self) -> list[_Offer]:
+        return list(self._held)
+
+    def _add_up(self, by_rank: Sequence[Sequence[Sequence[int]]]) -> None:
+        # One move takes an offer of the same parameter from each process that has one.
+        moved: dict[tuple[int, int], dict[int, _Offer]] = {}
+        for rank, offers in enumerate(by_rank):
+            for offer in map(_Offer._make, offers):
+                turn = 0
+                while rank in moved.setdefault((offer.parameter, turn), {}):
+                    turn += 1
+                moved[offer.parameter, turn][rank] = offer
+        held: dict[_Offer, torch.Tensor | None] = {}
+        if by_rank[self.comm.rank]:
+            held, self._held, self._held_bytes = self._held, {}, 0
+        if self.comm.device.type != "cpu":
+            self._gatherer.in_flight.append(list(held.values()))
+        if moved:
+            moves.submit(self.comm, partial(self._sum, moved, held, self._trees))
+
+    def _sum(
+        self,
+        moved: dict[tuple[int, int], dict[int, _Offer]],
+        held: dict[_Offer, torch.Tensor | None],
+        trees: dict[tuple[int, bool], _Tree],
+    ) -> None:
+        comm = self.comm
+        for (index, _), offers in moved.items():
+            givers = {rank for rank, offer in offers.items() if offer.has_values}
+            mine = held.pop(offers[comm.rank]) if comm.rank in offers else None
+            cut, nothing = self.cuts[index], self._nothing[index]
+            terms = moves.scatter(comm, cut, mine, givers, nothing) if givers else []
+            del mine
+            for rank, offer in offers.items():
+                tree = trees.setdefault((index, offer.is_repeat), _Tree(self.lanes))
+                tree.add(offer.lane, terms[rank] if offer.has_values else None)
+
+    def flush(self) -> GradientReport:
+        """Every process has heard of every gradient, so there is nothing to report."""
+        return GradientReport([], [], False, None)
+
+    def abandon(self) -> None:
+        # The others may be in an earlier round of this step, and must not take a retry for it.
+        self.comm.abandoned_steps += 1
+        self._held = {}
+
+    def finish(self, reports: Sequence[GradientReport]) -> Scalar:
+        self._gatherer.join()
+        for (index, _), tree in sorted(self._trees.items()):
+            if (total := tree.total()) is not None and index not in self.sums:
+                self.sums[index] = total
+            elif total:
+                _torch.foreach_add_(self.sums[index], total)
+        self._trees = {}
+        self.unused = set(range(len(self.parameters))) - self.sums.keys()
+        by_bucket: list[Any] = [
+            squares_of(self._slices(each), self.comm.device) for each in self.buckets
+        ]
+        if self.comm.device.type == "cpu":
+            return self._total_of([square for each in by_bucket for square in each])
+        return self._total_of(torch.cat(by_bucket))
+
+    def _slices(self, bucket: layout.Bucket) -> Tensors:
+        """As they would lie in a flat buffer, since the norm is rounded slice by slice."""
+        slices = []
+        for start, stop, pieces in (bucket.slices[i] for i in self.owned(bucket, self.comm.rank)):
+            data = torch.zeros(stop - start, dtype=torch.uint8, device=self.comm.device)
+            for piece in (each for each in pieces if each.parameter in self.sums):
+                values = self.result_of(piece).view(torch.uint8)
+                data[piece.offset - start :][: len(values)].copy_(values)
+            slices.append(data.view(bucket.sum_dtype.to_real()))
+        return slices
+
+    def result_of(self, piece: layout.Piece) -> torch.Tensor:
+        runs = self.cuts[piece.parameter][self.comm.rank]
+        return moves.span(runs, self.sums[piece.parameter], piece.start, piece.stop)
+
+    def gradients(self, factor: Scalar) -> Gradients:
+        """A sharded parameter's goes to its owner alone, who then holds the whole weight too."""
+        comm, gradients = self.comm, []
+        for index, (parameter, shard) in enumerate(zip(self.parameters, self.shards, strict=True)):
+            whole, nothing, numel = None, self._nothing[index], parameter.numel()
+            if shard:
+                shard.recut(moves.whole_on(shard.owner, numel, comm.size))
+            if (mine := self.sums.pop(index, None)) is not None:
+                takers = [shard.owner] if shard else range(comm.size)
+                whole = nothing.new_empty(numel) if comm.rank in takers else None
+                cut = self.cuts[index]
+                moves.submit(comm, partial(moves.gather, comm, cut, mine, whole, takers, nothing))
+                moves.join(comm)
+            if whole is not None:
+                flat.as_real(whole).mul_(factor)
+                like = self._likes[index]
+                whole = whole.to(parameter.device, like.dtype).as_strided(like.shape, like.stride())
+            gradients.append(whole)
+        return gradients

@@ -1,0 +1,230 @@
+"""One parameter, of which each process holds some runs.
+
+The parameter stays the same object, so optimizers, ties and hooks hold. While its values aren't
+here, it lies on a single NaN, and its class is `Absent`, which hears of every use.
+"""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+
+from samestep import _torch
+from samestep.comm.communicator import Communicator
+from samestep.digests import SHARD, word_sums
+from samestep.errors import SamestepError
+from samestep.nests import map_leaves
+from samestep.parallel import flat
+from samestep.parallel.sharded import moves
+from samestep.parallel.sharded.moves import Cut
+
+# A tensor without values may carry, under this name, a function that reads elements start to stop.
+READER = "samestep_reader"
+Read = Callable[[int, int], torch.Tensor]
+
+
+class Host(Protocol):
+    """What a shard needs of the `Gatherer`."""
+
+    comm: Communicator
+
+    @property
+    def gathers_on_use(self) -> bool: ...
+    def use(self, func: Any, args: Any, kwargs: Any, shards: list["Shard"]) -> Any: ...
+    def together(self, what: str) -> object: ...
+
+
+class Shard:
+    def __init__(
+        self, name: str, parameter: torch.Tensor, host: Host, owner: int, like: torch.Tensor
+    ) -> None:
+        """`owner` is the process that updates it whole, and `like` has its order in memory."""
+        self.name, self.parameter, self.host, self.owner = name, parameter, host, owner
+        self._comm = comm = host.comm
+        self.like = torch.empty_like(like, device="meta")
+        self.nothing = torch.empty(0, dtype=parameter.dtype, device=comm.device)
+        self.cut = moves.even(parameter.numel(), comm.size)
+        self.runs = [self.nothing.new_empty(len(run)) for run in self.cut[comm.rank]]
+        # How often the script has given it other values, and how many users it is whole for.
+        self.edits = self.users = 0
+        fill = torch.nan if parameter.is_floating_point() else 0
+        self._stand_in = self.nothing.new_full((), fill).expand(parameter.shape)
+        setattr(parameter, SHARD, self)
+        self._leave()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the gathered parameter is an ordinary one."""
+        return type(None), ()
+
+    def come(self, whole: torch.Tensor) -> None:
+        """Until `go`, the parameter is an ordinary one with these values."""
+        self.users += 1
+        if self.users == 1:
+            self.parameter.__class__ = nn.Parameter
+            self.parameter.data = whole
+
+    def go(self) -> None:
+        self.users -= 1
+        if not self.users:
+            self._leave()
+
+    def _leave(self) -> None:
+        self.parameter.data = self._stand_in
+        self.parameter.__class__ = Absent
+
+    def handle(self) -> torch.Tensor:
+        """What `detach` and `.data` give."""
+        made = nn.Parameter(self._stand_in, requires_grad=False)
+        setattr(made, SHARD, self)
+        made.__class__ = Absent
+        return made
+
+    def shaped(self, values: torch.Tensor) -> torch.Tensor:
+        return values.as_strided(self.like.shape, self.like.stride())
+
+    def empty(self, dtype: torch.dtype | None = None) -> torch.Tensor:
+        with torch.inference_mode(False):  # or it couldn't be a parameter's data
+            return torch.empty_like(self.like, dtype=dtype, device=self._comm.device)
+
+    def send(self, whole: torch.Tensor | None, takers: Iterable[int], dtype: torch.dtype) -> None:
+        """Inside a job. Each of the `takers` gets the values in its `whole`."""
+        mine, target = [each.to(dtype) for each in self.runs], None
+        if whole is not None:
+            target = flat.in_memory_order(whole)
+        moves.gather(self._comm, self.cut, mine, target, set(takers), self.nothing)
+
+    def gather(self, takers: Iterable[int] | None = None) -> torch.Tensor:
+        """Every process calls this. All get the values; or the `takers` do, and the rest `like`."""
+        takers = range(self._comm.size) if takers is None else list(takers)
+        whole = self.empty() if self._comm.rank in takers else None
+        moves.submit(self._comm, partial(self.send, whole, takers, self.like.dtype))
+        moves.join(self._comm)
+        return self.like if whole is None else whole
+
+    def whole(self) -> torch.Tensor:
+        """For the script, whose other processes may fail to ask for it too."""
+        if self.users:
+            return self.parameter.detach()
+        self.host.together(f"read {self.name}")
+        return self.gather()
+
+    def recut(self, cut: Cut) -> None:
+        """Every process calls this."""
+        if cut != self.cut:
+            whole = self.gather(rank for rank, runs in enumerate(cut) if runs)
+            self.cut, self.runs = cut, []
+            mine = moves.views(flat.in_memory_order(whole), cut[self._comm.rank])
+            self.runs = [each.clone() for each in mine]
+
+    def span(self, start: int, stop: int) -> torch.Tensor:
+        return moves.span(self.cut[self._comm.rank], self.runs, start, stop)
+
+    def fill(self, read: Read) -> None:
+        for run, values in zip(self.cut[self._comm.rank], self.runs, strict=True):
+            values.copy_(read(run.start, run.stop))
+
+    def take(self, whole: torch.Tensor) -> None:
+        """Keeps this process's runs."""
+        values = flat.in_memory_order(flat.laid_out_like(whole.detach(), self.like))
+        self.fill(lambda start, stop: values[start:stop])
+
+    def note_edit(self) -> None:
+        self.edits += 1
+        torch.autograd.graph.increment_version(self.parameter)
+
+    def load(self, source: torch.Tensor) -> None:
+        """`parameter.copy_(source)`, as in `load_state_dict`."""
+        if (read := getattr(source, READER, None)) is None:
+            self.take(source.expand(self.like.shape))
+        elif source.stride() == self.like.stride():
+            self.fill(read)
+        else:
+            self.take(read(0, source.numel()).as_strided(source.shape, source.stride()))
+        self.note_edit()
+
+    def absent(self, use: str) -> SamestepError:
+        return SamestepError(
+            f"{self.name} is spread over the processes by run.shard, so `{use}` has no values to "
+            "work on here. On every process, put the code under `with run.gathered(module):` to "
+            "read or edit a module's weights, or call model.state_dict() for a copy of all."
+        )
+
+
+def shard_of(tensor: object) -> Shard | None:
+    return getattr(tensor, SHARD, None)
+
+
+def shards_of(module: nn.Module) -> list[Shard]:
+    return [shard for each in module.parameters() if (shard := shard_of(each))]
+
+
+def signs_of(parameters: Iterable[torch.Tensor], device: torch.device) -> torch.Tensor:
+    """What is equal on all processes if they have made the same edits. Shards count theirs."""
+    pairs = ((each, shard_of(each)) for each in parameters)
+    return word_sums([torch.tensor(s.edits, device="cpu") if s else p for p, s in pairs], device)
+
+
+# What needs no values, and can be asked of the stand-in; and what its strides would get wrong.
+_NAMES = """shape size dim ndim ndimension numel nelement __len__ nbytes itemsize element_size dtype
+is_floating_point is_complex is_signed device get_device layout names is_cpu is_cuda is_meta is_mps
+is_xla is_xpu is_mtia is_sparse is_sparse_csr is_nested is_quantized is_mkldnn is_neg is_conj
+is_inference is_leaf requires_grad requires_grad_ retains_grad grad grad_fn grad_dtype register_hook
+register_post_accumulate_grad_hook __hash__ __dir__ zeros_like ones_like empty_like full_like
+rand_like randn_like new_zeros new_ones new_empty new_full new_tensor"""
+_OF_FORM = frozenset(_NAMES.split()).union(_torch.TENSOR_BOOKKEEPING)
+_OF_LAYOUT = frozenset({"stride", "is_contiguous", "dim_order"})
+_CASTS = frozenset({"to", "cpu", "cuda", "float", "double", "half", "bfloat16"})
+
+
+class Absent(nn.Parameter):
+    """A sharded parameter whose values aren't here."""
+
+    is_absent = True
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        if is_property := name in ("__get__", "__set__"):
+            name = getattr(func.__self__, "__name__", name)
+        first = shard_of(args[0]) if args else None
+        if name in _OF_FORM and not (first and name.endswith("_like")):
+            with _torch.without_subclasses():
+                return func(*args, **kwargs)
+        if first and name in _OF_LAYOUT:
+            return func(first.like, *args[1:], **kwargs)
+        if first and name in _OF_FORM:
+            return func(first.like, *args[1:], **{"device": first.nothing.device, **kwargs})
+        found: list[Any] = []
+        map_leaves(found.append, [args, kwargs], lambda each: isinstance(each, Absent))
+        shards: list[Shard] = [getattr(each, SHARD) for each in found]
+        is_set = is_property and len(args) > 1
+        if shards[0].host.gathers_on_use:
+            return shards[0].host.use(func, args, kwargs, shards)
+        if first and is_set and shard_of(args[1]) is first:
+            return None  # `module.to` has found nothing to change
+        if first and name in ("detach", "data") and not is_set:
+            return first.handle()
+        if first and name == "copy_" and shard_of(args[1]) in (None, first):
+            if not shard_of(args[1]):
+                first.load(args[1])
+            return args[0]
+        if first and name in _CASTS:
+            probe = first.nothing.view(0, *[1] * (first.like.dim() - 1))
+            if func(probe, *args[1:], **kwargs) is probe:
+                return args[0]
+            raise SamestepError(
+                f"{first.name} is sharded, so it can't be moved or cast. Call model.{name}(...) "
+                "above run.shard, which itself puts the model on run.device."
+            )
+        raise shards[0].absent(name)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+        return f"Sharded parameter of shape {list(self.shape)}, {self.dtype}"
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        raise getattr(self, SHARD).absent("copy.deepcopy")
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        raise getattr(self, SHARD).absent("torch.save")

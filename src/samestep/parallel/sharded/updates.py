@@ -1,0 +1,171 @@
+"""Updates sharded weights: in pieces if the optimizer allows, or else each on its owner."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+
+import torch
+from torch.optim import Optimizer
+
+from samestep import _torch
+from samestep.comm.communicator import Communicator
+from samestep.errors import SamestepError
+from samestep.parallel import flat, kernels
+from samestep.parallel.kernels import SCALAR_KEYS, Skip, Work
+from samestep.parallel.layout import Piece
+from samestep.parallel.optimizer import Updater, gradients_set, is_observed, step_whole
+from samestep.parallel.reducer import signature
+from samestep.parallel.sharded import moves
+from samestep.parallel.sharded.reducer import ShardedReducer
+from samestep.parallel.sharded.shards import Shard, shard_of
+from samestep.parallel.state import ShardedState, can_cut, sharded_state, unshard
+from samestep.scalars import Scalar
+
+
+def shards_in(optimizer: Optimizer) -> list[Shard]:
+    listed = (p for group in optimizer.param_groups for p in group["params"] if p.requires_grad)
+    return list(filter(None, map(shard_of, listed)))
+
+
+def require_supported(optimizer: Optimizer) -> None:
+    """Before any lane runs."""
+    if not (shards := shards_in(optimizer)):
+        return
+    name = type(optimizer).__name__
+    if not (kernels.is_elementwise(optimizer) or kernels.is_muon(optimizer)):
+        raise SamestepError(
+            f"{name} can't update sharded weights, since its step may read any of them. With "
+            "run.shard use torch's own SGD, Adam, AdamW or another that works element by element "
+            "(not capturable), or torch.optim.Muon."
+        )
+    if is_observed(optimizer):
+        raise SamestepError(
+            f"{name}.step has a hook or a wrapper, which would find no whole weights or gradients "
+            "under run.shard. Remove it. run.step takes clip=, and returns the gradient's norm."
+        )
+    if len(set(shards)) < len(shards) or not (
+        sharded_state(optimizer) is not None or can_cut(optimizer.state)
+    ):
+        raise SamestepError(
+            f"{name} lists a sharded parameter twice, or its state has entries that aren't its "
+            "own. Build it anew from model.parameters()."
+        )
+
+
+class ShardedUpdater(Updater[ShardedReducer]):
+    _updated: Sequence[int] = ()
+
+    def update(self, optimizer: Optimizer, factor: Scalar, skips: Scalar, observed: bool) -> None:
+        if self._is_elementwise or not any(self.reducer.shards):
+            super().update(optimizer, factor, skips, observed)
+        elif not skips:
+            update_on_owners([optimizer], self.reducer, factor)
+        self.reducer.sums = {}
+
+    def _update_own_share(self, optimizer: Optimizer, factor: Scalar, skip: Skip) -> None:
+        reducer, comm = self.reducer, self.reducer.comm
+        for shard, cut in zip(reducer.shards, reducer.cuts, strict=True):
+            if shard:
+                shard.recut(cut)
+        state = sharded_state(optimizer)
+        if state is None or state.owners is not reducer:
+            unshard(optimizer)
+            state = ShardedState(optimizer, reducer, True)
+        for bucket in reducer.buckets:
+            work: dict[int, Work] = defaultdict(Work.empty)
+            for piece in reducer.pieces(bucket, comm.rank):
+                if piece.parameter not in reducer.unused:
+                    parameter, gradient = (
+                        reducer.parameters[piece.parameter],
+                        reducer.result_of(piece),
+                    )
+                    if bucket.dtype != bucket.sum_dtype:
+                        rounded = torch.empty_like(gradient, dtype=bucket.dtype)
+                        gradient = torch.mul(gradient, factor, out=rounded)
+                    elif skip.on_device is not None or factor != 1:
+                        flat.as_real(gradient).mul_(factor)
+                    shard = reducer.shards[piece.parameter]
+                    weight = shard.span(*piece[1:3]) if shard else flat.piece_of(parameter, piece)
+                    work[self._group_of[id(parameter)]].add(weight, gradient, state.states[piece])
+            for group, each in work.items():
+                kernels.update(optimizer, optimizer.param_groups[group], each, skip)
+        self._updated = sorted(reducer.sums)
+
+    def all_gather_parameters(self) -> None:
+        """Those that aren't sharded."""
+        reducer, comm, updated, self._updated = self.reducer, self.reducer.comm, self._updated, []
+        for index in updated:
+            if not reducer.shards[index]:
+                whole, cut = flat.in_memory_order(reducer.parameters[index]), reducer.cuts[index]
+                mine, everyone = moves.views(whole, cut[comm.rank]), range(comm.size)
+                moves.submit(
+                    comm, partial(moves.gather, comm, cut, mine, whole, everyone, whole[:0])
+                )
+        moves.join(comm)
+
+
+class _Owners:
+    """For `ShardedState`: each parameter is one piece."""
+
+    def __init__(self, shards: list[Shard], comm: Communicator) -> None:
+        self.parameters, self.comm = [each.parameter for each in shards], comm
+        self.signature, self._shards = signature(self.parameters), shards
+
+    def pieces_of(self, rank: int | None) -> list[Piece]:
+        owned = ((i, each) for i, each in enumerate(self._shards) if rank in (None, each.owner))
+        return [Piece(index, 0, each.like.numel(), 0) for index, each in owned]
+
+
+@contextmanager
+def on_their_owners(shards: Iterable[Shard]) -> Iterator[None]:
+    """In this block, each weight that is all here is an ordinary parameter."""
+    with ExitStack() as stack:
+        for shard in shards:
+            if [len(each) for each in shard.runs] == [shard.like.numel()]:
+                shard.come(shard.shaped(shard.runs[0]))
+                stack.callback(shard.go)
+        yield
+
+
+def update_on_owners(
+    optimizers: Sequence[Optimizer], reducer: ShardedReducer, factor: Scalar
+) -> None:
+    """Each optimizer's own `step` runs everywhere, and skips the weights that have no gradient."""
+    with gradients_set(reducer.parameters, reducer.gradients(factor)):
+        for optimizer in optimizers:
+            if shards := shards_in(optimizer):
+                with _own_state(optimizer, shards, reducer.comm), on_their_owners(shards):
+                    optimizer.step()
+            else:
+                step_whole(optimizer, reducer.comm)
+
+
+@contextmanager
+def _own_state(optimizer: Optimizer, shards: list[Shard], comm: Communicator) -> Iterator[None]:
+    """`optimizer.state` is an ordinary one in this block, with the owned parameters' entries."""
+    state, owners = sharded_state(optimizer), _Owners(shards, comm)
+    if (
+        state is None
+        or not isinstance(state.owners, _Owners)
+        or state.owners.signature != owners.signature
+    ):
+        unshard(optimizer)
+        state = ShardedState(optimizer, owners, True)
+        if unshard not in _torch.step_hooks(optimizer):
+            optimizer.register_step_pre_hook(unshard)
+    optimizer.state = whole = state.kept  # type: ignore[assignment]
+    for piece, own in state.states.items():
+        shard = shards[piece.parameter]
+        whole[shard.parameter] = {
+            key: value if key in SCALAR_KEYS or value is None else shard.shaped(value)
+            for key, value in own.items()
+        }
+    try:
+        yield
+    finally:
+        for piece, own in state.states.items():
+            for key, value in whole.pop(shards[piece.parameter].parameter).items():
+                is_kept = key in SCALAR_KEYS or value is None
+                own[key] = value if is_kept else flat.in_memory_order(value)
+        optimizer.state = state  # type: ignore[assignment]
