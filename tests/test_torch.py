@@ -256,3 +256,33 @@ def test_the_compiler_s_own_work_is_told_from_the_script_s():
         return [*seen, _torch.is_tracing()]
 
     assert results(1, job) == [[True, False]]
+
+
+def test_what_sharding_needs():
+    class Deaf(nn.Parameter):
+        @classmethod
+        def __torch_function__(cls, *_):
+            raise LookupError
+
+    parameter = Deaf(torch.ones(2))
+    with _torch.without_subclasses():
+        assert parameter.shape == (2,)
+    assert all(hasattr(torch.Tensor, e) or hasattr(torch, e) for e in _torch.TENSOR_BOOKKEEPING)
+    assert _torch.can_take_data(torch.ones(2), torch.ones(3).double())
+    assert not _torch.can_take_data(torch.ones(2), torch.ones(2).to_sparse())
+    assert hasattr(nn.MultiheadAttention, _torch.RESET_ATTENTION)
+    models = [nn.ReLU(), nn.ReLU(), torch.compile(nn.ReLU())]
+    models[1].compile()
+    assert list(map(_torch.is_compiled, models)) == [False, True, True]
+
+    def unpack(saved):
+        return saved
+
+    assert _torch.saved_tensors_hooks() is None
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, unpack):
+        assert _torch.saved_tensors_hooks() == (torch.Tensor.detach, unpack)
+        logits = torch.ones(3, 2, requires_grad=True)
+        loss = nn.functional.cross_entropy(logits, torch.tensor([0, 1, -100]))
+    assert _torch.terms_of(loss) == []
+    setattr(unpack, _torch.KEEPS_ACTIVATIONS, True)
+    assert _torch.terms_of(loss)[0].count == 2

@@ -68,6 +68,8 @@ def is_plain(tensor: torch.Tensor) -> bool:
     return tensor.layout is torch.strided and not (is_odd or is_wrapper)
 
 
+# Whether `first.data = second` is allowed.
+can_take_data = torch._has_compatible_shallow_copy_type
 # Inside this, a subclass's `__torch_function__` isn't called.
 without_subclasses = torch._C.DisableTorchFunctionSubclass
 # What torch asks of a parameter that has nothing to do with its values.

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Mapping, MutableMapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,24 +17,22 @@ def map_leaves(
     change: Callable[[Any], Any], nest: Any, is_leaf: Callable[[Any], bool] = is_tensor
 ) -> Any:
     """A nest of the same types with each leaf changed. Other values are passed on as they are."""
-
-    def visit(value: Any) -> Any:
-        if is_leaf(value):
-            return change(value)
-        if isinstance(value, tuple) and hasattr(value, "_fields"):
-            return type(value)(*map(visit, value))
-        if isinstance(value, list | tuple):
-            return type(value)([visit(item) for item in value])
-        if isinstance(value, Mapping):
-            rebuilt = copy.copy(value) if isinstance(value, MutableMapping) else {}
-            for key, item in value.items():
-                rebuilt[key] = visit(item)
-            return rebuilt
-        if dataclasses.is_dataclass(value) and not isinstance(value, type):
-            twin = copy.copy(value)
-            for field in dataclasses.fields(value):
-                object.__setattr__(twin, field.name, visit(getattr(value, field.name)))
-            return twin
-        return value
-
-    return visit(nest)
+    if is_leaf(nest):
+        return change(nest)
+    # No closure that calls itself: its cycle would keep tensors alive until the collector comes.
+    visit = partial(map_leaves, change, is_leaf=is_leaf)
+    if isinstance(nest, tuple) and hasattr(nest, "_fields"):
+        return type(nest)(*map(visit, nest))
+    if isinstance(nest, list | tuple):
+        return type(nest)([visit(item) for item in nest])
+    if isinstance(nest, Mapping):
+        rebuilt = copy.copy(nest) if isinstance(nest, MutableMapping) else {}
+        for key, item in nest.items():
+            rebuilt[key] = visit(item)
+        return rebuilt
+    if dataclasses.is_dataclass(nest) and not isinstance(nest, type):
+        twin = copy.copy(nest)
+        for field in dataclasses.fields(nest):
+            object.__setattr__(twin, field.name, visit(getattr(nest, field.name)))
+        return twin
+    return nest

@@ -7,6 +7,7 @@ import time
 
 import accelerator
 import pytest
+import sharded_models
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -69,6 +70,32 @@ def test_a_resume_on_another_process_count_is_exact(precision, tmp_path):
     assert results(2, train, tmp_path / "run", None, precision) == [expected] * 2
     rows = [(tmp_path / name / "metrics.jsonl").read_text() for name in ("unbroken", "run")]
     assert rows[0] == rows[1] != ""
+
+
+@pytest.mark.parametrize("name", ["own ways", "bf16 adapters", "fp16", "Muon"])
+def test_sharding_changes_no_bit(name):
+    def program(shard):
+        build, optimize, precision = sharded_models.PROGRAMS[name]
+        run = accelerator.start(lanes=4, precision=precision)
+        return sharded_models.train(run, build, optimize, shard, epochs=1)
+
+    assert results(3, program, True) == results(1, program, False) * 3
+
+
+def test_a_sharded_step_makes_the_host_wait_for_nothing():
+    def program():
+        run = accelerator.start(lanes=4)
+        with torch.device("meta"):
+            model = sharded_models.Language()
+        optimizer = torch.optim.AdamW(run.shard(model).parameters())
+        run.track(model=model, optimizer=optimizer)
+        tokens = torch.randint(sharded_models.WORDS, (2, 8, 5), device="cpu")
+        for _ in range(4):
+            with accelerator.reads() as found:
+                run.step(sharded_models.loss_of(model), run.split([*tokens]), optimizer, clip=1)
+        return found
+
+    assert results(2, program) == [[], []]
 
 
 @pytest.mark.parametrize("count", [1, 3])

@@ -11,6 +11,7 @@ import samestep
 
 NAMES = ["language_model", "lora_in_bf16", "own_loss", "tagger_that_stops_early", "stream"]
 NAMES += ["translation", "supervised", "two_heads", "masked_mean"]
+SHARDED = ["language_model", "lora_in_bf16", "tagger_that_stops_early", "translation", "supervised"]
 
 
 def on_one_process(folder):
@@ -35,7 +36,12 @@ def on_several(folder, step):
         name = script.__name__
         whole = outcome(trainer_for(script, folder / f"{name} {step}", 0.2))
         trainer = trainer_for(script, folder / name, 0.2, save_steps=1 if "early" in name else 99)
-        found[name] = whole, outcome(trainer, folder / name / f"checkpoint-{step}")
+        found[name] = [whole, outcome(trainer, folder / name / f"checkpoint-{step}")]
+        if name in SHARDED:
+            # Two processes go on from an unsharded checkpoint, and three from one of theirs.
+            out = folder / f"{name} sharded"
+            source = (folder / name if step == 2 else out) / f"checkpoint-{step}"
+            found[name].append(outcome(trainer_for(script, out, 0.2, shard=True), source))
     return found
 
 

@@ -144,7 +144,7 @@ SCRIPTS = [language_model, lora_in_bf16, own_loss, tagger_that_stops_early, stre
 SCRIPTS += [supervised, two_heads, masked_mean]
 
 
-def trainer_for(script, folder, dropout, is_stock=False, **changes):
+def trainer_for(script, folder, dropout, is_stock=False, shard=False, **changes):
     hf.set_seed(0)
     hf.logging.disable_progress_bar()
     kind, own, options = script(dropout)
@@ -174,7 +174,7 @@ def trainer_for(script, folder, dropout, is_stock=False, **changes):
         if kind is hf.Trainer
         else type("Ours", (samestep.hf.TrainerMixin, kind), {})
     )
-    return ours(args=args, **data | options, lanes=LANES)
+    return ours(args=args, **data | options, lanes=LANES, shard=shard)
 
 
 def outcome(trainer, checkpoint=None):

@@ -47,6 +47,8 @@ def test_one_digest_and_one_log_with_layer_drop_on_any_bytes(tmp_path, model):
     for split, steps in {"train": [4, 8, 12], "valid": [5, 10, 12], "test": [12]}.items():
         assert [row["step"] for row in rows if f"{split}/bpb" in row] == steps
         assert all(f"{split}/error" in row for row in rows if f"{split}/loss" in row)
+    sharded = results(3, recipe, tmp_path / "sharded", data, *flags, "--layer-drop=0.5", "--shard")
+    assert sharded[0] == (digest, rows)
     assert results(1, recipe, tmp_path / "no drop", data, *flags)[0][0] != digest
 
 

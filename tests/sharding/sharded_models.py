@@ -148,7 +148,10 @@ def data(run):
 
 def train(run, build, optimize, shard, after_step=lambda run: None, epochs=2):
     model, loader = build(), data(run)
+    is_tied = model.head.weight is model.embed.weight
     model = run.shard(model) if shard else model.to(run.device)
+    if is_tied and not shard:  # torch's move to the simulated device has parted them
+        model.head.weight = model.embed.weight
     optimizers = made if isinstance(made := optimize(model), list) else [made]
     run.track(model=model, data=loader, **{f"optimizer{i}": e for i, e in enumerate(optimizers)})
     figures = run.state.setdefault("figures", [])

@@ -18,6 +18,7 @@ from samestep.lanes.modules.edits import Written
 from samestep.loop.loader import Loader
 from samestep.parallel.sharded.model import outline, require_uncompiled
 from samestep.parallel.sharded.shards import shard_of, shards_of, signs_of
+from samestep.parallel.sharded.updates import shards_in
 
 
 class Tracked:
@@ -85,7 +86,7 @@ class Tracked:
         )
 
     def _equalise(self, operation: str, name: str, value: Any) -> None:
-        if self.comm.size == 1:
+        if self.comm.size == 1 or (isinstance(value, Optimizer) and shards_in(value)):
             return
         try:
             mine = state_checksum(state := value.state_dict())

@@ -158,6 +158,7 @@ class Front:
         batch: LazyBatch,
         scaler: Any,
         take: Callable[[Gradients], None] | None = None,
+        takes_owned: bool = False,
     ) -> Result:
         """`code` gets each lane's part, calls `backward`, and returns metrics.
 
@@ -168,7 +169,9 @@ class Front:
         if scaler is not None and scaler.is_enabled():
             scale = scaler.scale(torch.ones((), device=self.run.device))
             request = request._replace(loss_scale=scale, keeps_nonfinite=True)
-        return finish(self.run._train(request._replace(counts_targets=True)))
+        return finish(
+            self.run._train(request._replace(counts_targets=True, takes_owned=takes_owned))
+        )
 
     def score(self, code: Code, batch: LazyBatch) -> dict[str, Any]:
         """One batch of an evaluation. It changes nothing that is trained."""

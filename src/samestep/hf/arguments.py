@@ -4,7 +4,7 @@ from typing import Any
 
 from samestep.errors import SamestepError
 
-_SHARDS = "It sums the gradients in an order of its own."
+_SHARDS = "It sums the gradients in an order of its own, where shard=True keeps the bits."
 
 
 def refuse_breaking(args: Any) -> None:

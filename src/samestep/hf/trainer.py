@@ -14,6 +14,7 @@ from samestep.hf.arguments import refuse_breaking
 from samestep.hf.attributes import LaneAttributes
 from samestep.hf.evaluating import Count, Evaluating, counted
 from samestep.hf.resuming import Resuming
+from samestep.hf.sharding import Sharding, options_of
 from samestep.lanes.lane import current, lane
 from samestep.lanes.process_group import View
 from samestep.lanes.world import lanes_as_ranks
@@ -22,12 +23,14 @@ from samestep.metrics import Mean, Sum
 from samestep.step.body import declare
 
 
-class TrainerMixin(LaneAttributes, Evaluating, Resuming):
+class TrainerMixin(LaneAttributes, Evaluating, Resuming, Sharding):
     """Put it before a subclass of `Trainer`: `class SFT(samestep.hf.TrainerMixin, SFTTrainer)`.
 
     Args:
         lanes: It stands where the number of GPUs stood. The global batch is
             `per_device_train_batch_size * lanes * gradient_accumulation_steps`.
+        shard: True spreads the weights, gradients and optimizer state over the processes. A dict
+            does too, and gives `run.shard` its `units` or `weights`.
         run_options: `threads`, `timeout_s`, `deterministic`, `transport` and `skip_nonfinite`, as
             for `samestep.Run`.
     """
@@ -46,12 +49,16 @@ class TrainerMixin(LaneAttributes, Evaluating, Resuming):
         self,
         *arguments: Any,
         lanes: int | None = None,
+        shard: bool | Mapping[str, Any] = False,
         run_options: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> None:
         self._asked = lanes, dict(run_options or {})
+        self.__dict__["_shard"] = options_of(shard)
         is_seeded = torch.initial_seed() < LARGEST_CHOSEN_SEED  # Trainer sets its own seed next
         super().__init__(*arguments, **options)
+        if self._shard is not None:  # Trainer may have been told to leave the model where it is
+            self._move_model_to_device(self.model, self.args.device)
         self._logged_in_lanes: list[dict[str, float]] = []
         self._listen()
         if not (is_seeded or self.model_init):
@@ -111,8 +118,8 @@ class TrainerMixin(LaneAttributes, Evaluating, Resuming):
 
     def _prepare_for_training(self, max_steps: int, feed: Feed, checkpoint: str | None) -> Any:
         prepared = super()._prepare_for_training(max_steps, feed, checkpoint)
-        optimizer = getattr(self.optimizer, "optimizer", self.optimizer)  # inside Accelerate's
-        self._feed = feed
+        self._feed, optimizer = feed, self._plain_optimizer
+        self._prepare_owners()
         self._front.track(
             model=self.model, optimizer=optimizer, scheduler=self.lr_scheduler, trainer=self._kept
         )
@@ -155,7 +162,7 @@ class TrainerMixin(LaneAttributes, Evaluating, Resuming):
             plain(model, part, None if tokens is None else tokens * (lane().size / samples))
             return counts
 
-        result = self._front.train(train, inputs, self.accelerator.scaler)
+        result = self._front.train(train, inputs, self.accelerator.scaler, takes_owned=True)
         self._after_lanes()
         self.__dict__["_counts"] = result.metrics
         return torch.tensor(result.loss, dtype=torch.float, device=self.args.device)

@@ -54,10 +54,10 @@ def introduce(run: samestep.Run, options: argparse.Namespace, name: str, model: 
 
 
 def save_weights(run: samestep.Run, model: nn.Module, out: Path) -> None:
-    path = out / "model.safetensors"
+    path, weights = out / "model.safetensors", model.state_dict()
     if run.is_main:
         unfinished = path.with_suffix(".partial")
-        save_file({k: v.contiguous().clone() for k, v in model.state_dict().items()}, unfinished)
+        save_file({k: v.contiguous().clone() for k, v in weights.items()}, unfinished)
         unfinished.replace(path)
     run.print(f"weights: {path}")
-    run.print(f"digest: {samestep.digest(model)}")
+    run.print(f"digest: {samestep.digest(weights)}")

@@ -85,14 +85,14 @@ def _spread(
     sources = {} if stored is None else _match(model, stored, blocks, comm.rank == 0)
     tensors = dict(chain(model.named_parameters(), model.named_buffers()))
     blank = {name for name, each in tensors.items() if each.is_meta and name not in sources}
-    _leave_the_meta_device(model, comm.device)
+    _replace_immovable(model, comm.device)
     owners = partition.owners([each.numel() for each in model.parameters()], comm.size)
     for (name, parameter), owner in zip(model.named_parameters(), owners, strict=True):
         if not parameter.numel():
             parameter.data = parameter.data.to(comm.device)
             continue
-        values, parameter.grad = parameter.detach(), None
-        made = Shard(name, parameter, gatherer, owner, tensors[name])
+        values, parameter.grad = tensors.pop(name).detach(), None
+        made = Shard(name, parameter, gatherer, owner, values)
         if name in sources:
             made.load(sources[name])
         elif name not in blank:
@@ -108,21 +108,25 @@ def _spread(
         filling.initialise(model, gatherer, shards, buffers, key)
 
 
-def _leave_the_meta_device(model: nn.Module, device: torch.device) -> None:
-    """Such a tensor can't be given memory, so another takes its place. Ties are kept."""
+def _replace_immovable(model: nn.Module, device: torch.device) -> None:
+    """A meta tensor can't be given memory on `device`, so another takes its place. Ties hold."""
     new: dict[torch.Tensor, torch.Tensor] = {}
+    there = torch.empty(0, device=device)
     for module in model.modules():
         for name, old in [
             *_torch.parameters_of(module).items(),
             *_torch.buffers_of(module).items(),
         ]:
-            if old is not None and old.is_meta:
-                if old not in new:
-                    fill = torch.nan if old.is_floating_point() else 0
-                    one = torch.full((), fill, dtype=old.dtype, device=device).expand(old.shape)
-                    is_buffer = not isinstance(old, nn.Parameter)
-                    new[old] = one.clone() if is_buffer else nn.Parameter(one, old.requires_grad)
-                setattr(module, name, new[old])
+            if old is None or not (old.is_meta or not _torch.can_take_data(old, there)):
+                continue
+            if old not in new:
+                fill = torch.nan if old.is_floating_point() else 0
+                one = torch.full((), fill, dtype=old.dtype, device=device).expand(old.shape)
+                if isinstance(old, nn.Parameter):
+                    new[old] = nn.Parameter(one, old.requires_grad)
+                else:
+                    new[old] = one.clone() if old.is_meta else old.to(device)
+            setattr(module, name, new[old])
 
 
 def _match(

@@ -220,7 +220,7 @@ class Absent(nn.Parameter):
             )
         raise shards[0].absent(name)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"Sharded parameter of shape {list(self.shape)}, {self.dtype}"
 
     def __deepcopy__(self, memo: Any) -> Any:

@@ -40,6 +40,7 @@ def add_to(parser: argparse.ArgumentParser) -> None:
     add("--lr", type=rate, default=0.004, help="AdamW's peak rate (default: 0.004)")
     add("--warmup", type=positive, default=100, metavar="STEPS", help="(default: 100)")
     add("--clip", type=rate, default=1.0, help="largest gradient norm; 0 for none (default: 1)")
+    add("--shard", action="store_true", help="spread the model over the processes; same bits")
     add("--log-every", type=positive, default=100, metavar="STEPS", help="(default: 100)")
     add("--eval-every", type=positive, default=600, metavar="STEPS", help="(default: 600)")
     add(

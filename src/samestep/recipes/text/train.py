@@ -45,7 +45,8 @@ def introduce(run: samestep.Run, text: corpus.Corpus, options: argparse.Namespac
 
 def train(run: samestep.Run, text: corpus.Corpus, options: argparse.Namespace) -> None:
     build = models.LSTM if options.model == "lstm" else models.Transformer
-    model = build(options.width, options.layers, options.memory).to(run.device)
+    model = build(options.width, options.layers, options.memory)
+    model = run.shard(model) if options.shard else model.to(run.device)
     optimizer = torch.optim.AdamW(model.parameters(), options.lr, betas=(0.9, 0.98))
     # The rate doesn't depend on --steps, so a longer run extends a shorter one exactly.
     schedule = torch.optim.lr_scheduler.LambdaLR(
@@ -100,7 +101,7 @@ def train(run: samestep.Run, text: corpus.Corpus, options: argparse.Namespace) -
     report_memory(run)
     outputs.save_weights(run, model, Path(options.out))
     run.print(f"test: {last['test/bpb']:.3f} bits per byte")
-    if run.is_main:
+    if run.is_main or options.shard:  # all processes run a sharded model
         prompt = bytes(text.test[: options.block])
         run.print("sample:", printable(prompt + sample(model, prompt, run.device)), sep="\n")
 

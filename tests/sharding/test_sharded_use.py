@@ -1,0 +1,252 @@
+"""What a script can do with a sharded model, and what it is told when it can't."""
+
+import copy
+import weakref
+
+import pytest
+import torch
+from processes import results
+from safetensors.torch import load_file, save_file
+from sharded_models import WORDS, Block, Language, adamw, data, loss_of
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import samestep
+from samestep import SamestepError, cli
+
+TOKENS = torch.arange(20).view(4, 5)
+
+
+def started(folder=None, **options):
+    run = samestep.Run(folder, lanes=4, progress=False, **options)
+    plain = Language()
+    model = run.shard(copy.deepcopy(plain))
+    run.track(model=model, optimizer=(optimizer := adamw(model)))
+    return run, plain, model, optimizer
+
+
+def step(run, model, optimizer):
+    return run.step(loss_of(model), run.split((TOKENS, TOKENS)), optimizer)
+
+
+def test_reading_editing_and_running_it_outside_a_step(tmp_path):
+    def program():
+        run, plain, model, optimizer = started(tmp_path / "run")
+        torch.testing.assert_close(
+            weights := model.state_dict(), plain.state_dict(), rtol=0, atol=0
+        )
+        assert weights["head.weight"] is weights["embed.weight"]
+        assert repr(model) == repr(plain)
+        assert model.to(run.device).float() is model
+        with torch.inference_mode():
+            assert torch.equal(model.eval()(TOKENS), plain.eval()(TOKENS))
+        with run.gathered(model.blocks[1]):
+            model.blocks[1].up.weight.data.mul_(2)
+        plain.blocks[1].up.weight.data.mul_(2)
+        with run.gathered(model):
+            twin = copy.deepcopy(model)
+            assert not run.is_main or torch.equal(model(TOKENS), plain(TOKENS))
+        assert samestep.digest(model) == samestep.digest(twin) == samestep.digest(plain)
+        assert torch.equal(twin(TOKENS), plain(TOKENS))
+        step(run, model, optimizer)
+        run.save()
+        trained = samestep.digest(model)
+        model.load_state_dict(plain.state_dict())
+        assert trained != samestep.digest(model) == samestep.digest(plain)
+        run.load(model)
+        samestep.load(tmp_path / "run", plain)
+        assert trained == samestep.digest(model) == samestep.digest(plain)
+        return trained
+
+    [trained] = set(results(3, program))
+    assert cli.main(["export", str(tmp_path / "run"), "-o", str(tmp_path / "out.safetensors")]) == 0
+    assert samestep.digest(load_file(tmp_path / "out.safetensors")) == trained
+
+
+def test_a_weight_that_isnt_here_raises_with_the_way_to_get_it():
+    def program():
+        run, _, model, optimizer = started()
+        weight = model.head.weight
+        for touch in (
+            weight.sum,
+            weight.tolist,
+            weight.data_ptr,
+            lambda: weight.detach().numpy(),
+            lambda: weight.data.mul_(2),
+            lambda: weight[0],
+            lambda: torch.zeros(WORDS, 12).copy_(weight),
+            lambda: torch.cat([weight, weight]),
+            lambda: copy.deepcopy(model),
+            lambda: setattr(weight, "data", torch.zeros(WORDS, 12)),
+        ):
+            with pytest.raises(SamestepError, match=r"embed.weight is spread .* run.gathered"):
+                touch()
+        with pytest.raises(SamestepError, match=r"can't be moved or cast"):
+            model.double()
+        with pytest.raises(SamestepError, match=r"outside run.step"):
+            model(TOKENS).sum().backward()
+        model.zero_grad()
+        for alone in model.state_dict, lambda: model(TOKENS), run.gathered(model).__enter__:
+            if run.is_main:
+                with pytest.raises(SamestepError, match="only some processes came"):
+                    alone()
+            step(run, model, optimizer)
+        with (
+            pytest.raises(SamestepError, match="differ between the processes"),
+            run.gathered(model),
+        ):
+            model.head.bias.data += run.rank
+        if run.rank == 1:
+            model.head.bias.data.copy_(torch.ones(WORDS))
+        with pytest.raises(SamestepError, match=r"head.bias differs between processes 0 and 1"):
+            step(run, model, optimizer)
+
+    results(3, program)
+
+
+def test_what_doesnt_work_is_refused_before_any_update():
+    def program():
+        run = samestep.Run(lanes=4)
+        early, tied = run.split((TOKENS, TOKENS)), Language()
+        tied.head.weight = nn.Parameter(tied.embed.weight.data)
+        for text, model, units in [
+            ("share memory", tied, None),
+            ("compiled", torch.compile(Language()), None),
+            ("Give a lazy module its shapes", nn.LazyLinear(3), None),
+            ("has no Conv2d", Language(), nn.Conv2d),
+            ("takes module classes", Language(), "Block"),
+        ]:
+            with pytest.raises(SamestepError, match=text):
+                run.shard(model, units)
+        model = run.shard(Language(), Block)
+        run.track(model=model)
+        before, hooked = samestep.digest(model), adamw(model)
+        hooked.register_step_pre_hook(lambda *_: None)
+        batch = run.split((TOKENS, TOKENS))
+        model.blocks[0].norm.requires_grad_(False)
+
+        def writes(part):
+            handle = model.blocks[0].norm.register_forward_hook(lambda m, *_: m.bias.data.add_(1))
+            with handle:
+                return loss_of(model)(part)
+
+        for text, call in {
+            "sharded already": lambda: run.shard(model),
+            "compiled": lambda: run.track(model=torch.compile(model)),
+            "Adafactor can't": lambda: step(run, model, torch.optim.Adafactor(model.parameters())),
+            "has a hook": lambda: step(run, model, hooked),
+            "leaves the whole gradient": lambda: run.backward(loss_of(model), batch),
+            "begun before run.shard": lambda: run.step(loss_of(model), early, adamw(model)),
+            "norm.bias was changed in place": lambda: run.step(writes, batch, adamw(model)),
+        }.items():
+            with pytest.raises(SamestepError, match=text):
+                call()
+        assert samestep.digest(model) == before
+        run.track(other=(other := Language()))
+        with pytest.raises(SamestepError, match="comes too late"):
+            run.shard(other)
+
+    results(2, program)
+
+
+def test_a_sharded_teacher_and_an_ordinary_student():
+    def program(shard):
+        run = samestep.Run(lanes=5)
+        teacher, student, loader = Language().requires_grad_(False), Language(), data(run)
+        teacher = run.shard(teacher) if shard else teacher
+        optimizer = adamw(student)
+        run.track(teacher=teacher, student=student, optimizer=optimizer)
+
+        def loss(part):
+            return (student(part[0]) - teacher(part[0])).square().mean()
+
+        for batch in loader:
+            run.step(loss, batch, optimizer, clip=1)
+        for batch in loader:
+            for part in run.parts(batch):
+                loss(part).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return samestep.digest(student)
+
+    assert results(3, program, True) == results(1, program, False) * 3
+
+
+class Watch(TorchDispatchMode):
+    """Notes the tensors of one shape that are made empty, as gathered weights are."""
+
+    def __init__(self, shape):
+        super().__init__()
+        self.shape, self.storages, self.dtypes, self.most = shape, [], set(), 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        made = func(*args, **kwargs or {})
+        if func is torch.ops.aten.empty_like.default and made.shape == self.shape and made.is_cpu:
+            self.storages.append(weakref.ref(made.untyped_storage()))
+            self.dtypes.add(made.dtype)
+        self.most = max(self.most, sum(each() is not None for each in self.storages))
+        return made
+
+
+@pytest.mark.parametrize(("precision", "dtype"), [("fp32", torch.float), ("bf16", torch.bfloat16)])
+def test_only_the_running_unit_and_the_next_are_here(precision, dtype):
+    def program():
+        run = samestep.Run(lanes=2, precision=precision)
+        model = Language()
+        model.blocks.extend(Block(12) for _ in range(5))
+        optimizer = adamw(run.shard(model))
+        run.track(model=model, optimizer=optimizer)
+        step(run, model, optimizer)
+        with Watch((37, 12)) as watch:
+            step(run, model, optimizer)
+        return watch.most, len(watch.storages), watch.dtypes
+
+    assert results(2, program) == [(2, 16, {dtype})] * 2
+
+
+class Scaled(Language):
+    def __init__(self):
+        super().__init__()
+        self.scale, self.norm = nn.Parameter(torch.ones(3)), nn.BatchNorm1d(4)
+
+    def reset_parameters(self):
+        nn.init.ones_(self.scale)
+        self.blocks[2].down.weight.data.mul_(0.001)
+
+
+def test_a_model_from_the_meta_device_has_one_digest():
+    def program():
+        run = samestep.Run(lanes=4)
+        with torch.device("meta"):
+            model, unset = Scaled(), nn.ParameterList([torch.ones(3)])
+        weights = run.shard(model).state_dict()
+        assert model.head.weight is model.embed.weight
+        assert weights["scale"].eq(1).all() and weights["norm.running_var"].eq(1).all()
+        spreads = [weights[f"blocks.{index}.down.weight"].std() for index in range(3)]
+        assert 0.05 < spreads[0] != spreads[1] > 0.05 > 100 * spreads[2] > 0
+        with pytest.raises(SamestepError, match="Nothing gives 0 first values"):
+            run.shard(unset)
+        return samestep.digest(model)
+
+    assert results(3, program) == results(1, program) * 3
+
+
+def test_weights_from_a_file(tmp_path):
+    plain = Language().half()
+    stored = {k: v for k, v in plain.state_dict().items() if k != "head.weight"}
+    save_file(stored, tmp_path / "model.safetensors")
+    save_file({k: v for k, v in stored.items() if "1.up" not in k}, tmp_path / "less.safetensors")
+    (tmp_path / "cut.safetensors").write_bytes((tmp_path / "less.safetensors").read_bytes()[:-9])
+
+    def program():
+        run = samestep.Run(lanes=4)
+        with torch.device("meta"):
+            model, wider = Language(), Language(16)
+        for text, path in {"has no blocks.1.up": "less", "can't be read": "cut"}.items():
+            with pytest.raises(SamestepError, match=text):
+                run.shard(model, weights=tmp_path / f"{path}.safetensors")
+        with pytest.raises(SamestepError, match=r"\[23, 16\] in the model and \[23, 12\] in"):
+            run.shard(wider, weights=tmp_path)
+        return samestep.digest(run.shard(model, weights=tmp_path))
+
+    assert results(3, program) == [samestep.digest(plain.float())] * 3
