@@ -3,6 +3,7 @@
 import argparse
 import statistics
 import time
+import warnings
 from contextlib import ExitStack
 
 import torch
@@ -49,6 +50,7 @@ def _samestep(tokens, shard=True):
 def _fsdp2(tokens):
     from torch.distributed.fsdp import fully_shard
 
+    warnings.filterwarnings("ignore", "FSDP2-wrapped module")
     dist.init_process_group("gloo")
     with torch.device("meta"):
         model = Model()

@@ -95,8 +95,7 @@ class Gatherer:
         self._held: dict[Key, list[torch.Tensor]] = {}
         self._running: Counter[Key] = Counter()
         self._places: dict[int, tuple[Key, int]] = {}  # by storage
-        # What a job still uses must not go back to a GPU's allocator.
-        self.in_flight: list[Any] = []
+        self._in_flight: list[Any] = []
         # The unit that was needed last; and for each, the one that came after it last time.
         self._last: tuple[Key, int] | None = None
         self._following: dict[tuple[Key, int] | None, tuple[Key, int]] = {}
@@ -157,13 +156,18 @@ class Gatherer:
             if self.comm.rank in ranks:
                 wholes = self._held[key] = list(map(Shard.empty, unit.shards, dtypes))
                 self._places |= {_torch.storage_id(e): (key, i) for i, e in enumerate(wholes)}
-                self.in_flight.append(wholes)
+                self.keep_until_joined(wholes)
             moves.submit(self.comm, partial(_send, unit.shards, wholes, ranks, dtypes))
         self.add_up([each[1] if each else [] for each in wants])
 
+    def keep_until_joined(self, tensors: list[Any]) -> None:
+        """A GPU's allocator doesn't know that the jobs' stream still uses them."""
+        if self.comm.device.type != "cpu":
+            self._in_flight.append(tensors)
+
     def join(self) -> None:
         moves.join(self.comm)
-        self.in_flight.clear()
+        self._in_flight.clear()
 
     def together(self, what: str, payload: Any = None) -> list[Any]:
         """Outside the run's calls, where nothing ensures that the other processes do the same."""

@@ -1,6 +1,6 @@
 """Moves one tensor between whole and spread. Every process makes the same moves, inside a job."""
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 
 import torch
 
@@ -55,10 +55,10 @@ def gather(
     nothing: torch.Tensor,
 ) -> None:
     """Each of the `takers` gets all runs in its flat `whole`. `nothing` is an empty tensor."""
-    arriving = [[] if whole is None else views(whole, runs) for runs in cut]
-    for target, values in zip(arriving[comm.rank], mine, strict=False):
-        target.copy_(values)
-    _swap(comm, cut, arriving, [mine * (rank in takers) for rank in range(comm.size)], nothing)
+    for turn in range(max(map(len, cut))):
+        outputs = _runs_in(turn, cut, whole, nothing)
+        own = mine[turn] if turn < len(mine) else nothing
+        _swap(comm, outputs, [own if rank in takers else nothing for rank in range(comm.size)])
 
 
 def scatter(
@@ -67,31 +67,25 @@ def scatter(
     whole: torch.Tensor | None,
     givers: Container[int],
     nothing: torch.Tensor,
-) -> list[Tensors]:
-    """By rank, this process's runs of the flat `whole` that each of the `givers` has."""
-    leaving = [[] if whole is None else views(whole, runs) for runs in cut]
-    arriving = [
-        [nothing.new_empty(len(run)) for run in cut[comm.rank] if rank in givers]
-        for rank in range(comm.size)
-    ]
-    for target, values in zip(arriving[comm.rank], leaving[comm.rank], strict=True):
-        target.copy_(values)
-    _swap(comm, cut, arriving, leaving, nothing)
-    return arriving
-
-
-def _swap(
-    comm: Communicator,
-    cut: Cut,
-    arriving: list[Tensors],
-    leaving: list[Tensors],
-    nothing: torch.Tensor,
-) -> None:
-    """An all-to-all for each process's first run, then for its second, so that none is packed."""
+) -> Iterator[Tensors]:
+    """For each of this process's runs and by rank, that run of each giver's flat `whole`."""
     for turn in range(max(map(len, cut))):
-        outputs, sources = (
-            [runs[turn] if turn < len(runs) else nothing for runs in way]
-            for way in (arriving, leaving)
-        )
-        if comm.links:
-            comm.links.transfers.all_to_all(range(comm.size), outputs, sources)
+        length = len(own[turn]) if turn < len(own := cut[comm.rank]) else 0
+        outputs = [nothing.new_empty(length * (rank in givers)) for rank in range(comm.size)]
+        _swap(comm, outputs, _runs_in(turn, cut, whole, nothing))
+        if length:
+            yield outputs
+
+
+def _runs_in(turn: int, cut: Cut, whole: torch.Tensor | None, nothing: torch.Tensor) -> Tensors:
+    """One all-to-all moves each process's first run, the next its second. So nothing is packed."""
+    return [
+        nothing if whole is None or turn >= len(runs) else whole[runs[turn].start : runs[turn].stop]
+        for runs in cut
+    ]
+
+
+def _swap(comm: Communicator, outputs: Tensors, sources: Tensors) -> None:
+    outputs[comm.rank].copy_(sources[comm.rank])
+    if comm.links:
+        comm.links.transfers.all_to_all(range(comm.size), outputs, sources)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from samestep import _torch, partition
+from samestep import partition
 from samestep.errors import SamestepError
 from samestep.parallel import flat, layout
 from samestep.parallel.reducer import GradientReport, Gradients, ReducerBase, squares_of
@@ -37,10 +37,10 @@ class _Tree:
     """Takes lanes in any order. In their own order it holds log2(lanes) sums at most."""
 
     def __init__(self, lanes: int) -> None:
-        self._lanes, self._nodes = lanes, dict[tuple[int, int], Tensors | None]()
+        self._lanes, self._nodes = lanes, dict[tuple[int, int], torch.Tensor | None]()
         self._missing = set(range(lanes))
 
-    def add(self, lane: int, term: Tensors | None) -> None:
+    def add(self, lane: int, term: torch.Tensor | None) -> None:
         self._missing.remove(lane)
         start, width = lane, 1
         while width < self._lanes:
@@ -48,16 +48,18 @@ class _Tree:
                 if (sibling, width) not in self._nodes:
                     break
                 other = self._nodes.pop((sibling, width))
-                if term and other:
-                    _torch.foreach_add_(other, term)
-                term = term if other is None else other
+                if other is not None:
+                    term = other if term is None else other.add_(term)
             start, width = start & ~width, 2 * width
         self._nodes[start, width] = term
 
-    def total(self) -> Tensors | None:
+    def total(self) -> torch.Tensor:
+        """Some lane must have had a term."""
         for lane in sorted(self._missing):
             self.add(lane, None)
-        return self._nodes.popitem()[1]
+        _, total = self._nodes.popitem()
+        assert total is not None
+        return total
 
 
 class ShardedReducer(ReducerBase):
@@ -86,7 +88,9 @@ class ShardedReducer(ReducerBase):
     def begin(self) -> None:
         self._gatherer.join()
         self._gatherer.offers, self._gatherer.add_up = self._offers, self._add_up
-        self._trees: dict[tuple[int, bool], _Tree] = {}
+        # By parameter and `is_repeat`, a tree for each of this process's runs.
+        self._trees: dict[tuple[int, bool], list[_Tree]] = {}
+        self._used: set[int] = set()
         self._seen: dict[int, set[int]] = {}
         self._repeats: dict[tuple[int, int], torch.Tensor] = {}
         self._held: dict[_Offer, torch.Tensor | None] = {}
@@ -133,6 +137,7 @@ class ShardedReducer(ReducerBase):
         moved: dict[tuple[int, int], dict[int, _Offer]] = {}
         for rank, offers in enumerate(by_rank):
             for offer in map(_Offer._make, offers):
+                self._used.update([offer.parameter] * offer.has_values)
                 turn = 0
                 while rank in moved.setdefault((offer.parameter, turn), {}):
                     turn += 1
@@ -140,8 +145,7 @@ class ShardedReducer(ReducerBase):
         held: dict[_Offer, torch.Tensor | None] = {}
         if by_rank[self.comm.rank]:
             held, self._held, self._held_bytes = self._held, {}, 0
-        if self.comm.device.type != "cpu":
-            self._gatherer.in_flight.append(list(held.values()))
+        self._gatherer.keep_until_joined(list(held.values()))
         if moved:
             moves.submit(self.comm, partial(self._sum, moved, held, self._trees))
 
@@ -149,18 +153,18 @@ class ShardedReducer(ReducerBase):
         self,
         moved: dict[tuple[int, int], dict[int, _Offer]],
         held: dict[_Offer, torch.Tensor | None],
-        trees: dict[tuple[int, bool], _Tree],
+        trees: dict[tuple[int, bool], list[_Tree]],
     ) -> None:
         comm = self.comm
         for (index, _), offers in moved.items():
             givers = {rank for rank, offer in offers.items() if offer.has_values}
             mine = held.pop(offers[comm.rank]) if comm.rank in offers else None
             cut, nothing = self.cuts[index], self._nothing[index]
-            terms = moves.scatter(comm, cut, mine, givers, nothing) if givers else []
-            del mine
-            for rank, offer in offers.items():
-                tree = trees.setdefault((index, offer.is_repeat), _Tree(self.lanes))
-                tree.add(offer.lane, terms[rank] if offer.has_values else None)
+            for key in {(index, each.is_repeat) for each in offers.values()} - trees.keys():
+                trees[key] = [_Tree(self.lanes) for _ in cut[comm.rank]]
+            for run, terms in enumerate(moves.scatter(comm, cut, mine, givers, nothing)):
+                for rank, (_, lane, is_repeat, has_values) in offers.items():
+                    trees[index, is_repeat][run].add(lane, terms[rank] if has_values else None)
 
     def flush(self) -> GradientReport:
         """Every process has heard of every gradient, so there is nothing to report."""
@@ -173,11 +177,12 @@ class ShardedReducer(ReducerBase):
 
     def finish(self, reports: Sequence[GradientReport]) -> Scalar:
         self._gatherer.join()
-        for (index, _), tree in sorted(self._trees.items()):
-            if (total := tree.total()) is not None and index not in self.sums:
-                self.sums[index] = total
-            elif total:
-                _torch.foreach_add_(self.sums[index], total)
+        for index in self._used:
+            self.sums[index] = [each.total() for each in self._trees[index, False]]
+            for total, tree in zip(
+                self.sums[index], self._trees.get((index, True), ()), strict=False
+            ):
+                total.add_(tree.total())
         self._trees = {}
         self.unused = set(range(len(self.parameters))) - self.sums.keys()
         by_bucket: list[Any] = [
