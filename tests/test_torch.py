@@ -278,7 +278,8 @@ def test_what_sharding_needs():
     def unpack(saved):
         return saved
 
-    assert _torch.saved_tensors_hooks() is None
+    assert _torch.saved_tensors_hooks() is None and not _torch.is_in_a_gradient_transform()
+    assert torch.func.grad(lambda x: x * _torch.is_in_a_gradient_transform())(torch.ones(())) == 1
     with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, unpack):
         assert _torch.saved_tensors_hooks() == (torch.Tensor.detach, unpack)
         logits = torch.ones(3, 2, requires_grad=True)

@@ -158,6 +158,11 @@ def saved_tensors_hooks() -> Any:
     return torch._C._autograd._top_saved_tensors_default_hooks(False)
 
 
+def is_in_a_gradient_transform() -> bool:
+    """Those of torch.func allow no hooks on saved tensors."""
+    return torch._C._autograd._saved_tensors_hooks_get_disabled_error_message() is not None
+
+
 # An `unpack` that has this attribute gives an activation back without computing anything.
 KEEPS_ACTIVATIONS = "keeps_activations"
 

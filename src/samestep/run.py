@@ -23,6 +23,7 @@ from samestep.lanes.scheduler import Yielding, finish
 from samestep.logs import pictures, rows
 from samestep.loop.loader import Loader
 from samestep.parallel.sharded.model import gathered
+from samestep.parallel.sharded.shards import shards_of
 from samestep.session import Session
 from samestep.step import evaluation
 from samestep.step.carry import Carry
@@ -202,7 +203,7 @@ class Run:
             raise SamestepError(
                 f"run.gathered takes the weights' module, not a {type(module).__name__}."
             )
-        return gathered(module)
+        return gathered(shards_of(module))
 
     def track(self, **objects: Any) -> None:
         """Keeps these equal across processes, saves them, and restores them from a checkpoint."""

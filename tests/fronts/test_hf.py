@@ -6,6 +6,7 @@ import signal
 import pytest
 import torch
 from processes import Job, results
+from safetensors.torch import load_file
 
 import samestep
 
@@ -28,6 +29,40 @@ def on_one_process(folder):
     }
 
 
+def from_the_meta_device(folder):
+    """GPT-NeoX's file has older names, and PEFT reads a new head on the main process alone."""
+    import peft
+    import transformers as hf
+    from trainer_scripts import bert, outcome, own_loss, trainer_for
+
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    hf.set_seed(0)
+    saved = hf.GPTNeoXForCausalLM(hf.GPTNeoXConfig(vocab_size=40, num_hidden_layers=2, **sizes))
+    saved.save_pretrained(folder)
+    torch.distributed.barrier()
+
+    def neox(is_meta):
+        with torch.device("meta" if is_meta else "cpu"):
+            model = hf.GPTNeoXForCausalLM(saved.config) if is_meta else saved
+        optimizers = torch.optim.SGD(model.parameters(), 0.1), None
+        return hf.Trainer, {"max_steps": 2}, {"model": model, "optimizers": optimizers}
+
+    def classifier(p):
+        kind, _, options = own_loss(p)
+        lora = peft.LoraConfig(r=2, task_type="SEQ_CLS")
+        model = peft.get_peft_model(bert(hf.BertForSequenceClassification, p), lora)
+        return kind, {"max_steps": 2}, {**options, "model": model}
+
+    found = []
+    for shard in False, True:
+        asked, out = shard and {"weights": folder}, folder / str(shard)
+        weights, _ = outcome(trainer_for(lambda _: neox(shard), out, 0.2, shard=asked))  # noqa: B023
+        outcome(trainer_for(classifier, out, 0.2, shard=shard))
+        adapter = load_file(out / "checkpoint-2/adapter_model.safetensors")
+        found.append((samestep.digest(weights), samestep.digest(adapter)))
+    return found
+
+
 def on_several(folder, step):
     from trainer_scripts import SCRIPTS, outcome, trainer_for
 
@@ -42,6 +77,8 @@ def on_several(folder, step):
             out = folder / f"{name} sharded"
             source = (folder / name if step == 2 else out) / f"checkpoint-{step}"
             found[name].append(outcome(trainer_for(script, out, 0.2, shard=True), source))
+    if step == 2:
+        found["meta"] = from_the_meta_device(folder / "meta")
     return found
 
 
@@ -76,6 +113,11 @@ def test_one_digest_and_one_log_on_any_count_and_after_a_resume(alone, several, 
         for found, found_rows in process[name]:
             assert samestep.digest(found) == samestep.digest(weights)
             assert found_rows == rows
+
+
+def test_sharding_from_a_folder_with_the_script_s_optimizer_and_a_new_head(several):
+    whole, sharded = several[0]["meta"]
+    assert whole == sharded
 
 
 def test_a_signal_a_kill_and_what_is_refused(folder, alone):

@@ -87,6 +87,20 @@ class Image(nn.Module):
         return self.head(self.layers(x).transpose(1, 2).flatten(2))
 
 
+class Taught(Language):
+    """Its frozen encoder takes torch's fused kernels, which also drop the padding."""
+
+    def __init__(self):
+        super().__init__()
+        self.teacher = nn.TransformerEncoder(attention(WIDTH), 2).requires_grad_(False).eval()
+
+    def forward(self, tokens):
+        padding = (torch.arange(5, device=tokens.device) > 2).expand_as(tokens)
+        with torch.no_grad():
+            hint = self.teacher(self.embed(tokens), src_key_padding_mask=padding)
+        return super().forward(tokens) + hint.sum(2, keepdim=True) * self.head.bias
+
+
 def attention(width):
     return nn.TransformerEncoderLayer(width, 2, 16, batch_first=True)
 
@@ -124,6 +138,7 @@ PROGRAMS = {
     "collectives": (lambda: Language(block=Talking), plain("RMSprop"), "fp32"),
     "channels last": (Image, plain("Adagrad"), "fp32"),
     "torch's transformer": (lambda: Language(block=attention), plain("NAdam"), "fp32"),
+    "a fused teacher": (Taught, adamw, "fp32"),
     "Muon": (Language, muon_and_adam, "fp32"),
     "16-bit weights": (lambda: Language().bfloat16(), adamw, "fp32"),
     "bf16": (lambda: Language(call=recomputed(False)), adamw, "bf16"),

@@ -1,11 +1,13 @@
 """What a script can do with a sharded model, and what it is told when it can't."""
 
+import contextlib
 import copy
+import gc
 import weakref
 
 import pytest
 import torch
-from processes import results
+from processes import Job, results
 from safetensors.torch import load_file, save_file
 from sharded_models import WORDS, Block, Language, adamw, data, loss_of
 from torch import nn
@@ -40,8 +42,9 @@ def test_reading_editing_and_running_it_outside_a_step(tmp_path):
         assert model.to(run.device).float() is model
         with torch.inference_mode():
             assert torch.equal(model.eval()(TOKENS), plain.eval()(TOKENS))
-        with run.gathered(model.blocks[1]):
+        with contextlib.suppress(KeyError), run.gathered(model.blocks[1]):
             model.blocks[1].up.weight.data.mul_(2)
+            raise KeyError
         plain.blocks[1].up.weight.data.mul_(2)
         with run.gathered(model):
             twin = copy.deepcopy(model)
@@ -77,10 +80,13 @@ def test_a_weight_that_isnt_here_raises_with_the_way_to_get_it():
             lambda: torch.zeros(WORDS, 12).copy_(weight),
             lambda: torch.cat([weight, weight]),
             lambda: copy.deepcopy(model),
+            lambda: TOKENS.new_tensor(weight),
             lambda: setattr(weight, "data", torch.zeros(WORDS, 12)),
         ):
             with pytest.raises(SamestepError, match=r"embed.weight is spread .* run.gathered"):
                 touch()
+        with pytest.raises(RuntimeError, match="incompatible tensor type"):
+            nn.Linear(12, WORDS).weight.data = weight.data
         with pytest.raises(SamestepError, match=r"can't be moved or cast"):
             model.double()
         with pytest.raises(SamestepError, match=r"outside run.step"):
@@ -126,11 +132,22 @@ def test_what_doesnt_work_is_refused_before_any_update():
         model.blocks[0].norm.requires_grad_(False)
 
         def writes(part):
-            handle = model.blocks[0].norm.register_forward_hook(lambda m, *_: m.bias.data.add_(1))
+            handle = model.blocks[0].norm.register_forward_hook(
+                lambda m, *_: m.bias.data.__setitem__(-1, 0)
+            )
             with handle:
                 return loss_of(model)(part)
 
+        def writes_outside(part):
+            model.blocks[0].norm.weight.data.clamp_(max=0.5)
+            return loss_of(model)(part)
+
+        def transforms(part):
+            return torch.func.grad(lambda x: model.head(x).sum())(torch.ones(12)).sum()
+
         for text, call in {
+            "norm.weight was changed in": lambda: run.step(writes_outside, batch, adamw(model)),
+            "jacrev can't run": lambda: run.step(transforms, batch, adamw(model)),
             "sharded already": lambda: run.shard(model),
             "compiled": lambda: run.track(model=torch.compile(model)),
             "Adafactor can't": lambda: step(run, model, torch.optim.Adafactor(model.parameters())),
@@ -236,17 +253,54 @@ def test_weights_from_a_file(tmp_path):
     stored = {k: v for k, v in plain.state_dict().items() if k != "head.weight"}
     save_file(stored, tmp_path / "model.safetensors")
     save_file({k: v for k, v in stored.items() if "1.up" not in k}, tmp_path / "less.safetensors")
+    save_file({**stored, "head.weight": -stored["embed.weight"]}, tmp_path / "untied.safetensors")
+    renamed = {k.replace("embed", "words"): v for k, v in stored.items()}
+    save_file(renamed, tmp_path / "renamed.safetensors")
     (tmp_path / "cut.safetensors").write_bytes((tmp_path / "less.safetensors").read_bytes()[:-9])
 
     def program():
         run = samestep.Run(lanes=4)
         with torch.device("meta"):
             model, wider = Language(), Language(16)
-        for text, path in {"has no blocks.1.up": "less", "can't be read": "cut"}.items():
+        for text, path in {
+            "has no blocks.1.up": "less",
+            "can't be read": "cut",
+            "is tied": "untied",
+            "has words.weight, which the model lacks": "renamed",
+        }.items():
             with pytest.raises(SamestepError, match=text):
                 run.shard(model, weights=tmp_path / f"{path}.safetensors")
-        with pytest.raises(SamestepError, match=r"\[23, 16\] in the model and \[23, 12\] in"):
+        with pytest.raises(SamestepError, match=r"\[16\] in the model and \[12\] in"):
             run.shard(wider, weights=tmp_path)
         return samestep.digest(run.shard(model, weights=tmp_path))
 
     assert results(3, program) == [samestep.digest(plain.float())] * 3
+
+
+def test_process_0_s_buffers_count_and_a_dropped_model_is_freed():
+    def program():
+        with samestep.Run(lanes=2) as run:
+            model, kept = nn.BatchNorm1d(3), run.shard(nn.Linear(2, 2))
+            model.running_mean.fill_(run.rank + 1)
+            assert run.shard(model).running_mean.eq(1).all()
+            run.evaluate(lambda x: {"y": model(x).sum(1)}, run.split(torch.randn(4, 3)))
+            weight = weakref.ref(model.weight)
+            model = None
+            gc.collect()  # the modules
+            gc.collect()  # and then their units
+            assert weight() is None
+        with pytest.raises(SamestepError, match="a run that has ended"):
+            kept(torch.ones(2))
+
+    results(2, program)
+
+
+def test_a_matrix_that_is_cast_twice_gets_a_notice():
+    def program():
+        run, _, model, optimizer = started(precision="bf16")
+        step(run, model, optimizer)
+        print("twice:", flush=True)
+        run.step(lambda x: (model(x) + model(x)).mean(), run.split(TOKENS), optimizer)
+
+    once, twice = Job(1, program).wait()[0].output.split("twice:")
+    assert "several calls" not in once and "uses blocks.0.up.weight in several calls" in twice

@@ -4,7 +4,7 @@ Trainer's own optimizer then steps on every process, and skips the weights that 
 """
 
 from collections.abc import Iterable, Mapping
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +19,8 @@ from samestep.front import Front
 from samestep.hf.resuming import Base
 from samestep.nests import map_leaves
 from samestep.parallel import kernels
-from samestep.parallel.sharded.model import outline
-from samestep.parallel.sharded.shards import shard_of, shards_of
+from samestep.parallel.sharded.model import gathered, outline
+from samestep.parallel.sharded.shards import Shard, shard_of, shards_of
 from samestep.parallel.sharded.updates import on_their_owners, shards_in
 
 
@@ -36,6 +36,7 @@ def options_of(shard: bool | Mapping[str, Any]) -> dict[str, Any] | None:
 class Sharding(Base):
     _front: Front
     optimizer: Any
+    _successors: tuple[tuple[nn.Parameter, nn.Parameter], ...] = ()
     _shard: dict[str, Any] | None
 
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
@@ -45,7 +46,18 @@ class Sharding(Base):
             for name in ("fp16", "torch_compile", "fp16_full_eval", "bf16_full_eval"):
                 if getattr(self.args, name):
                     raise SamestepError(f"shard doesn't work with {name}. Remove one; bf16 works.")
+            before = list(model.parameters())
             self._front.run.shard(model, **self._shard)
+            pairs = zip(before, model.parameters(), strict=True)
+            self._successors = tuple((old, new) for old, new in pairs if old is not new)
+
+    def _finish_sharding(self) -> None:
+        """At the end of the constructor. The script's own optimizer may hold meta parameters."""
+        if self._shard is not None:  # Trainer may have been told to leave the model where it is
+            self._move_model_to_device(self.model, self.args.device)
+        successors, self._successors = dict(self._successors), ()
+        for group in self.optimizer.param_groups if successors and self.optimizer else ():
+            group["params"] = [successors.get(each, each) for each in group["params"]]
 
     @property
     def _plain_optimizer(self) -> Optimizer:
@@ -83,23 +95,26 @@ class Sharding(Base):
         torch.nn.utils.clip_grads_with_norm_(parameters, max_norm, total)
         return total
 
+    def gathered(self, module: nn.Module | None = None) -> AbstractContextManager[None]:
+        """`run.gathered`, for the model or a part of it."""
+        return self._front.run.gathered(self.model if module is None else module)
+
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
-        """The weights go to the main process's CPU. PEFT leaves out the frozen, but embeddings."""
-        if state_dict is None and (shards := shards_of(model := self.model)):
-            shards[0].host.together("save the model")
-            if hasattr(model, "peft_config"):
-                ends = filter(None, (model.get_input_embeddings(), model.get_output_embeddings()))
-                kept = {shard for each in ends for shard in shards_of(each)}
-                shards = [
-                    e
-                    for e in shards
-                    if e in kept or e.parameter.requires_grad or _is_adapter(model, e.name)
-                ]
-            savers = [r for r, e in enumerate(self._front.run.gather(self.args.should_save)) if e]
-            wholes = ((each.like, each.gather(savers)) for each in shards)
-            found = {id(like): whole.cpu() for like, whole in wholes if whole is not like}
-            state_dict = {key: found.get(id(each), each) for key, each in outline(model).items()}
-        super()._save(output_dir, state_dict)
+        """The weights go to the main process's CPU. PEFT needs few of the frozen ones."""
+        if state_dict is not None or not (shards := shards_of(model := self.model)):
+            super()._save(output_dir, state_dict)
+            return
+        shards[0].host.together("save the model")
+        read_by_peft = _adapters_of(model) if hasattr(model, "peft_config") else []
+        if hasattr(model, "peft_config"):
+            ends = filter(None, (model.get_input_embeddings(), model.get_output_embeddings()))
+            shards = [*read_by_peft, *(shard for each in ends for shard in shards_of(each))]
+        savers = [r for r, e in enumerate(self._front.run.gather(self.args.should_save)) if e]
+        wholes = ((each.like, each.gather(savers)) for each in dict.fromkeys(shards))
+        found = {id(like): whole.cpu() for like, whole in wholes if whole is not like}
+        state_dict = {key: found.get(id(each), each) for key, each in outline(model).items()}
+        with gathered(read_by_peft):
+            super()._save(output_dir, state_dict)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         """The file is the stock one, so a resume needn't be sharded."""
@@ -130,5 +145,12 @@ class Sharding(Base):
         self.lr_scheduler.load_state_dict(schedule)
 
 
-def _is_adapter(model: Any, name: str) -> bool:
-    return not set(model.peft_config).isdisjoint(name.split("."))
+def _adapters_of(model: Any) -> list[Shard]:
+    """PEFT reads some of these from the modules while it saves, on the main process alone."""
+    wrappers = (each for each in model.modules() if hasattr(each, "original_module"))
+    parameters = [each for wrapper in wrappers for each in wrapper.parameters()] + [
+        each
+        for name, each in model.named_parameters()
+        if each.requires_grad or not set(model.peft_config).isdisjoint(name.split("."))
+    ]
+    return list(dict.fromkeys(filter(None, map(shard_of, parameters))))

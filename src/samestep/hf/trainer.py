@@ -57,8 +57,7 @@ class TrainerMixin(LaneAttributes, Evaluating, Resuming, Sharding):
         self.__dict__["_shard"] = options_of(shard)
         is_seeded = torch.initial_seed() < LARGEST_CHOSEN_SEED  # Trainer sets its own seed next
         super().__init__(*arguments, **options)
-        if self._shard is not None:  # Trainer may have been told to leave the model where it is
-            self._move_model_to_device(self.model, self.args.device)
+        self._finish_sharding()
         self._logged_in_lanes: list[dict[str, float]] = []
         self._listen()
         if not (is_seeded or self.model_init):

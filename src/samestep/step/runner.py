@@ -142,6 +142,7 @@ class Runner:
             _torch.use_static_shapes()
             try:
                 reports[position] = yield from work(running, parts[position])
+                gatherer.refuse_writes()
                 self.modules.end_lane(index, is_first_here=not position)
             except Exception as error:
                 _explain(error, index, batch.size)
@@ -182,8 +183,7 @@ class Runner:
         try:
             self.stopwatch.switch(WAITING)
             envelopes, sent = call.rounds.finish(mine, [*tensors, *own])
-            if self.gatherer.units:
-                self.gatherer.join()
+            self.gatherer.end()
             self.stopwatch.switch(OTHER)
             columns = zip(*envelopes, strict=True)
             payloads, facts, all_edits, layouts, reports, counts, packets, signals, busy_us = (

@@ -10,21 +10,22 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from samestep import _torch
 from samestep.comm.communicator import OPTIONAL, Communicator, NotJoinedError
-from samestep.digests import Heads
-from samestep.errors import SamestepError
+from samestep.errors import SamestepError, notice_once
 from samestep.lanes.lane import current
 from samestep.lanes.rounds import Rounds
 from samestep.nests import map_leaves
 from samestep.parallel.sharded import moves, narrow
-from samestep.parallel.sharded.shards import Absent, Shard, shard_of
+from samestep.parallel.sharded.shards import Absent, Shard, ended, shard_of
 
 _FORWARD, _BACKWARD, _NO_GRAD = range(3)
 
@@ -36,12 +37,16 @@ class Key(NamedTuple):
     narrow: str
 
 
-class Unit(NamedTuple):
-    gatherer: "Gatherer"
+@dataclass(eq=False)
+class Unit:
     number: int
+    # The number of its model's first unit.
+    model: int
     shards: list[Shard]
     # Those that autocast would only ever cast to 16 bits.
     matrices: set[Shard]
+    # torch's attention has a fused kernel for evaluations, which takes only plain weights.
+    attends: bool
 
 
 class _Place(NamedTuple):
@@ -65,27 +70,17 @@ class _Stay(NamedTuple):
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.stays: list[_Stay] = []
-
-
-# Hooks are plain functions that look here, so a copy of a gathered model is an ordinary model.
-_UNITS: "weakref.WeakKeyDictionary[nn.Module, Unit]" = weakref.WeakKeyDictionary()
-
-
-def _before(module: nn.Module, _: Any) -> None:
-    if unit := _UNITS.get(module):
-        unit.gatherer.enter(unit, module)
-
-
-def _after(module: nn.Module, *_: Any) -> None:
-    if unit := _UNITS.get(module):
-        unit.gatherer.leave(module)
+        self.cast: set[Shard] = set()  # in this lane so far
 
 
 class Gatherer:
     def __init__(self, comm: Communicator) -> None:
         self.comm, self._thread, self.has_ended = comm, _Thread(), False
-        self.units: list[Unit] = []
-        self._unit_of: dict[Shard, Unit] = {}
+        # Weak, so that a model that the script drops is freed.
+        self._units = weakref.WeakValueDictionary[int, Unit]()
+        self._unit_of = weakref.WeakKeyDictionary[nn.Module, Unit]()
+        self._count, self.is_in_use, self._hooks = 0, False, ExitStack()
+        self.refuse_writes: Callable[[], object] = list
         self._rounds: Rounds | None = None
         # While a step runs: what gives up the gradients that are ready, and what sums everyone's.
         self.offers: Callable[[], list[Any]] = list
@@ -100,34 +95,69 @@ class Gatherer:
         self._last: tuple[Key, int] | None = None
         self._following: dict[tuple[Key, int] | None, tuple[Key, int]] = {}
 
-    def add(self, modules: list[nn.Module], matrices: set[Shard]) -> None:
-        own = (p for module in modules for p in module.parameters(recurse=False))
-        if shards := list(dict.fromkeys(filter(None, map(shard_of, own)))):
-            self.units.append(unit := Unit(self, len(self.units), shards, matrices & {*shards}))
-            self._unit_of = dict.fromkeys(shards, unit) | self._unit_of
-            for module in modules:
-                _UNITS[module] = unit
-                module.register_forward_pre_hook(_before, prepend=True)
-                module.register_forward_hook(_after, always_call=True)
+    def add(self, divided: list[list[nn.Module]], matrices: set[Shard]) -> None:
+        """One model, given as each unit's modules."""
+        if not self.is_in_use:
+            # torch's attention layers take another kernel if they have hooks of their own.
+            self._hooks.enter_context(register_module_forward_pre_hook(self._before))
+            self._hooks.enter_context(register_module_forward_hook(self._after, always_call=True))
+        self.is_in_use, first = True, self._count
+        for modules in divided:
+            own = (p for module in modules for p in module.parameters(recurse=False))
+            if shards := list(dict.fromkeys(filter(None, map(shard_of, own)))):
+                attends = any(isinstance(each, nn.MultiheadAttention) for each in modules)
+                unit = Unit(self._count, first, shards, matrices & {*shards}, attends)
+                self._units[self._count], self._count = unit, self._count + 1
+                self._unit_of.update(dict.fromkeys(modules, unit))
+                for shard in shards:
+                    shard.unit = shard.unit or unit
 
     def close(self) -> None:
-        self.has_ended = self.comm.size > 1
+        self.has_ended = True
+        self._hooks.close()
+
+    def _before(self, module: nn.Module, _: Any) -> None:
+        if torch.compiler.is_compiling():
+            return
+        # In an evaluation this one drops the padding, if its first layer's weights are plain.
+        drops = isinstance(module, nn.TransformerEncoder) and not module.training
+        for each in (module, *module.layers[:1]) if drops else (module,):  # type: ignore[index]
+            if unit := self._unit_of.get(each):
+                self._enter(unit, module)
+
+    def _after(self, module: nn.Module, *_: Any) -> None:
+        while not torch.compiler.is_compiling() and (stays := self._thread.stays):
+            if stays[-1].module is not module:
+                return
+            self._leave()
 
     # A call of the run.
 
     def begin(self, rounds: Rounds) -> None:
-        if pinned := next((each for each in self._unit_of if each.users), None):
+        if not self.is_in_use:
+            return
+        shards = [shard for unit in self._units.values() for shard in unit.shards]
+        if pinned := next((each for each in shards if each.users), None):
             raise SamestepError(
                 f"{pinned.name} is gathered, and step and evaluate gather each unit themselves. "
                 "Call them outside `with run.gathered(...)`."
             )
-        self._rounds = rounds
+        self._rounds, self.refuse_writes = rounds, _watch(shards)
+
+    def end(self) -> None:
+        """After the call's last round."""
+        if self.is_in_use:
+            self.join()
+            self.refuse_writes = list
 
     def end_lane(self) -> None:
         """Hooks aren't called for a BaseException, so some units may still be running."""
+        if not self.is_in_use:
+            return
         while self._thread.stays:
             self._thread.stays.pop().undo.close()
         self._last = None
+        self._thread.cast.clear()
         self._drop(None)
 
     def ask(self, keys: Sequence[Key] = ()) -> None:
@@ -145,7 +175,7 @@ class Gatherer:
             for key in each[0] if each else ():
                 takers.setdefault(Key(*key), []).append(rank)
         for key, ranks in takers.items():
-            unit = self.units[key.unit]
+            unit = self._units[key.unit]
             dtypes = [
                 getattr(torch, key.narrow)
                 if key.narrow and each in unit.matrices
@@ -172,10 +202,7 @@ class Gatherer:
     def together(self, what: str, payload: Any = None) -> list[Any]:
         """Outside the run's calls, where nothing ensures that the other processes do the same."""
         if self.has_ended:
-            raise SamestepError(
-                f"The script can't {what}: its weights were spread over a run that has ended. Do "
-                "that while the run is open, or use samestep.load or `samestep export`."
-            )
+            raise ended(what)
         try:
             if current.running:
                 raise SamestepError(f"fn can't {what} this way. Do that in the loop.")
@@ -200,7 +227,10 @@ class Gatherer:
             if current.running:  # elsewhere all processes must make as many rounds
                 self._following[self._last], self._last = step, step
                 following, _ = self._following.get(step, step)
-                self.ask([] if following in self._held else [following])
+                # Another model may be gone on some processes, whose collector has come sooner.
+                units = [self._units.get(each.unit) for each in (key, following)]
+                is_near = len({each and each.model for each in units}) == 1
+                self.ask([following] if is_near and following not in self._held else [])
         return self._held[key]
 
     def _drop(self, kept: Key | None) -> None:
@@ -210,15 +240,20 @@ class Gatherer:
 
     # Forward.
 
-    def enter(self, unit: Unit, module: nn.Module | None) -> None:
+    def _enter(self, unit: Unit, module: nn.Module | None) -> None:
         """With a `module`, for its forward; and without, for one operation."""
         stays = self._thread.stays
-        if module and any(each.key.unit == unit.number for each in stays):
+        if module is not None and any(each.key.unit == unit.number for each in stays):
             return
-        if module and not current.running and all(each.users for each in unit.shards):
+        if module is not None and not current.running and all(each.users for each in unit.shards):
             return  # under run.gathered
-        key = Key(unit.number, narrow.dtype_now(self.comm.device) if module else "")
-        key = key if unit.matrices else key._replace(narrow="")
+        if _torch.is_in_a_gradient_transform():
+            raise SamestepError(
+                "torch.func's grad, vjp and jacrev can't run a sharded model. Use "
+                "torch.autograd.grad, with create_graph=True if the loss depends on the result."
+            )
+        is_narrow = module is not None and unit.matrices and (module.training or not unit.attends)
+        key = Key(unit.number, narrow.dtype_now(self.comm.device) if is_narrow else "")
         wholes = self._need(key, _FORWARD if torch.is_grad_enabled() else _NO_GRAD)
         stays.append(stay := _Stay(module, key, undo := ExitStack(), {}))
         self._running[key] += 1
@@ -226,19 +261,17 @@ class Gatherer:
         pairs = zip(unit.shards, wholes, strict=True)
         here = {shard: whole for shard, whole in pairs if whole.dtype == shard.like.dtype}
         for shard, whole in here.items():
-            shard.come(whole)
+            shard.come(whole, read_only=True)
             undo.callback(shard.go)
-        undo.callback(_refuse_writes, here, _signs(here))
+        undo.callback(_watch(here))
         undo.callback(stay.cast.clear)
         if torch.is_grad_enabled():
             undo.enter_context(torch.autograd.graph.saved_tensors_hooks(*self._saving()))
 
-    def leave(self, module: nn.Module | None) -> None:
-        stays = self._thread.stays
-        if stays and stays[-1].module is module:
-            stays.pop().undo.close()
-            if not stays and not current.running:
-                self._drop(None)
+    def _leave(self) -> None:
+        self._thread.stays.pop().undo.close()
+        if not self._thread.stays and not current.running:
+            self._drop(None)
 
     @property
     def gathers_on_use(self) -> bool:
@@ -254,8 +287,8 @@ class Gatherer:
                 elif narrow.is_cast_by(func) and (cast := self._cast(shard)) is not None:
                     values[shard] = cast
                 elif not shard.users:
-                    self.enter(self._unit_of[shard], None)
-                    stack.callback(self.leave, None)
+                    self._enter(shard.unit, None)
+                    stack.callback(self._leave)
 
             def value_of(tensor: torch.Tensor) -> torch.Tensor:
                 shard = shard_of(tensor)
@@ -270,12 +303,23 @@ class Gatherer:
     def _cast(self, shard: Shard) -> torch.Tensor | None:
         dtype, which = narrow.dtype_now(self.comm.device), (shard, torch.is_grad_enabled())
         for _, key, _, cast in reversed(self._thread.stays):
-            if dtype and key.narrow == dtype and shard in (unit := self.units[key.unit]).matrices:
+            if dtype and key.narrow == dtype and shard in (unit := self._units[key.unit]).matrices:
                 if which not in cast:
+                    self._note_cast(shard)
                     whole = self._held[key][unit.shards.index(shard)]
                     cast[which] = narrow.as_cast_of(shard.parameter, whole)
                 return cast[which]
         return None
+
+    def _note_cast(self, shard: Shard) -> None:
+        if torch.is_grad_enabled() and shard.parameter.requires_grad and not _torch.in_backward():
+            if shard in self._thread.cast and self.comm.rank == 0:
+                notice_once(
+                    "a matrix that is cast again",
+                    f"a lane uses {shard.name} in several calls under autocast. run.shard adds "
+                    "those gradients in 32 bits, so the bits may differ from an unsharded run's.",
+                )
+            self._thread.cast.add(shard)
 
     # Backward.
 
@@ -323,16 +367,13 @@ def _send(shards: list[Shard], wholes: list[Any], takers: list[int], dtypes: lis
         shard.send(whole, takers, dtype)
 
 
-def _signs(shards: Iterable[Shard]) -> list[tuple[int, bytes]]:
-    parameters = [each.parameter for each in shards]
-    return list(zip(map(_torch.version, parameters), Heads().read(parameters), strict=True))
+def _watch(shards: Iterable[Shard]) -> Callable[[], None]:
+    """What raises if any of these has been written since."""
+    versions = [(each, _torch.version(each.parameter)) for each in shards]
 
+    def refuse_writes() -> None:
+        for shard, version in versions:
+            if _torch.version(shard.parameter) != version:
+                raise shard.written()
 
-def _refuse_writes(shards: Iterable[Shard], before: list[tuple[int, bytes]]) -> None:
-    for shard, old, new in zip(shards, before, _signs(shards), strict=True):
-        if old != new:
-            raise SamestepError(
-                f"{shard.name} was changed in place while the model ran. It is sharded, so that "
-                "would be lost. Edit it between steps, under `with run.gathered(module):`, or "
-                "make it a buffer."
-            )
+    return refuse_writes

@@ -1,7 +1,7 @@
 """Shards a model, and brings it together again for the script."""
 
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import chain
 from typing import Any
@@ -12,14 +12,12 @@ from torch import nn
 from samestep import _torch, partition
 from samestep.codec import DTYPES
 from samestep.digests import SHARD, entries_of, is_dense, word_sums
-from samestep.errors import SamestepError, notice
+from samestep.errors import SamestepError
 from samestep.parallel import flat
 from samestep.parallel.sharded import filling, narrow, units
 from samestep.parallel.sharded.gatherer import Gatherer
+from samestep.parallel.sharded.matching import Stored, match
 from samestep.parallel.sharded.shards import READER, Shard, shard_of, shards_of
-
-# By name, tensors on the meta device that have a `READER`.
-Stored = Mapping[str, torch.Tensor]
 
 
 def require_shardable(model: Any) -> None:
@@ -63,11 +61,9 @@ def shard(
 ) -> None:
     """Every process calls this. What isn't `stored` is process 0's, or is drawn from `key`."""
     _spread(model, gatherer, blocks := units.blocks_of(model, kinds), stored, key)
-    matrices = narrow.matrices_of(model)
-    for modules in units.divide(model, blocks):
-        gatherer.add(modules, matrices)
-        for module in modules:
-            module.register_state_dict_post_hook(_gather_entries)
+    gatherer.add(units.divide(model, blocks), narrow.matrices_of(model))
+    for module in model.modules():
+        module.register_state_dict_post_hook(_gather_entries)
 
 
 def fill(model: nn.Module, gatherer: Gatherer, kinds: Any, stored: Stored | None, key: int) -> None:
@@ -82,7 +78,7 @@ def _spread(
     model: nn.Module, gatherer: Gatherer, blocks: list[nn.Module], stored: Stored | None, key: int
 ) -> None:
     comm = gatherer.comm
-    sources = {} if stored is None else _match(model, stored, blocks, comm.rank == 0)
+    sources = {} if stored is None else match(model, stored, blocks, comm.rank == 0)
     tensors = dict(chain(model.named_parameters(), model.named_buffers()))
     blank = {name for name, each in tensors.items() if each.is_meta and name not in sources}
     _replace_immovable(model, comm.device)
@@ -102,6 +98,8 @@ def _spread(
         buffer.data = buffer.data.to(comm.device)
         if (source := sources.get(name)) is not None:
             buffer.copy_(getattr(source, READER)(0, source.numel()).view(source.shape))
+        elif name not in blank and buffer.layout is torch.strided:
+            comm.broadcast([buffer])
     if blank:
         shards = {each for each in shards_of(model) if each.name in blank}
         buffers = [each for name, each in model.named_buffers() if name in blank]
@@ -127,38 +125,6 @@ def _replace_immovable(model: nn.Module, device: torch.device) -> None:
                 else:
                     new[old] = one.clone() if old.is_meta else old.to(device)
             setattr(module, name, new[old])
-
-
-def _match(
-    model: nn.Module, stored: Stored, blocks: list[nn.Module], speaks: bool
-) -> dict[str, torch.Tensor]:
-    """A Hugging Face file may be that of the base model, or of one with a head."""
-    prefix = f"{getattr(model, 'base_model_prefix', '')}."
-    entries = {k: v for k, v in model.state_dict(keep_vars=True).items() if torch.is_tensor(v)}
-    names = {id(v): k for k, v in chain(model.named_parameters(), model.named_buffers())}
-    found: dict[str, torch.Tensor] = {}
-    for key, tensor in entries.items():
-        options = key, key.removeprefix(prefix), prefix + key
-        source = next((stored[each] for each in options if each in stored), None)
-        if source is not None and source.shape != tensor.shape:
-            raise SamestepError(
-                f"{key} is {list(tensor.shape)} in the model and {list(source.shape)} in weights=. "
-                "Build the model as it was saved, and resize it afterwards."
-            )
-        if source is not None and id(tensor) in names:
-            found.setdefault(names[id(tensor)], source)
-    missing = [name for name, _ in model.named_parameters() if name not in found]
-    inner = {names[id(each)] for block in blocks for each in block.parameters()}
-    if not found or inner.intersection(missing):
-        lacking = [name for name in missing if name in inner] or missing
-        raise SamestepError(
-            f"weights= has no {', '.join(lacking[:3])}; its names are like "
-            f"{', '.join([*stored][:3])}. Give the file of this model, as its save_pretrained or "
-            "`samestep export` writes it. Add adapters after run.shard."
-        )
-    if missing and speaks:
-        notice(f"weights= has no {', '.join(missing[:8])}, so those start untrained.")
-    return found
 
 
 # For each state dict that is being made, the entries so far. Tied weights share one.
@@ -189,34 +155,43 @@ def sharded_names(model: nn.Module) -> set[str]:
 
 
 @contextmanager
-def gathered(module: nn.Module) -> Iterator[None]:
-    """Every process enters this block, and has the module's weights whole. Edits are kept."""
-    if not (shards := [each for each in shards_of(module) if not each.users]):
+def gathered(wanted: Iterable[Shard]) -> Iterator[None]:
+    """Every process enters this block, and has these weights whole. Edits are kept."""
+    if not (shards := [each for each in wanted if not each.users]):
         yield
         return
     host = shards[0].host
     host.together(f"gather {shards[0].name}")
 
     def sums() -> list[int]:
-        values: list[int] = word_sums(
-            [each.parameter for each in shards], host.comm.device
-        ).tolist()
-        return values
+        found: list[int] = word_sums([each.parameter for each in shards], host.comm.device).tolist()
+        return found
 
     with ExitStack() as stack:
         for each in shards:
             each.come(each.gather())
             stack.callback(each.go)
         before = sums()
-        yield
-        everyone = host.comm.payloads("the end of run.gathered", sums())
-        for each, old, *new in zip(shards, before, *everyone, strict=True):
-            form = each.parameter.shape, each.parameter.dtype
-            if len(set(new)) > 1 or form != (each.like.shape, each.like.dtype):
+        try:
+            yield
+        finally:
+            for each, old, new in zip(shards, before, after := sums(), strict=True):
+                _keep(each, is_edited=old != new)
+        everyone = host.comm.payloads("the end of run.gathered", after)
+        for each, *theirs in zip(shards, *everyone, strict=True):
+            if len(set(theirs)) > 1:
                 raise SamestepError(
-                    f"Under run.gathered, {each.name} came to differ between the processes, or got "
-                    "another shape or dtype. Make the same edit on every process, in place."
+                    f"Under run.gathered, {each.name} came to differ between the processes. Make "
+                    "the same edit on every process."
                 )
-            each.take(each.parameter)
-            if old != new[0]:
-                each.note_edit()
+
+
+def _keep(shard: Shard, is_edited: bool) -> None:
+    if (shard.parameter.shape, shard.parameter.dtype) != (shard.like.shape, shard.like.dtype):
+        raise SamestepError(
+            f"{shard.name} is sharded, so it can't get another shape or dtype. Resize or cast the "
+            "model before run.shard."
+        )
+    shard.take(shard.parameter)
+    if is_edited:
+        shard.note_edit()

@@ -29,6 +29,8 @@ class Host(Protocol):
     """What a shard needs of the `Gatherer`."""
 
     comm: Communicator
+    has_ended: bool
+    on_use: Callable[["Shard"], None] | None
 
     @property
     def gathers_on_use(self) -> bool: ...
@@ -49,8 +51,9 @@ class Shard:
         self.runs = [self.nothing.new_empty(len(run)) for run in self.cut[comm.rank]]
         # How often the script has given it other values, and how many users it is whole for.
         self.edits = self.users = 0
+        self.unit: Any = None  # the gatherer's
         fill = torch.nan if parameter.is_floating_point() else 0
-        self._stand_in = self.nothing.new_full((), fill).expand(parameter.shape)
+        self.stand_in = self.nothing.new_full((), fill).expand(parameter.shape)
         setattr(parameter, SHARD, self)
         self._leave()
 
@@ -58,12 +61,13 @@ class Shard:
         """A copy of the gathered parameter is an ordinary one."""
         return type(None), ()
 
-    def come(self, whole: torch.Tensor) -> None:
+    def come(self, whole: torch.Tensor, read_only: bool = False) -> None:
         """Until `go`, the parameter is an ordinary one with these values."""
         self.users += 1
         if self.users == 1:
             self.parameter.__class__ = nn.Parameter
             self.parameter.data = whole
+            self.parameter.__class__ = _ReadOnly if read_only else nn.Parameter
 
     def go(self) -> None:
         self.users -= 1
@@ -71,12 +75,13 @@ class Shard:
             self._leave()
 
     def _leave(self) -> None:
-        self.parameter.data = self._stand_in
+        self.parameter.__class__ = nn.Parameter
+        self.parameter.data = self.stand_in
         self.parameter.__class__ = Absent
 
     def handle(self) -> torch.Tensor:
-        """What `detach` and `.data` give."""
-        made = nn.Parameter(self._stand_in, requires_grad=False)
+        """What `detach` and `.data` give. What gets past `Absent` finds no numbers in it."""
+        made = nn.Parameter(self.like, requires_grad=False)
         setattr(made, SHARD, self)
         made.__class__ = Absent
         return made
@@ -145,11 +150,27 @@ class Shard:
         self.note_edit()
 
     def absent(self, use: str) -> SamestepError:
+        if self.host.has_ended:
+            return ended(f"use {self.name}")
         return SamestepError(
             f"{self.name} is spread over the processes by run.shard, so `{use}` has no values to "
             "work on here. On every process, put the code under `with run.gathered(module):` to "
             "read or edit a module's weights, or call model.state_dict() for a copy of all."
         )
+
+    def written(self) -> SamestepError:
+        return SamestepError(
+            f"{self.name} was changed in place while the model ran. It is sharded, so that would "
+            "be lost. Edit it between steps, under `with run.gathered(module):`, or make it a "
+            "buffer."
+        )
+
+
+def ended(what: str) -> SamestepError:
+    return SamestepError(
+        f"The script can't {what}: the weights were spread over a run that has ended. Do that "
+        "while the run is open, or use samestep.load or `samestep export`."
+    )
 
 
 def shard_of(tensor: object) -> Shard | None:
@@ -171,11 +192,24 @@ _NAMES = """shape size dim ndim ndimension numel nelement __len__ nbytes itemsiz
 is_floating_point is_complex is_signed device get_device layout names is_cpu is_cuda is_meta is_mps
 is_xla is_xpu is_mtia is_sparse is_sparse_csr is_nested is_quantized is_mkldnn is_neg is_conj
 is_inference is_leaf requires_grad requires_grad_ retains_grad grad grad_fn grad_dtype register_hook
-register_post_accumulate_grad_hook __hash__ __dir__ zeros_like ones_like empty_like full_like
-rand_like randn_like new_zeros new_ones new_empty new_full new_tensor"""
+register_post_accumulate_grad_hook __hash__ __dir__ new_zeros new_ones new_empty new_full"""
 _OF_FORM = frozenset(_NAMES.split()).union(_torch.TENSOR_BOOKKEEPING)
+_FACTORIES = frozenset(f"{e}_like" for e in ("zeros", "ones", "empty", "full", "rand", "randn"))
 _OF_LAYOUT = frozenset({"stride", "is_contiguous", "dim_order"})
 _CASTS = frozenset({"to", "cpu", "cuda", "float", "double", "half", "bfloat16"})
+
+
+class _ReadOnly(nn.Parameter):
+    """A sharded parameter while its unit runs. A write through `.data` counts in its version."""
+
+    @property
+    def data(self) -> torch.Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, values: torch.Tensor) -> None:
+        if not values.is_set_to(self):
+            raise getattr(self, SHARD).written()
 
 
 class Absent(nn.Parameter):
@@ -189,21 +223,27 @@ class Absent(nn.Parameter):
         if is_property := name in ("__get__", "__set__"):
             name = getattr(func.__self__, "__name__", name)
         first = shard_of(args[0]) if args else None
-        if name in _OF_FORM and not (first and name.endswith("_like")):
+        if first and name in _OF_FORM:
+            subject = args[0] if args[0] is first.parameter else first.stand_in
+            with _torch.without_subclasses():
+                return func(subject, *args[1:], **kwargs)
+        if name in _torch.TENSOR_BOOKKEEPING:
             with _torch.without_subclasses():
                 return func(*args, **kwargs)
         if first and name in _OF_LAYOUT:
             return func(first.like, *args[1:], **kwargs)
-        if first and name in _OF_FORM:
+        if first and name in _FACTORIES:
             return func(first.like, *args[1:], **{"device": first.nothing.device, **kwargs})
         found: list[Any] = []
         map_leaves(found.append, [args, kwargs], lambda each: isinstance(each, Absent))
         shards: list[Shard] = [getattr(each, SHARD) for each in found]
         is_set = is_property and len(args) > 1
-        if shards[0].host.gathers_on_use:
-            return shards[0].host.use(func, args, kwargs, shards)
         if first and is_set and shard_of(args[1]) is first:
             return None  # `module.to` has found nothing to change
+        if (host := shards[0].host).gathers_on_use:
+            if name == "data" and host.on_use is None:  # as `_ReadOnly` has it
+                func = _ReadOnly.data.__set__ if is_set else torch.Tensor.detach  # type: ignore[attr-defined]
+            return host.use(func, args, kwargs, shards)
         if first and name in ("detach", "data") and not is_set:
             return first.handle()
         if first and name == "copy_" and shard_of(args[1]) in (None, first):
