@@ -47,6 +47,7 @@ class Options:
     log_every: int | None
     tensorboard: bool
     hyperparameters: str
+    compress: str | None
 
     def __post_init__(self) -> None:
         require_count("seed", self.seed, minimum=0)
@@ -69,6 +70,8 @@ class Options:
             raise SamestepError(
                 f"hyperparameters must be 'checkpoint' or 'script', not {self.hyperparameters!r}."
             )
+        if self.compress not in (None, "bf16"):
+            raise SamestepError(f"compress must be 'bf16' or None, not {self.compress!r}.")
         if not self.folder and (self.save_every or self.resume or self.best or self.tensorboard):
             what = "tensorboard needs" if self.tensorboard else "save_every, best and resume need"
             raise SamestepError(f"{what} a folder, as in samestep.Run('runs/name', ...).")
@@ -76,7 +79,7 @@ class Options:
     def require_same(self, comm: Communicator) -> None:
         """Every process calls this."""
         names = "seed", "lanes", "threads", "default_lanes", "save_every", "skip_nonfinite"
-        mine = {name: str(getattr(self, name)) for name in names}
+        mine = {name: str(getattr(self, name)) for name in (*names, "compress")}
         mine["best"], mine["hyperparameters"] = (
             str(self.best and [*self.best]),
             self.hyperparameters,

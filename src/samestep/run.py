@@ -65,6 +65,8 @@ class Run:
         tensorboard: Also write what is logged as TensorBoard's event files, in `dir`/tensorboard.
         hyperparameters: Whose learning rate, weight decay and schedule a resume goes on with, where
             the script has been edited: "checkpoint" or "script".
+        compress: "bf16" sums and sends gradients at half the size. It changes the bits, which are
+            still the same on any number of processes.
     """
 
     def __init__(
@@ -89,6 +91,7 @@ class Run:
         log_every: int | None = 100,
         tensorboard: bool = False,
         hyperparameters: str = "checkpoint",
+        compress: str | None = None,
     ) -> None:
         given = {name: value for name, value in locals().items() if name not in ("self", "dir")}
         given["store"] = store = None if dir is None else stores.place(dir).absolute()

@@ -156,7 +156,7 @@ class Session:
         options, settings, comm = self.options, self.settings, self.comm
         stopwatch, recording, self.checkpoints = self._runner.stopwatch, None, None
         if directory:
-            conditions = restoring.conditions(settings, comm.device, options.precision)
+            conditions = restoring.conditions(settings, comm.device, options.precision, options.compress)
             policy = Policy(options, self._best, LossWindow(), conditions)
             saved = self.tracked, self._state
             self.checkpoints = manager = CheckpointManager(

@@ -27,7 +27,7 @@ _Large = dict[tuple[int, str], files.Stored]
 _ROUNDING = 2
 
 
-def conditions(settings: Settings, device: torch.device, precision: str) -> dict[str, Any]:
+def conditions(settings: Settings, device: torch.device, precision: str, compress: str | None) -> dict[str, Any]:
     """All that the bits depend on, besides the script."""
     if device.type != "cpu":
         kind = torch.get_device_module(device).get_device_name(device)
@@ -39,6 +39,7 @@ def conditions(settings: Settings, device: torch.device, precision: str) -> dict
         **versions,
         "device": f"{device.type} {kind}",
         "precision": precision,
+        "compress": compress,
     }
 
 
@@ -53,7 +54,7 @@ def compare(saved: dict[str, Any], now: dict[str, Any], speak: bool) -> None:
             "the checkpoint is from a release of samestep that rounds differently in some cases. "
             "The samples and their order stay the same, but the bits may differ."
         )
-    for name, old in saved.items():
+    for name, old in {"compress": None, **saved}.items():
         if old != now.get(name, old) and name != "rounding" and speak:
             notice(
                 f"{name} was {old} and is now {now[name]}. The samples and their order stay the "

@@ -27,7 +27,7 @@ from samestep.step.losses import counting_targets
 from samestep.step.result import Result
 
 # Those of `Run`'s arguments that the framework has no word for.
-OPTIONS = "threads", "timeout_s", "deterministic", "transport", "skip_nonfinite"
+OPTIONS = "threads", "timeout_s", "deterministic", "transport", "skip_nonfinite", "compress"
 # The version of `state_dict`, which lies in users' checkpoints.
 _FORMAT = 1
 
@@ -39,6 +39,11 @@ def check_options(options: Mapping[str, Any]) -> None:
         raise SamestepError(
             f"samestep takes {', '.join(OPTIONS)} here, and {unknown[0]!r} isn't one of them."
         )
+
+
+def _conditions(session: Session) -> dict[str, Any]:
+    """The precision is the framework's."""
+    return restoring.conditions(session.settings, session.comm.device, "", session.options.compress)
 
 
 class Front:
@@ -252,7 +257,7 @@ class Front:
     def state_dict(self, **own: Any) -> tuple[str, dict[str, torch.Tensor]]:
         """JSON, and the tensors that it names. They are the same on every process."""
         session, encoder = self._run._session, codec.Encoder()
-        conditions = restoring.conditions(session.settings, session.comm.device, "")
+        conditions = _conditions(session)
         state = {"format": _FORMAT, "counts": session.train_state.counts, "settings": conditions}
         text = json.dumps(encoder.encode({**state, **own}, "samestep"))
         return text, {k: v.to("cpu", copy=True).contiguous() for k, v in encoder.tensors.items()}
@@ -263,7 +268,7 @@ class Front:
         state: dict[str, Any] = codec.decode(json.loads(text), tensors.__getitem__, self.run.device)
         if state["format"] > _FORMAT:
             raise SamestepError("A later release of samestep wrote this checkpoint. Upgrade.")
-        now = restoring.conditions(session.settings, session.comm.device, "")
+        now = _conditions(session)
         for name, old in state["settings"].items():
             if old != now.get(name, old):
                 self.say(name, f"{name} was {old} and is now {now[name]}, so the bits will differ.")

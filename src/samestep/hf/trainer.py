@@ -31,8 +31,8 @@ class TrainerMixin(LaneAttributes, Evaluating, Resuming, Sharding):
             `per_device_train_batch_size * lanes * gradient_accumulation_steps`.
         shard: True spreads the weights, gradients and optimizer state over the processes. A dict
             does too, and gives `run.shard` its `units` or `weights`.
-        run_options: `threads`, `timeout_s`, `deterministic`, `transport` and `skip_nonfinite`, as
-            for `samestep.Run`.
+        run_options: `threads`, `timeout_s`, `deterministic`, `transport`, `skip_nonfinite` and
+            `compress`, as for `samestep.Run`.
     """
 
     current_flos: float

@@ -65,7 +65,9 @@ class Accumulator:
                 self._next[index] += 1
                 if (gradient := waiting.pop(index)) is not None:
                     targets.append(target[index])
-                    sources.append(gradient)
+                    # A compressed term is rounded before it is added, as on another process.
+                    rounds = not is_first and target[index].dtype is torch.bfloat16
+                    sources.append(gradient.bfloat16() if rounds else gradient)
                 elif is_first:
                     # x + -0.0 is x for every x, which isn't true of 0.0. So an absent gradient
                     # gives the same bits whether it is skipped here or added by another process.

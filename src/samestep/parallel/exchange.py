@@ -35,7 +35,7 @@ class Exchange:
     other values there, and `start_all_gather` and `gathered` give every process all of them.
     """
 
-    def __init__(self, comm: Communicator, lanes: int, buckets: list[Bucket]) -> None:
+    def __init__(self, comm: Communicator, lanes: int, buckets: list[Bucket], compresses: bool) -> None:
         self._comm, self._buckets = comm, buckets
         size = buckets[-1].slices[-1].stop if buckets else 0
         self._shared = shared = comm.links.shared if comm.links else None
@@ -43,8 +43,11 @@ class Exchange:
         # Shared buffers have two readers, so there is no room in them for partial sums.
         halves = [partition.blocks(partition.share(lanes, 2, each), lanes) for each in (0, 1)]
         has_room = not shared or list(map(len, halves)) == [1, 1]
-        mirrored = comm.size == 2 and has_room and size <= _MIRROR_BYTES.get(comm.transport, -1)
+        is_small = size <= _MIRROR_BYTES.get(comm.transport, -1)
+        mirrored = comm.size == 2 and has_room and (is_small or (compresses and comm.transport == "network"))
         self.is_sharded = comm.size > 1 and not mirrored and not self._backend_sums
+        # Compressed sums are half the size of the new weights, so all get them, and update all.
+        self.shares_update = self.is_sharded and not compresses
         # On one host with shared memory a gradient has arrived once it is written.
         self.sends = comm.transport not in ("alone", "shared")
         self._topology = topology = Topology(lanes, comm.hosts, comm.rank, not self.is_sharded)
@@ -62,14 +65,14 @@ class Exchange:
         self.result = zeros() if shared and mirrored else table[0]
 
         self._terms = [[bucket.view(each) for each in self.buffers] for bucket in buckets]
-        self._results = [bucket.view(self.result) for bucket in buckets]
+        self.results = [bucket.view(self.result) for bucket in buckets]
         self._hops = [
             [self._hop(bucket, level, table) for level in topology.levels] for bucket in buckets
         ]
         # This process's share of each bucket's sum.
         self.sums = [
             _cut(result, bucket.elements(self.owned(bucket, comm.rank)))
-            for bucket, result in zip(buckets, self._results, strict=True)
+            for bucket, result in zip(buckets, self.results, strict=True)
         ]
 
     def owned(self, bucket: Bucket, rank: int) -> range:
@@ -157,13 +160,18 @@ class Exchange:
 
     def _all_gather(self, bucket: int, dtype: torch.dtype) -> None:
         assert self._comm.links
-        wide = self._results[bucket]
+        wide = self.results[bucket]
         flat, hops = wide.to(dtype), [hop for hop in self._hops[bucket] if not hop.shared_terms]
         for hop in reversed(hops):
             outputs, sources = ([_cut(flat, r) for r in way] for way in (hop.sends, hop.receives))
             self._comm.links.transfers.all_to_all(hop.level.members, outputs, sources)
         if flat is not wide:
             _cut(wide, hops[0].before).copy_(_cut(flat, hops[0].before))
+
+    def all_gather_sums(self) -> None:
+        for number, bucket in enumerate(self._buckets if self.is_sharded else ()):
+            self.start_all_gather(number, bucket.sum_dtype)
+        self.gathered()
 
     def gathered(self) -> None:
         """After this, `result` is whole until `release`."""

@@ -6,6 +6,7 @@ from itertools import pairwise
 import torch
 
 from samestep.parallel.layout import Item, Piece
+from samestep.scalars import Scalar
 
 
 def overlap(tensors: Sequence[torch.Tensor]) -> bool:
@@ -30,8 +31,23 @@ def laid_out_like(tensor: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor
     return torch.empty_like(parameter, dtype=tensor.dtype, device=device).copy_(tensor)
 
 
-def sum_dtype(dtype: torch.dtype) -> torch.dtype:
+def sum_dtype(dtype: torch.dtype, compresses: bool = False) -> torch.dtype:
+    if compresses and not dtype.is_complex:
+        return torch.bfloat16
     return dtype if dtype.itemsize >= 4 else torch.float
+
+
+def scale(sums: torch.Tensor, factor: Scalar, out: torch.Tensor) -> torch.Tensor:
+    """The gradient, in the dtype of `out`, which may be `sums`."""
+    if sums.itemsize < out.itemsize:
+        sums = out.copy_(sums)
+    if sums is not out or isinstance(factor, torch.Tensor) or factor != 1:
+        torch.mul(as_real(sums), factor, out=as_real(out))
+    return out
+
+
+def scaled(sums: torch.Tensor, factor: Scalar, dtype: torch.dtype) -> torch.Tensor:
+    return scale(sums, factor, sums if sums.dtype is dtype else torch.empty_like(sums, dtype=dtype))
 
 
 def wide(tensor: torch.Tensor) -> torch.Tensor:

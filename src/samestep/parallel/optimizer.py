@@ -32,8 +32,8 @@ class _Stage(NamedTuple):
 
     bucket: Bucket
     sums: torch.Tensor
-    # A kernel takes gradients of the parameters' dtype, so wider sums are rounded into this.
-    rounded: torch.Tensor | None
+    # A kernel takes gradients of the parameters' dtype, so other sums are converted into this.
+    gradients: torch.Tensor
     work: dict[int, Work]  # by parameter group
     # The new weights take the sums' place, from where they are all-gathered.
     outgoing: _Copies
@@ -164,22 +164,23 @@ class FlatUpdater(Updater[Reducer]):
         state = sharded_state(optimizer)
         if state is None or state.owners is not reducer:
             unshard(optimizer)
-            state = ShardedState(optimizer, reducer, exchange.is_sharded)
+            state = ShardedState(optimizer, reducer, exchange.shares_update)
         needs = id(state.states), reducer.unused, [each.data_ptr() for each in reducer.parameters]
         if needs != self._planned_for:
             self._planned_for, self._states = needs, state.states
             self._plan()
-        for number, (bucket, sums, rounded, work, outgoing) in enumerate(self._stages):
-            if rounded is not None:
-                torch.mul(sums, factor, out=rounded)
-            elif skip.on_device is not None or factor != 1:
-                sums.mul_(factor)
+        if not exchange.shares_update:
+            exchange.all_gather_sums()
+        for number, (bucket, sums, gradients, work, outgoing) in enumerate(self._stages):
+            flat.scale(sums, factor, gradients)
             for group, each in work.items():
                 kernels.update(optimizer, optimizer.param_groups[group], each, skip)
-            if exchange.is_sharded:
+            if exchange.shares_update:
                 _torch.foreach_copy_(*outgoing)
                 exchange.start_all_gather(number, bucket.dtype)
-        self._gathers = exchange.is_sharded
+        self._gathers = exchange.shares_update
+        if not self._gathers:
+            exchange.release()
 
     def all_gather_parameters(self) -> None:
         if self._gathers:
@@ -191,13 +192,15 @@ class FlatUpdater(Updater[Reducer]):
     def _plan(self) -> None:
         reducer, self._stages = self.reducer, []
         self._incoming: _Copies = ([], [])
-        pairs = list(zip(reducer.buckets, reducer.exchange.sums, strict=True))
-        room = max((len(sums) for b, sums in pairs if b.dtype != b.sum_dtype), default=0)
-        scratch = torch.empty(room, dtype=torch.half, device=reducer.comm.device)
-        for bucket, sums in pairs:
-            is_narrow = bucket.dtype != bucket.sum_dtype
-            rounded = scratch[: len(sums)].view(bucket.dtype) if is_narrow else None
-            stage = _Stage(bucket, flat.as_real(sums), rounded, defaultdict(Work.empty), ([], []))
+        exchange = reducer.exchange
+        pairs = list(zip(reducer.buckets, exchange.sums if exchange.shares_update else exchange.results, strict=True))
+        # Compressed sums may lie where other processes read them, so they are never scaled there.
+        apart = [reducer.compresses or b.dtype != b.sum_dtype for b in reducer.buckets]
+        room = [len(s) * b.dtype.itemsize * e for (b, s), e in zip(pairs, apart, strict=True)]
+        scratch = torch.empty(max(room, default=0), dtype=torch.uint8, device=reducer.comm.device)
+        for (bucket, sums), size in zip(pairs, room, strict=True):
+            gradients = scratch[:size].view(bucket.dtype) if size else sums
+            stage = _Stage(bucket, sums, gradients, defaultdict(Work.empty), ([], []))
             self._stages.append(stage)
             for piece in (piece for each in bucket.slices for piece in each.pieces):
                 if piece.parameter in reducer.unused:
@@ -210,9 +213,8 @@ class FlatUpdater(Updater[Reducer]):
                     continue
                 stage.outgoing[0].append(gradient)
                 stage.outgoing[1].append(weight)
-                if rounded is not None:
-                    first = gradient.storage_offset() - sums.storage_offset()
-                    gradient = rounded[first : first + len(gradient)]
+                first = gradient.storage_offset() - sums.storage_offset()
+                gradient = gradients[first : first + len(gradient)]
                 stage.work[self._group_of[id(parameter)]].add(weight, gradient, self._states[piece])
 
 

@@ -44,15 +44,19 @@ class ReducerBase(ABC):
     unused: set[int]
     has_sparse: bool
 
-    def __init__(self, parameters: list[torch.Tensor], lanes: int, comm: Communicator) -> None:
+    def __init__(
+        self, parameters: list[torch.Tensor], lanes: int, comm: Communicator, compresses: bool
+    ) -> None:
+        """If it `compresses`, each lane's gradient and each node of the tree is rounded to bf16."""
         self.parameters, self.comm, self.lanes = parameters, comm, lanes
+        self.compresses = compresses and lanes > 1
         self.signature = signature(parameters)
         self.name = f"{zlib.crc32(repr([each[1:4] for each in self.signature]).encode()):08x}"
         self.positions = {id(parameter): index for index, parameter in enumerate(parameters)}
         self.spans_devices = any(each.device != comm.device for each in parameters)
         # With one lane nothing is summed, and a wider buffer would only cost memory.
         self.items = [
-            layout.Item(p.numel(), p.dtype, flat.sum_dtype(p.dtype) if lanes > 1 else p.dtype)
+            layout.Item(p.numel(), p.dtype, flat.sum_dtype(p.dtype, compresses) if lanes > 1 else p.dtype)
             for p in parameters
         ]
         self._on_cpu = comm.device.type == "cpu"
@@ -105,10 +109,12 @@ class ReducerBase(ABC):
 class Reducer(ReducerBase):
     """Each process adds up its own lanes in flat buffers, which then leave bucket by bucket."""
 
-    def __init__(self, parameters: list[torch.Tensor], lanes: int, comm: Communicator) -> None:
-        super().__init__(parameters, lanes, comm)
+    def __init__(
+        self, parameters: list[torch.Tensor], lanes: int, comm: Communicator, compresses: bool = False
+    ) -> None:
+        super().__init__(parameters, lanes, comm, compresses)
         self._most_held_bytes = _CPU_HELD_BYTES if self._on_cpu else _GPU_HELD_BYTES
-        self.exchange = exchange = Exchange(comm, lanes, self.buckets)
+        self.exchange = exchange = Exchange(comm, lanes, self.buckets, self.compresses)
 
         def views(buffer: torch.Tensor) -> list[torch.Tensor]:
             return flat.shaped_views(buffer, self._offsets, parameters, self.items)
@@ -235,7 +241,7 @@ class Reducer(ReducerBase):
         """
         parameters = [self.parameters[index] for index in indices]
         if self._second is None or self._second.signature != signature(parameters):
-            self._second = Reducer(parameters, self.lanes, self.comm)
+            self._second = Reducer(parameters, self.lanes, self.comm, self.compresses)
         second = self._second
         second.begin()
         while self._repeats:
@@ -263,15 +269,13 @@ class Reducer(ReducerBase):
         return self._assemble(1.0, [flat.sum_dtype(each.dtype) for each in self.parameters])
 
     def _assemble(self, factor: Scalar, dtypes: list[torch.dtype]) -> Gradients:
-        for number, bucket in enumerate(self.buckets):
-            self.exchange.start_all_gather(number, bucket.sum_dtype)
-        self.exchange.gathered()
+        self.exchange.all_gather_sums()
         gradients: Gradients = [None] * len(self.parameters)
         for index, parameter in enumerate(self.parameters):
             if index not in self.unused:
                 total = self._results[index]
                 scaled = torch.empty_like(parameter, dtype=dtypes[index], device=total.device)
-                torch.mul(flat.as_real(total), factor, out=flat.as_real(scaled))
+                flat.scale(total, factor, scaled)
                 gradients[index] = scaled.to(parameter.device)
         self.exchange.release()
         return gradients

@@ -44,4 +44,5 @@ def add_common(parser: argparse.ArgumentParser, recipe: str) -> None:
         default="fp32",
         help="bf16 and fp16 run the model under autocast (default: fp32)",
     )
+    add("--compress", choices=["bf16"], help="sum and send gradients at half the size")
     add("--tensorboard", action="store_true", help="also write the metrics as TensorBoard events")

@@ -22,6 +22,7 @@ def open_run(options: argparse.Namespace, default_lanes: int, resume: str | None
         device=options.device,
         transport=options.transport,
         precision=options.precision,
+        compress=options.compress,
         log_every=None,  # the recipes write their own rows of the loss
         tensorboard=options.tensorboard,
     )

@@ -259,10 +259,11 @@ class Stepper:
                     f"{names[id(parameter)]} is on {parameter.device}, but this process trains on "
                     f"{device}. Call model.to(run.device) before you make the optimizer."
                 )
+        compresses = self._options.compress is not None
         reducer = (
-            ShardedReducer(parameters, lanes, self._runner.gatherer)
+            ShardedReducer(parameters, lanes, self._runner.gatherer, compresses)
             if assignment.in_turns
-            else Reducer(parameters, lanes, self._runner.comm)
+            else Reducer(parameters, lanes, self._runner.comm, compresses)
         )
         self._checks[reducer] = desync.DesyncCheck(parameters)
         return reducer

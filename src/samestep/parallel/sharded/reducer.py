@@ -67,8 +67,8 @@ class ShardedReducer(ReducerBase):
 
     has_sparse = False
 
-    def __init__(self, parameters: list[torch.Tensor], lanes: int, gatherer: Gatherer) -> None:
-        super().__init__(parameters, lanes, comm := gatherer.comm)
+    def __init__(self, parameters: list[torch.Tensor], lanes: int, gatherer: Gatherer, compresses: bool) -> None:
+        super().__init__(parameters, lanes, comm := gatherer.comm, compresses)
         self._gatherer, self.shards = gatherer, list(map(shard_of, parameters))
         self._likes = [torch.empty_like(each, device="meta") for each in parameters]
         self._nothing = [torch.empty(0, dtype=e.sum_dtype, device=comm.device) for e in self.items]
@@ -221,8 +221,8 @@ class ShardedReducer(ReducerBase):
                 moves.submit(comm, partial(moves.gather, comm, cut, mine, whole, takers, nothing))
                 moves.join(comm)
             if whole is not None:
-                flat.as_real(whole).mul_(factor)
                 like = self._likes[index]
-                whole = whole.to(parameter.device, like.dtype).as_strided(like.shape, like.stride())
+                whole = flat.scaled(whole, factor, like.dtype).to(parameter.device)
+                whole = whole.as_strided(like.shape, like.stride())
             gradients.append(whole)
         return gradients

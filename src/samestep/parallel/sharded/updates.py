@@ -80,11 +80,7 @@ class ShardedUpdater(Updater[ShardedReducer]):
                         reducer.parameters[piece.parameter],
                         reducer.result_of(piece),
                     )
-                    if bucket.dtype != bucket.sum_dtype:
-                        rounded = torch.empty_like(gradient, dtype=bucket.dtype)
-                        gradient = torch.mul(gradient, factor, out=rounded)
-                    elif skip.on_device is not None or factor != 1:
-                        flat.as_real(gradient).mul_(factor)
+                    gradient = flat.scaled(gradient, factor, bucket.dtype)
                     shard = reducer.shards[piece.parameter]
                     weight = shard.span(*piece[1:3]) if shard else flat.piece_of(parameter, piece)
                     work[self._group_of[id(parameter)]].add(weight, gradient, state.states[piece])
