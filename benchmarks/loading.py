@@ -16,7 +16,7 @@ from contestants import SAMESTEP
 from forks import Team
 from PIL import Image
 from rounds import describe, interleave, ratio
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 from transforms import Pictures, decode, flip, normalise, padded_crop, resized_crop, to_tensor
 
 import samestep
@@ -72,6 +72,37 @@ def compare(case, workers, options):
     )
 
 
+class Shards(IterableDataset):
+    """16 shards of JPEG files. Without `split` it serves one lane, and so yields them all."""
+
+    def __init__(self):
+        self.pictures = jpegs(768)
+
+    def __iter__(self):
+        lane = samestep.lane()
+        for shard in range(lane.index, 16, lane.count):
+            yield from (self.pictures[index] for index in range(shard, len(self.pictures), 16))
+
+
+def read_stream(pause, split):
+    torch.set_num_threads(1)
+    with contextlib.redirect_stderr(io.StringIO()):
+        run = samestep.Run(lanes=4, device="cpu")
+    loader = run.loader(Shards(), 64, split=split)
+    while True:
+        began, count = time.perf_counter(), 0
+        for batch in loader:
+            count += batch.size * bool(parts_of(batch))
+        pause(count / (time.perf_counter() - began))
+
+
+def compare_streams(split, options):
+    with contextlib.ExitStack() as stack:
+        teams = {n: stack.enter_context(Team(n, SAMESTEP, read_stream, split)) for n in (1, 2)}
+        rates = interleave(teams, options.rounds, lambda count: min(teams[count].turn()))
+    return describe(ratio(rates[2], rates[1]))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=9)
@@ -82,6 +113,9 @@ def main():
         print(f"{title}, batch {case[1]}")
         for workers in options.workers:
             print(f"  {workers} workers: {compare(case, workers, options)}", flush=True)
+    print("A stream of JPEG files, 2 processes over 1")
+    for split in None, "lanes":
+        print(f"  split={split!r}: {compare_streams(split, options)}", flush=True)
 
 
 if __name__ == "__main__":

@@ -287,3 +287,15 @@ def test_what_sharding_needs():
     assert _torch.terms_of(loss) == []
     setattr(unpack, _torch.KEEPS_ACTIVATIONS, True)
     assert _torch.terms_of(loss)[0].count == 2
+
+
+def test_a_worker_can_be_hidden():
+    def look(_):
+        with _torch.outside_a_worker():
+            hidden = torch.utils.data.get_worker_info()
+        return hidden, torch.utils.data.get_worker_info().id
+
+    def read():
+        return list(torch.utils.data.DataLoader([0], num_workers=1, collate_fn=look))
+
+    assert results(1, read) == [[(None, 0)]]

@@ -261,6 +261,17 @@ def is_profiling() -> bool:
     return torch.autograd.profiler._is_profiler_enabled
 
 
+@contextmanager
+def outside_a_worker() -> Iterator[None]:
+    """`get_worker_info` gives None in this block."""
+    module = torch.utils.data._utils.worker
+    before, module._worker_info = module._worker_info, None
+    try:
+        yield
+    finally:
+        module._worker_info = before
+
+
 # Optimizers.
 def step_hooks(optimizer: Optimizer) -> list[Callable[..., Any]]:
     """All that run before or after its step, the global ones too."""

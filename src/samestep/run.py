@@ -146,6 +146,7 @@ class Run:
         """Global batches of `batch_size`. It takes DataLoader's arguments, such as `shuffle`.
 
         `transform` gets each whole collated batch before it is cut into lanes, as mixup needs.
+        With `split="lanes"`, each lane reads its own shards of an IterableDataset.
         """
         return self._open("loader").loader(dataset, batch_size, options)
 

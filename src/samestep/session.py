@@ -27,6 +27,7 @@ from samestep.comm.connect import connect
 from samestep.comm.placement import mark_finished
 from samestep.config import Options
 from samestep.data.batch import Batch, LaneAssignment, is_the_script_s, whole_checksum
+from samestep.data.by_lanes import ByLanes
 from samestep.data.indexed import Indexed
 from samestep.data.iterable import Streamed
 from samestep.data.stream import Stream
@@ -42,7 +43,7 @@ from samestep.logs.progress import Progress
 from samestep.logs.rows import LossWindow
 from samestep.loop.draws import Draws
 from samestep.loop.guards import is_failing
-from samestep.loop.loader import Loader, StreamedLoader
+from samestep.loop.loader import ByLanesLoader, Loader, StreamedLoader
 from samestep.loop.loops import Observer
 from samestep.loop.record import EVALUATE, TRAIN
 from samestep.loop.state import TrainState
@@ -156,7 +157,9 @@ class Session:
         options, settings, comm = self.options, self.settings, self.comm
         stopwatch, recording, self.checkpoints = self._runner.stopwatch, None, None
         if directory:
-            conditions = restoring.conditions(settings, comm.device, options.precision, options.compress)
+            conditions = restoring.conditions(
+                settings, comm.device, options.precision, options.compress
+            )
             policy = Policy(options, self._best, LossWindow(), conditions)
             saved = self.tracked, self._state
             self.checkpoints = manager = CheckpointManager(
@@ -300,6 +303,14 @@ class Session:
 
     def loader(self, dataset: Any, batch_size: int | None, options: dict[str, Any]) -> Loader:
         shared = dataset, self.train_state, self.assignment
+        if (split := options.pop("split", None)) is not None:
+            if split != "lanes" or not isinstance(dataset, IterableDataset):
+                raise SamestepError(
+                    f"split takes 'lanes', for an IterableDataset; not {split!r} for a "
+                    f"{type(dataset).__name__}. One that is read by index needs no split."
+                )
+            by_lanes = ByLanes(dataset, self.assignment, self.comm, batch_size, **options)
+            return self.output.know(ByLanesLoader(by_lanes, *shared))
         if isinstance(dataset, IterableDataset):
             streamed = Streamed(dataset, self.assignment, batch_size, **options)
             return self.output.know(StreamedLoader(streamed, *shared))

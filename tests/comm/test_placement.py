@@ -2,11 +2,14 @@
 
 import atexit
 import os
+from pathlib import Path
 
+import pytest
 import test_same_bits
 import torch.distributed as dist
 from processes import results
 
+from samestep.comm import devices
 from samestep.comm.placement import detect, first_host, tasks_on_node
 
 SRUN = {
@@ -60,3 +63,27 @@ def test_an_existing_group_is_used_and_left_alive():
         return digest
 
     assert results(2, train) == [results(1, test_same_bits.train)[0][0]] * 2
+
+
+@pytest.mark.parametrize(
+    ("line", "files", "expected"),
+    [
+        ("0::/a/b", {"a/b/cpu.max": "max 100000\n", "a/cpu.max": "150000 100000\n"}, [1.5]),
+        ("0::/the/host's/name", {"cpu.max": "400000 100000\n"}, [4]),
+        ("3:cpu,cpuacct:/", {"cpu,cpuacct/cpu.cfs_quota_us": "-1\n"}, []),
+        (
+            "4:cpuset:/\n3:cpu:/job",
+            {"cpu/job/cpu.cfs_quota_us": "50000\n", "cpu/job/cpu.cfs_period_us": "100000\n"},
+            [0.5],
+        ),
+    ],
+)
+def test_a_cgroup_s_cpu_quota_limits_the_cores(line, files, expected, tmp_path, monkeypatch):
+    for name, text in {"../../../proc/self/cgroup": line, **files}.items():
+        path = Path(os.path.normpath(tmp_path / "sys/fs/cgroup" / name))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+    assert list(devices.cpu_quotas(tmp_path)) == expected
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64))
+    monkeypatch.setattr(devices, "cpu_quotas", lambda: expected)
+    assert devices.usable_cores() == (max(1, int(expected[0])) if expected else 64)

@@ -57,12 +57,17 @@ def test_half_the_bytes_are_sent(count):
             run = samestep.Run(lanes=count, compress=compress)
             run.track(model=(model := torch.nn.Linear(512, 512)))
             sent.clear()
-            batch, optimizer = run.split(torch.randn(count, 512)), torch.optim.Adam(model.parameters())
+            batch, optimizer = (
+                run.split(torch.randn(count, 512)),
+                torch.optim.Adam(model.parameters()),
+            )
             run.step(lambda x, model=model: model(x).mean(), batch, optimizer)
             totals.append(sent.total())
         return totals[1] / totals[0]
 
-    assert results(count, count_steps, transport="network") == [pytest.approx(0.5, abs=0.01)] * count
+    assert (
+        results(count, count_steps, transport="network") == [pytest.approx(0.5, abs=0.01)] * count
+    )
 
 
 def test_a_resume_says_when_it_has_changed(tmp_path):

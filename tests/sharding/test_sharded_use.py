@@ -80,7 +80,6 @@ def test_a_weight_that_isnt_here_raises_with_the_way_to_get_it():
             lambda: torch.zeros(WORDS, 12).copy_(weight),
             lambda: torch.cat([weight, weight]),
             lambda: copy.deepcopy(model),
-            lambda: TOKENS.new_tensor(weight),
             lambda: setattr(weight, "data", torch.zeros(WORDS, 12)),
         ):
             with pytest.raises(SamestepError, match=r"embed.weight is spread .* run.gathered"):

@@ -27,7 +27,9 @@ _Large = dict[tuple[int, str], files.Stored]
 _ROUNDING = 2
 
 
-def conditions(settings: Settings, device: torch.device, precision: str, compress: str | None) -> dict[str, Any]:
+def conditions(
+    settings: Settings, device: torch.device, precision: str, compress: str | None
+) -> dict[str, Any]:
     """All that the bits depend on, besides the script."""
     if device.type != "cpu":
         kind = torch.get_device_module(device).get_device_name(device)

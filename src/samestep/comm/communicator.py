@@ -82,6 +82,13 @@ class Communicator:
         """`all_gather`, for JSON data alone."""
         return [message.payload for message in self.all_gather(operation, payload)]
 
+    def together(self, what: str, payload: Any = None) -> list[Any]:
+        """`payloads`, for what a script may do on some processes alone. Those get an error."""
+        messages = self.payloads(OPTIONAL, [what, payload])
+        if any(each[0] != what for each in messages):
+            raise NotJoinedError
+        return [each[1] for each in messages]
+
     def _exchange(self, message: Message) -> list[Message]:
         assert self.links
         hosts, network, _, shared = self.links

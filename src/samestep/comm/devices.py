@@ -1,8 +1,9 @@
 """This process's devices and cores."""
 
 import os
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -20,9 +21,26 @@ class Visible(NamedTuple):
 
 
 def usable_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    """A container's CPU quota counts too, which the affinity doesn't show."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return max(1, int(min([cores or 1, *cpu_quotas()])))
+
+
+def cpu_quotas(root: Path = Path("/")) -> Iterator[float]:
+    """In cores, of this process's cgroup and those above it, in version 2 or 1."""
+    with suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, name = line.split(":", 2)
+            if controllers and "cpu" not in controllers.split(","):
+                continue
+            files = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]
+            # A container may see its own cgroup as the root, under the host's name for it.
+            for group in (own := Path(name.lstrip("/")), *own.parents):
+                folder = root / "sys/fs/cgroup" / controllers / group
+                with suppress(OSError):
+                    quota, period = " ".join((folder / each).read_text() for each in files).split()
+                    if quota.isdecimal():
+                        yield int(quota) / int(period)
 
 
 def resolve(wanted: str) -> str:

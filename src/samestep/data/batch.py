@@ -81,6 +81,8 @@ class Made(NamedTuple):
     read_whole: Callable[[], Any]
     # The dataset's indices, if there are such.
     samples: Any = None
+    # Those of the lanes that have samples, unless they are as `share` makes them.
+    sizes: list[int] | None = None
 
 
 class Uses(NamedTuple):
@@ -172,6 +174,17 @@ def parts_of(batch: Batch) -> list[Any]:
         parts, batch._content = batch._made.read_parts()
         batch._parts = [batch._assignment.place(part) for part in parts]
     return batch._parts
+
+
+def rows_of(batch: Batch, lane: int) -> range:
+    if (sizes := batch._made.sizes) is None:
+        return share(batch.size, batch._assignment.lanes, lane)
+    return range(start := sum(sizes[:lane]), start + sizes[lane])
+
+
+def filled_in(batch: Batch) -> int:
+    """How many lanes have samples. They are the first ones."""
+    return len(batch._made.sizes or ()) or min(batch.size, batch._assignment.lanes)
 
 
 def content_of(batch: Batch) -> dict[str, int]:

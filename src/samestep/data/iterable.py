@@ -23,14 +23,18 @@ from samestep.errors import SamestepError, notice, require_count
 from samestep.partition import share
 
 # How many batches a wrapper may read ahead of training before a save falls back to replaying.
-_STATES_KEPT = 16
+STATES_KEPT = 16
 _CONTENT = "What the IterableDataset yields"
 
 
-class _Cursor:
+class Cursor:
     """One pass's place in a dataset."""
 
-    def __init__(self, dataset: Any, key: int, number: int, state: Any) -> None:
+    def __init__(
+        self, dataset: Any, key: int, number: int, state: Any, opening_key: int | None = None
+    ) -> None:
+        """Up to its first sample the dataset draws from `opening_key`, as to shuffle its shards."""
+        self._opening_key = opening_key
         self._dataset, self._key, self._number = dataset, key, number
         self._samples: Iterator[Any] | None = None
         self.state, self.has_drawn = state, False
@@ -40,16 +44,19 @@ class _Cursor:
             displaced = self.state is not None and _OWNERS.get(id(self._dataset)) is not self
             if self._samples is None or displaced:
                 self._samples = self._open()
+            batch = []
+            if not index and self._opening_key is not None:
+                batch = list(itertools.islice(self._samples, 1))
             seeds.seed_all(seeds.derive(self._key, index))
             before = seeds.checksums(seeds.CPU) if note_draws else None
-            batch = list(itertools.islice(self._samples, count))
+            batch += itertools.islice(self._samples, count - len(batch))
             self.has_drawn |= note_draws and seeds.checksums(seeds.CPU) != before
         if self.state is not None:
             self.state = copy.deepcopy(self._dataset.state_dict())
         return batch
 
     def _open(self) -> Iterator[Any]:
-        seeds.seed_all(self._key)
+        seeds.seed_all(self._key if self._opening_key is None else self._opening_key)
         if self.state is not None:
             _OWNERS[id(self._dataset)] = self
             self._dataset.load_state_dict(copy.deepcopy(self.state))
@@ -60,7 +67,7 @@ class _Cursor:
 
 
 # A dataset with a state has one position, which belongs to whoever opened it last. By its id:
-_OWNERS: weakref.WeakValueDictionary[int, _Cursor] = weakref.WeakValueDictionary()
+_OWNERS: weakref.WeakValueDictionary[int, Cursor] = weakref.WeakValueDictionary()
 
 
 class Streamed(Source):
@@ -75,35 +82,19 @@ class Streamed(Source):
         transform: Callable[[Any], Any] | None = None,
         **options: Any,
     ) -> None:
-        if batch_size is None:
-            raise SamestepError(
-                "run.loader needs a batch_size. If the dataset yields whole batches, iterate over "
-                "it yourself and give each to run.split."
-            )
-        require_count("batch_size", batch_size)
-        if getattr(dataset, "_distributed", None):
-            raise SamestepError(
-                "run.loader shares each batch among the lanes itself, so split_dataset_by_node "
-                "would drop samples. Remove it, and give the global batch size."
-            )
-        for name in ("shuffle", "sampler", "batch_sampler"):
-            if options.pop(name, None):
-                raise SamestepError(
-                    f"An IterableDataset has its own order, so it takes no {name}. Shuffle inside "
-                    "it: the global generators are seeded for each pass."
-                )
-        check_options(options)
+        batch_size = check_stream(dataset, batch_size, options)
         if options.get("num_workers") and assignment.hosted.start == 0:
-            notice("an IterableDataset is read without workers, which would change its order.")
+            notice(
+                "an IterableDataset is read without workers, which would change its order. With "
+                "split='lanes', each lane reads its own shards, in a worker."
+            )
         self._assignment = assignment
-        self._batch_size, self._drop_last = int(batch_size), drop_last
+        self._batch_size, self._drop_last = batch_size, drop_last
         self._collate, self._transform = collate_fn or default_collate, transform
         self._seeder = Seeder(collate_fn, transform)
-        self._dataset, steps = _with_own_steps(dataset)
-        # Hugging Face's state leaves out the samples in a shuffle buffer, so it isn't exact.
-        is_exact = not any("BufferShuffled" in type(step).__name__ for step in steps)
+        self._dataset, steps = with_own_steps(dataset)
         self._maps_batches = any(getattr(step, "batched", False) for step in steps)
-        seeks = is_exact and hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict")
+        seeks = can_seek(dataset, steps)
         self._first_state = copy.deepcopy(dataset.state_dict()) if seeks else None
         # By pass and number of batches read: the dataset's state, and whether it had ended.
         self.states: dict[tuple[int, int], dict[str, Any]] = {}
@@ -120,7 +111,7 @@ class Streamed(Source):
             return  # a dataset that has run out may have gone back to its beginning
         if start and not saved and self._assignment.hosted.start == 0:
             notice(f"reading {start} batches of an IterableDataset again, to get to its place.")
-        cursor = _Cursor(self._dataset, key, number, saved["state"] if saved else self._first_state)
+        cursor = Cursor(self._dataset, key, number, saved["state"] if saved else self._first_state)
         for index in itertools.count(start if saved else 0):
             batch = cursor.read(index, self._batch_size, self._maps_batches)
             ended = len(batch) < self._batch_size
@@ -130,7 +121,7 @@ class Streamed(Source):
                 # From a state, a batched map would draw again under the seed of another place.
                 if cursor.state is not None and not cursor.has_drawn:
                     self.states[number, index + 1] = {"state": cursor.state, "ended": ended}
-                    self.states.pop((number, index + 1 - _STATES_KEPT), None)
+                    self.states.pop((number, index + 1 - STATES_KEPT), None)
                     self.states = {k: v for k, v in self.states.items() if k[0] >= number - 1}
                 # Now, since collating may edit the samples.
                 content = {_CONTENT: checksum(batch)} if self._assignment.is_shared else {}
@@ -162,11 +153,39 @@ class Streamed(Source):
         return whole
 
 
+def check_stream(dataset: Any, batch_size: int | None, options: dict[str, Any]) -> int:
+    if batch_size is None:
+        raise SamestepError(
+            "run.loader needs a batch_size. If the dataset yields whole batches, iterate over "
+            "it yourself and give each to run.split."
+        )
+    require_count("batch_size", batch_size)
+    if getattr(dataset, "_distributed", None):
+        raise SamestepError(
+            "run.loader shares each batch among the lanes itself, so split_dataset_by_node "
+            "would drop samples. Remove it, and give the global batch size."
+        )
+    for name in ("shuffle", "sampler", "batch_sampler"):
+        if options.pop(name, None):
+            raise SamestepError(
+                f"An IterableDataset has its own order, so it takes no {name}. Shuffle inside "
+                "it: the global generators are seeded for each pass."
+            )
+    check_options(options)
+    return int(batch_size)
+
+
+def can_seek(dataset: Any, steps: list[Any]) -> bool:
+    # Hugging Face's state leaves out the samples in a shuffle buffer, so it isn't exact.
+    is_exact = not any("BufferShuffled" in type(step).__name__ for step in steps)
+    return is_exact and hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict")
+
+
 def _first_samples(dataset: Any, count: int, key: int, number: int) -> int:
-    return checksum(_Cursor(dataset, key, number, None).read(0, count))
+    return checksum(Cursor(dataset, key, number, None).read(0, count))
 
 
-def _with_own_steps(dataset: Any) -> tuple[Any, list[Any]]:
+def with_own_steps(dataset: Any) -> tuple[Any, list[Any]]:
     """A Hugging Face dataset with copies of the steps of its pipeline, and those steps.
 
     The steps hold the position, and `skip` and `take` of one dataset share them, so evaluating on

@@ -69,7 +69,7 @@ def _reads_many(dataset: object) -> bool:
 
 
 @contextmanager
-def _as_in_a_worker() -> Iterator[None]:
+def as_in_a_worker() -> Iterator[None]:
     """A worker has one thread and isn't under the step's autocast. Both affect a sample's bits."""
     with ExitStack() as stack:
         if (threads := torch.get_num_threads()) > 1:
@@ -101,20 +101,20 @@ class Reader:
         elif self._at_once:
             parts = [self._index(samples[rows.start : rows.stop]) for _, rows in shares]
         else:
-            with _as_in_a_worker(), self.seeder.reading(job.key):
+            with as_in_a_worker(), self.seeder.reading(job.key):
                 parts = [self._collated(self._samples(job, i, rows), job, i) for i, rows in shares]
         return Read(parts, [self._probe(job, row) for row in job.probes])
 
     def _probe(self, job: Job, row: int) -> list[int]:
         if self._at_once:
             return [checksum(self._index(job.draw.samples[row : row + 1]))]
-        with _as_in_a_worker(), self.seeder.reading(job.key):
+        with as_in_a_worker(), self.seeder.reading(job.key):
             readings = range(1 + job.probes_twice)
             return [checksum(self._samples(job, 0, range(row, row + 1))) for _ in readings]
 
     def whole(self, job: Job) -> Any:
         """The samples of all lanes, collated as one batch."""
-        with _as_in_a_worker(), self.seeder.reading(job.key):
+        with as_in_a_worker(), self.seeder.reading(job.key):
             batch = self._index(job.draw.samples) if self._at_once else self._all_collated(job)
             if self._transform is None:
                 return batch

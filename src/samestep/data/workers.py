@@ -27,13 +27,13 @@ class _Jobs(Dataset[Any]):
         return self._reader.parts(job)
 
     def start_worker(self, worker: int) -> None:
-        _follow_parent()
+        follow_parent()
         object.__setattr__(torch.utils.data.get_worker_info(), "dataset", self._reader.dataset)
         if self._worker_init_fn:
             self._worker_init_fn(worker)
 
 
-def _follow_parent() -> None:
+def follow_parent() -> None:
     """Makes a worker end with its parent, and not before.
 
     Launchers signal whole process groups, and a worker that died of that would crash the run
@@ -64,7 +64,7 @@ class _Feed:
         return iter(self.jobs)
 
 
-def _unchanged(read: Any) -> Any:
+def unchanged(read: Any) -> Any:
     return read
 
 
@@ -98,7 +98,7 @@ class Workers:
             self._jobs,
             batch_size=None,
             sampler=_Feed(),
-            collate_fn=_unchanged,
+            collate_fn=unchanged,
             worker_init_fn=self._jobs.start_worker,
             generator=torch.Generator(),  # or it would draw from the user's
             **self._options,

@@ -86,14 +86,19 @@ class Running:
 
 class _Current(threading.local):
     running: Running | None = None
+    # The lane for which a dataset is being read, with split="lanes".
+    reading: Lane | None = None
 
 
 current = _Current()
 
 
 def lane() -> Lane:
-    """Inside `fn`, the lane that is running. Anywhere else, the only lane of an empty batch."""
-    return current.running.lane if current.running else Lane(0, 1, 0, 0)
+    """Inside `fn`, the lane that is running. Anywhere else, the only lane of an empty batch.
+
+    In a dataset that is read with split="lanes", it is the lane that the dataset serves.
+    """
+    return current.running.lane if current.running else current.reading or Lane(0, 1, 0, 0)
 
 
 def require_outside(call: str) -> None:

@@ -42,8 +42,8 @@ class Strategy(DDPStrategy):
     Args:
         lanes: It stands where the number of GPUs stood. A loader's batch size is a lane's.
         start_method: How Lightning starts the processes for `devices=N`, as for its DDP.
-        run_options: `threads`, `timeout_s`, `deterministic`, `transport` and `skip_nonfinite`, as
-            for `samestep.Run`.
+        run_options: `threads`, `timeout_s`, `deterministic`, `transport`, `skip_nonfinite` and
+            `compress`, as for `samestep.Run`.
     """
 
     strategy_name = "samestep"

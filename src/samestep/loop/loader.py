@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 from samestep import seeds
 from samestep.data.batch import Batch, Keys, LaneAssignment, Made, Source, Uses
+from samestep.data.by_lanes import ByLanes
 from samestep.data.indexed import SUBSET
 from samestep.data.iterable import Streamed
 from samestep.data.order import batch_count
@@ -148,8 +149,8 @@ class Loader:
         now = self._source.settings
         changes = [
             f"{name} was {old!r} and is now {now.get(name)!r}"
-            for name, old in saved.items()
-            if old != now.get(name) and name != SUBSET
+            for name, old in {"split": None, **saved}.items()
+            if saved and old != now.get(name) and name != SUBSET
         ]
         if not changes and SUBSET in saved and saved[SUBSET] != now.get(SUBSET, saved[SUBSET]):
             raise SamestepError(
@@ -199,6 +200,30 @@ class StreamedLoader(Loader):
         super().load_state_dict(state)
         if state.get("dataset") is not None:
             self._streamed.states[_where(state)] = state["dataset"]
+
+
+class ByLanesLoader(Loader):
+    """When tracked, it saves each lane's place in its own shards."""
+
+    def __init__(
+        self, source: ByLanes, dataset: Any, train_state: TrainState, assignment: LaneAssignment
+    ) -> None:
+        super().__init__(source, dataset, train_state, assignment)
+        self._by_lanes, self._gathered = source, dict[tuple[int, int], Any]()
+
+    def gather_state(self) -> None:
+        """Every process calls this before a save."""
+        where = _where(super().state_dict())
+        self._gathered = {where: self._by_lanes.gather_position(where)}
+
+    def state_dict(self) -> dict[str, Any]:
+        state = super().state_dict()
+        return {**state, "lanes": self._gathered.get(_where(state))}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        if state.get("lanes"):
+            self._by_lanes.load_position(_where(state), state["lanes"])
 
 
 def _where(state: dict[str, Any]) -> tuple[int, int]:

@@ -35,7 +35,9 @@ class Exchange:
     other values there, and `start_all_gather` and `gathered` give every process all of them.
     """
 
-    def __init__(self, comm: Communicator, lanes: int, buckets: list[Bucket], compresses: bool) -> None:
+    def __init__(
+        self, comm: Communicator, lanes: int, buckets: list[Bucket], compresses: bool
+    ) -> None:
         self._comm, self._buckets = comm, buckets
         size = buckets[-1].slices[-1].stop if buckets else 0
         self._shared = shared = comm.links.shared if comm.links else None
@@ -44,7 +46,11 @@ class Exchange:
         halves = [partition.blocks(partition.share(lanes, 2, each), lanes) for each in (0, 1)]
         has_room = not shared or list(map(len, halves)) == [1, 1]
         is_small = size <= _MIRROR_BYTES.get(comm.transport, -1)
-        mirrored = comm.size == 2 and has_room and (is_small or (compresses and comm.transport == "network"))
+        mirrored = (
+            comm.size == 2
+            and has_room
+            and (is_small or (compresses and comm.transport == "network"))
+        )
         self.is_sharded = comm.size > 1 and not mirrored and not self._backend_sums
         # Compressed sums are half the size of the new weights, so all get them, and update all.
         self.shares_update = self.is_sharded and not compresses

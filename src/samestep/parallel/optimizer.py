@@ -193,7 +193,13 @@ class FlatUpdater(Updater[Reducer]):
         reducer, self._stages = self.reducer, []
         self._incoming: _Copies = ([], [])
         exchange = reducer.exchange
-        pairs = list(zip(reducer.buckets, exchange.sums if exchange.shares_update else exchange.results, strict=True))
+        pairs = list(
+            zip(
+                reducer.buckets,
+                exchange.sums if exchange.shares_update else exchange.results,
+                strict=True,
+            )
+        )
         # Compressed sums may lie where other processes read them, so they are never scaled there.
         apart = [reducer.compresses or b.dtype != b.sum_dtype for b in reducer.buckets]
         room = [len(s) * b.dtype.itemsize * e for (b, s), e in zip(pairs, apart, strict=True)]

@@ -56,7 +56,9 @@ class ReducerBase(ABC):
         self.spans_devices = any(each.device != comm.device for each in parameters)
         # With one lane nothing is summed, and a wider buffer would only cost memory.
         self.items = [
-            layout.Item(p.numel(), p.dtype, flat.sum_dtype(p.dtype, compresses) if lanes > 1 else p.dtype)
+            layout.Item(
+                p.numel(), p.dtype, flat.sum_dtype(p.dtype, compresses) if lanes > 1 else p.dtype
+            )
             for p in parameters
         ]
         self._on_cpu = comm.device.type == "cpu"
@@ -110,7 +112,11 @@ class Reducer(ReducerBase):
     """Each process adds up its own lanes in flat buffers, which then leave bucket by bucket."""
 
     def __init__(
-        self, parameters: list[torch.Tensor], lanes: int, comm: Communicator, compresses: bool = False
+        self,
+        parameters: list[torch.Tensor],
+        lanes: int,
+        comm: Communicator,
+        compresses: bool = False,
     ) -> None:
         super().__init__(parameters, lanes, comm, compresses)
         self._most_held_bytes = _CPU_HELD_BYTES if self._on_cpu else _GPU_HELD_BYTES

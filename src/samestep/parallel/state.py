@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch.optim import Optimizer
 
-from samestep.comm.communicator import OPTIONAL, Communicator, NotJoinedError
+from samestep.comm.communicator import Communicator, NotJoinedError
 from samestep.errors import SamestepError
 from samestep.parallel import flat
 from samestep.parallel.kernels import SCALAR_KEYS, State
@@ -231,7 +231,7 @@ class ShardedState(_StandIn):
             # The script kept this object, and the optimizer has moved on.
             return state._whole() if isinstance(state, ShardedState) else state
         try:
-            self._comm.all_gather(OPTIONAL)
+            self._comm.together("read the optimizer's state")
         except NotJoinedError:
             raise SamestepError(
                 "This optimizer's state is spread over the processes, and only some of them read "

@@ -5,11 +5,10 @@ from typing import Any
 
 import torch
 
-from samestep.data.batch import samples_of
+from samestep.data.batch import rows_of, samples_of
 from samestep.errors import SamestepError, notice_once, numbered
 from samestep.lanes.scheduler import finish
 from samestep.parallel.reducer import squared_norm
-from samestep.partition import share
 from samestep.scalars import Scalar
 from samestep.step.agreement import different_split
 from samestep.step.forward_backward import ForwardBackward, Task
@@ -75,7 +74,7 @@ class Backlog:
             lanes = sorted(found)
             what = f"The gradient of {found[lanes[0]]}" if found else "The summed gradient"
         if lanes:
-            rows = share(task.request.batch.size, self._passes.runner.assignment.lanes, lanes[0])
+            rows = rows_of(task.request.batch, lanes[0])
             samples = ", ".join(map(str, samples_of(task.request.batch, rows)[:64]))
             samples += " ..." * (len(rows) > 64)
             where = f", in {numbered('lane', lanes)}. Lane {lanes[0]} has the samples [{samples}]"

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from samestep import _torch, metrics, scalars
 from samestep.checkpoint.tracked import Tracked
-from samestep.data.batch import Batch
+from samestep.data.batch import Batch, filled_in
 from samestep.errors import SamestepError, notice_once
 from samestep.lanes.lane import Running
 from samestep.lanes.modules.state import written_parameter
@@ -303,10 +303,10 @@ def _observed(request: Request, part: Any) -> AbstractContextManager[None]:
     return request.observe(part) if request.observe else nullcontext()
 
 
-def unit_of(batch_size: int, lanes: int, count: Scalar, is_sum: bool) -> Scalar:
+def unit_of(batch: Batch, count: Scalar, is_sum: bool) -> Scalar:
     """The count that has weight 1 in the sum: a lane's mean size, or the only lane's `count`."""
-    filled = min(lanes, batch_size)
-    return batch_size / filled if filled > 1 and not is_sum else count
+    filled = filled_in(batch)
+    return batch.size / filled if filled > 1 and not is_sum else count
 
 
 def _weighted(

@@ -11,7 +11,15 @@ from torch import nn
 from samestep import _torch, codec, seeds
 from samestep.checkpoint.signals import Signals
 from samestep.checkpoint.tracked import Tracked
-from samestep.data.batch import Batch, LaneAssignment, describe, parts_of, pass_of
+from samestep.data.batch import (
+    Batch,
+    LaneAssignment,
+    describe,
+    filled_in,
+    parts_of,
+    pass_of,
+    rows_of,
+)
 from samestep.data.reachable import reachable
 from samestep.errors import SamestepError
 from samestep.lanes.lane import Lane, Running
@@ -29,7 +37,6 @@ from samestep.lanes.scheduler import (
 )
 from samestep.lanes.world import lanes_as_world
 from samestep.parallel.sharded.gatherer import Gatherer
-from samestep.partition import share
 from samestep.step.agreement import Agreement
 from samestep.stopwatch import COMPUTE, DATA, OTHER, WAITING, Stopwatch
 
@@ -121,15 +128,15 @@ class Runner:
         self.stopwatch.switch(DATA)
         parts = parts_of(batch)
         self.stopwatch.switch(COMPUTE)
-        filled, lanes, gatherer = min(count, batch.size), [], self.gatherer
+        filled, lanes, gatherer = filled_in(batch), [], self.gatherer
         rounds = Rounds(self.comm, f"{operation} on {describe(batch)}", filled, gatherer.serve)
         gatherer.begin(rounds)
         self._begin(modules, trained or ())
         self.agreement.note_call(batch, modules if training else [])
         scheduler = Scheduler(rounds, self.threads, self.modules)
         wait = refuse_to_wait if in_loop else scheduler.wait
-        for index in self.assignment.filled(batch.size):
-            rows = share(batch.size, count, index)
+        for index in self.assignment.filled(filled):
+            rows = rows_of(batch, index)
             lane = Lane(index, count, rows.start, len(rows))
             lanes.append(Running(lane, filled, device, training, pass_of(batch), wait))
         reports: list[Any] = [None] * len(lanes)

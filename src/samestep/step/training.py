@@ -112,7 +112,7 @@ class Stepper:
         if sums_at is not None:
             differs = differs | desync.tensors_differ(batch_sums, sent)
         halted, tolerates = backlog.halted | differs, self._options.skip_nonfinite
-        unit = unit_of(batch.size, runner.assignment.lanes, total.count, total.is_sum)
+        unit = unit_of(batch, total.count, total.is_sum)
         precision, keeps = self._passes.precision, request.keeps_nonfinite
         verdict = decide(total, unit, squared_norm, clip, precision, tolerates, halted, keeps)
 

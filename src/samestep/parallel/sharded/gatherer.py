@@ -19,7 +19,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from samestep import _torch
-from samestep.comm.communicator import OPTIONAL, Communicator, NotJoinedError
+from samestep.comm.communicator import Communicator, NotJoinedError
 from samestep.errors import SamestepError, notice_once
 from samestep.lanes.lane import current
 from samestep.lanes.rounds import Rounds
@@ -203,19 +203,16 @@ class Gatherer:
         """Outside the run's calls, where nothing ensures that the other processes do the same."""
         if self.has_ended:
             raise ended(what)
+        if current.running:
+            raise SamestepError(f"fn can't {what} this way. Do that in the loop.")
         try:
-            if current.running:
-                raise SamestepError(f"fn can't {what} this way. Do that in the loop.")
-            whats, payloads = zip(*self.comm.payloads(OPTIONAL, [what, payload]), strict=True)
-        except (NotJoinedError, TypeError):
-            whats = ()
-        if whats.count(what) < self.comm.size:
+            return self.comm.together(what, payload)
+        except NotJoinedError:
             raise SamestepError(
                 f"The model is sharded, and only some processes came to {what}. Move that above "
                 "the `if`, as `weights = model.state_dict()`; or put the `if` inside "
                 "`with run.gathered(model):`."
-            )
-        return list(payloads)
+            ) from None
 
     def _need(self, key: Key, phase: int) -> list[torch.Tensor]:
         step = key, phase

@@ -67,7 +67,9 @@ class ShardedReducer(ReducerBase):
 
     has_sparse = False
 
-    def __init__(self, parameters: list[torch.Tensor], lanes: int, gatherer: Gatherer, compresses: bool) -> None:
+    def __init__(
+        self, parameters: list[torch.Tensor], lanes: int, gatherer: Gatherer, compresses: bool
+    ) -> None:
         super().__init__(parameters, lanes, comm := gatherer.comm, compresses)
         self._gatherer, self.shards = gatherer, list(map(shard_of, parameters))
         self._likes = [torch.empty_like(each, device="meta") for each in parameters]

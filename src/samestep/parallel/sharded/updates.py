@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
-import torch
 from torch.optim import Optimizer
 
 from samestep import _torch

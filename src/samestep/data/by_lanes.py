@@ -1,0 +1,223 @@
+"""The source for `split="lanes"`, where each lane reads its own shards of a stream.
+
+The lanes give a part each, in turn, and a batch is the next `lanes` parts. While all have samples,
+no part leaves its process. Once some have run out, the others' parts fill their places.
+"""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack, closing
+from functools import partial
+from itertools import count
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+from torch.utils.data import DataLoader, default_collate
+
+from samestep import codec
+from samestep.comm import values
+from samestep.comm.communicator import Communicator, NotJoinedError
+from samestep.data.batch import Keys, LaneAssignment, Made, Parts, Source
+from samestep.data.indexed import WORKER_OPTIONS
+from samestep.data.iterable import STATES_KEPT, check_stream
+from samestep.data.owned import Part, Place, Plan, Turns
+from samestep.data.workers import follow_parent, unchanged
+from samestep.digests import checksum
+from samestep.errors import SamestepError, notice
+
+
+class _Position(NamedTuple):
+    """Between two batches: the lanes that have more, in order, and the hosted ones' places."""
+
+    queue: list[int]
+    places: dict[int, Place]
+
+
+class _Taken(NamedTuple):
+    lane: int
+    size: int
+    # Only on the lane's own process.
+    values: Any
+
+
+class ByLanes(Source):
+    length = None
+
+    def __init__(
+        self,
+        dataset: Any,
+        assignment: LaneAssignment,
+        comm: Communicator,
+        batch_size: int | None,
+        *,
+        drop_last: bool = False,
+        collate_fn: Callable[[Any], Any] | None = None,
+        **options: Any,
+    ) -> None:
+        if options.pop("transform", None):
+            _refuse_whole()
+        size, lanes = check_stream(dataset, batch_size, options), assignment.lanes
+        if size % lanes:
+            raise SamestepError(
+                f"With split='lanes', batch_size must be a multiple of {lanes}, not {size}."
+            )
+        self._assignment, self._comm, self._thread = assignment, comm, threading.get_ident()
+        collate = collate_fn or default_collate
+        self._plan = partial(Plan, dataset, lanes, size // lanes, drop_last, collate)
+        self._drop_last, self._workers = drop_last, options.pop("num_workers", 0)
+        self._start_worker = partial(_start_worker, options.pop("worker_init_fn", None))
+        kept = WORKER_OPTIONS - {"persistent_workers"}
+        self._options = {name: value for name, value in options.items() if name in kept}
+        # By pass and number of batches read.
+        self._positions: dict[tuple[int, int], _Position] = {}
+        self.settings = {
+            "batch size": size,
+            "drop_last": bool(drop_last),
+            "split": f"{lanes} lanes",
+        }
+
+    def batches(self, keys: Keys, number: int, start: int) -> Generator[Made, None, None]:
+        lanes, in_turns = self._assignment.lanes, self._assignment.in_turns
+        saved = self._positions.get((number, start)) if start else None
+        if start and not all(self._together(bool(saved))):
+            saved = None
+            if self._comm.rank == 0:
+                notice(f"reading {start} batches of an IterableDataset again, to get to its place.")
+        queue = deque(saved.queue if saved else range(lanes))
+        hosted = [lane for lane in queue if lane in self._assignment.hosted]
+        places = {lane: saved.places[lane] if saved else Place() for lane in hosted}
+        with ExitStack() as stack:
+            readers = self._open(self._plan(keys.draws, number), places, stack)
+            for index in count(start if saved else 0):
+                self._assignment.require_as_before(in_turns)
+                taken = self._take(queue, readers, places, is_first=not index)
+                if len(taken) < (lanes if self._drop_last else 1):
+                    return
+                if index >= start:
+                    self._note(number, index + 1, _Position(list(queue), dict(places)))
+                    sizes, parts = self._deal(taken)
+                    yield Made(sum(sizes), partial(Parts, parts, {}), _refuse_whole, None, sizes)
+
+    def _open(
+        self, plan: Plan, places: dict[int, Place], stack: ExitStack
+    ) -> dict[int, Iterator[Part]]:
+        """By lane. Lanes that share a worker share its iterator, which serves them in turn."""
+        readers: dict[int, Iterator[Part]] = {}
+        for worker in range(groups := min(len(places), self._workers or 1)):
+            turns = Turns(plan, own := list(places.items())[worker::groups])
+            reader = stack.enter_context(closing(self._read(turns)))
+            next(reader)  # so that all workers begin now
+            readers |= {lane: reader for lane, _ in own}
+        return readers
+
+    def _read(self, turns: Turns) -> Generator[Any, None, None]:
+        source: Any = turns
+        if self._workers:
+            own: dict[str, Any] = {
+                "worker_init_fn": self._start_worker,
+                "generator": torch.Generator(),
+            }
+            source = DataLoader(
+                turns, None, num_workers=1, collate_fn=unchanged, **own | self._options
+            )
+        parts = iter(source)
+        yield None
+        yield from parts
+
+    def _take(
+        self,
+        queue: deque[int],
+        readers: dict[int, Iterator[Part]],
+        places: dict[int, Place],
+        is_first: bool,
+    ) -> list[_Taken]:
+        """The next batch's parts. It takes one all-gather, unless some lane has run out."""
+        taken: list[_Taken] = []
+        while asked := min(len(queue), self._assignment.lanes - len(taken)):
+            lanes = [queue.popleft() for _ in range(asked)]
+            mine = {lane: next(readers[lane]) for lane in lanes if lane in readers}
+            places |= {lane: part.after for lane, part in mine.items()}
+            compares = is_first and not taken
+            for part in mine.values() if compares else ():  # now, and not when a lane runs out
+                codec.pack(part.values, "With split='lanes' a part may have to move. This one", [])
+            told = [(k, v.size, compares and checksum(v.values)) for k, v in mine.items()]
+            heard = {lane: rest for each in self._together(told) for lane, *rest in each}
+            _refuse_repeats({k: v[1] for k, v in sorted(heard.items()) if v[0] and v[1]})
+            for lane in (each for each in lanes if heard[each][0]):
+                queue.append(lane)
+                taken.append(
+                    _Taken(lane, heard[lane][0], mine[lane].values if lane in mine else None)
+                )
+        return taken
+
+    def _deal(self, taken: list[_Taken]) -> tuple[list[int], list[Any]]:
+        """Each lane's size, and the hosted lanes' parts. A lane keeps its own part if it can."""
+        slots: dict[int, _Taken] = {}
+        spare = [e for e in taken if e.lane >= len(taken) or slots.setdefault(e.lane, e) is not e]
+        free = [slot for slot in range(len(taken)) if slot not in slots]
+        moved, hosted = dict(zip(free, spare, strict=True)), self._assignment.hosted
+        parts = {slot: each.values for slot, each in slots.items()}
+        if moved:  # also on one process, so that a part comes out the same on any number
+            mine = {slot: each.values for slot, each in moved.items() if each.lane in hosted}
+            for theirs in values.gather(self._comm, mine, "a stream's last parts"):
+                parts |= theirs
+        sizes = [(slots | moved)[slot].size for slot in range(len(taken))]
+        return sizes, [parts[slot] for slot in self._assignment.filled(len(taken))]
+
+    def _together(self, payload: Any) -> list[Any]:
+        try:
+            if threading.get_ident() == self._thread:
+                return self._comm.together("read a stream", payload)
+        except NotJoinedError:
+            pass
+        raise SamestepError(
+            "With split='lanes' the processes agree on each batch, so all must read the loader, on "
+            "the thread that made it. Move this out of any `if run.is_main`, and prefetch with "
+            "num_workers."
+        )
+
+    def _note(self, number: int, index: int, position: _Position) -> None:
+        if all(
+            position.places[e].state is not None for e in position.queue if e in position.places
+        ):
+            self._positions[number, index] = position
+        self._positions.pop((number, index - STATES_KEPT), None)
+        self._positions = {k: v for k, v in self._positions.items() if k[0] >= number - 1}
+
+    def gather_position(self, where: tuple[int, int]) -> dict[str, Any] | None:
+        """Every process calls this. It gives every lane's place, if all can seek."""
+        mine = self._positions.get(where)
+        own: Any = mine and (mine.queue, [(lane, *each) for lane, each in mine.places.items()])
+        if not all(everyone := values.gather(self._comm, own, "save")):
+            return None
+        return {"queue": everyone[0][0], "places": sorted(e for _, own in everyone for e in own)}
+
+    def load_position(self, where: tuple[int, int], saved: dict[str, Any]) -> None:
+        places = {lane: Place(*each) for lane, *each in saved["places"]}
+        self._positions[where] = _Position(saved["queue"], places)
+
+
+def _start_worker(own: Callable[[int], None] | None, worker: int) -> None:
+    follow_parent()
+    if own:
+        own(worker)
+
+
+def _refuse_repeats(checksums: dict[int, int]) -> None:
+    first: dict[int, int] = {}
+    for lane, each in checksums.items():
+        if first.setdefault(each, lane) != lane:
+            raise SamestepError(
+                f"Lanes {first[each]} and {lane} begin with the same samples. With split='lanes' "
+                "the dataset chooses its own shards, in __iter__:\n"
+                "    lane = samestep.lane()\n"
+                "    for path in self.paths[lane.index :: lane.count]:"
+            )
+
+
+def _refuse_whole() -> NoReturn:
+    raise SamestepError(
+        "With split='lanes' no process has a whole batch, so there is no batch.whole() and no "
+        "transform. Use collate_fn, which sees one lane's samples."
+    )
