@@ -31,8 +31,9 @@ def _verdict(workload):
     ratios, parts = workload["samestep_over"], []
     if over := ratios.get(fastest_peer(workload)):
         parts.append(f"{over['of_medians']:.2f}× the fastest distributed peer")
-    if over := ratios.get("limit"):
-        parts.append(f"{over['of_medians']:.0%} of the limit")
+    rates = {name: row["samples_per_s"] for name, row in workload["contestants"].items()}
+    if over and "lanes" in rates:
+        parts.append(f"{rates['lanes'] / rates[fastest_peer(workload)]:.2f}× with 8 lanes")
     return ", ".join(parts)
 
 
@@ -79,7 +80,8 @@ def draw(report):
         x, y = 8 + index % 2 * _PANEL_WIDTH, 40 + index // 2 * panel_height
         lines += [f'<g transform="translate({x} {y})">', *_panel(*each), "</g>"]
     notes = (
-        "Longer is faster. Whiskers span the rounds. The limit is forward and backward alone.",
+        "Longer is faster. Whiskers span the rounds. "
+        "samestep has 2 lanes, unless it says 8. A limit is forward and backward alone.",
         f"{report['hardware']}, torch {report['versions']['torch']}.",
     )
     lines += [_text(8, height - 26 + 17 * i, note, 12) for i, note in enumerate(notes)]

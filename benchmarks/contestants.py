@@ -6,16 +6,20 @@ Each takes the workload. A peer is imported only where it is used.
 import contextlib
 import os
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 from workloads import loss
 
 import samestep
+
+MANY_LANES = 8
 
 
 class Training(NamedTuple):
@@ -45,8 +49,8 @@ def _usual_step(model, optimizer, backward=torch.Tensor.backward):
     return step
 
 
-def with_samestep(workload, lanes=None):
-    run = samestep.Run(lanes=lanes or _processes(), threads=1, device="cpu")
+def with_samestep(workload, lanes=None, **options):
+    run = samestep.Run(lanes=lanes or _processes(), threads=1, device="cpu", **options)
     model, data = workload.build()
     optimizer = workload.optimizer(model.parameters())
     loader = run.loader(data, workload.batch_size)
@@ -67,10 +71,17 @@ def with_ddp(workload):
     return Training(model, data, lambda: loader, _usual_step(wrapped, optimizer))
 
 
-def with_tuned_ddp(workload):
+def _bf16_hook(group, bucket):
+    """torch's own, under another name: DDP refuses that one's name without NCCL."""
+    return default_hooks.bf16_compress_hook(group, bucket)
+
+
+def with_tuned_ddp(workload, compresses=False):
     dist.init_process_group("gloo")
     model, data = workload.build()
     wrapped = DistributedDataParallel(model, static_graph=True, gradient_as_bucket_view=True)
+    if compresses:
+        wrapped.register_comm_hook(None, _bf16_hook)
     optimizer = workload.optimizer(model.parameters(), fused=True)
     return Training(model, data, _shares(workload, data), _usual_step(wrapped, optimizer))
 
@@ -131,14 +142,18 @@ def one_process(workload):
     return Training(model, data, lambda: loader, step)
 
 
-def limit(workload):
-    """Forward and backward alone, on each process's share."""
+def limit(workload, parts=1):
+    """Forward and backward alone, on each process's share, with samestep's settings for malloc."""
+    from samestep.step.allocator import keep_freed_memory
+
+    keep_freed_memory()
     dist.init_process_group("gloo")
     model, data = workload.build()
     parameters = list(model.parameters())
 
     def step(batch):
-        torch.autograd.grad(loss(model, batch), parameters)
+        for part in zip(*(each.chunk(parts) for each in batch), strict=True):
+            torch.autograd.grad(loss(model, part), parameters)
 
     return Training(model, data, _shares(workload, data), step)
 
@@ -154,6 +169,7 @@ class Contestant(NamedTuple):
 SAMESTEP = ("samestep.run",)
 CONTESTANTS = {
     "samestep": Contestant("samestep", "ours", with_samestep, SAMESTEP),
+    "lanes": Contestant("8 lanes", "ours", partial(with_samestep, lanes=MANY_LANES), SAMESTEP),
     "released": Contestant("Release", "released", with_samestep, SAMESTEP),
     "ddp": Contestant("DDP", "peer", with_ddp),
     "tuned": Contestant("Tuned DDP", "peer", with_tuned_ddp),
@@ -161,4 +177,12 @@ CONTESTANTS = {
     "fabric": Contestant("Fabric", "peer", with_fabric, ("lightning_fabric",)),
     "single": Contestant("One process", "alone", one_process),
     "limit": Contestant("Limit", "limit", limit),
+    "lanes-limit": Contestant("8 lanes' limit", "limit", partial(limit, parts=MANY_LANES // 2)),
 }
+# These take part only over a link.
+COMPRESSING = {
+    "bf16": Contestant("samestep, bf16", "ours", partial(with_samestep, compress="bf16"), SAMESTEP),
+    "tuned-bf16": Contestant("DDP, bf16 hook", "peer", partial(with_tuned_ddp, compresses=True)),
+}
+ON_ONE_HOST = list(CONTESTANTS)
+CONTESTANTS |= COMPRESSING

@@ -51,7 +51,7 @@ def compare(workload, rounds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=list(WORKLOADS), metavar="WORKLOAD")
+    parser.add_argument("names", nargs="*", default=list("ABCD"), metavar="WORKLOAD")
     parser.add_argument("--rounds", type=int, default=7)
     options = parser.parse_args()
     for name in options.names:

@@ -70,6 +70,7 @@ def details(name, workload):
         for key, each in found.items()
     ]
     text = f"## {name}: {workload['title']}\n\n{markdown(header, rows)}"
+    text += "".join(f"\n{pair}: {describe(each)}.\n" for pair, each in workload["pairs"].items())
     if {"samestep", "ddp"} <= found.keys():
         resident, once = (
             found["samestep"][k] / found["ddp"][k] for k in ("resident_mb", "counted_once_mb")

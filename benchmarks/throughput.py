@@ -17,7 +17,7 @@ from statistics import harmonic_mean, median
 import chart
 import measuring
 import table
-from contestants import CONTESTANTS
+from contestants import COMPRESSING, CONTESTANTS, ON_ONE_HOST
 from measuring import namespaces
 from rounds import interleave, ratio
 from workloads import WORKLOADS
@@ -52,7 +52,11 @@ def one_round(workload, options, hosts, names):
         name: {**each[-1], "samples_per_s": harmonic_mean([turn["samples_per_s"] for turn in each])}
         for name, each in turns.items()
     }
-    if trained := [name for name in options.contestants if CONTESTANTS[name].kind != "limit"]:
+    trained = [name for name in options.contestants if CONTESTANTS[name].kind != "limit"]
+    # Batch norm computes something else on parts of another size.
+    if trained := [
+        e for e in trained if not (workload.has_batch_norm and e in ("lanes", "single"))
+    ]:
         measuring.check_losses({name: found[name] for name in trained})
     return found
 
@@ -70,7 +74,14 @@ def compare(workload, options, hosts):
         for name, row in rows.items()
         if "samestep" in rows and name != "samestep"
     }
-    return {"title": workload.title, "contestants": rows, "samestep_over": ratios}
+    pairs = {
+        f"{rows[ours]['title']} over {rows[theirs]['title']}": ratio(
+            rows[ours]["rounds"], rows[theirs]["rounds"]
+        )
+        for ours, theirs in (("lanes", "tuned"), ("lanes", "lanes-limit"), ("bf16", "tuned-bf16"))
+        if {ours, theirs} <= rows.keys()
+    }
+    return {"title": workload.title, "contestants": rows, "samestep_over": ratios, "pairs": pairs}
 
 
 def setting(options):
@@ -92,7 +103,7 @@ def setting(options):
 def parse():
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("names", nargs="*", default=list(WORKLOADS), metavar="WORKLOAD", help="(default: A B C D)")
+    add("names", nargs="*", default=list(WORKLOADS), metavar="WORKLOAD", help="(default: all)")
     add("--contestants", nargs="+", choices=CONTESTANTS, help="(default: all that are installed)")
     add("--rounds", type=int, default=5)
     add("--out", type=Path, default=Path("runs/bench"), metavar="DIR")
@@ -100,7 +111,9 @@ def parse():
     options = parser.parse_args()
     if unknown := set(options.names) - set(WORKLOADS):
         parser.error(f"there is no workload {min(unknown)}; choose from {', '.join(WORKLOADS)}")
-    wanted = options.contestants or (["samestep", "tuned"] if options.link else list(CONTESTANTS))
+    wanted = options.contestants or (
+        ["samestep", "tuned", *COMPRESSING] if options.link else ON_ONE_HOST
+    )
     missing = [n for n in wanted if not all(map(importlib.util.find_spec, CONTESTANTS[n].imports))]
     if missing:
         message = f"{' and '.join(missing)}: not in this venv. `make bench` has every peer."

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
@@ -28,6 +29,32 @@ class Transformer(nn.Module):
         for layer in self.layers:
             x = layer(x, mask, is_causal=True)
         return self.head(x)
+
+
+def _conv_norm(inputs, outputs, size, stride=1):
+    convolution = nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False)
+    return nn.Sequential(convolution, nn.BatchNorm2d(outputs))
+
+
+class Residual(nn.Module):
+    def __init__(self, inputs, outputs):
+        super().__init__()
+        stride = outputs // inputs
+        self.first, self.second = (
+            _conv_norm(inputs, outputs, 3, stride),
+            _conv_norm(outputs, outputs, 3),
+        )
+        self.shortcut = _conv_norm(inputs, outputs, 1, stride) if stride > 1 else nn.Identity()
+
+    def forward(self, x):
+        return self.second(self.first(x).relu_()).add_(self.shortcut(x)).relu_()
+
+
+def resnet18():
+    """With the stem that it has for 32×32 images."""
+    blocks = map(Residual, *zip(*pairwise([64, 64, 64, 128, 128, 256, 256, 512, 512]), strict=True))
+    head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, 10)
+    return nn.Sequential(_conv_norm(3, 64, 3), nn.ReLU(), *blocks, *head)
 
 
 def lenet():
@@ -73,6 +100,7 @@ class Workload:
     batches: int
     warm_steps: int
     timed_steps: int
+    has_batch_norm: bool = False
 
     def build(self):
         """The same model and data for everyone."""
@@ -87,4 +115,5 @@ WORKLOADS = {
     "D": Workload(
         "transformer, 4 layers of 256, AdamW, batch 16", Transformer, tokens, adamw, 16, 6, 2, 7
     ),
+    "E": Workload("ResNet-18, SGD, batch 32", resnet18, images, sgd, 32, 4, 3, 6, True),
 }

@@ -93,6 +93,7 @@ def test_tensors():
     assert _torch.lazy_clone(torch.frombuffer(bytearray(4), dtype=torch.float)) is None
     wrapper = torch.testing._internal.two_tensor.TwoTensor(tensor, tensor)
     assert [_torch.is_plain(each) for each in (tensor, tensor.to_sparse(), wrapper)] == [1, 0, 0]
+    assert _torch.is_alone(torch.ones(2)) and not _torch.is_alone(tensor[:1])
     one, other = torch.empty(2, device="meta"), torch.empty(2, device="meta")
     assert _torch.storage_id(one) == _torch.storage_id(one[1:]) != _torch.storage_id(other)
     sparse = torch.sparse_coo_tensor([[0, 0]], [1, 2], check_invariants=True)

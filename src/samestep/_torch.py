@@ -79,6 +79,12 @@ TENSOR_BOOKKEEPING = (
 )
 
 
+def is_alone(tensor: torch.Tensor) -> bool:
+    """Whether no other tensor lies in its memory, as the workspace of a custom backward may."""
+    storage = tensor.untyped_storage()
+    return bool(torch._C._storage_Use_Count(storage._cdata) == 2)
+
+
 def storage_id(tensor: torch.Tensor) -> int:
     """It tells tensors on the meta device apart, which have no address."""
     return int(tensor.untyped_storage()._cdata)

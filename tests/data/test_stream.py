@@ -21,7 +21,7 @@ def stream(tokens, rows=2, block=3, lanes=2):
 @given(st.integers(2, 90), st.integers(1, 100), st.integers(1, 12), st.integers(1, 7))
 def test_rows_are_consecutive_and_each_token_is_a_target_once(size, rows, block, lanes):
     source = stream(np.arange(size), rows, block, lanes)
-    batches = [(parts().parts, whole()) for _, parts, whole, _ in source.batches(0, 0, 0)]
+    batches = [(parts().parts, whole()) for _, parts, whole, *_ in source.batches(0, 0, 0)]
     assert len(batches) == source.length
     for parts, whole in batches:
         assert all(torch.equal(torch.cat([part[i] for part in parts]), whole[i]) for i in (0, 1))

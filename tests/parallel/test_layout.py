@@ -6,7 +6,9 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from processes import results
 
+import samestep
 from samestep import partition
 from samestep.parallel import flat, layout
 from samestep.parallel.accumulator import Accumulator
@@ -166,3 +168,45 @@ def test_summing_within_hosts_and_then_between_them_follows_the_one_tree(counts,
         between += summed(terms, topology.levels[0]) if len(host) > 1 else terms
     total = summed(between, topology.levels[-1]) if len(ranks) > 1 else between
     assert total == [subtree(range(lanes))]
+
+
+@pytest.mark.parametrize("compress", [None, "bf16"])
+def test_large_gradients_that_wait_for_their_neighbour_have_the_tree_s_bits(compress):
+    """One process pairs them up, and eleven would have a lane each. Some lanes have none."""
+
+    class Reused(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, weight, row):
+            ctx.row = row
+            return (weight * row).sum()
+
+        @staticmethod
+        def backward(ctx, _):
+            return workspace.copy_(ctx.row)[:], None
+
+    def program():
+        run = samestep.Run(lanes=11, compress=compress)
+        weights = torch.nn.ParameterList([torch.zeros(size) for _ in range(3)])
+        run.track(weights=weights)
+
+        def loss(part):
+            sometimes = (weights[1] * part[0]).sum() if samestep.lane().index in users else 0
+            return samestep.Sum(
+                (weights[0] * part[0]).sum() + sometimes + Reused.apply(weights[2], part[0])
+            )
+
+        run.backward(loss, run.split(rows))
+        return [each.grad for each in weights]
+
+    def tree(terms):
+        if len(terms) == 1:
+            return terms[0]
+        half = 1 << (len(terms) - 1).bit_length() - 1
+        return tree(terms[:half]) + tree(terms[half:])
+
+    size, users = 300_001, (0, 3, 4, 5, 6, 9)
+    rows, workspace = torch.randn(11, size), torch.empty(size)
+    terms = rows.bfloat16() if compress else rows
+    every, some = tree(list(terms)), tree([row * (i in users) for i, row in enumerate(terms)])
+    [found] = results(1, program)
+    assert all(map(torch.equal, found, [every.float(), some.float(), every.float()]))

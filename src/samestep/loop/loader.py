@@ -1,6 +1,7 @@
 """Loaders: passes over a dataset in global batches."""
 
 import itertools
+import sys
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing
 from functools import partial
@@ -73,7 +74,7 @@ class Loader:
 
     def _iterate(self, current: Pass) -> Iterator[Batch]:
         iterators, stopwatch = self._iterators, self._train_state.stopwatch
-        exhausted, following = False, None
+        exhausted, following, is_finalizing = False, None, sys.is_finalizing
         with ExitStack() as reading:
             try:
                 while spot := iterators.request(current):
@@ -98,7 +99,8 @@ class Loader:
                         current.number, current.index = max(self._place.passes, after), 0
                 exhausted = True
             finally:
-                iterators.end(current, exhausted)
+                if not is_finalizing():  # the run has ended by then, and modules are half gone
+                    iterators.end(current, exhausted)
 
     def _keys(self, number: int, draws: int | None = None) -> Keys:
         key = seeds.derive(seeds.named(self._train_state.seed, self._name), number)

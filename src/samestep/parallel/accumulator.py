@@ -1,16 +1,19 @@
 """Adds up the gradients of one process's lanes, in the tree's order, as they arrive."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 import torch
 
 from samestep import _torch
-from samestep.parallel.flat import as_real
+from samestep.parallel.flat import as_real, in_memory_order
 
 Views = list[torch.Tensor]
 # By the parameter's position. None stands for a gradient that the lane doesn't have.
 Gradients = dict[int, torch.Tensor | None]
+
+# On a CPU, a gradient of this size costs its trips through memory; and so much stays in cache.
+_LARGE_BYTES, _CHUNK_BYTES = 1 << 19, 1 << 18
 
 
 class _Turn(NamedTuple):
@@ -18,6 +21,8 @@ class _Turn(NamedTuple):
 
     target: Views
     is_first: bool
+    # Whether a large gradient waits for the next lane's as it is, and isn't copied.
+    parks: bool
     # Pairs of a sum and the complete subtree that is then added to it.
     carries: list[tuple[Views, Views]]
 
@@ -36,7 +41,7 @@ class Accumulator:
     ) -> None:
         self.hosted = range(blocks[0].start, blocks[-1].stop)
         depth = (max(map(len, blocks)) - 1).bit_length()
-        spare = [views(torch.zeros_like(buffers[0])) for _ in range(depth - 1)]
+        spare = [views(torch.empty_like(buffers[0])) for _ in range(depth - 1)]
         self._turns: dict[int, _Turn] = {}
         for block, buffer in zip(blocks, buffers, strict=True):
             stack = [views(buffer), *spare]
@@ -44,7 +49,9 @@ class Accumulator:
                 top = (offset >> 1).bit_count()
                 complete = top if lane == block[-1] else (~offset & (offset + 1)).bit_length() - 2
                 carries = [(stack[k - 1], stack[k]) for k in range(top, top - complete, -1)]
-                self._turns[lane] = _Turn(stack[top], offset % 2 == 0, carries)
+                # That takes no memory but a spare buffer's, whose pages are then never touched.
+                parks = buffer.is_cpu and len(block) > 2 and lane != block[-1]
+                self._turns[lane] = _Turn(stack[top], offset % 2 == 0, parks, carries)
         self._count = len(stack[0])
         self.begin()
 
@@ -52,30 +59,69 @@ class Accumulator:
         # For each parameter, the lane whose turn it is. By lane, the gradients that await theirs.
         self._next = [self.hosted.start] * self._count
         self._waiting: dict[int, Gradients] = {lane: {} for lane in self.hosted}
+        self._parked: dict[int, torch.Tensor] = {}
 
     def add(self, first: int, gradients: Gradients) -> list[int]:
         """Returns the parameters whose sums are now complete. Lanes may come in any order."""
         self._waiting[first].update(gradients)
         ready = list(gradients)
         for lane in range(first, self.hosted.stop):
-            waiting, (target, is_first, carries) = self._waiting[lane], self._turns[lane]
+            waiting, (target, is_first, parks, carries) = self._waiting[lane], self._turns[lane]
             ready = [index for index in ready if index in waiting and self._next[index] == lane]
-            targets, sources = [], []
+            targets, sources, carried = [], [], []
             for index in ready:
                 self._next[index] += 1
-                if (gradient := waiting.pop(index)) is not None:
-                    targets.append(target[index])
-                    # A compressed term is rounded before it is added, as on another process.
-                    rounds = not is_first and target[index].dtype is torch.bfloat16
-                    sources.append(gradient.bfloat16() if rounds else gradient)
+                gradient, place = waiting.pop(index), target[index]
+                if (
+                    gradient is not None
+                    and place.dtype is torch.bfloat16
+                    and (parks or not is_first)
+                ):
+                    gradient = gradient.bfloat16()  # before it is added, as on another process
+                if (parked := self._parked.pop(index, None)) is not None:
+                    if _is_like(gradient, place):
+                        _add_pair(parked, gradient, place, [each[index] for each, _ in carries])
+                        continue
+                    place.copy_(parked)
+                elif is_first and parks and _is_like(gradient, place) and _torch.is_alone(gradient):
+                    self._parked[index] = gradient
+                    continue
+                carried.append(index)
+                if gradient is not None:
+                    targets.append(place)
+                    sources.append(gradient)
                 elif is_first:
                     # x + -0.0 is x for every x, which isn't true of 0.0. So an absent gradient
                     # gives the same bits whether it is skipped here or added by another process.
-                    as_real(target[index]).fill_(-0.0)
+                    as_real(place).fill_(-0.0)
             if not ready:
                 break
             if targets:
                 (_torch.foreach_copy_ if is_first else _torch.foreach_add_)(targets, sources)
-            for total, subtree in carries:
-                _torch.foreach_add_([total[i] for i in ready], [subtree[i] for i in ready])
+            for total, subtree in carries if carried else ():
+                _torch.foreach_add_([total[i] for i in carried], [subtree[i] for i in carried])
         return ready
+
+
+def _is_like(gradient: torch.Tensor | None, place: torch.Tensor) -> TypeGuard[torch.Tensor]:
+    """Whether it is large, and lies in memory as its place does."""
+    if gradient is None or gradient.nbytes < _LARGE_BYTES:
+        return False
+    return (gradient.dtype, gradient.stride()) == (place.dtype, place.stride())
+
+
+def _add_pair(
+    first: torch.Tensor, second: torch.Tensor, place: torch.Tensor, totals: list[torch.Tensor]
+) -> None:
+    """Two lanes' sum goes into `place`; or through `totals` into the last, while it is in cache."""
+    if not totals:
+        torch.add(first, second, out=place)
+        return
+    length = _CHUNK_BYTES // first.itemsize
+    chunks = (in_memory_order(each).split(length) for each in (first, second, *totals))
+    scratch = first.new_empty(length)  # a script's hook may have kept either gradient
+    for one, other, *sums in zip(*chunks, strict=True):
+        pair = torch.add(one, other, out=scratch[: len(one)])
+        for each in sums[:-1]:
+            pair.add_(each)
+        sums[-1].add_(pair)

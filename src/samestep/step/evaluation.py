@@ -1,5 +1,8 @@
 """`run.evaluate`, and one batch of an evaluation whose loop is the caller's."""
 
+# Or the annotations of the inner functions would be evaluated in every step.
+from __future__ import annotations
+
 import math
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence

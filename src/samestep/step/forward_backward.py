@@ -1,5 +1,8 @@
 """Each lane's forward and backward pass."""
 
+# Or the annotations of the inner functions would be evaluated in every step.
+from __future__ import annotations
+
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -77,7 +80,7 @@ class LaneReport(NamedTuple):
     denominators: list[Any] | None
 
     @classmethod
-    def of(cls, lane: int, loss: Sequence[Any], *others: Any) -> "LaneReport":
+    def of(cls, lane: int, loss: Sequence[Any], *others: Any) -> LaneReport:
         """From the fields as they arrive, in lists."""
         return cls(lane, metrics.Entry(*loss), *others)
 

@@ -1,5 +1,8 @@
 """One call of `fn` on every lane of a batch: what step, backward and evaluate have in common."""
 
+# Or the annotations of the inner functions would be evaluated in every step.
+from __future__ import annotations
+
 import zlib
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
