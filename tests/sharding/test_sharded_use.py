@@ -157,6 +157,12 @@ def test_what_doesnt_work_is_refused_before_any_update():
         }.items():
             with pytest.raises(SamestepError, match=text):
                 call()
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            run.step(
+                lambda _: model.head(x := torch.ones(12)).sum() + x.add_(1).sum(),
+                batch,
+                adamw(model),
+            )
         assert samestep.digest(model) == before
         run.track(other=(other := Language()))
         with pytest.raises(SamestepError, match="comes too late"):

@@ -2,7 +2,7 @@
 
 Lanes may take different ways through a model, so no order is assumed. A process says what it wants
 in one of the call's rounds, and all serve every process's wants. Backward gathers on demand too:
-where autograd would save a weight, it saves a `_Place`.
+where autograd would save a weight, it saves the way to get it.
 """
 
 import threading
@@ -24,7 +24,7 @@ from samestep.errors import SamestepError, notice_once
 from samestep.lanes.lane import current
 from samestep.lanes.rounds import Rounds
 from samestep.nests import map_leaves
-from samestep.parallel.sharded import moves, narrow
+from samestep.parallel.sharded import moves, narrow, saved
 from samestep.parallel.sharded.shards import Absent, Shard, ended, shard_of
 
 _FORWARD, _BACKWARD, _NO_GRAD = range(3)
@@ -47,14 +47,6 @@ class Unit:
     matrices: set[Shard]
     # torch's attention has a fused kernel for evaluations, which takes only plain weights.
     attends: bool
-
-
-class _Place(NamedTuple):
-    """A view of a weight."""
-
-    key: Key
-    position: int
-    form: tuple[Any, ...]
 
 
 class _Stay(NamedTuple):
@@ -263,7 +255,7 @@ class Gatherer:
         undo.callback(_watch(here))
         undo.callback(stay.cast.clear)
         if torch.is_grad_enabled():
-            undo.enter_context(torch.autograd.graph.saved_tensors_hooks(*self._saving()))
+            undo.enter_context(saved.without_weights(self._recall))
 
     def _leave(self) -> None:
         self._thread.stays.pop().undo.close()
@@ -320,43 +312,20 @@ class Gatherer:
 
     # Backward.
 
-    def _saving(self) -> tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Tensor]]:
-        outer = _torch.saved_tensors_hooks()
-        if outer is None or outer[1] is _unpack:
-            return self._pack, _unpack
-        # Activation checkpointing decides what to keep. That must not be the parameter itself.
-        return lambda each: outer[0](each.detach() if shard_of(each) else each), outer[1]
-
-    def _pack(self, tensor: torch.Tensor) -> Any:
-        tensor = tensor.detach()
+    def _recall(self, tensor: torch.Tensor) -> Callable[[], torch.Tensor] | None:
+        """For a view of a weight that is here: what gives it again, without holding it."""
         found = _torch.is_plain(tensor) and self._places.get(_torch.storage_id(tensor))
-        if found and self._held[found[0]][found[1]].dtype == tensor.dtype:
-            form = tensor.shape, tensor.stride(), tensor.storage_offset()
-            return self, _Place(*found, form)
-        return tensor, _torch.version(tensor)
+        if not found or self._held[found[0]][found[1]].dtype != tensor.dtype:
+            return None
+        return partial(self._view, *found, (tensor.shape, tensor.stride(), tensor.storage_offset()))
 
-    def unpack(self, place: _Place) -> torch.Tensor:
+    def _view(self, key: Key, position: int, form: tuple[Any, ...]) -> torch.Tensor:
         if not current.running:
             raise SamestepError(
                 "backward ran through a sharded model outside run.step. Return the loss from fn, "
                 "or put the forward and the backward pass under `with run.gathered(model):`."
             )
-        return self._need(place.key, _BACKWARD)[place.position].as_strided(*place.form)
-
-
-def _unpack(saved: tuple[Any, Any]) -> torch.Tensor:
-    if isinstance(saved[0], Gatherer):
-        return saved[0].unpack(saved[1])
-    tensor: torch.Tensor = saved[0]
-    if _torch.version(tensor) != saved[1]:  # under hooks, autograd doesn't check this itself
-        raise RuntimeError(
-            "one of the variables needed for gradient computation has been modified by an inplace "
-            f"operation: a tensor of shape {list(tensor.shape)}."
-        )
-    return tensor
-
-
-setattr(_unpack, _torch.KEEPS_ACTIVATIONS, True)
+        return self._need(key, _BACKWARD)[position].as_strided(*form)
 
 
 def _send(shards: list[Shard], wholes: list[Any], takers: list[int], dtypes: list[Any]) -> None:
