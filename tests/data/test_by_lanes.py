@@ -1,5 +1,6 @@
 """`run.loader(..., split="lanes")`: each lane reads its own shards."""
 
+import functools
 import os
 import random
 import signal
@@ -34,6 +35,9 @@ class Seeks(IterableDataset):
     def __init__(self):
         self.state = {"read": 0}
 
+    def shards(self):
+        return SHARDS
+
     def state_dict(self):
         return self.state
 
@@ -42,25 +46,37 @@ class Seeks(IterableDataset):
 
     def __iter__(self):
         lane = samestep.lane()
-        own = [number for shard in SHARDS[lane.index :: lane.count] for number in shard]
+        own = [number for shard in self.shards()[lane.index :: lane.count] for number in shard]
         for number in own[self.state["read"] :]:
             print("read", number, flush=True)
             self.state["read"] += 1
             yield number + random.random() / 2
 
 
-def hugging_face(shards, shuffles=False):
+class Forgets(Seeks):
+    """Its state leaves out the order that it has drawn."""
+
+    def shards(self):
+        return random.sample(SHARDS, len(SHARDS))
+
+
+def hugging_face(shards, shuffles=False, seed=0):
     import datasets
 
     stream = datasets.Dataset.from_dict({"n": EVERY}).to_iterable_dataset(shards)
-    return stream.shuffle(0, buffer_size=4) if shuffles else stream
+    return stream.shuffle(seed, buffer_size=4) if shuffles else stream
 
 
 def web(folder, count):
     import webdataset
 
     urls = [str(folder / f"{index}.tar") for index in range(count)]
-    return webdataset.WebDataset(urls, shardshuffle=9).shuffle(5).map(lambda s: int(s["cls"]))
+    splitter = functools.partial(webdataset.split_by_node, group=None)
+    return (
+        webdataset.WebDataset(urls, shardshuffle=9, nodesplitter=splitter)
+        .shuffle(5)
+        .map(lambda s: int(s["cls"]))
+    )
 
 
 def collate(samples):
@@ -87,13 +103,17 @@ def train(dataset, folder=None, stop_at=None, shard=False, **options):
             assert batch.size == len(seen[epoch][-1])
             if run.steps == stop_at:
                 os.kill(os.getpid(), signal.SIGTERM)
+    print("evaluating", flush=True)
     assert sorted(map(int, run.evaluate(loss, loader)["seen"])) == EVERY or "drop_last" in options
     return samestep.digest(model), seen
 
 
 def every_source(folder, workers):
-    sources = Asks(), Seeks(), hugging_face(7), hugging_face(3, True), web(folder, 6)
-    return [train(each, num_workers=workers) for each in (*sources, web(folder / "few", 3))]
+    import webdataset
+
+    sources = [Asks(), Seeks(), hugging_face(7), hugging_face(3, True), web(folder, 6)]
+    sources += [web(folder / "few", 3), webdataset.RandomMix([web(folder, 6)], longest=True)]
+    return [train(each, num_workers=workers) for each in sources]
 
 
 def test_each_sample_once_with_one_digest_on_any_processes_and_workers(tmp_path):
@@ -114,7 +134,7 @@ def test_each_sample_once_with_one_digest_on_any_processes_and_workers(tmp_path)
             assert sorted(int(number) for batch in batches for number in batch) == EVERY
             # A lane that runs out leaves one short part, and no hole.
             assert len(batches) <= 5
-    assert [first != second for _, (first, second) in alone] == [1, 1, 0, 1, 1, 1]
+    assert [first != second for _, (first, second) in alone] == [1, 1, 0, 1, 1, 1, 1]
     assert results(3, every_source, tmp_path, 0) == [alone] * 3
 
 
@@ -145,10 +165,15 @@ def test_a_step_on_unequal_parts_is_the_whole_batch_s():
     torch.testing.assert_close(model.state_dict(), results(1, plain)[0], rtol=0, atol=1e-12)
 
 
-@pytest.mark.parametrize("kind", ["seeks", "asks", "hugging face"])
+@pytest.mark.parametrize("kind", ["seeks", "forgets", "asks", "hugging face"])
 def test_a_resume_is_exact_and_reads_nothing_again_if_it_can_seek(kind, tmp_path):
     def program(folder, stop_at):
-        dataset = {"seeks": Seeks, "asks": Asks, "hugging face": lambda: hugging_face(3)}[kind]()
+        dataset = {
+            "seeks": Seeks,
+            "forgets": Forgets,
+            "asks": Asks,
+            "hugging face": lambda: hugging_face(3),
+        }[kind]()
         return train(dataset, folder, stop_at)
 
     [expected] = results(1, program, None, None)
@@ -156,15 +181,18 @@ def test_a_resume_is_exact_and_reads_nothing_again_if_it_can_seek(kind, tmp_path
     outcomes = Job(2, program, tmp_path, None).wait()
     assert [each.value for each in outcomes] == [expected] * 2
     output = "".join(each.output for each in outcomes)
-    assert "after step 7" in output and ("again, to get to its place" in output) == (kind == "asks")
-    if kind == "seeks":  # the rest of the second epoch, and the evaluation
-        assert output.count("read ") == sum(map(len, expected[1][1][2:])) + len(EVERY)
+    assert "after step 7" in output and ("again, to get to its place" in output) == (
+        kind in ("asks", "forgets")
+    )
+    if kind == "seeks":
+        reads = sum(each.output.partition("evaluating")[0].count("read ") for each in outcomes)
+        assert reads == sum(map(len, expected[1][1][2:]))
 
 
 def test_what_is_refused():
     class Whole(IterableDataset):
         def __iter__(self):
-            return iter(EVERY)
+            return (number + random.random() for number in EVERY)
 
     def program():
         run, locked = samestep.Run(lanes=4), Whole()
@@ -174,7 +202,8 @@ def test_what_is_refused():
             return next(iter(run.loader(dataset, size, split="lanes", **options)))
 
         for text, call in {
-            "Lanes 0 and 1 begin with the same samples": lambda: first(Whole()),
+            "Lanes 0 and 1 begin with the same sample": lambda: first(Whole()),
+            "Give shuffle a seed": lambda: first(hugging_face(5, True, None)),
             "multiple of 4, not 6": lambda: first(Asks(), 6),
             "needs no split": lambda: first(torch.ones(9)),
             "no process has a whole batch": lambda: first(Asks()).whole(),

@@ -112,7 +112,8 @@ def _cause(gap: _Gap, notices: dict[str, str]) -> tuple[str, str]:
         return NOT_COMPARED, "fn draws random numbers that the check can't switch off"
     if ours["rows"] != theirs["rows"]:
         return NOT_COMPARED, (
-            "the parts aren't slices of the whole batch, as when collate_fn pads, mixes or draws"
+            "the parts aren't slices of the whole batch, as when collate_fn pads, mixes or draws, "
+            "or with split='lanes'"
         )
     if is_near(ours["loss"] * ours["lanes"], theirs["loss"]) and theirs["loss"]:
         return ANOTHER, (

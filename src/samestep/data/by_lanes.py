@@ -21,10 +21,11 @@ from samestep.comm.communicator import Communicator, NotJoinedError
 from samestep.data.batch import Keys, LaneAssignment, Made, Parts, Source
 from samestep.data.indexed import WORKER_OPTIONS
 from samestep.data.iterable import STATES_KEPT, check_stream
-from samestep.data.owned import Part, Place, Plan, Turns
+from samestep.data.owned import Part, Place, Plan, Turns, order_of
 from samestep.data.workers import follow_parent, unchanged
-from samestep.digests import checksum
 from samestep.errors import SamestepError, notice
+
+_ORDER = "the checksum of the shards' order and the shuffle's seed"
 
 
 class _Position(NamedTuple):
@@ -75,12 +76,19 @@ class ByLanes(Source):
             "batch size": size,
             "drop_last": bool(drop_last),
             "split": f"{lanes} lanes",
+            _ORDER: order_of(dataset),
         }
 
     def batches(self, keys: Keys, number: int, start: int) -> Generator[Made, None, None]:
         lanes, in_turns = self._assignment.lanes, self._assignment.in_turns
         saved = self._positions.get((number, start)) if start else None
-        if start and not all(self._together(bool(saved))):
+        orders, can_seek = zip(*self._together((self.settings[_ORDER], bool(saved))), strict=True)
+        if len(set(orders)) > 1:
+            raise SamestepError(
+                "The processes have the stream's shards in different orders, so the lanes would "
+                "repeat some and lose others. Give shuffle a seed, and sort the list of files."
+            )
+        if start and not all(can_seek):
             saved = None
             if self._comm.rank == 0:
                 notice(f"reading {start} batches of an IterableDataset again, to get to its place.")
@@ -141,7 +149,7 @@ class ByLanes(Source):
             compares = is_first and not taken
             for part in mine.values() if compares else ():  # now, and not when a lane runs out
                 codec.pack(part.values, "With split='lanes' a part may have to move. This one", [])
-            told = [(k, v.size, compares and checksum(v.values)) for k, v in mine.items()]
+            told = [(k, v.size, v.suspect) for k, v in mine.items()]
             heard = {lane: rest for each in self._together(told) for lane, *rest in each}
             _refuse_repeats({k: v[1] for k, v in sorted(heard.items()) if v[0] and v[1]})
             for lane in (each for each in lanes if heard[each][0]):
@@ -209,10 +217,11 @@ def _refuse_repeats(checksums: dict[int, int]) -> None:
     for lane, each in checksums.items():
         if first.setdefault(each, lane) != lane:
             raise SamestepError(
-                f"Lanes {first[each]} and {lane} begin with the same samples. With split='lanes' "
+                f"Lanes {first[each]} and {lane} begin with the same sample. With split='lanes' "
                 "the dataset chooses its own shards, in __iter__:\n"
                 "    lane = samestep.lane()\n"
-                "    for path in self.paths[lane.index :: lane.count]:"
+                "    for path in self.paths[lane.index :: lane.count]:\n"
+                "One that has asked for its lane in this way may begin as it likes."
             )
 
 

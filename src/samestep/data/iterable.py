@@ -7,7 +7,7 @@ order on any number of processes from a source that can't be indexed.
 import copy
 import itertools
 import weakref
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -34,7 +34,7 @@ class Cursor:
         self, dataset: Any, key: int, number: int, state: Any, opening_key: int | None = None
     ) -> None:
         """Up to its first sample the dataset draws from `opening_key`, as to shuffle its shards."""
-        self._opening_key = opening_key
+        self._opening_key, self.drew_at_opening = opening_key, False
         self._dataset, self._key, self._number = dataset, key, number
         self._samples: Iterator[Any] | None = None
         self.state, self.has_drawn = state, False
@@ -47,6 +47,9 @@ class Cursor:
             batch = []
             if not index and self._opening_key is not None:
                 batch = list(itertools.islice(self._samples, 1))
+                after = seeds.checksums(seeds.CPU)
+                seeds.seed_all(self._opening_key)
+                self.drew_at_opening = after != seeds.checksums(seeds.CPU)
             seeds.seed_all(seeds.derive(self._key, index))
             before = seeds.checksums(seeds.CPU) if note_draws else None
             batch += itertools.islice(self._samples, count - len(batch))
@@ -175,7 +178,7 @@ def check_stream(dataset: Any, batch_size: int | None, options: dict[str, Any]) 
     return int(batch_size)
 
 
-def can_seek(dataset: Any, steps: list[Any]) -> bool:
+def can_seek(dataset: Any, steps: Sequence[Any]) -> bool:
     # Hugging Face's state leaves out the samples in a shuffle buffer, so it isn't exact.
     is_exact = not any("BufferShuffled" in type(step).__name__ for step in steps)
     return is_exact and hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict")

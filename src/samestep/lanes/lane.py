@@ -88,6 +88,7 @@ class _Current(threading.local):
     running: Running | None = None
     # The lane for which a dataset is being read, with split="lanes".
     reading: Lane | None = None
+    has_asked = False
 
 
 current = _Current()
@@ -98,7 +99,10 @@ def lane() -> Lane:
 
     In a dataset that is read with split="lanes", it is the lane that the dataset serves.
     """
-    return current.running.lane if current.running else current.reading or Lane(0, 1, 0, 0)
+    if current.running:
+        return current.running.lane
+    current.has_asked = True
+    return current.reading or Lane(0, 1, 0, 0)
 
 
 def require_outside(call: str) -> None:

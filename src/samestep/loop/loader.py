@@ -180,7 +180,14 @@ def shorten(loader: Loader, batches: int | None) -> bool:
     return batches is not None and (length is None or length > batches)
 
 
-class StreamedLoader(Loader):
+class _OfAStream(Loader):
+    def __len__(self) -> int:
+        """An estimate, as DataLoader's is, so nothing else relies on it."""
+        settings = self._source.settings
+        return batch_count(len(self.dataset), settings["batch size"], settings["drop_last"])
+
+
+class StreamedLoader(_OfAStream):
     """When tracked, it saves the dataset's own state, so that a resume needn't replay the pass."""
 
     def __init__(
@@ -188,11 +195,6 @@ class StreamedLoader(Loader):
     ) -> None:
         super().__init__(source, dataset, train_state, assignment)
         self._streamed = source
-
-    def __len__(self) -> int:
-        """An estimate, as DataLoader's is, so nothing else relies on it."""
-        settings = self._streamed.settings
-        return batch_count(len(self.dataset), settings["batch size"], settings["drop_last"])
 
     def state_dict(self) -> dict[str, Any]:
         state = super().state_dict()
@@ -204,7 +206,7 @@ class StreamedLoader(Loader):
             self._streamed.states[_where(state)] = state["dataset"]
 
 
-class ByLanesLoader(Loader):
+class ByLanesLoader(_OfAStream):
     """When tracked, it saves each lane's place in its own shards."""
 
     def __init__(
