@@ -204,7 +204,7 @@ def test_large_gradients_that_wait_for_their_neighbour_have_the_tree_s_bits(comp
         half = 1 << (len(terms) - 1).bit_length() - 1
         return tree(terms[:half]) + tree(terms[half:])
 
-    size, users = 300_001, (0, 3, 4, 5, 6, 9)
+    size, users = 1_100_001, (0, 3, 4, 5, 6, 9)
     rows, workspace = torch.randn(11, size), torch.empty(size)
     terms = rows.bfloat16() if compress else rows
     every, some = tree(list(terms)), tree([row * (i in users) for i, row in enumerate(terms)])

@@ -13,7 +13,7 @@ Views = list[torch.Tensor]
 Gradients = dict[int, torch.Tensor | None]
 
 # On a CPU, a gradient of this size costs its trips through memory; and so much stays in cache.
-_LARGE_BYTES, _CHUNK_BYTES = 1 << 19, 1 << 18
+_LARGE_BYTES, _CHUNK_BYTES = 1 << 21, 1 << 18
 
 
 class _Turn(NamedTuple):
