@@ -23,6 +23,8 @@ from rounds import interleave, ratio
 from workloads import WORKLOADS
 
 TURNS = 6
+# These don't cut a batch into its two halves, so batch norm leads them to another loss.
+_OTHER_PARTS = "lanes", "single", "ddp", "fabric"
 
 
 def summarise(name, stretches):
@@ -53,10 +55,7 @@ def one_round(workload, options, hosts, names):
         for name, each in turns.items()
     }
     trained = [name for name in options.contestants if CONTESTANTS[name].kind != "limit"]
-    # Batch norm computes something else on parts of another size.
-    if trained := [
-        e for e in trained if not (workload.has_batch_norm and e in ("lanes", "single"))
-    ]:
+    if trained := [e for e in trained if not (workload.has_batch_norm and e in _OTHER_PARTS)]:
         measuring.check_losses({name: found[name] for name in trained})
     return found
 
