@@ -152,7 +152,7 @@ def write_pth(path, prefix="", **fields):
     [
         ("", {}, 6, "epoch 1 starts again"),
         ("module.", {"step": 2}, 4, "after batch 2 of 3"),
-        ("module.", {"step": 4}, 5, "after batch 1 of 3"),
+        ("module._orig_mod.", {"step": 4}, 5, "after batch 1 of 3"),
     ],
 )
 def test_the_recipe_takes_a_pth_file(prefix, fields, steps, message, images, tmp_path):
@@ -162,6 +162,13 @@ def test_the_recipe_takes_a_pth_file(prefix, fields, steps, message, images, tmp
     status, output = images(tmp_path / "run", *flags)
     assert status == 0 and "already taken over" in output and f"digest: {digest}" in output
     assert names(tmp_path / "run")[-1] == f"step-{steps:09d}"
+
+
+def test_a_typed_rate_wins_over_a_pth_file_s(images, tmp_path):
+    digest = write_pth(tmp_path / "old.pth")
+    flags = "--steps", 1, "--resume", tmp_path / "old.pth", "--lr", 0.01
+    status, output = images(tmp_path / "run", *flags)
+    assert status == 0 and "rate 0.0; --lr 0.01 wins" in output and digest not in output
 
 
 @pytest.mark.parametrize(

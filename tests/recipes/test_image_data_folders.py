@@ -93,6 +93,9 @@ def test_the_order_inside_a_tar_does_not_matter(write):
         ("Train", "Valid"),
         ("a/b/train", "a/b/test"),
         ("train/train", "test/x"),
+        ("seg_train/seg_train", "seg_test/seg_test"),
+        ("training_set", "test_set"),
+        ("TrainSet", "ValSet"),
     ],
 )
 def test_other_split_names_and_depths(write, train, test):
@@ -101,7 +104,9 @@ def test_other_split_names_and_depths(write, train, test):
     assert_is_plain(load(write(moved)))
 
 
-@pytest.mark.parametrize(("prefix", "second"), [("", "dog"), ("train/", "dog"), ("x/", "train")])
+@pytest.mark.parametrize(
+    ("prefix", "second"), [("", "dog"), ("train/", "dog"), ("x/", "train"), ("", "x_train")]
+)
 def test_without_a_test_folder_every_fifth_is_held_out(write, capsys, prefix, second):
     entries = {f"{prefix}cat/{n}.png": n for n in range(10)}
     data = load(write(entries | {f"{prefix}{second}/{n}.png": 100 + n for n in range(5)}))
@@ -223,7 +228,7 @@ NOISE = encode(Image.effect_noise((64, 64), 50), "JPEG")
         (PLAIN | {"train/cat/y.pgm": b"P5 9000 9000 255 "}, "y.pgm has more than 64,000,000"),
         ({"train/cat/1.png": 1, "test/cat/1.png": 1}, "fewer than two class folders"),
         ({"cat/1.png": 1, "dog/1.png": 1}, "no test folder"),
-        ({f"seg_{name}": grey for name, grey in PLAIN.items()}, "too deep"),
+        ({f"my{name}": grey for name, grey in PLAIN.items()}, "too deep"),
         ({"a/train/cat/1.png": 1, "b/train/cat/1.png": 1}, "more than one set"),
         ({"notes.txt": b""}, "is not a set of images (it holds notes.txt)"),
     ],
@@ -346,3 +351,28 @@ def test_real_cifar_jpegs():
         member = next(m for m in tar if m.name.endswith("/test/cat/0007.jpg"))
         expected = np.asarray(Image.open(tar.extractfile(member)))
     assert np.array_equal(data.test.images[3007].permute(1, 2, 0), expected)
+
+
+@pytest.mark.parametrize("unlabelled", ["test/1.png", "test/images/1.png"])
+def test_an_unlabelled_test_folder_doesnt_hide_val(write, capsys, unlabelled):
+    entries = {name.replace("test/", "val/"): grey for name, grey in PLAIN.items()}
+    assert_is_plain(load(write(entries | {unlabelled: 1})))
+    assert "test has no classes: testing on" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("bits", [8, 10, 12, 16])
+def test_16_bit_files_keep_the_range_that_the_set_uses(write, capsys, bits):
+    def deep(grey):
+        return Image.fromarray(np.full((4, 6), 4 * grey << bits - 8, np.uint16))
+
+    data = load(write({name: deep(grey) for name, grey in PLAIN.items()}))
+    assert [grey for grey, _ in greys(data.train)] == [40, 80, 120, 160]
+    assert (f"use {bits} bits" in capsys.readouterr().err) == (bits < 16)
+
+
+def test_all_corrupt_images_are_listed_and_no_name_steers_the_terminal(write, capsys):
+    bad = {"train/cat/y.jpg": NOISE[:-500], "test/dog/\x1b[2J.png": b"", "test/cat/z.png": b"?"}
+    with pytest.raises(DataError, match="3 images can't be used") as caught:
+        load(write(PLAIN | bad | {"train/cat/\x1b[2J.txt": b""}))
+    assert all(name.replace("\x1b", "\\x1b") in str(caught.value) for name in bad)
+    assert "cat/\\x1b[2J.txt" in capsys.readouterr().err

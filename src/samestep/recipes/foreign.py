@@ -1,6 +1,7 @@
 """`--resume` with the .pth file of a hand-written training script."""
 
 import pickle
+import re
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,11 @@ import torch
 from torch import nn
 
 from samestep import Run, SamestepError
+from samestep.recipes.terminal import harmless
+
+_RATES = "lr", "peak_lr"
+# What DistributedDataParallel and torch.compile put into a state dict's keys.
+_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.")
 
 
 def checkpoint_in(path: str | None) -> str | None:
@@ -16,14 +22,29 @@ def checkpoint_in(path: str | None) -> str | None:
 
 
 def adopt(
-    run: Run, path: str | None, model: nn.Module, optimizer: torch.optim.Optimizer, per_epoch: int
+    run: Run,
+    path: str | None,
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    per_epoch: int,
+    keeps_rate: bool,
 ) -> int:
-    """Loads a .pth file into a new run, and returns how many batches that file has behind it."""
+    """Loads a .pth file into a new run, and returns how many batches that file has behind it.
+
+    With `keeps_rate`, the optimizer's learning rate wins over the file's.
+    """
     if path is not None and Path(path).is_file():
         if "adopted" not in run.state:
             if run.steps:
                 raise SamestepError(f"{run.dir} holds another run. Give {path} a new --out.")
+            built = [{k: v for k, v in e.items() if k in _RATES} for e in optimizer.param_groups]
             run.state["adopted"] = _load(run, path, model, optimizer, per_epoch)
+            ours, theirs = built[0]["lr"], optimizer.param_groups[0]["lr"]
+            for group, rates in zip(optimizer.param_groups, built, strict=True):
+                group.update(rates if keeps_rate else rates | group)
+            if ours != theirs:
+                choice = f"--lr {ours} wins" if keeps_rate else "it stays unless you give --lr"
+                run.print(f"{path} has the learning rate {theirs}; {choice}")
         else:
             run.print(
                 f"this run has already taken over {path}, and goes on from its own checkpoint"
@@ -36,7 +57,7 @@ def _load(
 ) -> int:
     saved = _read(path)
     try:
-        weights = {k.removeprefix("module."): v for k, v in saved["model_state_dict"].items()}
+        weights = {_WRAPPERS.sub("", k): v for k, v in saved["model_state_dict"].items()}
         model.load_state_dict(weights)
         if "optimizer_state_dict" in saved:
             groups = saved["optimizer_state_dict"]["param_groups"]
@@ -46,7 +67,7 @@ def _load(
         epoch, step = int(saved.get("epoch", 0)), saved.get("step")
         done = 0 if step is None else int(step)
     except (RuntimeError, ValueError, TypeError, KeyError, AttributeError) as error:
-        reason = " ".join(str(error).split())
+        reason = harmless(" ".join(str(error).split()))
         raise SamestepError(
             f"{path} doesn't fit this model and optimizer. Check --model and --data. ({reason})"
         ) from None

@@ -15,6 +15,7 @@ import samestep
 import samestep.nn
 from samestep.recipes import foreign, outputs
 from samestep.recipes.images import data, fast, models
+from samestep.recipes.terminal import harmless
 
 # Each model, with the batch size, the learning rate and the epochs that suit it.
 _MODELS: dict[str, Any] = {
@@ -50,6 +51,7 @@ def train(run: samestep.Run, images: data.ImageSet, options: argparse.Namespace)
     model = build(channels, height, width, classes).to(run.device)
     if options.sync_batchnorm:
         samestep.nn.convert_sync_batchnorm(model)
+    is_typed = options.lr is not None
     options.lr = lr = lr if options.lr is None else options.lr
     options.batch_size = options.batch_size or batch_size
     if is_fast := isinstance(model, fast.Network):
@@ -65,11 +67,11 @@ def train(run: samestep.Run, images: data.ImageSet, options: argparse.Namespace)
     test = run.loader(TensorDataset(images.test.images, images.test.labels), 1000)
     outputs.keep_flags(run, options, "model", "lr", "sync_batchnorm", "no_flip")
     run.track(model=model, optimizer=optimizer, train=batches)
-    adopted = foreign.adopt(run, options.resume, model, optimizer, len(batches))
+    adopted = foreign.adopt(run, options.resume, model, optimizer, len(batches), is_typed)
 
     run.print(
-        f"data: {images.name}, {count:,} training and {len(images.test.labels):,} test images of "
-        f"{width}×{height}, {classes} classes"
+        f"data: {harmless(images.name)}, {count:,} training and {len(images.test.labels):,} test "
+        f"images of {width}×{height}, {classes} classes"
     )
     outputs.introduce(run, options, name, model)
     if run.is_main and run.steps == 0:
@@ -136,7 +138,7 @@ def train(run: samestep.Run, images: data.ImageSet, options: argparse.Namespace)
         if run.steps and not options.eval_every:
             evaluate()
     evaluate()
-    report(run, images.classes, scores[run.steps])
+    report(run, tuple(map(harmless, images.classes)), scores[run.steps])
     outputs.save_weights(run, model, Path(options.out))
 
 

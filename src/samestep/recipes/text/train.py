@@ -13,6 +13,7 @@ import torch.nn.functional as F
 
 import samestep
 from samestep.recipes import outputs
+from samestep.recipes.terminal import harmless
 from samestep.recipes.text import corpus, flags, models
 
 _FIXED_FLAGS = ("model", "memory", "layers", "width", "layer_drop", "lr", "warmup", "clip")
@@ -129,7 +130,6 @@ def sample(model: torch.nn.Module, prompt: bytes, device: torch.device, count: i
 
 def printable(data: bytes) -> str:
     """Any bytes as text that can't steer a terminal."""
-    text = data.decode(errors="backslashreplace")
-    safe = "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
+    safe = harmless(data.decode(errors="backslashreplace"))
     encoding = sys.stdout.encoding or "ascii"
     return safe.encode(encoding, "backslashreplace").decode(encoding)

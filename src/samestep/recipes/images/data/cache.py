@@ -15,7 +15,7 @@ from .imageset import Contents, DataError, ImageSet
 from .progress import notice
 
 # Raise this when the entry's layout changes, or the pixels or order that a source decodes to.
-_VERSION = 2
+_VERSION = 3
 LOCK_TIMEOUT_S = 12 * 3600.0
 
 Opener = Callable[[Path], AbstractContextManager[Contents]]

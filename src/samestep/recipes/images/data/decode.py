@@ -26,19 +26,63 @@ def decoded(
     classes: tuple[str, ...], train_labels: Labels, test_labels: Labels, encoded: Encoded
 ) -> Contents:
     step = -(-len(train_labels) // _SIZE_SAMPLE)
-    width, height = _common_size(encoded(slice(0, len(train_labels), step)))
-    # Only headers are parsed, and only as far as the first colour image.
-    channels = 3 if any(_has_colour(*image) for image in encoded(slice(None))) else 1
+    with _naming_all_faults(encoded):
+        width, height = _common_size(encoded(slice(0, len(train_labels), step)))
+        # Only headers are parsed, and only as far as the first colour image.
+        channels = 3 if any(_has_colour(*image) for image in encoded(slice(None))) else 1
+        bits = _bits_in_use(encoded(slice(None)))
     shape = (channels, height, width)
-    return Contents(classes, train_labels, test_labels, shape, _pixels(encoded(slice(None)), shape))
+
+    def pixels() -> Iterator[Pixels]:
+        with _naming_all_faults(encoded):
+            yield from _pixels(encoded(slice(None)), shape, bits)
+
+    return Contents(classes, train_labels, test_labels, shape, pixels())
 
 
-def _pixels(images: Iterator[tuple[str, bytes]], shape: tuple[int, int, int]) -> Iterator[Pixels]:
+class _BadImage(DataError):
+    pass
+
+
+@contextmanager
+def _naming_all_faults(encoded: Encoded) -> Iterator[None]:
+    """After one bad image it looks at every other, so that all can be mended in one go."""
+    try:
+        yield
+    except _BadImage as first:
+        faults = []
+        for where, data in encoded(slice(None)):
+            try:
+                with _open_image(where, data) as image:
+                    _as_displayed(image, 16).load()
+            except _BadImage as error:
+                faults.append(str(error))
+        if len(faults) < 2:
+            raise
+        raise DataError("\n  ".join([f"{len(faults):,} images can't be used:", *faults])) from first
+
+
+def _bits_in_use(images: Iterator[tuple[str, bytes]]) -> int:
+    """Cameras and scanners put 10 or 12 bits into 16-bit files. One range serves the whole set."""
+    largest = 0
+    for where, data in images:
+        with _open_image(where, data) as image:
+            if not image.mode.startswith("I") or largest >> 15:
+                return 16
+            largest = max(largest, int(np.asarray(image).max()))
+    if (bits := min(16, max(8, largest.bit_length()))) < 16:
+        notice(f"The 16-bit images use {bits} bits, so {(1 << bits) - 1:,} is taken as white.")
+    return bits
+
+
+def _pixels(
+    images: Iterator[tuple[str, bytes]], shape: tuple[int, int, int], bits: int
+) -> Iterator[Pixels]:
     _, height, width = shape
     count = resized = 0
     for where, data in images:
         with _open_image(where, data) as stored:
-            image = _as_displayed(stored)
+            image = _as_displayed(stored, bits)
             if image.size != (width, height):
                 image = ImageOps.fit(image, (width, height), Image.Resampling.BICUBIC)
                 resized += 1
@@ -86,23 +130,23 @@ def _open_image(where: str, data: bytes) -> Iterator[Image.Image]:
                 raise Image.DecompressionBombError
             yield image
     except Image.DecompressionBombError as error:
-        raise DataError(
+        raise _BadImage(
             f"{where} has more than {limits.MAX_IMAGE_PIXELS:,} pixels, "
             "which is the limit. Scale it down, or remove it."
         ) from error
     except Exception as error:  # Pillow's decoders share no exception type.
         cause = "no known image format" if isinstance(error, UnidentifiedImageError) else error
-        raise DataError(
+        raise _BadImage(
             f"{where} is a corrupt image ({cause}). Replace it, or remove it."
         ) from error
 
 
-def _as_displayed(image: Image.Image) -> Image.Image:
+def _as_displayed(image: Image.Image, bits: int) -> Image.Image:
     """The image as a viewer shows it on a white page, in 8-bit grey or RGB."""
     ImageOps.exif_transpose(image, in_place=True)
     if image.mode.startswith("I"):
         # Pillow's own conversion clips 16-bit values where it should scale them.
-        return Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+        return Image.fromarray((np.asarray(image).clip(0, 65535) >> bits - 8).astype(np.uint8))
     if image.mode == "F":
         raise ValueError("floating-point pixels have no known range")
     mode = "L" if _is_grey(image) else "RGB"

@@ -1,6 +1,7 @@
 """Image folders: their classes and splits follow from names alone."""
 
 import posixpath
+import re
 import unicodedata
 from collections.abc import Iterator
 
@@ -64,8 +65,11 @@ def _canonical(name: str) -> str:
 
 def _split_folders(files: Files) -> tuple[str | None, str | None]:
     """The shallowest training folder and the test folder beside it, each with a final slash."""
-    trains = [
-        folder for folder in files.folders if posixpath.basename(folder).lower() in TRAIN_SPLITS
+    trains = [e for e in files.folders if posixpath.basename(e).lower() in TRAIN_SPLITS] or [
+        # Unless it holds images itself, and so is the class of bullet trains.
+        each
+        for each in files.folders
+        if _words(each).intersection(TRAIN_SPLITS) and not _loose_images(files, f"{each}/")
     ]
     if not trains:
         return None, None
@@ -74,11 +78,29 @@ def _split_folders(files: Files) -> tuple[str | None, str | None]:
     if others:
         raise files.several_sets([train, *others])
     parent = posixpath.dirname(train)
-    beside = {posixpath.basename(folder).lower(): folder for folder in _children(files, parent)}
-    test = next((f"{beside[name]}/" for name in TEST_SPLITS if name in beside), None)
-    if test is None and len(beside) > 1 and _loose_images(files, f"{train}/"):
+    beside = [each for each in _children(files, parent) if each != train]
+    tests = [e for name in TEST_SPLITS for e in beside if posixpath.basename(e).lower() == name]
+    if posixpath.basename(train).lower() not in TRAIN_SPLITS:
+        tests += [each for name in TEST_SPLITS for each in beside if name in _words(each)]
+    labelled = [each for each in tests if _has_classes(files, each)]
+    if labelled and labelled[0] != tests[0]:
+        notice(f"{files.where(tests[0])} has no classes: testing on {files.where(labelled[0])}.")
+    test = next((f"{each}/" for each in labelled or tests), None)
+    if test is None and beside and _loose_images(files, f"{train}/"):
         return None, None  # It is the class of trains, among other classes.
     return f"{train}/", test
+
+
+def _words(folder: str) -> set[str]:
+    """Those of its own name, as in seg_train, training_set or TestSet."""
+    return set(map(str.lower, re.findall("[A-Z]?[a-z]+|[A-Z]+", posixpath.basename(folder))))
+
+
+def _has_classes(files: Files, folder: str) -> bool:
+    """Images that lie loose, or all in images/, have no labels."""
+    inside = (name for name in files.names if name.startswith(f"{folder}/") and _is_image(name))
+    homes = set(map(posixpath.dirname, inside))
+    return folder not in homes and any(posixpath.basename(e) != "images" for e in homes)
 
 
 def _children(files: Files, folder: str) -> list[str]:

@@ -8,12 +8,17 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
+from samestep.recipes.terminal import harmless
+
 Pixels = npt.NDArray[np.uint8]
 Labels = npt.NDArray[np.integer[Any]]
 
 
 class DataError(Exception):
     """The data can't be used. The message names the file, the cause and the fix."""
+
+    def __str__(self) -> str:
+        return harmless(super().__str__())
 
 
 @dataclass(frozen=True)

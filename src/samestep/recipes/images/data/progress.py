@@ -7,18 +7,21 @@ from contextlib import contextmanager
 
 from tqdm import tqdm
 
+from samestep.recipes.terminal import harmless
+
 from .imageset import Pixels
 
 _LINE_EVERY_S = 5.0
 
 
 def notice(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+    print(harmless(message), file=sys.stderr, flush=True)
 
 
 @contextmanager
 def progress(task: str, total: int | None, unit: str) -> Iterator[Callable[[int], object]]:
     """Yield a function that takes the amount newly done: a bar on a terminal, else lines."""
+    task = harmless(task)
     if sys.stderr.isatty():
         with tqdm(desc=task, total=total, unit=f" {unit}", unit_scale=True, leave=False) as bar:
             yield bar.update
