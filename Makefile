@@ -5,7 +5,7 @@ DEVICE ?= cuda
 QUICK := $(addprefix tests/, device/test_budgets.py step/test_backward.py step/test_parity.py \
 	step/test_step_edges.py parallel/test_hooks_on_the_step.py parallel/test_layout.py)
 
-.PHONY: demo test quick lint bench chart gpu launchers
+.PHONY: demo test quick lint docs bench chart gpu launchers
 
 .venv/installed: requirements.txt pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -22,6 +22,11 @@ QUICK := $(addprefix tests/, device/test_budgets.py step/test_backward.py step/t
 	$(PYTHON) -m venv .venv-peers
 	$(PEERS)/pip install --quiet -r benchmarks/requirements-peers.txt
 	$(PEERS)/pip install --quiet --no-deps --editable .
+	touch $@
+
+.venv-docs/installed: docs/requirements.txt
+	$(PYTHON) -m venv .venv-docs
+	.venv-docs/bin/pip install --quiet -r docs/requirements.txt
 	touch $@
 
 launchers: .venv/launchers-installed
@@ -48,6 +53,9 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv-docs/installed
+	.venv-docs/bin/mkdocs build
 
 # For a part of it: make bench ARGS="A C --contestants samestep tuned limit"
 bench: .venv-peers/installed
