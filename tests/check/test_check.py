@@ -122,12 +122,25 @@ def test_every_recipe_passes(recipe, tmp_path, capsys, forked):
     assert os.listdir(tmp_path) == []
 
 
+def save_a_tiny_gpt2(folder):
+    from transformers import AutoModelForCausalLM, AutoTokenizer, ByT5Tokenizer, GPT2Config
+
+    ByT5Tokenizer().save_pretrained(folder)
+    sizes = {"n_embd": 16, "n_layer": 2, "n_head": 2, "bos_token_id": None, "eos_token_id": None}
+    config = GPT2Config(vocab_size=len(AutoTokenizer.from_pretrained(folder)), **sizes)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+
+
 @pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
-def test_every_example_passes(example, tmp_path):
+def test_every_example_passes(example, tmp_path, tmp_path_factory):
     flags = [] if example.stem == "contrastive" else ["--out", str(tmp_path / "run")]
     flags += ["--tiny"] * (example.stem in ("finetune_language_model", "trainer_lora"))
+    model = str(tmp_path_factory.mktemp("model"))
+    flags += ["--model", model, "--text", str(example)] * (example.stem == "sharded_gpt2")
 
     def check():
+        if "--model" in flags:
+            save_a_tiny_gpt2(model)
         if "--tiny" in flags:
             from transformers import ByT5Tokenizer, GPT2LMHeadModel  # noqa: F401
         # Imported once, and not in every trial.

@@ -72,12 +72,14 @@ def test_a_resume_on_another_process_count_is_exact(precision, tmp_path):
     assert rows[0] == rows[1] != ""
 
 
-@pytest.mark.parametrize("name", ["own ways", "bf16 adapters", "fp16", "Muon"])
-def test_sharding_changes_no_bit(name):
+def test_sharding_changes_no_bit():
     def program(shard):
-        build, optimize, precision = sharded_models.PROGRAMS[name]
-        run = accelerator.start(lanes=4, precision=precision)
-        return sharded_models.train(run, build, optimize, shard, epochs=1)
+        found = {}
+        for name in "own ways", "bf16 adapters", "fp16", "Muon":
+            build, optimize, precision = sharded_models.PROGRAMS[name]
+            with accelerator.start(lanes=4, precision=precision) as run:
+                found[name] = sharded_models.train(run, build, optimize, shard, epochs=1)
+        return found
 
     assert results(3, program, True) == results(1, program, False) * 3
 

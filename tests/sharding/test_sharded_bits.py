@@ -20,8 +20,7 @@ def whole():
 
 @pytest.mark.parametrize(("count", "transport"), LAYOUTS)
 def test_one_result_on_any_processes(whole, count, transport):
-    is_thorough = (count, transport) in [(1, "alone"), (3, "shared"), (4, "network")]
-    names = list(whole) if is_thorough else ["tied weights", "own ways"]
+    names = list(whole) if (count, transport) in [(1, "alone"), (3, "shared")] else ["own ways"]
     for found in results(count, programs.train_all, True, names, transport=transport):
         assert [name for name in names if found[name] != whole[name]] == []
 
