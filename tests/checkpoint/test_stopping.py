@@ -2,14 +2,13 @@
 
 import os
 import signal
-import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 from loop_shapes import epochs, names, play, rows, signal_at
-from processes import Job, results
+from processes import Job, free_port, results
 
 import samestep
 from samestep.checkpoint import files, folder
@@ -104,11 +103,6 @@ def test_a_signal_to_the_launcher_saves_and_is_no_reason_to_restart(expected, tm
     assert results(3, play, epochs, tmp_path / "run")[0] == expected
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return str(server.getsockname()[1])
-
-
 @pytest.mark.parametrize(
     ("launcher", "orders"),
     [
@@ -123,7 +117,9 @@ def free_port():
     ids=["a free port", "a fixed port", "torchrun"],
 )
 def test_a_run_comes_back_by_itself(launcher, orders, expected, tmp_path):
-    status, output = ended(launch(tmp_path, launcher.replace("PORT", free_port()).split(), *orders))
+    status, output = ended(
+        launch(tmp_path, launcher.replace("PORT", str(free_port())).split(), *orders)
+    )
     assert status == 0, output
     assert len(list((tmp_path / "run").glob("order *"))) == len(orders)
     assert output.count("resuming from") >= len(orders)

@@ -6,7 +6,6 @@ The scripts import no torch, which takes seconds to start. They stop as a `Run` 
 import json
 import os
 import signal
-import socket
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +13,7 @@ from pathlib import Path
 
 import pytest
 from launcher_checks import wait_until
-from processes import Job
+from processes import Job, free_port
 
 import samestep
 from samestep import cli
@@ -42,11 +41,6 @@ def launch(folder, *flags, on_hangup=signal.SIG_DFL):
     if not (folder / "script.py").exists():
         (folder / "script.py").write_text(SCRIPT)
     return Job(1, command)
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 def test_a_hangup_stops_a_run_as_sigterm_does(tmp_path):

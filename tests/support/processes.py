@@ -1,11 +1,14 @@
 """Runs a function in real processes, which are forked from a server that has imported torch."""
 
 import atexit
+import contextlib
 import gc
 import multiprocessing
 import os
 import pickle
+import secrets
 import signal
+import socket
 import sys
 import tempfile
 import time
@@ -121,6 +124,14 @@ class Job:
             outcomes.append(Outcome(process.exitcode, value, error, outputs[rank]))
         self._folder.cleanup()
         return outcomes
+
+
+def free_port():
+    """One below those that Linux hands out, which any job could get before the caller binds it."""
+    while True:
+        port = 20000 + secrets.randbelow(9000)
+        with contextlib.suppress(OSError), socket.create_server((LOOPBACK, port)):
+            return port
 
 
 def results(count, function, *arguments, **options):
