@@ -22,7 +22,7 @@ from samestep.lanes.process_group import View
 from samestep.lanes.scheduler import Yielding, finish
 from samestep.logs import pictures, rows
 from samestep.loop.loader import Loader
-from samestep.parallel.sharded.model import gathered
+from samestep.parallel.sharded import model as sharded
 from samestep.parallel.sharded.shards import shards_of
 from samestep.session import Session
 from samestep.step import evaluation
@@ -194,7 +194,7 @@ class Run:
             weights: A safetensors file or a Hugging Face folder, of which each process reads its
                 own share.
         """
-        self._open("shard").shard(model, units, weights)
+        self._open("shard").shard(model, units, weights, sharded.shard)
         return model
 
     def gathered(self, module: nn.Module) -> AbstractContextManager[None]:
@@ -207,7 +207,7 @@ class Run:
             raise SamestepError(
                 f"run.gathered takes the weights' module, not a {type(module).__name__}."
             )
-        return gathered(shards_of(module))
+        return sharded.gathered(shards_of(module))
 
     def track(self, **objects: Any) -> None:
         """Keeps these equal across processes, saves them, and restores them from a checkpoint."""

@@ -278,27 +278,22 @@ class Session:
         self._runner.modules.look(self.tracked.modules())  # the loop's edits count from here
         self._runner.modules.tensors.note_versions()
 
-    def shard(self, model: nn.Module, units: Any, weights: Any, for_good: bool = True) -> None:
-        """Unless `for_good`, the model only gets its values, as `samestep check` needs."""
+    def shard(self, model: nn.Module, units: Any, weights: Any, spread: sharded.Spread) -> None:
         sharded.require_shardable(model)
-        is_first, tracked = not self.assignment.in_turns, self.tracked
+        gatherer, tracked = self._runner.gatherer, self.tracked
         has_carry = any(isinstance(each, Carry) for each in tracked.objects.values())
         is_tracked = tracked.names().keys() & set(map(id, model.parameters()))
-        if is_tracked or (is_first and (has_carry or self.stepper.has_begun)):
+        if is_tracked or (not gatherer.is_in_use and (has_carry or self.stepper.has_begun)):
             raise SamestepError(
                 "run.shard comes too late. Call it on the model before run.track, run.carry and "
                 "the first step, and then make the optimizer."
             )
-        tensors = dict((*model.named_parameters(), *model.named_buffers()))
-        tracked.require_alike("shard", tensors)
-        stored, gatherer = (
-            None if weights is None else pretrained.open_weights(weights),
-            self._runner.gatherer,
-        )
+        tracked.require_alike("shard", dict((*model.named_parameters(), *model.named_buffers())))
+        stored = None if weights is None else pretrained.open_weights(weights)
         key = seeds.derive(seeds.named(self.settings.seed, "shard"), self._models_sharded)
         self._models_sharded += 1
-        (sharded.shard if for_good else sharded.fill)(model, gatherer, units, stored, key)
-        if for_good:
+        spread(model, gatherer, units, stored, key)
+        if gatherer.is_in_use:
             self.assignment.deal_in_turns(self.comm.rank, self.comm.size)
 
     def loader(self, dataset: Any, batch_size: int | None, options: dict[str, Any]) -> Loader:

@@ -25,6 +25,7 @@ from samestep.lanes.lane import current
 from samestep.lanes.scheduler import Yielding
 from samestep.nests import map_leaves
 from samestep.parallel.flat import as_real
+from samestep.parallel.sharded import model as sharded
 from samestep.run import Model
 from samestep.step.forward_backward import Request
 from samestep.step.result import Result
@@ -76,7 +77,7 @@ class GradientRun(ConfinedRun):
 
     def shard(self, model: Model, units: Any = None, weights: Any = None) -> Model:
         """These trials need whole gradients. The others shard."""
-        self._open("shard").shard(model, units, weights, for_good=False)
+        self._open("shard").shard(model, units, weights, sharded.fill)
         return model
 
     def _train(self, request: Request) -> Yielding[Result]:

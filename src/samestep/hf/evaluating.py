@@ -64,10 +64,8 @@ class Evaluating(Base):
         feed = self._front.feed(unprepared(dataloader), "evaluation")
         batches = _Batches(feed, self.accelerator.gradient_state)
         # The logits are made small in the lanes, before they travel.
-        self._preprocess, self.preprocess_logits_for_metrics = (
-            self.preprocess_logits_for_metrics,
-            None,
-        )
+        self._preprocess = self.preprocess_logits_for_metrics
+        self.preprocess_logits_for_metrics = None
         self.gather_function, self._batch_losses, self._samples = self._gathered, None, 0
         self.accelerator.pad_across_processes = lambda values, **_: values
         try:

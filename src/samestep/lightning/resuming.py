@@ -136,10 +136,8 @@ def go_on(trainer: Any, saved: dict[str, Any], loops: dict[str, Any]) -> None:
         _seek(feeds, done)
         iter(fetcher)
         fetcher.fetched += done
-        fetcher._start_profiler, fetcher._stop_profiler = (
-            loop._on_before_fetch,
-            loop._on_after_fetch,
-        )
+        fetcher._start_profiler = loop._on_before_fetch
+        fetcher._stop_profiler = loop._on_after_fetch
         # Or the epoch's sums would be taken for those of the last one.
         trainer._logger_connector._first_loop_iter = False if done else None
         if is_in_batch or saved["has validated"]:

@@ -12,19 +12,17 @@ from typing import Any
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.overrides.distributed import _IndexBatchSamplerWrapper
-from lightning.pytorch.strategies import DDPStrategy, ParallelStrategy
+from lightning.pytorch.strategies import ParallelStrategy
 from lightning.pytorch.trainer.states import TrainerFn
-from lightning.pytorch.utilities.rank_zero import rank_zero_only
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 
-from samestep.comm import placement
 from samestep.errors import SamestepError
 from samestep.front import Front
 from samestep.front.driver import check_options
 from samestep.front.lazy import lazy_ones
-from samestep.lanes.lane import current, lane
 from samestep.lanes.modules.meters import is_meter
 from samestep.lightning import hooks, resuming
+from samestep.lightning.ranks import Ranks
 from samestep.lightning.steps import Step
 from samestep.loop.draws import LARGEST_CHOSEN_SEED
 from samestep.metrics import Mean, Sum
@@ -36,7 +34,7 @@ from samestep.step.training import add_to_grad
 _KEY = "samestep"
 
 
-class Strategy(DDPStrategy):
+class Strategy(Ranks):
     """Lightning with the same bits on any number of processes.
 
     Args:
@@ -53,10 +51,8 @@ class Strategy(DDPStrategy):
         self, lanes: int | None = None, *, start_method: str = "popen", **run_options: Any
     ) -> None:
         check_options(run_options)
-        super().__init__(start_method=start_method)
-        self._lanes, self._run_options = lanes, run_options
-        self._front: Any = None
-        self._place = placement.detect()
+        super().__init__(lanes, start_method)
+        self._run_options = run_options
         self._listening = ExitStack()
         self._gradients: Gradients = []
         self._outputs: Any = None
@@ -67,65 +63,10 @@ class Strategy(DDPStrategy):
         """For `spawn`, and for a callback that copies the trainer."""
         return {**super().__getstate__(), "_front": None, "_listening": ExitStack()}
 
-    # Processes. Inside a lane the ranks are the lanes, and the world is as large as that anywhere.
-
-    @property
-    def _is_launched(self) -> bool:
-        return self._place.launcher != "none" or "SAMESTEP_CHECK" in os.environ
-
-    def _configure_launcher(self) -> None:
-        if not self._is_launched:
-            super()._configure_launcher()
-
-    @property
-    def _process(self) -> int:
-        rank: int = self._place.rank if self._is_launched else super().global_rank
-        return rank
-
-    @property
-    def global_rank(self) -> int:
-        return lane().index if current.running else self._process
-
-    @property
-    def local_rank(self) -> int:
-        rank: int = self._place.local_rank if self._is_launched else super().local_rank
-        return rank
-
-    @property
-    def world_size(self) -> int:
-        if current.running:
-            return current.running.filled
-        size: int = self._front.lanes if self._front else self._lanes or super().world_size
-        return size
-
-    @property
-    def root_device(self) -> torch.device:
-        devices = self.parallel_devices
-        device: torch.device = devices[self.local_rank % len(devices)]
-        return self._front.device if self._front else device
-
-    def set_world_ranks(self) -> None:
-        if self._is_launched:
-            rank_zero_only.rank = self._process
-        else:
-            super().set_world_ranks()
+    # Set-up.
 
     def setup_distributed(self) -> None:
-        self.set_world_ranks()
-        environment = self.cluster_environment
-        if not self._is_launched and environment.world_size() > 1:
-            names = (
-                "RANK",
-                "WORLD_SIZE",
-                "LOCAL_RANK",
-                "LOCAL_WORLD_SIZE",
-                "MASTER_ADDR",
-                "MASTER_PORT",
-            )
-            values = self._process, environment.world_size(), self.local_rank, self.num_processes
-            store = environment.main_address, environment.main_port
-            os.environ.update(zip(names, map(str, (*values, *store)), strict=True))
-            self._place = placement.detect()
+        super().setup_distributed()
         if self._front is None:
             chosen = int(os.environ.get("PL_GLOBAL_SEED") or torch.initial_seed())
             seed = chosen if chosen < LARGEST_CHOSEN_SEED else 0
@@ -148,30 +89,9 @@ class Strategy(DDPStrategy):
             each.dirpath = str(scratch / "checkpoints")
         connector, stopped = trainer._checkpoint_connector, self._path_for_a_stop(trainer)
         if trainer.state.fn == TrainerFn.FITTING:
-            restore, path = (
-                connector._restore_modules_and_callbacks,
-                stopped.exists() and str(stopped),
-            )
-            resuming.once(
-                connector, "_restore_modules_and_callbacks", lambda *_: restore(path or None)
-            )
-
-    def barrier(self, name: str | None = None) -> None:
-        if self._front and not current.running:
-            self._front.barrier(f"Lightning's barrier {name or ''}".strip())
-
-    def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
-        """Outside the lanes every process has the whole, as one device would."""
-        return super().reduce(tensor, group, reduce_op) if current.running else tensor
-
-    def all_gather(self, tensor: Any, group: Any = None, sync_grads: bool = False) -> Any:
-        return super().all_gather(tensor, group, sync_grads) if current.running else tensor[None]
-
-    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
-        decisions = self._front.run.gather(bool(decision))
-        return bool(min(decisions) if all else max(decisions))
-
-    # Set-up.
+            restore = connector._restore_modules_and_callbacks
+            path = str(stopped) if stopped.exists() else None
+            resuming.once(connector, "_restore_modules_and_callbacks", lambda *_: restore(path))
 
     def setup(self, trainer: Any) -> None:
         module, is_fit = self.lightning_module, trainer.state.fn == TrainerFn.FITTING
@@ -196,10 +116,8 @@ class Strategy(DDPStrategy):
         self._front.track(model=module, **named)
 
     def process_dataloader(self, dataloader: Any) -> Any:
-        trainer, recorder = (
-            self.lightning_module.trainer,
-            getattr(dataloader, "batch_sampler", None),
-        )
+        trainer = self.lightning_module.trainer
+        recorder = getattr(dataloader, "batch_sampler", None)
         name = "evaluation"
         if trainer.training:  # a reload must give each loader the name that it had
             count = len(resuming.feeds_of(trainer))
@@ -223,10 +141,8 @@ class Strategy(DDPStrategy):
     def training_step(self, batch: Any, *others: Any) -> Any:
         """It has the gradient too. Lightning zeroes `.grad` next, and then calls `backward`."""
         module, plain = self.lightning_module, super().training_step
-        scaler, times = (
-            getattr(self.precision_plugin, "scaler", None),
-            module.trainer.accumulate_grad_batches,
-        )
+        scaler = getattr(self.precision_plugin, "scaler", None)
+        times = module.trainer.accumulate_grad_batches
 
         def train(part: Any) -> Any:
             output = plain(part, *others)
@@ -289,9 +205,8 @@ class Strategy(DDPStrategy):
         super().save_checkpoint(checkpoint, *others, **options)
 
     def load_model_state_dict(self, *arguments: Any, **options: Any) -> None:
-        self.precision_plugin.convert_module(
-            self.lightning_module
-        )  # or 64 bits would pass through 32
+        # Or 64 bits would pass through 32.
+        self.precision_plugin.convert_module(self.lightning_module)
         super().load_model_state_dict(*arguments, **options)
 
     def load_checkpoint(self, *arguments: Any, **options: Any) -> Any:

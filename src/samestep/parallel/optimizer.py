@@ -13,12 +13,13 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from samestep import _torch, partition
 from samestep.comm.communicator import Communicator
-from samestep.digests import SHARD, is_dense
+from samestep.digests import is_dense
 from samestep.errors import SamestepError
 from samestep.parallel import flat, kernels
 from samestep.parallel.kernels import Skip, Work
 from samestep.parallel.layout import Bucket
 from samestep.parallel.reducer import Reducer, ReducerBase, signature
+from samestep.parallel.sharded.shards import shard_of
 from samestep.parallel.state import ShardedState, can_cut, sharded_state, unshard
 from samestep.scalars import Scalar
 
@@ -81,7 +82,7 @@ class Updater(ABC, Generic[R]):
             unique = list({id(p): p for parameters in groups for p in parameters}.values())
             self.reducer, self._listed = new_reducer(unique), listed
             self._group_of = {id(p): index for index, group in enumerate(groups) for p in group}
-            whole = [each for each in unique if not getattr(each, SHARD, None)]
+            whole = [each for each in unique if not shard_of(each)]
             self._is_elementwise = (
                 kernels.is_elementwise(optimizer)
                 and len(unique) == sum(map(len, groups))
@@ -107,7 +108,7 @@ class Updater(ABC, Generic[R]):
             unshard(optimizer)
             gradients = gradients_set(reducer.parameters, reducer.gradients(factor))
             with gradients, self._with_our_kernels(optimizer) if in_pieces else nullcontext():
-                step_whole(optimizer, reducer.comm)
+                step_whole(optimizer, reducer.comm, observed)
 
     @contextmanager
     def _with_our_kernels(self, optimizer: Optimizer) -> Iterator[None]:
@@ -145,6 +146,14 @@ class Updater(ABC, Generic[R]):
         state.restore()
         return set(gradients)
 
+    def _own_state(self, optimizer: Optimizer, is_shared: bool) -> ShardedState:
+        """The optimizer's state, cut as this reducer cuts the gradient."""
+        state = sharded_state(optimizer)
+        if state is None or state.owners is not self.reducer:
+            unshard(optimizer)
+            state = ShardedState(optimizer, self.reducer, is_shared)
+        return state
+
     @abstractmethod
     def _update_own_share(self, optimizer: Optimizer, factor: Scalar, skip: Skip) -> None: ...
 
@@ -161,10 +170,7 @@ class FlatUpdater(Updater[Reducer]):
 
     def _update_own_share(self, optimizer: Optimizer, factor: Scalar, skip: Skip) -> None:
         reducer, exchange = self.reducer, self.reducer.exchange
-        state = sharded_state(optimizer)
-        if state is None or state.owners is not reducer:
-            unshard(optimizer)
-            state = ShardedState(optimizer, reducer, exchange.shares_update)
+        state = self._own_state(optimizer, exchange.shares_update)
         needs = id(state.states), reducer.unused, [each.data_ptr() for each in reducer.parameters]
         if needs != self._planned_for:
             self._planned_for, self._states = needs, state.states
@@ -193,13 +199,8 @@ class FlatUpdater(Updater[Reducer]):
         reducer, self._stages = self.reducer, []
         self._incoming: _Copies = ([], [])
         exchange = reducer.exchange
-        pairs = list(
-            zip(
-                reducer.buckets,
-                exchange.sums if exchange.shares_update else exchange.results,
-                strict=True,
-            )
-        )
+        updated = exchange.sums if exchange.shares_update else exchange.results
+        pairs = list(zip(reducer.buckets, updated, strict=True))
         # Compressed sums may lie where other processes read them, so they are never scaled there.
         apart = [reducer.compresses or b.dtype != b.sum_dtype for b in reducer.buckets]
         room = [len(s) * b.dtype.itemsize * e for (b, s), e in zip(pairs, apart, strict=True)]
@@ -236,17 +237,18 @@ def require_no_gradients(parameters: list[torch.Tensor]) -> None:
             parameter.grad = None
 
 
-def update_each(optimizers: Sequence[Optimizer], reducer: ReducerBase, factor: Scalar) -> None:
+def update_each(
+    optimizers: Sequence[Optimizer], reducer: ReducerBase, factor: Scalar, observed: bool
+) -> None:
     """Every process calls this after `reducer.finish`, and makes the whole update itself."""
     with gradients_set(reducer.parameters, reducer.gradients(factor)):
         for optimizer in optimizers:
-            step_whole(optimizer, reducer.comm)
+            step_whole(optimizer, reducer.comm, observed)
 
 
-def step_whole(optimizer: Optimizer, comm: Communicator) -> None:
+def step_whole(optimizer: Optimizer, comm: Communicator, observed: bool) -> None:
     """Every process calls this with all gradients. Muon's costly matrices get one owner each."""
-    is_shared = kernels.is_muon(optimizer) and comm.size > 1
-    if not is_shared or any(comm.payloads("Muon's step", is_observed(optimizer))):
+    if observed or comm.size == 1 or not kernels.is_muon(optimizer):
         optimizer.step()
         return
     matrices = [

@@ -83,8 +83,13 @@ class ReducerBase(ABC):
         messages = self.comm.all_gather("the gradient's norm", None, [squares])
         return scalars.sorted_sum(torch.cat([each.tensors[0] for each in messages]))
 
-    @abstractmethod
-    def begin(self) -> None: ...
+    def begin(self) -> None:
+        # By lane and parameter, the sum of all gradients after the first.
+        self._repeats: dict[tuple[int, int], torch.Tensor] = {}
+
+    def _add_repeat(self, lane: int, index: int, gradient: torch.Tensor) -> None:
+        earlier = self._repeats.get((lane, index))
+        self._repeats[lane, index] = gradient if earlier is None else flat.wide(earlier) + gradient
 
     @abstractmethod
     def add(self, lane: int, index: int, gradient: torch.Tensor) -> None: ...
@@ -152,6 +157,7 @@ class Reducer(ReducerBase):
             self.exchange.join()
             self.comm.all_gather("a step")  # a slower process may still write to shared buffers
             self._abandoned = False
+        super().begin()
         self._accumulator.begin()
         self._missing, self._started = list(self._sizes), 0
         self._complete: list[int] = []
@@ -161,8 +167,6 @@ class Reducer(ReducerBase):
         self._held: dict[int, dict[int, torch.Tensor | None]] = {lane: {} for lane in hosted}
         self._held_bytes = 0
         self._sparse: list[sparse.Term] = []
-        # By lane and parameter, the sum of all gradients after the first.
-        self._repeats: dict[tuple[int, int], torch.Tensor] = {}
         self._whole: Gradients | None = None
 
     def add(self, lane: int, index: int, gradient: torch.Tensor) -> None:
@@ -175,10 +179,8 @@ class Reducer(ReducerBase):
             self._held_bytes += gradient.nbytes
             if self._held_bytes >= self._most_held_bytes:
                 self._accumulate(lane)
-        elif (earlier := self._repeats.get((lane, index))) is not None:
-            self._repeats[lane, index] = flat.wide(earlier) + gradient
         else:
-            self._repeats[lane, index] = gradient
+            self._add_repeat(lane, index, gradient)
 
     def _accumulate(self, lane: int) -> None:
         complete = self._accumulator.add(lane, self._held[lane])
@@ -232,7 +234,7 @@ class Reducer(ReducerBase):
                 squares += squares_of(slices, self.comm.device)  # while they are in cache
         self.exchange.summed()
         if repeated:
-            self._add_repeats(repeated)
+            self._sum_repeats(repeated)
         if self.has_sparse:
             self._whole = sparse.add_to(self._sums(), self._sparse, self.parameters, self.comm)
             return squared_norm(self._whole, self.comm.device)
@@ -240,7 +242,7 @@ class Reducer(ReducerBase):
             squares = squares_of([*chain(*self._slices)], self.comm.device)
         return self._total_of(squares) if self.exchange.is_sharded else scalars.sorted_sum(squares)
 
-    def _add_repeats(self, indices: list[int]) -> None:
+    def _sum_repeats(self, indices: list[int]) -> None:
         """A reentrant function may give a parameter more gradient after its bucket has left.
 
         That is summed by a second reducer, which is the same on any number of processes.

@@ -197,10 +197,8 @@ class ForwardBackward:
         """Also from the tokens, for what other lanes' losses send this way through collectives."""
         roots = list(running.tokens.values())
         seeds = [torch.empty_like(token) for token in roots]
-        size, has_graph = (
-            task.request.batch.size,
-            loss.value is not None and loss.value.requires_grad,
-        )
+        size = task.request.batch.size
+        has_graph = loss.value is not None and loss.value.requires_grad
         count = float(loss.count) if roots else loss.count  # without a loss it passes on others'
         counts = loss.value is not None and (isinstance(count, torch.Tensor) or bool(count))
         if counts and loss.value is not None and (has_graph or running.has_own_gradients):

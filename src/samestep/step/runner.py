@@ -195,10 +195,8 @@ class Runner:
             envelopes, sent = call.rounds.finish(mine, [*tensors, *own])
             self.gatherer.end()
             self.stopwatch.switch(OTHER)
-            columns = zip(*envelopes, strict=True)
-            payloads, facts, all_edits, layouts, reports, counts, packets, signals, busy_us = (
-                columns
-            )
+            fields = zip(*envelopes, strict=True)
+            payloads, facts, all_edits, layouts, reports, counts, packets, signals, busy_us = fields
             if any(packets):
                 pairs = [pair for pair in zip(packets, sent, strict=True) if pair[0]]
                 lists = [codec.unpack(*pair, self.comm.device) for pair in pairs]

@@ -89,7 +89,7 @@ class Stepper:
         reducer.begin()
         try:
             call = yield from self._passes.run(task, reducer, tensors)
-            observed = len(optimizers) == 1 and is_observed(optimizers[0])
+            observed = any(map(is_observed, optimizers))
             mine = StepReport(call.reports, reducer.flush(), sign, sums_at, observed)
             reports, sent = runner.all_gather(call, mine, tensors)
             by_rank, gradients, signs, batch_sums, observers = zip(*reports, strict=True)
@@ -125,9 +125,9 @@ class Stepper:
             stopwatch.switch(EXCHANGE)
             updater.all_gather_parameters()
         elif not verdict.skipped and optimizers and isinstance(reducer, ShardedReducer):
-            updates.update_on_owners(optimizers, reducer, verdict.factor)
+            updates.update_on_owners(optimizers, reducer, verdict.factor, any(observers))
         elif not verdict.skipped and optimizers:
-            update_each(optimizers, reducer, verdict.factor)
+            update_each(optimizers, reducer, verdict.factor, any(observers))
         elif not verdict.skipped:
             pairs = zip(reducer.parameters, reducer.gradients(verdict.factor), strict=True)
             (request.take or add_to_grad)([(p, new) for p, new in pairs if new is not None])
@@ -186,7 +186,7 @@ class Stepper:
 
     def _task(self, request: Request) -> Task:
         state, modules, optimizers = self._train_state, self._tracked.modules(), request.optimizers
-        is_sharded = self._runner.assignment.in_turns
+        is_sharded = self._runner.gatherer.is_in_use
         for each in optimizers if is_sharded else ():
             updates.require_supported(each)
         if len(optimizers) == 1:
@@ -262,7 +262,7 @@ class Stepper:
         compresses = self._options.compress is not None
         reducer = (
             ShardedReducer(parameters, lanes, self._runner.gatherer, compresses)
-            if assignment.in_turns
+            if self._runner.gatherer.is_in_use
             else Reducer(parameters, lanes, self._runner.comm, compresses)
         )
         self._checks[reducer] = desync.DesyncCheck(parameters)

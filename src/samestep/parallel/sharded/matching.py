@@ -39,7 +39,7 @@ def match(
                 f"{own} is {list(entries[own].shape)} in the model and {list(source.shape)} in "
                 f"weights=. Build the model as it was saved. To resize it, {_LOAD_FIRST}."
             )
-        elif _start(found.setdefault(names[id(entries[own])], source)) != _start(source):
+        elif _differ(found.setdefault(names[id(entries[own])], source), source):
             raise SamestepError(
                 f"{own} is tied to another weight in the model, and differs from it in weights=. "
                 "Build the model without the tie."
@@ -73,6 +73,10 @@ def _renamer(model: nn.Module) -> Callable[[str], str]:
     rules = sys.modules["transformers.conversion_mapping"].get_model_conversion_mapping(model)
     renamings = [each for each in rules if isinstance(each, loading.WeightRenaming)]
     return lambda key: str(loading.rename_source_key(key, renamings, [])[0])
+
+
+def _differ(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return first is not second and _start(first) != _start(second)
 
 
 def _start(source: torch.Tensor) -> str:

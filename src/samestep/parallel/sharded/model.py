@@ -1,7 +1,7 @@
 """Shards a model, and brings it together again for the script."""
 
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import chain
 from typing import Any
@@ -18,6 +18,9 @@ from samestep.parallel.sharded import filling, narrow, units
 from samestep.parallel.sharded.gatherer import Gatherer
 from samestep.parallel.sharded.matching import Stored, match
 from samestep.parallel.sharded.shards import READER, Shard, shard_of, shards_of
+
+# `shard` or `fill`.
+Spread = Callable[[nn.Module, Gatherer, Any, Stored | None, int], None]
 
 
 def require_shardable(model: Any) -> None:

@@ -88,13 +88,13 @@ class ShardedReducer(ReducerBase):
         return partition.share(len(bucket.slices), self.comm.size, rank)
 
     def begin(self) -> None:
+        super().begin()
         self._gatherer.join()
         self._gatherer.offers, self._gatherer.add_up = self._offers, self._add_up
         # By parameter and `is_repeat`, a tree for each of this process's runs.
         self._trees: dict[tuple[int, bool], list[_Tree]] = {}
         self._used: set[int] = set()
         self._seen: dict[int, set[int]] = {}
-        self._repeats: dict[tuple[int, int], torch.Tensor] = {}
         self._held: dict[_Offer, torch.Tensor | None] = {}
         self._held_bytes, self.sums = 0, {}
 
@@ -107,10 +107,8 @@ class ShardedReducer(ReducerBase):
         if index not in (seen := self._seen.setdefault(lane, set())):
             seen.add(index)
             self._hold(_Offer(index, lane, False, True), gradient)
-        elif (earlier := self._repeats.get((lane, index))) is not None:
-            self._repeats[lane, index] = flat.wide(earlier) + gradient
         else:
-            self._repeats[lane, index] = gradient
+            self._add_repeat(lane, index, gradient)
 
     def _hold(self, offer: _Offer, gradient: torch.Tensor) -> None:
         summed = gradient.detach().to(self.comm.device, self.items[offer.parameter].sum_dtype)
@@ -181,9 +179,8 @@ class ShardedReducer(ReducerBase):
         self._gatherer.join()
         for index in self._used:
             self.sums[index] = [each.total() for each in self._trees[index, False]]
-            for total, tree in zip(
-                self.sums[index], self._trees.get((index, True), ()), strict=False
-            ):
+            repeats = self._trees.get((index, True), ())
+            for total, tree in zip(self.sums[index], repeats, strict=False):
                 total.add_(tree.total())
         self._trees = {}
         self.unused = set(range(len(self.parameters))) - self.sums.keys()

@@ -59,7 +59,7 @@ class ShardedUpdater(Updater[ShardedReducer]):
         if self._is_elementwise or not any(self.reducer.shards):
             super().update(optimizer, factor, skips, observed)
         elif not skips:
-            update_on_owners([optimizer], self.reducer, factor)
+            update_on_owners([optimizer], self.reducer, factor, observed)
         self.reducer.sums = {}
 
     def _update_own_share(self, optimizer: Optimizer, factor: Scalar, skip: Skip) -> None:
@@ -67,19 +67,13 @@ class ShardedUpdater(Updater[ShardedReducer]):
         for shard, cut in zip(reducer.shards, reducer.cuts, strict=True):
             if shard:
                 shard.recut(cut)
-        state = sharded_state(optimizer)
-        if state is None or state.owners is not reducer:
-            unshard(optimizer)
-            state = ShardedState(optimizer, reducer, True)
+        state = self._own_state(optimizer, is_shared=True)
         for bucket in reducer.buckets:
             work: dict[int, Work] = defaultdict(Work.empty)
             for piece in reducer.pieces(bucket, comm.rank):
                 if piece.parameter not in reducer.unused:
-                    parameter, gradient = (
-                        reducer.parameters[piece.parameter],
-                        reducer.result_of(piece),
-                    )
-                    gradient = flat.scaled(gradient, factor, bucket.dtype)
+                    parameter = reducer.parameters[piece.parameter]
+                    gradient = flat.scaled(reducer.result_of(piece), factor, bucket.dtype)
                     shard = reducer.shards[piece.parameter]
                     weight = shard.span(*piece[1:3]) if shard else flat.piece_of(parameter, piece)
                     work[self._group_of[id(parameter)]].add(weight, gradient, state.states[piece])
@@ -124,20 +118,20 @@ def on_their_owners(shards: Iterable[Shard]) -> Iterator[None]:
 
 
 def update_on_owners(
-    optimizers: Sequence[Optimizer], reducer: ShardedReducer, factor: Scalar
+    optimizers: Sequence[Optimizer], reducer: ShardedReducer, factor: Scalar, observed: bool
 ) -> None:
     """Each optimizer's own `step` runs everywhere, and skips the weights that have no gradient."""
     with gradients_set(reducer.parameters, reducer.gradients(factor)):
         for optimizer in optimizers:
             if shards := shards_in(optimizer):
-                with _own_state(optimizer, shards, reducer.comm), on_their_owners(shards):
+                with _whole_state(optimizer, shards, reducer.comm), on_their_owners(shards):
                     optimizer.step()
             else:
-                step_whole(optimizer, reducer.comm)
+                step_whole(optimizer, reducer.comm, observed)
 
 
 @contextmanager
-def _own_state(optimizer: Optimizer, shards: list[Shard], comm: Communicator) -> Iterator[None]:
+def _whole_state(optimizer: Optimizer, shards: list[Shard], comm: Communicator) -> Iterator[None]:
     """`optimizer.state` is an ordinary one in this block, with the owned parameters' entries."""
     state, owners = sharded_state(optimizer), _Owners(shards, comm)
     if (
