@@ -7,6 +7,10 @@ import pytest
 
 HURRIED = Path(__file__).parent / "support" / "hurried"
 
+# On a machine with a GPU a `Run` would take it, and most tests' models are on the CPU.
+if os.environ.get("TEST_DEVICE") != "cuda":
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
 
 def pytest_collection_modifyitems(items):
     """The watchdog's tests mostly wait for time-outs. Run last, they would leave the cores idle."""
