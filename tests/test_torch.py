@@ -93,7 +93,8 @@ def test_tensors():
     assert _torch.lazy_clone(torch.frombuffer(bytearray(4), dtype=torch.float)) is None
     wrapper = torch.testing._internal.two_tensor.TwoTensor(tensor, tensor)
     assert [_torch.is_plain(each) for each in (tensor, tensor.to_sparse(), wrapper)] == [1, 0, 0]
-    assert _torch.is_alone(torch.ones(2)) and not _torch.is_alone(tensor[:1])
+    assert _torch.is_alone(torch.ones(2)) or torch.__version__ < "2.7"
+    assert not _torch.is_alone(tensor[:1])
     one, other = torch.empty(2, device="meta"), torch.empty(2, device="meta")
     assert _torch.storage_id(one) == _torch.storage_id(one[1:]) != _torch.storage_id(other)
     sparse = torch.sparse_coo_tensor([[0, 0]], [1, 2], check_invariants=True)
@@ -187,6 +188,9 @@ def test_compiling():
     assert results(1, static) == [(True, False)]
 
 
+@pytest.mark.skipif(
+    torch.__version__ < "2.7" and not dist.is_nccl_available(), reason="only NCCL is aborted"
+)
 def test_devices_and_process_groups():
     def abort():
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
@@ -242,6 +246,11 @@ def test_the_terms_of_a_loss():
     terms = _torch.terms_of(x.sum() / torch.tensor(5) - x.sum())
     assert terms == [(5, True, False), (None, False, False)]
     assert _torch.terms_of(nn.functional.mse_loss(x[:2], x[1:])) == [_torch.Term(4)]
+
+
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="a saved tensor doesn't show its hook")
+def test_the_terms_of_a_checkpointed_loss_are_not_read():
+    x, y = torch.ones(3, 2, requires_grad=True), torch.tensor([0, 1, -100])
     assert _torch.terms_of(checkpoint(nn.functional.nll_loss, x, y, use_reentrant=False)) == []
 
 
@@ -259,6 +268,7 @@ def test_the_compiler_s_own_work_is_told_from_the_script_s():
     assert results(1, job) == [[True, False]]
 
 
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="run.shard needs 2.8")
 def test_what_sharding_needs():
     class Deaf(nn.Parameter):
         @classmethod

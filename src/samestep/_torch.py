@@ -79,10 +79,14 @@ TENSOR_BOOKKEEPING = (
 )
 
 
+# The oldest releases count only in their CUDA builds.
+_COUNTS_USES = hasattr(torch._C, "_storage_Use_Count")
+
+
 def is_alone(tensor: torch.Tensor) -> bool:
-    """Whether no other tensor lies in its memory, as the workspace of a custom backward may."""
+    """Whether its memory is known to have no other tensor, such as a backward's workspace."""
     storage = tensor.untyped_storage()
-    return bool(torch._C._storage_Use_Count(storage._cdata) == 2)
+    return _COUNTS_USES and bool(torch._C._storage_Use_Count(storage._cdata) == 2)
 
 
 def storage_id(tensor: torch.Tensor) -> int:

@@ -14,6 +14,7 @@ import torch
 
 _TYPE = torch._C._autograd.DeviceType.PrivateUse1
 _TORCH = Path(torch.__file__).parent
+_HEADER = "include/c10/core/impl/DeviceGuardImplInterface.h"
 _WORDS = ctypes.POINTER(ctypes.c_void_p)
 _PREFIX_SLOTS = 2  # The offset to the top and the type's information.
 
@@ -24,9 +25,11 @@ class Guard(torch._C._acc.DeviceGuard):
 
     def mend(self, count, current):
         """Call it once torch has the guard. `current.code` is the thread's device, as `code`."""
-        header = (_TORCH / "include/c10/core/impl/DeviceGuardImplInterface.h").read_text()
+        # conda has the libraries and their headers in its prefix, and links to the former.
+        library = next(_TORCH.glob("lib/libc10.*")).resolve()
+        header = (library.parents[1] / _HEADER).read_text()
         methods = re.findall(r"^  virtual [^(]*?([~\w]+)\(", header, re.MULTILINE)
-        c10 = ctypes.CDLL(str(next(_TORCH.glob("lib/libc10.*"))))
+        c10 = ctypes.CDLL(str(library))
         registry = "_ZN3c104impl26device_guard_impl_registryE"
         guards = (ctypes.POINTER(_WORDS) * (int(_TYPE) + 1)).in_dll(c10, registry)
         own, cpu = guards[int(_TYPE)], guards[0]
