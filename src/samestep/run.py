@@ -45,6 +45,7 @@ class Run:
     Args:
         dir: The folder for checkpoints and metrics.jsonl, or "s3://bucket/name". Without it nothing
             is written.
+        seed: It fixes the weights' first values, the samples' order and each lane's random numbers.
         lanes: The parts of each batch, and the most processes that the run can use.
         threads: torch's threads in each process: 1 unless set, or "auto". It affects the bits.
         save_every: Steps between checkpoints, besides those at each epoch's end.

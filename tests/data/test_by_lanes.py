@@ -218,3 +218,8 @@ def test_what_is_refused():
         run.gather(None)
 
     results(2, program)
+
+
+def test_a_dataset_that_reads_its_rank_gets_no_notice():
+    [outcome] = Job(1, train, Asks()).wait()
+    assert outcome.status == 0 and "the rank was read" not in outcome.output

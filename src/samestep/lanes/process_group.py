@@ -89,7 +89,7 @@ class LaneGroup(dist.ProcessGroup):
         return f"<{self.group_name}>"
 
     def rank(self) -> int:
-        if building.view:
+        if building.view and not current.reading:
             notice_once(
                 "a rank read while building",
                 f"the rank was read inside run.lanes_as_ranks(), at {sites.describe(sites.find())}."
