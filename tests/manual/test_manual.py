@@ -1,0 +1,85 @@
+"""Every example in the README and the manual is run, and its result is checked.
+
+A whole script is a ```python block. It asserts something, or a ```text block right below it has
+what it prints. A fragment or a diff has `<!-- check: NAME -->` above it. The function NAME in this
+folder's `<page>_examples.py` gets `example`, which runs the block (of a diff, the new side) with
+the names that it is given, and returns all names. It runs on 2 processes, or on its `processes`.
+"""
+
+import contextlib
+import importlib
+import io
+import os
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+from processes import results
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(
+    r"(?:<!-- check: (\w+) -->\n)?^```(python|py|diff)\n(.*?)^```\n(?:\n```text\n(.*?)^```)?",
+    re.S | re.M,
+)
+
+
+class Example(NamedTuple):
+    code: str
+    check: object
+    printed: str
+
+
+def new_side(diff):
+    return "".join(line[1:] or "\n" for line in diff.splitlines(True) if line[0] != "-")
+
+
+def examples_of(page):
+    module = f"{page.stem.lower().replace('-', '_')}_examples"
+    return [
+        Example(
+            new_side(code) if kind == "diff" else code,
+            getattr(importlib.import_module(module), name) if name else None,
+            printed,
+        )
+        for name, kind, code, printed in BLOCK.findall(page.read_text())
+    ]
+
+
+def run_one(example, folder):
+    def execute(**names):
+        names["__name__"] = "__main__"
+        exec(compile(example.code, str(folder / "example.py"), "exec"), names)
+        return names
+
+    os.chdir(folder)
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        example.check(execute) if example.check else execute()
+    return printed.getvalue()
+
+
+def run_all(examples):
+    """In one job, since a framework's import takes longer than its examples."""
+    return [run_one(*each) for each in examples]
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if examples_of(p)], ids=lambda page: page.name)
+def test_a_pages_examples_give_their_results(page, tmp_path):
+    jobs = {}
+    for number, example in enumerate(examples_of(page)):
+        assert example.check or example.printed or "assert " in example.code, example.code
+        (folder := tmp_path / str(number)).mkdir()
+        (folder / "example.py").write_text(example.code)
+        jobs.setdefault(getattr(example.check, "processes", 2), []).append((example, folder))
+    for count, examples in jobs.items():
+        for (example, _), printed in zip(
+            examples, results(count, run_all, examples)[0], strict=True
+        ):
+            assert not example.printed or printed == example.printed
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_resolve(page):
+    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
