@@ -35,9 +35,16 @@ nav:
       - plain-loop.md
       - trainer.md
       - lightning.md
+      - data.md
+      - losses.md
+      - evaluation.md
+      - optimizers.md
+      - loops.md
+      - precision.md
+      - streaming.md
+      - sequences.md
       - checkpoints.md
       - sharding.md
-      - loops.md
       - collectives.md
       - reports.md
       - launchers.md
