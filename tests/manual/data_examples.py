@@ -1,6 +1,6 @@
 import torch
 import torch.nn.functional as F
-from small_model import LIBRARIES, Plain, script
+from small_model import LIBRARIES, Plain, is_close, script
 from torch import nn
 
 import samestep
@@ -10,7 +10,7 @@ def whole_batches(example):
     model, expected = nn.BatchNorm1d(3), nn.BatchNorm1d(3)
     example(**vars(script()) | {"model": model})
     torch.optim.swa_utils.update_bn(Plain().batches, expected)
-    torch.testing.assert_close(model.state_dict(), expected.state_dict())
+    assert is_close(model.state_dict(), expected.state_dict())
 
 
 def own_batches(example):
@@ -21,7 +21,7 @@ def own_batches(example):
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     run.track(model=model, optimizer=optimizer)
     example(**LIBRARIES, run=run, loss=loss, optimizer=optimizer)
-    torch.testing.assert_close(model.weight, torch.ones(1, 3), atol=1e-3, rtol=0)
+    assert is_close(model.weight, torch.ones(1, 3), atol=1e-3)
 
 
 def a_preview(example):

@@ -1,5 +1,5 @@
 import torch
-from small_model import Plain, script
+from small_model import Plain, is_close, script
 
 
 def random_numbers(example):
@@ -27,4 +27,4 @@ def a_hook(example):
     parts = zip(*(each.chunk(4) for each in plain.whole), strict=True)
     gradients = [torch.autograd.grad(plain.loss(part), plain.model.weight)[0] for part in parts]
     expected = torch.stack(gradients).clamp(-0.1, 0.1).mean(0)
-    torch.testing.assert_close(given.model.weight.grad, expected)
+    assert is_close(given.model.weight.grad, expected)

@@ -1,5 +1,5 @@
 import torch
-from small_model import Plain, script, sgd, two_players
+from small_model import Plain, is_close, script, sgd, two_players
 from torch import nn
 
 
@@ -60,7 +60,5 @@ def own_checkpoint(example):
     example(**vars(given))
     if given.run.is_main:
         saved = torch.load("last.pth")
-        torch.testing.assert_close(saved["model"], plain.model.state_dict())
-        torch.testing.assert_close(
-            saved["optimizer"]["state"], plain.optimizer.state_dict()["state"]
-        )
+        assert is_close(saved["model"], plain.model.state_dict())
+        assert is_close(saved["optimizer"]["state"], plain.optimizer.state_dict()["state"])

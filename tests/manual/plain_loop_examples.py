@@ -37,5 +37,5 @@ def a_scaler(example):
     given.train = given.run.loader(torch.utils.data.TensorDataset(x, y), 8)
     given.run.track(model=given.model, optimizer=given.optimizer, train=given.train)
     example(**vars(given))
-    plain.train().has_weights_of(given.model, atol=1e-3, rtol=0)
+    plain.train().has_weights_of(given.model, atol=1e-3)
     assert given.run.figures()["loss"] < 2

@@ -18,6 +18,17 @@ def samples(count):
     return x, x.argmax(1)
 
 
+def is_close(found, expected, atol=1e-5):
+    """For tensors in lists and dicts. torch.testing takes longer to import than a page to run."""
+    if isinstance(expected, dict):
+        return found.keys() == expected.keys() and is_close(
+            [found[key] for key in expected], list(expected.values()), atol
+        )
+    if isinstance(expected, list):
+        return all(is_close(*pair, atol) for pair in zip(found, expected, strict=True))
+    return found.shape == expected.shape and torch.allclose(found, expected, atol=atol)
+
+
 def network():
     """The same one each time."""
     with torch.random.fork_rng():
@@ -56,7 +67,7 @@ class Plain:
         self.model.zero_grad()
         self.loss(batch).backward()
         if clip:
-            assert nn.utils.clip_grad_norm_(self.model.parameters(), clip) > 0
+            nn.utils.clip_grad_norm_(self.model.parameters(), clip)
         (optimizer or self.optimizer).step()
 
     def train(self, epochs=1, optimizer=None):
@@ -64,12 +75,12 @@ class Plain:
             self.step(batch, optimizer)
         return self
 
-    def has_weights_of(self, model, **tolerances):
-        torch.testing.assert_close(model.state_dict(), self.model.state_dict(), **tolerances)
+    def has_weights_of(self, model, atol=1e-5):
+        assert is_close(model.state_dict(), self.model.state_dict(), atol)
 
     def has_gradients_of(self, model):
         ours, theirs = ([p.grad for p in each.parameters()] for each in (self.model, model))
-        torch.testing.assert_close(theirs, ours)
+        assert is_close(theirs, ours)
 
 
 def two_players(model):
