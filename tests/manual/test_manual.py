@@ -4,6 +4,10 @@ A whole script is a ```python block. It asserts something, or a ```text block ri
 what it prints. A fragment or a diff has `<!-- check: NAME -->` above it. The function NAME in this
 folder's `<page>_examples.py` gets `example`, which runs the block (of a diff, the new side) with
 the names that it is given, and returns all names. It runs on 2 processes, or on its `processes`.
+With 0 of those it runs in no job, and starts jobs of its own, as a stop and a resume need.
+
+A module names in `SLOW_IMPORTS` the frameworks that its checks import. All such pages are one test,
+whose jobs are forked from a process that has imported those.
 """
 
 import contextlib
@@ -15,6 +19,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pytest
+from loop_checks import fork_jobs_from_here
 from processes import results
 
 ROOT = Path(__file__).parents[2]
@@ -35,12 +40,20 @@ def new_side(diff):
     return "".join(line[1:] or "\n" for line in diff.splitlines(True) if line[0] != "-")
 
 
+def module_of(page):
+    return importlib.import_module(f"{page.stem.lower().replace('-', '_')}_examples")
+
+
+def slow_imports_of(page):
+    has_module = "<!-- check: " in page.read_text()
+    return getattr(module_of(page), "SLOW_IMPORTS", []) if has_module else []
+
+
 def examples_of(page):
-    module = f"{page.stem.lower().replace('-', '_')}_examples"
     return [
         Example(
             new_side(code) if kind == "diff" else code,
-            getattr(importlib.import_module(module), name) if name else None,
+            getattr(module_of(page), name) if name else None,
             printed,
         )
         for name, kind, code, printed in BLOCK.findall(page.read_text())
@@ -64,19 +77,38 @@ def run_all(examples):
     return [run_one(*each) for each in examples]
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if examples_of(p)], ids=lambda page: page.name)
-def test_a_pages_examples_give_their_results(page, tmp_path):
+def check_page(page, root):
     jobs = {}
     for number, example in enumerate(examples_of(page)):
         assert example.check or example.printed or "assert " in example.code, example.code
-        (folder := tmp_path / str(number)).mkdir()
+        (folder := root / f"{page.stem}-{number}").mkdir()
         (folder / "example.py").write_text(example.code)
         jobs.setdefault(getattr(example.check, "processes", 2), []).append((example, folder))
     for count, examples in jobs.items():
-        for (example, _), printed in zip(
-            examples, results(count, run_all, examples)[0], strict=True
-        ):
+        found = results(count, run_all, examples)[0] if count else run_all(examples)
+        for (example, _), printed in zip(examples, found, strict=True):
             assert not example.printed or printed == example.printed
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if examples_of(p) and not slow_imports_of(p)], ids=lambda p: p.name
+)
+def test_a_pages_examples_give_their_results(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # which also undoes the examples' changes of folder
+    check_page(page, tmp_path)
+
+
+def check_after_slow_imports(root):
+    pages = list(filter(slow_imports_of, PAGES))
+    for name in (name for page in pages for name in slow_imports_of(page)):
+        importlib.import_module(name)
+    fork_jobs_from_here()
+    for page in pages:
+        check_page(page, root)
+
+
+def test_the_examples_for_frameworks_give_their_results(tmp_path):
+    results(1, check_after_slow_imports, tmp_path, environment={"HF_HUB_OFFLINE": "1"})
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
