@@ -1,0 +1,105 @@
+"""The checks of docs/trainer.md. 8 lanes of 2 samples should train as one device with 16 does."""
+
+import os
+import signal
+
+import tiny_transformers
+from example_jobs import on, starts_jobs
+from processes import Job
+from tiny_transformers import ROWS, arguments, assert_near, assert_same_bits, gpt2, trained
+
+import samestep
+
+SLOW_IMPORTS = [*tiny_transformers.SLOW_IMPORTS, "trl.trainer.sft_trainer"]
+
+
+def ours(dropout=0.0, kind=None, **options):
+    kind = kind or samestep.hf.Trainer
+    return kind(gpt2(dropout), arguments(2), train_dataset=ROWS, lanes=8, **options)
+
+
+@starts_jobs
+def the_swap(example):
+    import transformers
+
+    def script():
+        return example(model=gpt2(), args=arguments(2), train=ROWS, test=ROWS)["model"].state_dict()
+
+    def stock():
+        return trained(transformers.Trainer(gpt2(), arguments(16), train_dataset=ROWS))
+
+    assert_near(on(3, script), on(1, stock))
+
+
+@starts_jobs
+def a_subclass(example):
+    import datasets
+    import tokenizers
+    import transformers
+    import trl
+
+    def given(size):
+        words = tokenizers.models.WordLevel({str(n): n for n in range(40)}, "0")
+        tokenizer = transformers.PreTrainedTokenizerFast(
+            tokenizer_object=tokenizers.Tokenizer(words), pad_token="0", eos_token="1"
+        )
+        rows = [row["labels"][row["labels"] > 0].tolist() for row in ROWS]
+        args = arguments(size, trl.SFTConfig, bf16=False)
+        return gpt2(), args, datasets.Dataset.from_dict({"input_ids": rows}), tokenizer
+
+    def script():
+        names = dict(zip(["model", "args", "train", "tokenizer"], given(2), strict=True))
+        return trained(example(samestep=samestep, trl=trl, **names)["trainer"])
+
+    def stock():
+        model, args, train, tokenizer = given(16)
+        return trained(trl.SFTTrainer(model, args, train_dataset=train, processing_class=tokenizer))
+
+    assert_near(on(2, script), on(1, stock))
+
+
+@starts_jobs
+def resuming(example):
+    import transformers
+
+    class Stop(transformers.TrainerCallback):
+        def on_step_begin(self, *_, **__):
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    def resumed():
+        trainer, steps = ours(0.2), []
+        trainer.model.register_forward_hook(lambda *_: steps.append(trainer.state.global_step))
+        example(trainer=trainer)
+        assert steps[0] == 1
+        return trainer.model.state_dict()
+
+    stopped = Job(2, lambda: ours(0.2, callbacks=[Stop()]).train()).wait()
+    assert [each.status for each in stopped] == [75, 75], stopped[0].output
+    assert_same_bits(on(1, resumed), on(1, lambda: trained(ours(0.2)), folder="unbroken"))
+
+
+@starts_jobs
+def a_masked_mean(example):
+    import transformers
+
+    class Stock(transformers.Trainer):
+        def compute_loss(self, model, inputs, **_):
+            return model(inputs["input_ids"]).logits[inputs["attention_mask"] > 0].square().mean()
+
+    def script():
+        return trained(ours(kind=example(samestep=samestep)["MaskedTrainer"]))
+
+    stock = on(1, lambda: trained(Stock(gpt2(), arguments(16), train_dataset=ROWS)))
+    assert_near(on(2, script), stock)
+
+
+@starts_jobs
+def sharded(example):
+    from samestep.parallel.sharded.shards import shards_of
+
+    def script():
+        found = example(samestep=samestep, model=gpt2(0.2), args=arguments(2), train=ROWS)
+        assert shards_of(found["model"])
+        return trained(found["trainer"])
+
+    assert_same_bits(on(2, script), on(1, lambda: trained(ours(0.2))))
