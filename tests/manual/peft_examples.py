@@ -78,6 +78,9 @@ def with_trainer(example):
     import peft
     import transformers
 
+    def script():
+        example(**given(), args=arguments(2, save_strategy="steps"), train=ROWS)
+
     def stock():
         transformers.set_seed(0)
         base = transformers.AutoModelForCausalLM.from_pretrained("../base")
@@ -87,7 +90,7 @@ def with_trainer(example):
             assert_near(opened(folder).state_dict(), model.state_dict())
 
     save_base()
-    on(2, lambda: example(**given(), args=arguments(2), train=ROWS) and None)
+    on(2, script)
     on(1, stock, folder="stock")
     assert not list(Path("out/checkpoint-8").glob("model*"))
 

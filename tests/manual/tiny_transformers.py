@@ -27,7 +27,7 @@ def arguments(size, kind=None, **changes):
     import transformers
 
     options = {"per_device_train_batch_size": size, "num_train_epochs": 2, "use_cpu": True}
-    options |= {"optim": "sgd", "learning_rate": 0.3, "disable_tqdm": True, **changes}
+    options |= {"optim": "sgd", "learning_rate": 0.3, "save_strategy": "no", **changes}
     return (kind or transformers.TrainingArguments)("out", **options)
 
 
