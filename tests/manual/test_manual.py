@@ -20,7 +20,7 @@ from typing import NamedTuple
 
 import pytest
 from loop_checks import fork_jobs_from_here
-from processes import results
+from processes import Job, results
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -108,7 +108,9 @@ def check_after_slow_imports(root):
 
 
 def test_the_examples_for_frameworks_give_their_results(tmp_path):
-    results(1, check_after_slow_imports, tmp_path, environment={"HF_HUB_OFFLINE": "1"})
+    job = Job(1, check_after_slow_imports, tmp_path, environment={"HF_HUB_OFFLINE": "1"})
+    [outcome] = job.wait(timeout_s=220)
+    assert outcome.status == 0, outcome.error or outcome.output
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
