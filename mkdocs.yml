@@ -35,6 +35,7 @@ nav:
       - plain-loop.md
       - trainer.md
       - lightning.md
+      - peft.md
       - data.md
       - losses.md
       - evaluation.md
@@ -44,6 +45,8 @@ nav:
       - streaming.md
       - sequences.md
       - checkpoints.md
+      - weights.md
+      - object-stores.md
       - sharding.md
       - collectives.md
       - reports.md
@@ -63,6 +66,7 @@ nav:
       - interface.md
       - reference.md
       - command.md
+      - checkpoint-format.md
       - compatibility.md
   - Developing:
       - contributing.md
