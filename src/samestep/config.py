@@ -45,6 +45,7 @@ class Options:
     deterministic: bool
     progress: bool
     log_every: int | None
+    loss_name: str
     tensorboard: bool
     hyperparameters: str
     compress: str | None

@@ -61,7 +61,8 @@ class Run:
         timeout_s: How long a process may be frozen, stuck, cut off or yet to join.
             A slow one is no error.
         progress: With a folder, show a bar on a terminal, and a line every 5 s anywhere else.
-        log_every: Steps between the rows of `loss/mean` in metrics.jsonl, or None for no such rows.
+        log_every: Steps between the rows of the mean loss in metrics.jsonl, or None for none.
+        loss_name: The name that the mean loss has in those rows.
         tensorboard: Also write what is logged as TensorBoard's event files, in `dir`/tensorboard.
         hyperparameters: Whose learning rate, weight decay and schedule a resume goes on with, where
             the script has been edited: "checkpoint" or "script".
@@ -89,6 +90,7 @@ class Run:
         deterministic: bool = True,
         progress: bool = True,
         log_every: int | None = 100,
+        loss_name: str = "loss/mean",
         tensorboard: bool = False,
         hyperparameters: str = "checkpoint",
         compress: str | None = None,

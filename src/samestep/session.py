@@ -172,7 +172,7 @@ class Session:
                 recording = Recording(directory.path, manager.log, policy.window, layout, progress)
         else:
             self.train_state = TrainState(settings.seed, self.draws, stopwatch, Observer())
-        self.output = Output(self.train_state, options.log_every, recording)
+        self.output = Output(self.train_state, options.log_every, options.loss_name, recording)
         stack.push(lambda kind, error, trace: self.output.close(self.stopped, error))
         self._count_steps()
 

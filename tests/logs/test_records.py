@@ -64,11 +64,13 @@ def test_the_mean_counts_each_call_and_no_skipped_one(tmp_path):
     def script():
         play(body, tmp_path / "on", log_every=2, skip_nonfinite=True)
         play(body, tmp_path / "off", log_every=None, skip_nonfinite=True)
+        play(body, tmp_path / "named", log_every=2, loss_name="train/loss", skip_nonfinite=True)
 
     results(1, script)
     found = [(row["step"], row["loss/mean"]) for row in rows(tmp_path / "on")]
     assert found == [(2, pytest.approx((1 + 10 + 2) / 3)), (4, pytest.approx((10 + 10 + 4) / 3))]
     assert rows(tmp_path / "off") == []
+    assert [(row["step"], row["train/loss"]) for row in rows(tmp_path / "named")] == found
 
 
 def test_the_timeline_has_each_start_and_end(runs):

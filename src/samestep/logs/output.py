@@ -27,9 +27,14 @@ class Recording(NamedTuple):
 
 class Output:
     def __init__(
-        self, train_state: TrainState, log_every: int | None, recording: Recording | None
+        self,
+        train_state: TrainState,
+        log_every: int | None,
+        loss_name: str,
+        recording: Recording | None,
     ) -> None:
-        self._train_state, self._log_every, self._recording = train_state, log_every, recording
+        self._train_state, self._recording = train_state, recording
+        self._log_every, self._loss_name = log_every, loss_name
         self._loaders: weakref.WeakSet[Loader] = weakref.WeakSet()
         forecast = partial(last_step, train_state, self._loaders)
         self._monitor = recording and Monitor(
@@ -45,7 +50,7 @@ class Output:
         if self._recording and self._log_every:
             self._recording.window.add(result)
             if new_samples and self._train_state.steps % self._log_every == 0:
-                self.log({"loss/mean": self._recording.window.take_mean()})
+                self.log({self._loss_name: self._recording.window.take_mean()})
         if self._monitor:
             self._monitor.after_call(result, new_samples)
 
