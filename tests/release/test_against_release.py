@@ -45,7 +45,7 @@ def play_shapes(folder, copies=1, stops=False):
 
 
 RECIPES = {
-    "images": ["--steps", "6"],
+    "images": ["--steps", "6", "--log-every", "5"],
     "relu": ["--steps", "6"],
     "text": ["--steps", "6", "--width", "32", "--layers", "1", "--block", "8", "--data", __file__],
 }
@@ -129,6 +129,9 @@ def test_a_recipe_goes_on_from_the_release_s_checkpoint(sides, folder, name):
     released = load_file(folder / "recipes" / name / "model.safetensors")
     # The text recipe's loss is a Mean, whose rounding has changed.
     torch.testing.assert_close(outcome.value, released, rtol=0, atol=1e-5 * (name == "text"))
+    if name == "images":  # its row of train/loss spans the stop
+        stopped, whole = (folder / each / name for each in ("stopped recipes", "recipes"))
+        assert (stopped / "metrics.jsonl").read_text() == (whole / "metrics.jsonl").read_text()
 
 
 if __name__ == "__main__":

@@ -116,6 +116,7 @@ class CheckpointManager(Observer):
         restoring.compare(saved["settings"], self._policy.conditions, self.is_main)
         if "places" in saved["clock"]:
             format1.load(saved["clock"], train_state)
+            saved = format1.recipe_s_window(saved["state"]) | saved
         else:
             clock.load(train_state, checkpoint.decode(saved["clock"], self._comm.device))
         self._policy.window.restore(saved)

@@ -10,7 +10,9 @@ import samestep
 from samestep.recipes import settings
 
 
-def open_run(options: argparse.Namespace, default_lanes: int, resume: str | None) -> samestep.Run:
+def open_run(
+    options: argparse.Namespace, default_lanes: int, resume: str | None, log_every: int | None
+) -> samestep.Run:
     run = samestep.Run(
         options.out,
         seed=options.seed,
@@ -23,7 +25,8 @@ def open_run(options: argparse.Namespace, default_lanes: int, resume: str | None
         transport=options.transport,
         precision=options.precision,
         compress=options.compress,
-        log_every=None,  # the recipes write their own rows of the loss
+        log_every=log_every,
+        loss_name="train/loss",
         tensorboard=options.tensorboard,
     )
     # `samestep check` sends a run to a folder of its own, and the recipe's files must follow.

@@ -38,7 +38,8 @@ class Network(nn.Module):
 
 
 def main(options: argparse.Namespace) -> None:
-    with outputs.open_run(options, default_lanes=2, resume=options.resume) as run:
+    # The loop logs single steps' losses, and not means: every step has the same batch.
+    with outputs.open_run(options, default_lanes=2, resume=options.resume, log_every=None) as run:
         train(run, options)
 
 
@@ -60,21 +61,23 @@ def train(run: samestep.Run, options: argparse.Namespace) -> None:
     def loss(part: tuple[torch.Tensor, torch.Tensor]) -> torch.Tensor:
         return F.mse_loss(model(part[0])[0], part[1])
 
+    def checked_step() -> samestep.Result:
+        """`run.step` taken apart, to look at the gradient before the update."""
+        plain_loss = F.mse_loss(model.plain(inputs, run.lanes), targets)
+        expected = torch.autograd.grad(plain_loss, list(model.parameters()))
+        result = run.backward(loss, batch)
+        if result.skipped:
+            run.print("no gradient to compare: the first one overflowed in fp16")
+        else:
+            report_error(run, model, expected)
+        optimizer.step()
+        optimizer.zero_grad()
+        return result
+
     if run.steps == 0:
         show_sums(run, model, batch)
     for step in run.range(options.steps):
-        if step == 0:
-            plain_loss = F.mse_loss(model.plain(inputs, run.lanes), targets)
-            expected = torch.autograd.grad(plain_loss, list(model.parameters()))
-            result = run.backward(loss, batch)
-            if result.skipped:
-                run.print("no gradient to compare: the first one overflowed in fp16")
-            else:
-                report_error(run, model, expected)
-            optimizer.step()
-            optimizer.zero_grad()
-        else:
-            result = run.step(loss, batch, optimizer)
+        result = checked_step() if step == 0 else run.step(loss, batch, optimizer)
         if run.steps == 1 or run.steps % options.log_every == 0:
             run.log({"train/loss": result.loss})
     outputs.save_weights(run, model, Path(options.out))

@@ -25,7 +25,8 @@ def main(options: argparse.Namespace) -> None:
         raise samestep.SamestepError(f"--width must be a multiple of {models.HEAD_WIDTH}.")
     if options.eval_bytes == 1:
         raise samestep.SamestepError("--eval-bytes must be at least 2: an input and a target.")
-    with outputs.open_run(options, default_lanes=4, resume=options.resume) as run:
+    # `log_training` writes the rows, since they hold more than the loss.
+    with outputs.open_run(options, default_lanes=4, resume=options.resume, log_every=None) as run:
         with run.main_first():
             text = corpus.load(options.data, Path(options.out))
         train(run, text, options)
@@ -89,22 +90,28 @@ def train(run: samestep.Run, text: corpus.Corpus, options: argparse.Namespace) -
         dropped[:] = [i for i in range(options.layers) if torch.rand(()) < options.layer_drop]
         result = run.step(loss, next(batches), optimizer, clip=options.clip or None)
         schedule.step()
-        window = run.state.setdefault("since the last row", [])
-        window.append([result.loss, result.metrics["error"]])
-        if run.steps % options.log_every == 0:
-            run.log(figures("train", *torch.tensor(window).double().mean(0).tolist()))
-            window.clear()
+        log_training(run, result, options.log_every)
         if run.steps % options.eval_every == 0:
             run.log(evaluate("valid", valid))
 
     last = evaluate("valid", valid) if run.steps % options.eval_every else {}
-    run.log(last := last | evaluate("test", test))
+    last |= evaluate("test", test)
+    run.log(last)
     report_memory(run)
     outputs.save_weights(run, model, Path(options.out))
     run.print(f"test: {last['test/bpb']:.3f} bits per byte")
     if run.is_main or options.shard:  # all processes run a sharded model
         prompt = bytes(text.test[: options.block])
         run.print("sample:", printable(prompt + sample(model, prompt, run.device)), sep="\n")
+
+
+def log_training(run: samestep.Run, result: samestep.Result, every: int) -> None:
+    """The means since the last row. They wait in `run.state`, so a resume gives the same row."""
+    window = run.state.setdefault("since the last row", [])
+    window.append([result.loss, result.metrics["error"]])
+    if run.steps % every == 0:
+        run.log(figures("train", *torch.tensor(window).double().mean(0).tolist()))
+        window.clear()
 
 
 def report_memory(run: samestep.Run) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -15,14 +15,16 @@ Labels = npt.NDArray[np.integer[Any]]
 
 
 class DataError(Exception):
-    """The data can't be used. The message names the file, the cause and the fix."""
+    """The data can't be used. The message names the file, the cause and the fix.
+
+    It is no `SamestepError`, since the readers take a `RuntimeError` for a damaged archive.
+    """
 
     def __str__(self) -> str:
         return harmless(super().__str__())
 
 
-@dataclass(frozen=True)
-class Split:
+class Split(NamedTuple):
     """Images (uint8, N × C × H × W, contiguous, C is 1 or 3) and their labels (int64, N)."""
 
     images: torch.Tensor
