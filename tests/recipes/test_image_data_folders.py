@@ -199,6 +199,23 @@ def test_links_are_followed_but_not_in_circles(write, tmp_path):
     assert_is_plain(load(str(folder)))
 
 
+@pytest.mark.parametrize("suffix", [".tar", ".tgz"])
+def test_a_sparse_file_in_a_tar(write, suffix):
+    folder = write(PLAIN)
+    # Only its header and its last 4 pixels are stored; the black ones between are a hole.
+    head = b"P5 6 4 255 "
+    member = tarfile.TarInfo("train/cat/3.pgm")
+    member.size = len(head) + 4
+    member.pax_headers = {
+        "GNU.sparse.map": f"0,{len(head)},{len(head) + 20},4",
+        "GNU.sparse.size": str(len(head) + 24),
+    }
+    with tarfile.open(folder + suffix, "w" if suffix == ".tar" else "w:gz") as tar:
+        tar.add(folder, "")
+        tar.addfile(member, io.BytesIO(head + b"\7" * 4))
+    assert load(folder + suffix).train.images[2].flatten().tolist() == [0] * 20 + [7] * 4
+
+
 def test_links_in_a_tar_stay_inside_it(write, tmp_path):
     folder = write(PLAIN)
     os.link(f"{folder}/train/cat/2.png", f"{folder}/train/cat/3.png")

@@ -7,11 +7,10 @@ from functools import partial
 from pathlib import Path
 
 from .cache import cached
-from .digits import read_digits
 from .files import fingerprint
 from .formats import open_path
 from .imageset import DataError, ImageSet, Split
-from .named import NAMED, open_named
+from .named import NAMED, open_named, read_digits
 
 __all__ = ["DataError", "ImageSet", "Split", "load"]
 
@@ -39,8 +38,7 @@ def load(source: str | None) -> ImageSet:
         raise DataError(f"{source} can't be opened ({error.strerror}). {fix}") from error
     if not (path.is_dir() or path.is_file()):
         raise DataError(f"{source} is neither a folder nor a regular file. {fix}")
-    name = _name(path)
-    return cached(os.path.realpath(path), fingerprint(path), name, partial(open_path, path, name))
+    return cached(os.path.realpath(path), fingerprint(path), _name(path), partial(open_path, path))
 
 
 def _name(path: Path) -> str:

@@ -3,7 +3,6 @@
 No name in an archive is ever used as a path, so none can make us write anywhere.
 """
 
-import io
 import lzma
 import posixpath
 import tarfile
@@ -30,37 +29,11 @@ OpenFile = Callable[[str], tuple[IO[bytes], int]]
 
 
 class _Span(NamedTuple):
-    """Where a tar member's bytes lie."""
+    """Where a tar member's bytes lie. A whole `TarInfo` for each would take much more memory."""
 
-    file: IO[bytes]
     start: int
     size: int
-
-    def open(self) -> tuple[IO[bytes], int]:
-        return io.BufferedReader(_SpanReader(self)), self.size
-
-
-class _SpanReader(io.RawIOBase):
-    def __init__(self, span: _Span) -> None:
-        self._span, self._at = span, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._at = max(0, offset + (0, self._at, self._span.size)[whence])
-        return self._at
-
-    def readinto(self, buffer: Any) -> int:
-        file, start, size = self._span
-        file.seek(start + self._at)
-        data = file.read(max(0, min(len(buffer), size - self._at)))
-        buffer[: len(data)] = data
-        self._at += len(data)
-        return len(data)
+    sparse: Any = None
 
 
 @contextmanager
@@ -74,10 +47,21 @@ def open_archive(path: Path, scratch: Path) -> Iterator[tuple[Iterable[str], Ope
             yield members, lambda name: (archive.open(members[name]), members[name].file_size)
         else:
             file.seek(0)
-            with tempfile.TemporaryFile(dir=scratch) as spool:
-                with _reading_archive(path), tarfile.open(fileobj=file, tarinfo=_Header) as tar:
-                    spans = _list_tar(path, tar, file, _Spool(spool, scratch, path))
-                yield spans, lambda name: spans[name].open()
+            with _reading_archive(path):
+                tar = tarfile.open(fileobj=file, tarinfo=_Header)  # noqa: SIM115
+            with tar, tempfile.TemporaryFile(dir=scratch) as temporary:
+                is_compressed = cast(IO[bytes], tar.fileobj) is not file
+                spool = _Spool(temporary, scratch, path) if is_compressed else None
+                with _reading_archive(path):
+                    spans = _list_tar(path, tar, spool)
+                tar.fileobj = temporary if spool else file
+                yield spans, lambda name: (_open_span(tar, spans[name]), spans[name].size)
+
+
+def _open_span(tar: tarfile.TarFile, span: _Span) -> IO[bytes]:
+    member = tarfile.TarInfo()
+    member.offset_data, member.size, member.sparse = span
+    return cast(IO[bytes], tar.extractfile(member))
 
 
 @contextmanager
@@ -132,40 +116,35 @@ class _Spool:
 
     def __init__(self, file: IO[bytes], folder: Path, archive: Path) -> None:
         self._file, self._folder, self._what = file, folder, f"Unpacked, {archive}"
-
-    def expect(self, size: int) -> None:
-        disk.check_room(self._folder, size, self._what)
+        disk.check_room(folder, archive.stat().st_size, self._what)  # It will hardly shrink.
 
     def add(self, member: IO[bytes], size: int) -> _Span:
-        self.expect(size)
+        disk.check_room(self._folder, size, self._what)
         start = self._file.tell()
         while chunk := member.read(_CHUNK_BYTES):
             with disk.writing(self._folder):
                 self._file.write(chunk)
                 self._file.flush()
-        return _Span(self._file, start, size)
+        return _Span(start, size)
 
 
-def _list_tar(path: Path, tar: tarfile.TarFile, file: IO[bytes], spool: _Spool) -> dict[str, _Span]:
+def _list_tar(path: Path, tar: tarfile.TarFile, spool: _Spool | None) -> dict[str, _Span]:
     spans: dict[str, _Span] = {}
     links: dict[str, str] = {}
     size, packed_size = 0, path.stat().st_size
-    is_compressed = cast(IO[bytes], tar.fileobj) is not file
-    if is_compressed:
-        spool.expect(packed_size)  # It will unpack to about this much, or more.
-    with progress(f"Reading {path.name}", None, "files") as advance:
+    with progress(f"Reading {path.name}", None, "files") as bar:
         for count, member in enumerate(iter(tar.next, None), 1):
             tar.members.clear()  # type: ignore[attr-defined]  # It would keep every header.
-            advance(1)
+            bar.update()
             size += member.size
             limits.check_count(count, limits.MAX_FILES, "files", str(path))
             limits.check_unpacked(size, path, packed_size)
             if not (name := _entry_name(path, member.name, member.isdir())):
                 continue
-            if member.isfile() and (is_compressed or member.issparse()):
+            if member.isfile() and spool:
                 spans[name] = spool.add(cast(IO[bytes], tar.extractfile(member)), member.size)
             elif member.isfile() or member.isdir():
-                spans[name] = _Span(file, member.offset_data, member.size)
+                spans[name] = _Span(member.offset_data, member.size, member.sparse)
             elif member.islnk() or member.issym():
                 base = posixpath.dirname(name) if member.issym() else ""
                 links[name] = posixpath.normpath(posixpath.join(base, member.linkname))

@@ -39,7 +39,7 @@ def cached(source: str, fingerprint: str, name: str, open_source: Opener) -> Ima
 
     def build(folder: Path, entry: Path) -> ImageSet:
         with open_source(folder) as contents:
-            write_entry(entry, fingerprint, source, contents)
+            write_entry(entry, fingerprint, source, name, contents)
         if (built := read_entry(entry, fingerprint, name)) is None:
             raise DataError(f"{entry} was changed as soon as it was written. Try again.")
         return built

@@ -87,9 +87,7 @@ def _pixels(
                 image = ImageOps.fit(image, (width, height), Image.Resampling.BICUBIC)
                 resized += 1
             array = np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
-        piece = np.empty((1, *shape), np.uint8)
-        piece[0] = array  # A grey image fills all three channels.
-        yield piece
+        yield np.broadcast_to(array, (1, *shape))  # A grey image fills all three channels.
         count += 1
     if resized:
         notice(f"Scaled and cropped {resized:,} of {count:,} images to {width}×{height}.")
@@ -97,11 +95,7 @@ def _pixels(
 
 def _has_colour(where: str, data: bytes) -> bool:
     with _open_image(where, data) as image:
-        return not _is_grey(image)
-
-
-def _is_grey(image: Image.Image) -> bool:
-    return image.mode in ("1", "L", "LA") or image.mode.startswith("I")
+        return Image.getmodebase(image.mode) != "L"
 
 
 def _common_size(sample: Iterator[tuple[str, bytes]]) -> tuple[int, int]:
@@ -149,8 +143,8 @@ def _as_displayed(image: Image.Image, bits: int) -> Image.Image:
         return Image.fromarray((np.asarray(image).clip(0, 65535) >> bits - 8).astype(np.uint8))
     if image.mode == "F":
         raise ValueError("floating-point pixels have no known range")
-    mode = "L" if _is_grey(image) else "RGB"
-    if image.mode in ("LA", "PA", "RGBA") or "transparency" in image.info:
+    mode = "L" if Image.getmodebase(image.mode) == "L" else "RGB"
+    if image.has_transparency_data:
         page = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(page, image.convert("RGBA"))
-    return image if image.mode == mode else image.convert(mode)
+    return image.convert(mode)

@@ -43,12 +43,12 @@ def _copy(url: str, file: IO[bytes], task: str) -> str:
     deadline = time.monotonic() + TOTAL_TIMEOUT_S
     with urllib.request.urlopen(url, timeout=STALL_TIMEOUT_S) as response:
         total = int(response.headers.get("Content-Length", 0))
-        with progress(task, total or None, "bytes") as advance:
+        with progress(task, total or None, "bytes") as bar:
             # read1 returns what has arrived, so a trickle can't outlast the deadline.
             while chunk := response.read1(2**20):
                 file.write(chunk)
                 digest.update(chunk)
-                advance(len(chunk))
+                bar.update(len(chunk))
                 if max(total, file.tell()) > MAX_BYTES:
                     raise OSError(f"it is larger than {MAX_BYTES:,} bytes")
                 if time.monotonic() > deadline:

@@ -18,6 +18,7 @@ import torch
 
 from . import disk, limits
 from .imageset import Contents, ImageSet, Split
+from .progress import progress
 
 _CRC_BYTES = 4
 _ALIGNMENT = 64
@@ -26,7 +27,7 @@ _SPOT_COUNT = 64
 _SPOT_BYTES = 2**12
 
 
-def write_entry(path: Path, fingerprint: str, source: str, contents: Contents) -> None:
+def write_entry(path: Path, fingerprint: str, source: str, name: str, contents: Contents) -> None:
     labels = np.concatenate([contents.train_labels, contents.test_labels], dtype=np.int64)
     header = {
         "fingerprint": fingerprint,
@@ -42,7 +43,10 @@ def write_entry(path: Path, fingerprint: str, source: str, contents: Contents) -
     with disk.replacing(path) as file:
         disk.check_room(path.parent, size, f"Decoded, {source}")
         file.writelines([bytes(_CRC_BYTES), line, labels.data])
-        file.writelines(np.ascontiguousarray(piece).data for piece in contents.pixels)
+        with progress(f"Decoding {name}", len(labels), "images") as bar:
+            for piece in contents.pixels:
+                file.write(np.ascontiguousarray(piece).data)
+                bar.update(len(piece))
         assert file.tell() == size
         file.flush()
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as pages:

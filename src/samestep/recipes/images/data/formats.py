@@ -1,8 +1,7 @@
 """Tell which kind of set a path holds, and open it."""
 
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
-from dataclasses import replace
+from contextlib import contextmanager
 from pathlib import Path
 
 from .cifar import read_cifar
@@ -11,17 +10,14 @@ from .folders import read_folders
 from .idx import read_idx
 from .imageset import Contents, DataError
 from .parquet import read_parquet
-from .progress import counted
 
 
 @contextmanager
-def open_path(path: Path, name: str, scratch: Path) -> Iterator[Contents]:
+def open_path(path: Path, scratch: Path) -> Iterator[Contents]:
     with open_files(path, scratch) as files:
         for read in (read_cifar, read_idx, read_parquet, read_folders):
             if (found := read(files)) is not None:
-                count = len(found.train_labels) + len(found.test_labels)
-                with closing(counted(f"Decoding {name}", count, found.pixels)) as pixels:
-                    yield replace(found, pixels=pixels)
+                yield found
                 return
         seen = f"it holds {files.names[0]}" if files.names else "it holds no files"
     raise DataError(

@@ -1,9 +1,12 @@
-"""The sets that can be asked for by name."""
+"""The sets that can be asked for by name, and the digits, which need no network."""
 
 import os
+import random
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
+
+import numpy as np
 
 from .download import download
 from .formats import open_path
@@ -53,4 +56,17 @@ def open_named(name: str, cache: Path) -> AbstractContextManager[Contents]:
     for file_name, md5 in remote.md5s.items():
         download(f"{base_url}/{file_name}", md5, folder / file_name)
     first, *others = remote.md5s
-    return open_path(folder if others else folder / first, name, cache)
+    return open_path(folder if others else folder / first, cache)
+
+
+def read_digits() -> Contents:
+    state = random.getstate()
+    from sklearn.datasets import load_digits  # Slow to import, and a cached load doesn't need it.
+
+    random.setstate(state)  # The import may draw, and only the process that fills the cache would.
+    digits = load_digits()
+    images = np.rint(digits.images * (255 / 16)).astype(np.uint8)[:, None]
+    # Unlike numpy's newer generators, RandomState gives the same stream in every release.
+    order = np.random.RandomState(0).permutation(len(images))
+    train, test = np.split(digits.target[order], [len(order) * 4 // 5])
+    return Contents(tuple("0123456789"), train, test, images.shape[1:], [images[order]])
