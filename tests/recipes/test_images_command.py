@@ -106,6 +106,7 @@ def test_the_digits_pass_95_percent_with_no_flags(train, tmp_path):
     grid = tmp_path / rows(tmp_path)[0]["train/batch"]["image"]
     assert grid.read_bytes() == (tmp_path / "batch.png").read_bytes()
     assert "\r" not in output
+    assert "drew different" not in output
     assert digest_in(output) == samestep.digest(load_file(tmp_path / "model.safetensors"))
 
 
@@ -210,6 +211,14 @@ def test_bad_data_gets_one_message_that_names_the_file(train, folder, tmp_path, 
     statuses, output = train(tmp_path / "out", "--data", path, count=count)
     assert all(statuses)
     assert_one_message(output, name)
+
+
+def test_several_processes_list_every_corrupt_image(train, folder, tmp_path):
+    for number in range(50):
+        (folder / f"train/class4/bad{number}.png").write_bytes(b"no image")
+    statuses, output = train(tmp_path / "out", "--data", folder, count=2)
+    assert all(statuses)
+    assert output.count("is a corrupt image") == 50
 
 
 def test_n_starts_the_processes_and_adds_nothing_to_the_message(folder, tmp_path, environment):

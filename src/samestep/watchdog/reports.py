@@ -29,7 +29,7 @@ def describe(error: BaseException, rank: int, steps: int) -> str:
     if isinstance(error, SystemExit):
         return f"{who} exited with status {error.code} {when}, at {site}, and the others need it."
     if isinstance(error, SamestepError) and lane is None and "samestep/recipes" in site:
-        return _shortened(str(error).splitlines())
+        return str(error)  # whole, since it may list files to mend
     if isinstance(error, SamestepError):
         # Most of these are raised by every process alike, and their text names the guilty one.
         whose = f" in {who}" if lane is not None or isinstance(error, PeerError) else ""
