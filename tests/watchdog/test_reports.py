@@ -3,7 +3,6 @@
 import math
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -13,7 +12,7 @@ import mishaps
 import pytest
 import torch
 from mishaps import line
-from processes import Job, results, same_everywhere
+from processes import Job, free_port, results, same_everywhere
 
 import samestep
 from samestep import cli
@@ -185,8 +184,7 @@ def test_the_launcher_adds_nothing_to_the_report(name, status, text, tmp_path):
 
 
 def test_under_torchrun_the_processes_report_by_themselves(tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = str(probe.getsockname()[1])
+    port = str(free_port())
     flags = ["--nproc-per-node", "2", "--master-addr", "127.0.0.1", "--master-port", port]
     launcher = launch("torch.distributed.run", *flags, SCRIPT, "exception", folder=tmp_path)
     output = launcher.communicate(timeout=90)[0]
