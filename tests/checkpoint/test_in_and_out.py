@@ -48,8 +48,9 @@ def test_inspect_lists_and_verifies(trained, tmp_path, capsys):
     ]
     (run / "checkpoints" / "step-000000002" / "state.json").write_text("{}")
     assert main(["inspect", str(run)]) == 1
-    first, second, _ = capsys.readouterr().out.splitlines()
+    first, second, settings = capsys.readouterr().out.splitlines()
     assert digests[0] in first and "DAMAGED: state.json" in second
+    assert "precision fp32" in settings and "None" not in settings
     assert main(["inspect", str(tmp_path / "nothing")]) == 1
     assert "doesn't exist" in capsys.readouterr().err
 

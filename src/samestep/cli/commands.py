@@ -120,7 +120,9 @@ def _lines(rows: list[dict[str, Any]]) -> list[str]:
             f"{row['saved_at']}  {digests}{'  (best)' * row['best']}"
             f"{'  (a resume passes over it)' * (not row['resumable'])}"
         )
-    return lines + [", ".join(f"{k} {v}" for k, v in settings.items())] * bool(settings)
+    if settings:
+        lines.append(", ".join(f"{k} {v}" for k, v in settings.items() if v is not None))
+    return lines
 
 
 def export(options: argparse.Namespace) -> int:
