@@ -199,6 +199,18 @@ def test_the_parts_are_safetensors_and_an_export_has_the_weights(tmp_path, capsy
     assert digest in capsys.readouterr().out
 
 
+@pytest.mark.parametrize(("name", "passes"), [("a.safetensors", 2), ("a.pth", 1)])
+def test_an_export_reads_no_weight_for_its_shape(name, passes, tmp_path, monkeypatch, capsys):
+    digest = results(1, train, tmp_path, 2)[0][0]
+    sizes, read_into = [], files.read_into
+    monkeypatch.setattr(
+        files, "read_into", lambda data, *rest: (sizes.append(len(data)), read_into(data, *rest))
+    )
+    assert not main(["export", str(tmp_path), "-o", str(tmp_path / name)])
+    assert digest in capsys.readouterr().out
+    assert 0 < sum(sizes) <= passes * sum(each.nbytes for each in network().state_dict().values())
+
+
 def test_from_pretrained_opens_an_exported_folder(tmp_path):
     def script():
         import transformers

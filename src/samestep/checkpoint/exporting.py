@@ -46,7 +46,8 @@ def _replacing(target: Path) -> Iterator[Path]:
 
 def _outline(weights: files.Weights, model: str) -> dict[str, torch.Tensor]:
     outline = {}
-    for name, value in weights.items():
+    for name in weights:
+        value = weights.outline(name)
         if not isinstance(value, torch.Tensor) or value.dtype not in (*DTYPES, torch.complex64):
             raise SamestepError(f"{model} has state that isn't a tensor. Export it as .pth.")
         outline[name] = torch.empty(value.shape, dtype=value.dtype, device="meta")
@@ -98,12 +99,15 @@ def _write_folder(
 
 def write(checkpoint: files.Checkpoint, model: str, target: Path) -> str:
     """It returns the weights' digest. In a file, each name of a tied weight gets its own copy."""
+    if target.suffix in (".pth", ".pt"):
+        with _replacing(target) as unfinished:
+            whole = entries.renamed(checkpoint.weights(model), _torch.plain_name)
+            torch.save(whole, unfinished)
+        return digest(whole)
     weights = files.Weights(checkpoint, model, _torch.plain_name)
     if target.suffix == ".safetensors":
         _write(weights, _outline(weights, model), target)
-    elif target.suffix in (".pth", ".pt"):
-        with _replacing(target) as unfinished:
-            torch.save(entries.renamed(checkpoint.weights(model), _torch.plain_name), unfinished)
     else:
         _write_folder(checkpoint, weights, model, target)
+    # This reads them again, since a digest goes by name and a file has the widest dtype first.
     return digest(weights)

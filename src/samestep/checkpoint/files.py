@@ -264,6 +264,11 @@ class Stored:
         return like
 
 
+def _key_of(data: Any) -> str | None:
+    """The name under which a tensor is stored, if `data` encodes a dense and real one."""
+    return data["key"] if isinstance(data, dict) and data.get("$") == "tensor" else None
+
+
 class Checkpoint:
     """An open checkpoint. Check it first."""
 
@@ -285,18 +290,27 @@ class Checkpoint:
 
     def stored(self, data: Any) -> Stored | None:
         """The tensor that `data` encodes, if that lies in the parts."""
-        is_tensor = isinstance(data, dict) and data.get("$") == "tensor"
-        entry = self._spread.get(data["key"]) if is_tensor else None
+        return None if (key := _key_of(data)) is None else self._stored(key)
+
+    def _stored(self, key: str) -> Stored | None:
+        entry = self._spread.get(key)
         return Stored(self._parts, entry) if entry and self._parts else None
 
     def _tensor(self, key: str) -> torch.Tensor:
-        if stored := self.stored({"$": "tensor", "key": key}):
+        if stored := self._stored(key):
             return stored.whole()
         entry = self._header[key]
         first, end = entry["data_offsets"]
         data = torch.empty(end - first, dtype=torch.uint8, device="cpu")
         read_into(data, self._file, self._start + first, self.folder / TENSORS)
         return data.view(BY_NAME[entry["dtype"]]).view(entry["shape"])
+
+    def outline(self, data: Any) -> Any:
+        """Like `decode`, but a plain tensor isn't read: it has its shape and dtype, on "meta"."""
+        if (key := _key_of(data)) is None:
+            return self.decode(data)
+        entry = self._spread.get(key) or self._header[key]
+        return torch.empty(entry["shape"], dtype=BY_NAME[entry["dtype"]], device="meta")
 
     def decode(self, data: Any, device: torch.device = CPU) -> Any:
         return codec.decode(data, self._tensor, device)
@@ -333,6 +347,9 @@ class Weights(Mapping[str, Any]):
 
     def __getitem__(self, key: str) -> Any:
         return self._checkpoint.decode(self.encoded[key])
+
+    def outline(self, key: str) -> Any:
+        return self._checkpoint.outline(self.encoded[key])
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.encoded)
