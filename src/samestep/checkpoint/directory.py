@@ -77,14 +77,16 @@ class RunDirectory:
             self.lock.require_held()
 
     def upload(self) -> None:
+        """Call `require_lock` first."""
         if self.mirror:
-            self.require_lock()
             self.mirror.upload()
 
     def close(self) -> None:
         try:
-            with stores.explained(self.store):
-                self.upload()
+            if self.mirror:
+                with stores.explained(self.store):
+                    self.require_lock()
+                    self.upload()
         finally:
             if self.lock:
                 self.lock.release()
