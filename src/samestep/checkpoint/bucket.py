@@ -9,7 +9,7 @@ import socket
 import threading
 import time
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from samestep.checkpoint import stores
 from samestep.comm.connect import host_name
@@ -29,6 +29,7 @@ class Lease:
 
     def __init__(self, store: Path, timeout_s: float) -> None:
         self._store, self._path, self._token = store, store / LEASE, secrets.token_hex(8)
+        self._fs = stores.file_system(store)
         self._released, self._beats = threading.Event(), 0
         self._acquire(max(timeout_s, 2 * _BEAT_EVERY_S))
         self._thread = threading.Thread(target=self._keep, name="samestep lease", daemon=True)
@@ -37,7 +38,7 @@ class Lease:
     def _read(self) -> dict[str, Any] | None:
         """In one request: a file object makes two, and fails if the object changes in between."""
         try:
-            found: dict[str, Any] = json.loads(cast(Any, self._path).fs.cat_file(str(self._path)))
+            found: dict[str, Any] = json.loads(self._fs.cat_file(str(self._path)))
         except FileNotFoundError:
             return None
         return found
@@ -46,7 +47,7 @@ class Lease:
         self._beats += 1
         own = {"token": self._token, "beats": self._beats, "pid": os.getpid(), "host": host_name()}
         own["name"] = f"pid {os.getpid()} on {socket.gethostname()}"
-        cast(Any, self._path).fs.pipe_file(str(self._path), json.dumps(own).encode(), mode=mode)
+        self._fs.pipe_file(str(self._path), json.dumps(own).encode(), mode=mode)
 
     def _acquire(self, patience_s: float) -> None:
         first, began = self._read(), time.monotonic()
@@ -120,7 +121,7 @@ class Mirror:
             name = str(path)[len(str(self._store)) :].lstrip("/")
             if not name.startswith((*_OWN, LEASE)) and ".." not in name.split("/"):
                 (self._local / name).parent.mkdir(parents=True, exist_ok=True)
-                cast(Any, path).fs.get_file(str(path), str(self._local / name))
+                stores.file_system(path).get_file(str(path), str(self._local / name))
         self._sent = self._signs()
 
     def upload(self) -> None:

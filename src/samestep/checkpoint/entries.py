@@ -122,10 +122,15 @@ def load(name: str, value: Any, entry: dict[str, Any], tracked: Tracked, resize:
         value.load_state_dict(entry["state"])
 
 
-def _undo_casts(optimizer: Optimizer, saved: dict[str, Any]) -> None:
-    """torch gives all of a parameter's state that parameter's dtype, master weights too."""
+def numbered_parameters(optimizer: Optimizer, saved: dict[str, Any]) -> dict[int, torch.Tensor]:
+    """The optimizer's parameters, by the numbers that they have in its saved state dict."""
     numbers = [number for group in saved.get("param_groups", ()) for number in group["params"]]
     parameters = [each for group in optimizer.param_groups for each in group["params"]]
+    return dict(zip(numbers, parameters, strict=False))
+
+
+def _undo_casts(optimizer: Optimizer, saved: dict[str, Any]) -> None:
+    """torch gives all of a parameter's state that parameter's dtype, master weights too."""
 
     def uncast(loaded: Any, value: Any) -> Any:
         if isinstance(loaded, torch.Tensor) and isinstance(value, torch.Tensor):
@@ -136,7 +141,7 @@ def _undo_casts(optimizer: Optimizer, saved: dict[str, Any]) -> None:
             return type(loaded)(map(uncast, loaded, value))
         return loaded
 
-    for number, parameter in zip(numbers, parameters, strict=False):
+    for number, parameter in numbered_parameters(optimizer, saved).items():
         if parameter in optimizer.state:
             uncast(optimizer.state[parameter], saved.get("state", {}).get(number))
 

@@ -168,12 +168,12 @@ def sha256_of(path: Path) -> str:
 
 def closed_in_children(file: FileIO) -> FileIO:
     """A forked child, which may outlive the run, doesn't hold on to `file`."""
-    _parent_s().add(file)
+    _open_in_parent().add(file)
     return file
 
 
 @functools.cache
-def _parent_s() -> "weakref.WeakSet[FileIO]":
+def _open_in_parent() -> "weakref.WeakSet[FileIO]":
     found: weakref.WeakSet[FileIO] = weakref.WeakSet()
 
     def close_all() -> None:
@@ -192,6 +192,13 @@ def state_of(folder: Path) -> dict[str, Any]:
 def _open(path: Path) -> Any:
     """safetensors' own reader maps the file, and on NFS a forked child would then keep it."""
     return path.open("rb") if is_remote(path) else closed_in_children(FileIO(path))
+
+
+def read_header(file: Any) -> tuple[dict[str, Any], int]:
+    """A safetensors file's entries by name, and the byte from which their offsets count."""
+    length = int.from_bytes(file.read(8), "little")
+    header = json.loads(file.read(length))
+    return header, 8 + length
 
 
 def read_into(data: torch.Tensor, file: Any, offset: int, name: object) -> None:
@@ -269,16 +276,20 @@ def _key_of(data: Any) -> str | None:
     return data["key"] if isinstance(data, dict) and data.get("$") == "tensor" else None
 
 
+def _items_of(state: dict[str, Any]) -> Any:
+    """An encoded state dict's names and values. The codec tags all but a plain dict."""
+    return state["items"] if "$" in state else state.items()
+
+
 class Checkpoint:
-    """An open checkpoint. Check it first."""
+    """An open checkpoint. It trusts the files, so ask `damage` first."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.state = state_of(folder)
         self._file = _open(folder / TENSORS)
         self._close = weakref.finalize(self, self._file.close)
-        self._start = 8 + int.from_bytes(self._file.read(8), "little")
-        self._header = json.loads(self._file.read(self._start - 8))
+        self._header, self._start = read_header(self._file)
         self._spread: dict[str, Any] = self.state.get("spread", {})
         self._parts = Parts(folder) if self._spread else None
 
@@ -323,7 +334,7 @@ class Checkpoint:
     ) -> dict[str, Any]:
         """Those that are `sharded` are left unread, if they lie in the parts."""
         state = self.state["objects"][model]["state"]
-        items = state["items"] if "$" in state else state.items()
+        items = _items_of(state)
         later = {key: self.stored(each) for key, each in items if key in sharded}
         items = [[key, None if later.get(key) else each] for key, each in items]
         weights: dict[str, Any] = self.decode(
@@ -341,9 +352,7 @@ class Weights(Mapping[str, Any]):
     ) -> None:
         state = checkpoint.state["objects"][model]["state"]
         self._checkpoint = checkpoint
-        self.encoded = {
-            rename(k): v for k, v in (state["items"] if "$" in state else state.items())
-        }
+        self.encoded = {rename(key): each for key, each in _items_of(state)}
 
     def __getitem__(self, key: str) -> Any:
         return self._checkpoint.decode(self.encoded[key])

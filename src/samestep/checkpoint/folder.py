@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from samestep.checkpoint import files, stores
 from samestep.checkpoint.files import Listing
@@ -87,7 +87,7 @@ def set_aside(run: Path, checkpoints: list[Path]) -> None:
         target = run / "set-aside" / f"{path.name}-{secrets.token_hex(3)}"
         if is_remote(run):
             for each in stores.files_under(path):
-                cast(Any, run).fs.cp_file(str(each), str(target / each.name))
+                stores.file_system(run).cp_file(str(each), str(target / each.name))
             _remove(path)
         else:
             target.parent.mkdir(exist_ok=True)

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from safetensors import SafetensorError, safe_open
 
-from samestep.checkpoint.files import BY_NAME, read_into
+from samestep.checkpoint.files import BY_NAME, read_header, read_into
 from samestep.errors import SamestepError
 from samestep.parallel.sharded.shards import READER
 
@@ -36,17 +36,13 @@ def open_weights(given: str | os.PathLike[str]) -> dict[str, torch.Tensor]:
 
 def _listed(path: Path) -> dict[str, torch.Tensor]:
     with safe_open(path, "numpy"), path.open("rb") as file:  # the first checks the header
-        length = int.from_bytes(file.read(8), "little")
-        header = json.loads(file.read(length))
+        header, start = read_header(file)
     header.pop("__metadata__", None)
     found = {}
     for name, entry in header.items():
-        found[name] = like = torch.empty(
-            entry["shape"], dtype=BY_NAME[entry["dtype"]], device="meta"
-        )
-        setattr(
-            like, READER, partial(_read, path, 8 + length + entry["data_offsets"][0], like.dtype)
-        )
+        dtype, offset = BY_NAME[entry["dtype"]], start + entry["data_offsets"][0]
+        found[name] = torch.empty(entry["shape"], dtype=dtype, device="meta")
+        setattr(found[name], READER, partial(_read, path, offset, dtype))
     return found
 
 

@@ -260,9 +260,7 @@ class Restorer:
 
     def _leave_unread(self, name: str, saved: dict[str, Any], large: _Large) -> None:
         optimizer = self._tracked.objects[name]
-        numbers = [number for group in saved["param_groups"] for number in group["params"]]
-        parameters = [each for group in optimizer.param_groups for each in group["params"]]
-        by_number = dict(zip(numbers, parameters, strict=True))
+        by_number = entries.numbered_parameters(optimizer, saved)
         for (number, key), stored in large.items():
             parameter = by_number[number]
             optimizer.state[parameter][key] = (

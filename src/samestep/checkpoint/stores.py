@@ -64,10 +64,15 @@ def local_copy_of(store: Path) -> Path:
     return cache / "samestep" / "runs" / hashlib.sha256(name.encode()).hexdigest()[:16] / store.name
 
 
+def file_system(path: Path) -> Any:
+    """fsspec's, for a path in an object store."""
+    return cast(Any, path).fs
+
+
 def remove(path: Path) -> None:
     """All that lies under a path in an object store."""
     if found := files_under(path):
-        cast(Any, path).fs.rm([str(each) for each in found])
+        file_system(path).rm([str(each) for each in found])
 
 
 def files_under(path: Path) -> list[Path]:

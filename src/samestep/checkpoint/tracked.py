@@ -63,7 +63,7 @@ class Tracked:
         self._models = [each for each in self.objects.values() if isinstance(each, nn.Module)]
 
     def require_alike(self, operation: str, tensors: dict[str, torch.Tensor]) -> None:
-        mine = {name: f"{list(t.shape)} {str(t.dtype)[6:]}" for name, t in tensors.items()}
+        mine = {name: _shape_and_dtype(each) for name, each in tensors.items()}
         checksums = self.comm.payloads(operation, zlib.crc32(repr(mine).encode()))
         if len(set(checksums)) == 1:
             return
@@ -166,10 +166,14 @@ def state_checksum(state: Any) -> int:
     return zlib.crc32((json.dumps(encoder.encode(state, "")) + digest(encoder.tensors)).encode())
 
 
+def _shape_and_dtype(tensor: torch.Tensor) -> str:
+    return f"{list(tensor.shape)} {str(tensor.dtype).removeprefix('torch.')}"
+
+
 def listing(weights: dict[str, Any]) -> dict[str, str]:
     """The shape and dtype of each entry of a state dict."""
     return {
-        _torch.plain_name(key): f"{list(value.shape)} {str(value.dtype)[6:]}"
+        _torch.plain_name(key): _shape_and_dtype(value)
         if isinstance(value, torch.Tensor)
         else "present"
         for key, value in weights.items()
