@@ -56,23 +56,23 @@ class _Places(Replay):
         if (ended := self.take(key)) or not is_open:
             return ended
         in_generator = bool(caller.f_code.co_flags & inspect.CO_GENERATOR)
-        is_spent = place["position"] == length
+        is_spent, target = place["position"] == length, state.target
+        may_be_on_its_way = state.catching_up or (target is not None and target.kind == "pass")
         if cycles or place["cycle"] is not None:
             is_saved = cycle == place["cycle"] and key[1] == place["context"]
-        elif key[1] == place["context"] and (state.replaying or not place["carried"]):
+        elif key[1] == place["context"] and (may_be_on_its_way or not place["carried"]):
             # An iterator made anew inside the lead's loop stands in for one that has run out.
             is_saved = not (is_spent and state.iterators.lead() and not in_generator)
         elif is_spent:
             is_saved = False
         elif place["in_generator"]:
             is_saved = in_generator
-        elif state.replaying:
+        elif may_be_on_its_way:
             is_saved = place["context"].startswith(key[1])
         else:
             is_saved = place["carried"] and now.is_open
         if not is_saved:
             return None
-        target = state.target
         leads = bool(target and target[:3] == ("pass", name, key[1]))
         spot = place["passes"] - 1, place["position"]
         return going_on(spot, leads=leads, fed=[place["carried"] or key[1] != place["context"]] * 2)

@@ -7,10 +7,8 @@ background save would stall training. It also needs all tensors at once.
 import contextlib
 import json
 import mmap
-import resource
 import struct
 from collections.abc import Mapping
-from pathlib import Path
 
 import torch
 
@@ -75,30 +73,3 @@ def _allocate(size: int) -> torch.Tensor:
     with contextlib.suppress(AttributeError, OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(memory, dtype=torch.uint8)
-
-
-def free_bytes(processes_here: int) -> float:
-    """What this process may take, by the host's memory, its cgroup's limit and its own limits.
-
-    What it has needed at its peak, as in a step, isn't free.
-    """
-
-    def numbers(path: str) -> dict[str, int]:
-        lines = (each.replace(":", " ").split() for each in Path(path).read_text().splitlines())
-        return {words[0]: int(words[1]) for words in lines if words[1:] and words[1].isdigit()}
-
-    found, needed = [float("inf")], 0
-    with contextlib.suppress(OSError, KeyError):
-        found.append(numbers("/proc/meminfo")["MemAvailable"] * 1024 / processes_here)
-        own = numbers("/proc/self/status")
-        needed = (own["VmHWM"] - own["VmRSS"]) * 1024
-        for limit, used in (resource.RLIMIT_AS, "VmSize"), (resource.RLIMIT_DATA, "VmData"):
-            if (most := resource.getrlimit(limit)[0]) != resource.RLIM_INFINITY:
-                found.append(most - own[used] * 1024)
-        group = Path("/proc/self/cgroup").read_text().rpartition("0::/")[2].strip()
-        for each in (Path(group), *Path(group).parents):
-            with contextlib.suppress(OSError, ValueError):
-                most = int(Path("/sys/fs/cgroup", each, "memory.max").read_text())
-                held = numbers(f"/sys/fs/cgroup/{each}/memory.stat")
-                found.append((most - held["anon"] - held["shmem"]) / processes_here)
-    return min(found) - needed

@@ -63,7 +63,6 @@ class CheckpointManager(Observer):
         self._form, self._updates = Form(tracked), changes.Updates(tracked)
         self._saver = Saver(directory, options.keep, tracked, self._updates, self._say)
         self._small_state = SmallState(tracked, state)
-        self._before_rewind: dict[str, Any] | None = None
         script_wins = options.hyperparameters == "script"
         self._hyperparameters = Hyperparameters(tracked, script_wins, self._say)
         self._restorer: restoring.Restorer | None = None
@@ -91,12 +90,7 @@ class CheckpointManager(Observer):
         return self._small_state.take(any_length)
 
     def rewind(self, small_state: Any) -> None:
-        if small_state:
-            self._before_rewind = self._before_rewind or self._small_state.take(any_length=True)
-            self._small_state.put(small_state)
-        elif self._before_rewind:
-            self._small_state.put(self._before_rewind)
-            self._before_rewind = None
+        self._small_state.rewind(small_state)
 
     def busy(self, is_busy: bool) -> None:
         if is_busy and not self._signals.is_busy:

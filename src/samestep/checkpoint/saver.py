@@ -1,20 +1,62 @@
 """Writes one checkpoint after another, and keeps track of the newest. The manager says when."""
 
 import secrets
+import threading
 from collections.abc import Callable
 from datetime import datetime, timezone
+from pathlib import Path
 from typing import Any
 
 from samestep.checkpoint import exporting, files, folder, snapshot, stores
 from samestep.checkpoint.changes import Updates
 from samestep.checkpoint.directory import RunDirectory
-from samestep.checkpoint.folder import Writer
 from samestep.checkpoint.image import Image
 from samestep.checkpoint.share_writer import Share
 from samestep.checkpoint.shares import Plan
 from samestep.checkpoint.tracked import Tracked
 from samestep.codec import Encoder
+from samestep.errors import SamestepError
 from samestep.logs.rows import MetricsLogger
+
+
+class Writer:
+    """Writes checkpoints in the background, one at a time."""
+
+    def __init__(self, run: Path) -> None:
+        self._run = run
+        self._thread: threading.Thread | None = None
+        self.error: BaseException | None = None
+
+    def start(self, job: Callable[[], object], background: bool) -> None:
+        """Call `wait` first. Python allows no new thread at exit, so the last save has none."""
+
+        def guarded() -> None:
+            try:
+                with stores.explained(self._run):
+                    job()
+            except Exception as error:
+                self.error = error
+
+        if background:
+            self._thread = threading.Thread(target=guarded, name="samestep checkpoint writer")
+            self._thread.start()
+        else:
+            guarded()
+            self.wait()
+
+    def wait(self) -> None:
+        if self._thread:
+            self._thread.join()
+            self._thread = None
+        error, self.error = self.error, None
+        if isinstance(error, OSError):
+            raise SamestepError(
+                f"Can't save a checkpoint in {self._run}: {error.strerror}. The earlier "
+                "checkpoints are whole. Free some space or fix the folder's permissions, then run "
+                "the same command again."
+            ) from None
+        if error:
+            raise error
 
 
 class Saver:

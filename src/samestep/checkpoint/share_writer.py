@@ -4,6 +4,7 @@ A writer's thread can't take part in an all-gather, so the word goes by a small 
 """
 
 import json
+import resource
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -12,7 +13,7 @@ from typing import Any
 
 from samestep.checkpoint import files, stores
 from samestep.checkpoint.files import Listing
-from samestep.checkpoint.image import Image, free_bytes
+from samestep.checkpoint.image import Image
 from samestep.checkpoint.shares import Part
 from samestep.comm.communicator import Communicator
 from samestep.errors import PeerError, numbered
@@ -124,3 +125,30 @@ class Share:
 
     def release(self) -> None:
         self._images = []
+
+
+def free_bytes(processes_here: int) -> float:
+    """What this process may take, by the host's memory, its cgroup's limit and its own limits.
+
+    What it has needed at its peak, as in a step, isn't free.
+    """
+
+    def numbers(path: str) -> dict[str, int]:
+        lines = (each.replace(":", " ").split() for each in Path(path).read_text().splitlines())
+        return {words[0]: int(words[1]) for words in lines if words[1:] and words[1].isdigit()}
+
+    found, needed = [float("inf")], 0
+    with suppress(OSError, KeyError):
+        found.append(numbers("/proc/meminfo")["MemAvailable"] * 1024 / processes_here)
+        own = numbers("/proc/self/status")
+        needed = (own["VmHWM"] - own["VmRSS"]) * 1024
+        for limit, used in (resource.RLIMIT_AS, "VmSize"), (resource.RLIMIT_DATA, "VmData"):
+            if (most := resource.getrlimit(limit)[0]) != resource.RLIM_INFINITY:
+                found.append(most - own[used] * 1024)
+        group = Path("/proc/self/cgroup").read_text().rpartition("0::/")[2].strip()
+        for each in (Path(group), *Path(group).parents):
+            with suppress(OSError, ValueError):
+                most = int(Path("/sys/fs/cgroup", each, "memory.max").read_text())
+                held = numbers(f"/sys/fs/cgroup/{each}/memory.stat")
+                found.append((most - held["anon"] - held["shmem"]) / processes_here)
+    return min(found) - needed

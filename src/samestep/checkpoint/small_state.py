@@ -72,6 +72,7 @@ class SmallState:
     def __init__(self, tracked: Tracked, state: dict[str, Any]) -> None:
         self._tracked, self._state = tracked, state
         self._large: set[str] = set()
+        self._before_rewind: dict[str, Any] | None = None
 
     def take(self, any_length: bool) -> dict[str, Any]:
         """Long lists are copied only with `any_length`, which is for once an epoch."""
@@ -92,7 +93,16 @@ class SmallState:
                 self._large.add(name)
         return {"keys": [*self._state], "state": state, "objects": objects}
 
-    def put(self, taken: dict[str, Any]) -> None:
+    def rewind(self, taken: dict[str, Any] | None) -> None:
+        """Goes back to what `take` gave. None undoes that, however often it was done."""
+        if taken:
+            self._before_rewind = self._before_rewind or self.take(any_length=True)
+            self._put(taken)
+        elif self._before_rewind:
+            self._put(self._before_rewind)
+            self._before_rewind = None
+
+    def _put(self, taken: dict[str, Any]) -> None:
         taken = records.defined(copy.deepcopy(taken))
         for key in self._state.keys() - taken["keys"]:
             del self._state[key]

@@ -86,11 +86,6 @@ class TrainState:
         return bool(self._begun)
 
     @property
-    def replaying(self) -> bool:
-        """Whether a resumed script may still be on its way to the checkpoint's point."""
-        return self.catching_up or (self.target is not None and self.target.kind == "pass")
-
-    @property
     def is_between_phases(self) -> bool:
         """Whether a loop has ended with a pass in hand. Only the next can show what it is for."""
         is_over = not self.context and all(each.over for each in self.loops.values())
