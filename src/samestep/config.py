@@ -79,11 +79,8 @@ class Options:
     def require_same(self, comm: Communicator) -> None:
         """Every process calls this."""
         names = "seed", "lanes", "threads", "default_lanes", "save_every", "skip_nonfinite"
-        mine = {name: str(getattr(self, name)) for name in (*names, "compress")}
-        mine["best"], mine["hyperparameters"] = (
-            str(self.best and [*self.best]),
-            self.hyperparameters,
-        )
+        mine = {name: str(getattr(self, name)) for name in (*names, "compress", "hyperparameters")}
+        mine["best"] = str(self.best and [*self.best])
         mine["has_folder"] = str(self.folder is not None)
         mine["--lanes"] = os.environ.get("SAMESTEP_LANES", "not given")
         everyone = comm.payloads("Run()", mine)

@@ -133,38 +133,37 @@ def _choose(
 ) -> tuple[Path | None, str | None]:
     """The checkpoint to start from, and the mark of the one that `resume` names."""
     own = folder.listed(run)
-    latest = None if resume else folder.newest_sure(own, damage)
-    origin = None
-    if resume:
-        found = folder.find(resume)
-        latest = chosen = (
-            len(found) > 1 and folder.newest_sure(found, damage)
-        ) or folder.newest_whole(found, damage)
-        origin = files.sha256_of(chosen / files.MANIFEST)
-        newest = next((each for each in reversed(own) if damage(each) is None), None)
-        if newest and files.state_of(newest)["origin"] == origin:
-            # The same command again, after a stop or a restart.
-            since = [each for each in own if not is_in(chosen, run) or each.name > chosen.name]
-            latest = folder.newest_sure(since, damage) or chosen
-        elif own and not is_in(chosen, run):
-            raise SamestepError(
-                f"{run} holds checkpoints of its own, so it can't go on from {resume}. "
-                "Use a new folder."
-            )
-    return latest, origin
+    if not resume:
+        return folder.newest_sure(own, damage), None
+    found = folder.find(resume)
+    # One that is named alone is taken even if a resume from it is in doubt.
+    sure = folder.newest_sure(found, damage) if len(found) > 1 else None
+    chosen = sure or folder.newest_whole(found, damage)
+    origin = files.sha256_of(chosen / files.MANIFEST)
+    newest = next((each for each in reversed(own) if damage(each) is None), None)
+    if newest and files.state_of(newest)["origin"] == origin:
+        # The same command again, after a stop or a restart.
+        since = [each for each in own if not is_in(chosen, run) or each.name > chosen.name]
+        return folder.newest_sure(since, damage) or chosen, origin
+    if own and not is_in(chosen, run):
+        raise SamestepError(
+            f"{run} holds checkpoints of its own, so it can't go on from {resume}. "
+            "Use a new folder."
+        )
+    return chosen, origin
 
 
 def is_in(checkpoint: Path, run: Path) -> bool:
     return str(checkpoint.resolve().parent) == str((run / "checkpoints").resolve())
 
 
-def require_shared(folder: Path, comm: Communicator) -> None:
+def require_shared(run: Path, comm: Communicator) -> None:
     """Every process calls this after the lock is taken. It refuses a run that couldn't resume."""
 
     def holder() -> str:
         with contextlib.suppress(OSError):
-            os.listdir(folder)  # makes NFS look again
-            return (folder / ".lock").read_text(errors="replace")
+            os.listdir(run)  # makes NFS look again
+            return (run / ".lock").read_text(errors="replace")
         return ""
 
     expected = comm.payloads("Run()", holder())[0]
@@ -175,5 +174,5 @@ def require_shared(folder: Path, comm: Communicator) -> None:
     if blind := [rank for rank, sees in enumerate(seen) if not sees]:
         raise SamestepError(
             f"{numbered('Process', blind[:8])} can't see process 0's folder, so the run couldn't "
-            f"resume. Put {folder} on storage that all hosts share, or pass no folder."
+            f"resume. Put {run} on storage that all hosts share, or pass no folder."
         )

@@ -58,7 +58,7 @@ def newest_whole(candidates: list[Path], damage: Damage = files.damage) -> Path:
     )
 
 
-def newest_sure(candidates: list[Path], damage: Damage = files.damage) -> Path | None:
+def newest_sure(candidates: list[Path], damage: Damage) -> Path | None:
     """The newest from which a resume is exact. None stands for the start."""
     while candidates:
         path = newest_whole(candidates, damage)

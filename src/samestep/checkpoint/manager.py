@@ -55,7 +55,8 @@ class CheckpointManager(Observer):
         settle: Callable[[], None],
     ) -> None:
         self._directory, self._path, options = directory, directory.store, policy.options
-        self._policy, self._tracked, self._comm = policy, tracked, tracked.comm
+        self._policy, self._best = policy, policy.best
+        self._tracked, self._comm = tracked, tracked.comm
         self._state, self._signals, self._settle = state, signals, settle
         self.train_state = TrainState(policy.conditions["seed"], draws, stopwatch, self)
         self.is_main = self._comm.rank == 0
@@ -69,12 +70,10 @@ class CheckpointManager(Observer):
         self._unread = restoring.Unread()
         self._departures: dict[str, changes.Departure] = {}
         self._is_owed = False  # a save is waiting for a sure point
-        self._kept_bytes = 0
-        if directory.checkpoint:
-            self._resume(directory.checkpoint)
-            directory.checkpoint = None
+        kept_bytes = self._resume(directory.checkpoint) if directory.checkpoint else 0
+        directory.checkpoint = None
         rows = directory.path / "metrics.jsonl"
-        self._rows = MetricsLogger(rows, self._kept_bytes, options.tensorboard)
+        self._rows = MetricsLogger(rows, kept_bytes, options.tensorboard)
         self._note_saved()
         signals.install(self.is_main, options.timeout_s, lambda: self._comm.calls)
 
@@ -105,8 +104,9 @@ class CheckpointManager(Observer):
 
     # Resuming.
 
-    def _resume(self, checkpoint: files.Checkpoint) -> None:
-        saved, train_state = checkpoint.state, self.train_state
+    def _resume(self, checkpoint: files.Checkpoint) -> int:
+        """It gives how many bytes of metrics.jsonl had been written at the checkpoint."""
+        saved, train_state, kept_bytes = checkpoint.state, self.train_state, 0
         restoring.compare(saved["settings"], self._policy.conditions, self.is_main)
         if "places" in saved["clock"]:
             format1.load(saved["clock"], train_state)
@@ -120,9 +120,9 @@ class CheckpointManager(Observer):
         self._restorer.restore_state(self._state)
         self._unread = self._restorer.unread
         if is_in(checkpoint.folder, self._path):
-            self._saver.sure, self._kept_bytes = checkpoint.folder.name, saved["metrics_bytes"]
-            self._policy.best.restore(saved["best"])
-            self._policy.best.saved(self._saver.sure, train_state.calls)
+            self._saver.sure, kept_bytes = checkpoint.folder.name, saved["metrics_bytes"]
+            self._best.restore(saved["best"])
+            self._best.saved(self._saver.sure, train_state.calls)
         in_pass = train_state.target is not None and train_state.target.kind == "pass"
         hint = " That is in mid-pass, where enumerate and islice count from 0 again."
         self.say(
@@ -130,6 +130,7 @@ class CheckpointManager(Observer):
         )
         if doubt := saved.get("doubt"):
             self.say(f"training from it may give other bits than an unbroken run: {doubt}.")
+        return kept_bytes
 
     def on_track(self, names: list[str]) -> None:
         for name in names:
@@ -145,7 +146,7 @@ class CheckpointManager(Observer):
                 self._restorer.on_track(names, self.train_state.catching_up)
 
     def log(self, row: dict[str, Any]) -> None:
-        self._policy.best.observe(row, self.train_state.calls, is_logged=True)
+        self._best.observe(row, self.train_state.calls, is_logged=True)
         is_repeat = bool(self._restorer and self._restorer.awaits_save)
         if not self._restorer and not self._directory.has_newer:
             self._take_over()
@@ -157,7 +158,7 @@ class CheckpointManager(Observer):
 
     def caught_up(self, skipped_loops: bool) -> None:
         self._rows.held.clear()  # the file has them from the first time
-        self._policy.best.forget_unsaved()
+        self._best.forget_unsaved()
         if self._restorer:
             with self._form.ignoring_changes():
                 self._restorer.put_back(self._state, self.train_state.context, skipped_loops)
@@ -204,18 +205,22 @@ class CheckpointManager(Observer):
     @contextmanager
     def training_call(self) -> Iterator[None]:
         """Around step and backward, where the weights that were last evaluated are about to go."""
-        state, best = self.train_state, self._policy.best
+        state, best = self.train_state, self._best
         state.before_training()
         self.busy(True)
         best.is_of_loaded_weights = False
         if best.is_pending and not self._updates.weights_were_edited():
             best.adopt_newest(state.calls)
-        if best.is_due(state.calls, self._comm):
-            self._save(points.in_body(state), wait=False, doubt=_FOR_BEST)
+        self._save_if_best()
         if best.has_evaluated or state.epochs > 1:
             self.say(best.absence())
         with self._form.ignoring_changes(), self._updates.training_call():
             yield
+
+    def _save_if_best(self) -> None:
+        """Every process calls this before the present weights change."""
+        if self._best.is_due(self.train_state.calls, self._comm):
+            self._save(points.in_body(self.train_state), wait=False, doubt=_FOR_BEST)
 
     def save_point(self, point: Point, due: bool, doubt: str = "") -> None:
         if self._saver.writer.error:
@@ -223,7 +228,7 @@ class CheckpointManager(Observer):
         if not self._restorer:  # those that step in each iteration have read their pieces
             self._unread.read()
         state, signals = self.train_state, self._signals
-        every, is_best = self._policy.options.save_every, self._policy.best.is_due
+        every, is_best = self._policy.options.save_every, self._best.is_due
         due |= bool(every and state.steps // every > self._saved_steps // every)
         if not (due or signals.agreed or self._is_owed or is_best(state.calls, self._comm)):
             return
@@ -302,12 +307,11 @@ class CheckpointManager(Observer):
 
     def flush(self) -> None:
         """Every process calls this before it loads weights. Then the disk has all, the best too."""
-        state, best = self.train_state, self._policy.best
+        state, best = self.train_state, self._best
         if not state.context and state.was_left and not best.is_of_loaded_weights:
             with points.tentatively(state):
                 self._save_the_end(may_go_on=True)
-        if self._policy.best.is_due(state.calls, self._comm):
-            self._save(points.in_body(state), wait=False, doubt=_FOR_BEST)
+        self._save_if_best()
         best.is_of_loaded_weights = True
         self._saver.writer.wait()
         self._comm.all_gather("save")
@@ -328,7 +332,7 @@ class CheckpointManager(Observer):
 
         The rows after `metrics_bytes` are those that a resumed script will log again.
         """
-        train_state, best = self.train_state, self._policy.best
+        train_state, best = self.train_state, self._best
         on_its_way = train_state.catching_up and train_state.target != Point("none")
         if self._directory.has_newer or (self._restorer and (self._restorer.waiting or on_its_way)):
             return  # the checkpoint that is being restored has more than this one would
@@ -370,17 +374,17 @@ class CheckpointManager(Observer):
             self.after_failure()
         elif self._restorer:
             self._restorer.require_whole()
-        self.say(self._policy.best.absence() if state.has_trained else "")
+        self.say(self._best.absence() if state.has_trained else "")
         due = (
             state.calls != self._saved_calls
             or changes.fingerprint(self._state, "run.state") != self._saved_state
             or state.was_left
             or state.paused_clock is not None
             or self._saver.newest_is_doubted
-            or self._policy.best.is_pending
+            or self._best.is_pending
         )
         # The last checkpoint keeps the last weights, and not those that run.load has put in.
-        due &= not self._policy.best.is_of_loaded_weights or state.calls != self._saved_calls
+        due &= not self._best.is_of_loaded_weights or state.calls != self._saved_calls
         if self._comm.payloads("the end of the script", due)[0]:
             self._save_the_end()
         with state.stopwatch.timing(SAVING), self._signals.saving():

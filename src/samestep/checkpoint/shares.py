@@ -145,11 +145,8 @@ def plan(tracked: Tracked, outlines: dict[str, WholeState], lanes: int) -> Plan 
     common = [Part(runs, False) for runs in _packed(_whole_runs(replicated, most), most)]
     own: list[Part] = []
     for is_frozen in (False, True):
-        parts = [
-            Part(e, is_frozen)
-            for e in _packed(_shard_runs(sharded, comm.rank, is_frozen, most), most)
-        ]
-        own += parts
+        packed = _packed(_shard_runs(sharded, comm.rank, is_frozen, most), most)
+        own += [Part(runs, is_frozen) for runs in packed]
     for name, shards in in_pieces.items():
         parts = [Part(runs, False) for runs in _packed(_piece_runs(name, shards, most), most)]
         (own if shards.is_sharded else common).extend(parts)
