@@ -16,7 +16,7 @@ def saved(state: TrainState, point: Point) -> dict[str, Any]:
     if state.paused_clock:
         return {**state.paused_clock, "left": state.paused_clock["left"] * state.has_left_for_now}
     loops, epochs = {key: asdict(loop) for key, loop in state.loops.items()}, state.epochs
-    last, lead = state.open[-1] if state.open else None, state.iterators.lead()
+    last, lead = state.iteration, state.iterators.lead()
     # The body at hand is over and left out, or else a resume repeats it.
     since, context, repeats = state.record.tick, state.context, False
     if point.kind == "evaluate":
@@ -109,7 +109,7 @@ def _passes(
 ) -> tuple[list[tuple[Key, Any]], dict[str, Any]]:
     """The answers to the `iter` among `events`, and each loader's state, for a point there."""
     # A script that returns drops its iterators, and a longer run would have gone on with them.
-    lasts = [place.last for place in state.iterators.places.values() if place.last]
+    lasts = state.iterators.last_passes()
     dropped = [e for e in lasts if e.carried and not (e.alive or e.exhausted or context)]
     dropped = [e for e in dropped if e.closed_at and e.closed_at[0] == state.calls]
     for each in dropped:
@@ -147,8 +147,7 @@ def _answers_to_iter(
     places = {}
     for name, place in state.iterators.places.items():
         last = place.last
-        is_open = place.is_open or bool(last and last.alive)
-        places[name] = {**asdict(place), "is_open": is_open}
+        places[name] = {**asdict(place), "is_open": place.is_in_pass}
         if not place.memory and name in state.iterators.memories:
             places[name]["memory"] = state.iterators.memories[name].saved()
         if last and last.alive and last not in own:

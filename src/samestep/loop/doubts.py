@@ -64,5 +64,5 @@ def at_end_of_body(state: "TrainState", upcoming: Scope) -> str:
 
 
 def holds_a_pass(state: "TrainState") -> bool:
-    lasts = [place.last for place in state.iterators.places.values() if place.last]
+    lasts = state.iterators.last_passes()
     return any(each.alive and not (each.is_recorded or each.is_spent) for each in lasts)

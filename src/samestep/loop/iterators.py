@@ -50,6 +50,10 @@ class Iterators:
         found = self.leads.get(self._state.context)
         return found if found and found.alive else None
 
+    def last_passes(self) -> list[Pass]:
+        """Of each loader, the last pass that was trained on."""
+        return [place.last for place in self.places.values() if place.last]
+
     def _scope(self) -> Scope:
         lead = self.lead()
         return (*self._state.scope, (lead.loader, lead.index)) if lead else self._state.scope
@@ -62,8 +66,7 @@ class Iterators:
         if state.repeating:
             return lead.index if lead and lead.loader == loader else 0
         answers = state.replay.waiting((ITER, state.context, loader))
-        is_open = place.is_open or (place.last and place.last.alive)
-        return place.position if is_open or any(each["trained"] for each in answers) else 0
+        return place.position if place.is_in_pass or any(each["trained"] for each in answers) else 0
 
     def begin(self, loader: str, cycles: bool, length: int | None) -> Pass:
         """`iter(loader)` or `loader.forever()`."""

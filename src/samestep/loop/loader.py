@@ -134,8 +134,7 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         place = self._place
-        is_open = place.is_open or bool(place.last and place.last.alive)
-        where = {"passes": place.passes, "position": place.position, "open": is_open}
+        where = {"passes": place.passes, "position": place.position, "open": place.is_in_pass}
         return {"name": self._name, "place": {"settings": self._source.settings, **where}}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

@@ -168,6 +168,11 @@ class LoaderState:
         self.exhausted_at: tuple[int, int] | None = None
         self.was_carried = False
 
+    @property
+    def is_in_pass(self) -> bool:
+        """Whether its last pass is unfinished: in the script's hands, or in the checkpoint."""
+        return self.is_open or bool(self.last and self.last.alive)
+
     @classmethod
     def at(cls, saved: dict[str, Any]) -> "LoaderState":
         """From a loader's `state_dict` alone. If its pass is open, the next one goes on with it."""

@@ -14,7 +14,7 @@ _FAILED = "an exception had left the loop, perhaps in the middle of its body"
 def of_call(state: TrainState) -> tuple[Point, str]:
     """The point of `run.save`, which counts the step or epoch as done; and any doubt."""
     state.saves += 1
-    last, lead = state.open[-1] if state.open else None, state.iterators.lead()
+    last, lead = state.iteration, state.iterators.lead()
     if lead and last and not last.is_epoch:
         # There a pass feeds all the iterations, unless each has been seen to make its own.
         carries = state.iterators.places[lead.loader].carries
@@ -68,7 +68,7 @@ def of_end(state: TrainState) -> tuple[Point, str]:
 def tentatively(state: TrainState) -> Iterator[None]:
     """`of_end` reopens what was left, and here the script goes on afterwards."""
     before = [*state.open], state.left, state.context
-    lasts = [(p.last, p.last.alive) for p in state.iterators.places.values() if p.last]
+    lasts = [(each, each.alive) for each in state.iterators.last_passes()]
     try:
         yield
     finally:
@@ -80,8 +80,7 @@ def tentatively(state: TrainState) -> Iterator[None]:
 def _point(state: TrainState, in_pass: bool) -> Point:
     if in_pass and (lead := state.iterators.lead()):
         return Point("pass", lead.loader, state.context)
-    if state.open:
-        last = state.open[-1]
+    if last := state.iteration:
         return Point("loop", last.key, saves=0 if last.trained else state.saves)
     return Point("loop", state.ended[-1], saves=state.saves) if state.ended else Point("none")
 

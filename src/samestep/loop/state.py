@@ -68,6 +68,11 @@ class TrainState:
         return self.calls, self.iterations
 
     @property
+    def iteration(self) -> Iteration | None:
+        """The innermost open one."""
+        return self.open[-1] if self.open else None
+
+    @property
     def epoch(self) -> int | None:
         """The innermost open epoch."""
         return next((each.number for each in self.open[::-1] if each.is_epoch), None)
@@ -196,8 +201,8 @@ class TrainState:
         """A script with no loop and no loader has only this to mark its steps."""
         if self.is_paused:
             return
-        if self.open:
-            self.splits.note_request(self.loops[self.open[-1].key], self.open[-1])
+        if iteration := self.iteration:
+            self.splits.note_request(self.loops[iteration.key], iteration)
             return
         if not self.ended:
             self.observer.busy(True)
@@ -213,8 +218,8 @@ class TrainState:
         self.draws.seed(seeds.derive(seeds.named(self.seed, "request"), self.calls))
 
     def train_on_split(self, checksum: Callable[[], int]) -> None:
-        if self.open:
-            self.splits.note_call(self.loops[self.open[-1].key], self.open[-1], checksum)
+        if iteration := self.iteration:
+            self.splits.note_call(self.loops[iteration.key], iteration, checksum)
 
     def may_save_in_pass(self, at_end: bool) -> bool:
         # An iteration of run.range is one step, however many batches it takes. At the end of an
@@ -326,14 +331,14 @@ class TrainState:
 
         kind, target, context, _ = self.target if self.catching_up and self.target else Point("")
         inside = (target if kind == "loop" else context).startswith(f"{key}=")
-        is_target, repeated = (kind, target) == ("loop", key), None
+        is_target, has_repeated = (kind, target) == ("loop", key), False
         if (inside or is_target) and not self.context and not self._skipped_loops:
             self.observer.set_up()
         while answer := self.replay.take((ITERATION, "", key)):
             number, is_for_its_draws, *then = answer
             if not (is_for_its_draws and loop.over and loop.draws_first):
                 self.rewind(*then)
-                repeated, self._skipped_loops = number, True
+                has_repeated = self._skipped_loops = True
                 yield new(number, is_answered=True, is_repeat=number < loop.done or loop.over)
         if self.repeating and not self.repeats_iteration:
             self.leave_repeat()
@@ -342,7 +347,7 @@ class TrainState:
         if self.catching_up and (is_target or (inside and loop.over)):
             self._catch_up()
         self._skipped_loops |= loop.over
-        is_resumed = loop.done > 0 and repeated is None
+        is_resumed = loop.done > 0 and not has_repeated
         while not loop.over:
             yield new(loop.done, follows_resume=is_resumed)
             is_resumed = False
