@@ -20,10 +20,10 @@ from samestep.comm import values
 from samestep.comm.communicator import Communicator, NotJoinedError
 from samestep.data.batch import Keys, LaneAssignment, Made, Parts, Source
 from samestep.data.indexed import WORKER_OPTIONS
-from samestep.data.iterable import STATES_KEPT, check_stream
+from samestep.data.iterable import check_stream, forget_old, mention_reading_again
 from samestep.data.owned import Part, Place, Plan, Turns, order_of
 from samestep.data.workers import follow_parent, unchanged
-from samestep.errors import SamestepError, notice
+from samestep.errors import SamestepError
 
 _ORDER = "the checksum of the shards' order and the shuffle's seed"
 
@@ -91,7 +91,7 @@ class ByLanes(Source):
         if start and not all(can_seek):
             saved = None
             if self._comm.rank == 0:
-                notice(f"reading {start} batches of an IterableDataset again, to get to its place.")
+                mention_reading_again(start)
         queue = deque(saved.queue if saved else range(lanes))
         hosted = [lane for lane in queue if lane in self._assignment.hosted]
         places = {lane: saved.places[lane] if saved else Place() for lane in hosted}
@@ -190,8 +190,7 @@ class ByLanes(Source):
             position.places[e].state is not None for e in position.queue if e in position.places
         ):
             self._positions[number, index] = position
-        self._positions.pop((number, index - STATES_KEPT), None)
-        self._positions = {k: v for k, v in self._positions.items() if k[0] >= number - 1}
+        forget_old(self._positions, number, index)
 
     def gather_position(self, where: tuple[int, int]) -> dict[str, Any] | None:
         """Every process calls this. It gives every lane's place, if all can seek."""

@@ -23,7 +23,7 @@ from samestep.errors import SamestepError, notice, require_count
 from samestep.partition import share
 
 # How many batches a wrapper may read ahead of training before a save falls back to replaying.
-STATES_KEPT = 16
+_STATES_KEPT = 16
 _CONTENT = "What the IterableDataset yields"
 
 
@@ -96,7 +96,7 @@ class Streamed(Source):
         self._collate, self._transform = collate_fn or default_collate, transform
         self._seeder = Seeder(collate_fn, transform)
         self._dataset, steps = with_own_steps(dataset)
-        self._maps_batches = any(getattr(step, "batched", False) for step in steps)
+        self._maps_batches = maps_batches(steps)
         seeks = can_seek(dataset, steps)
         self._first_state = copy.deepcopy(dataset.state_dict()) if seeks else None
         # By pass and number of batches read: the dataset's state, and whether it had ended.
@@ -113,7 +113,7 @@ class Streamed(Source):
         if saved and saved["ended"]:
             return  # a dataset that has run out may have gone back to its beginning
         if start and not saved and self._assignment.hosted.start == 0:
-            notice(f"reading {start} batches of an IterableDataset again, to get to its place.")
+            mention_reading_again(start)
         cursor = Cursor(self._dataset, key, number, saved["state"] if saved else self._first_state)
         for index in itertools.count(start if saved else 0):
             batch = cursor.read(index, self._batch_size, self._maps_batches)
@@ -124,8 +124,7 @@ class Streamed(Source):
                 # From a state, a batched map would draw again under the seed of another place.
                 if cursor.state is not None and not cursor.has_drawn:
                     self.states[number, index + 1] = {"state": cursor.state, "ended": ended}
-                    self.states.pop((number, index + 1 - STATES_KEPT), None)
-                    self.states = {k: v for k, v in self.states.items() if k[0] >= number - 1}
+                    forget_old(self.states, number, index + 1)
                 # Now, since collating may edit the samples.
                 content = {_CONTENT: checksum(batch)} if self._assignment.is_shared else {}
                 parts = partial(self._parts, batch, key, index, content)
@@ -156,6 +155,17 @@ class Streamed(Source):
         return whole
 
 
+def forget_old(states: dict[tuple[int, int], Any], number: int, index: int) -> None:
+    """Of states by pass and batches read, it keeps the last few of this pass and the one before."""
+    states.pop((number, index - _STATES_KEPT), None)
+    for old in [each for each in states if each[0] < number - 1]:
+        del states[old]
+
+
+def mention_reading_again(batches: int) -> None:
+    notice(f"reading {batches} batches of an IterableDataset again, to get to its place.")
+
+
 def check_stream(dataset: Any, batch_size: int | None, options: dict[str, Any]) -> int:
     if batch_size is None:
         raise SamestepError(
@@ -182,6 +192,11 @@ def can_seek(dataset: Any, steps: Sequence[Any]) -> bool:
     # Hugging Face's state leaves out the samples in a shuffle buffer, so it isn't exact.
     is_exact = not any("BufferShuffled" in type(step).__name__ for step in steps)
     return is_exact and hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict")
+
+
+def maps_batches(steps: Sequence[Any]) -> bool:
+    """Whether a Hugging Face pipeline has a `map(batched=True)`."""
+    return any(getattr(step, "batched", False) for step in steps)
 
 
 def _first_samples(dataset: Any, count: int, key: int, number: int) -> int:

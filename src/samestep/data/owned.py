@@ -16,7 +16,7 @@ import numpy as np
 from torch.utils.data import IterableDataset
 
 from samestep import _torch, generators, seeds
-from samestep.data.iterable import Cursor, can_seek, with_own_steps
+from samestep.data.iterable import Cursor, can_seek, maps_batches, with_own_steps
 from samestep.data.reachable import Seeder, reachable
 from samestep.data.reader import as_in_a_worker
 from samestep.digests import checksum
@@ -99,10 +99,10 @@ def _parts(plan: Plan, lane: int, place: Place) -> Iterator[Part]:
 
     with reading():
         cursor = opened(dataset, place.state)
-    maps_batches = any(getattr(step, "batched", False) for step in steps)
+    notes_draws = maps_batches(steps)
     while not place.has_ended:
         with reading():
-            read, suspect = cursor.read(place.parts, count, maps_batches), 0
+            read, suspect = cursor.read(place.parts, count, notes_draws), 0
             if chooses and not place.parts:
                 suspect = 0 if current.has_asked else checksum(read[:1])
                 if cursor.state is not None and cursor.drew_at_opening:

@@ -79,11 +79,8 @@ def end_workers() -> None:
 
 class Workers:
     def __init__(self, reader: Reader, options: dict[str, Any]) -> None:
-        self._jobs, self._roots = (
-            _Jobs(reader, options.pop("worker_init_fn", None)),
-            reader.seeder.roots,
-        )
-        self._options = options
+        self._jobs = _Jobs(reader, options.pop("worker_init_fn", None))
+        self._roots, self._options = reader.seeder.roots, options
         # Two passes at once (a preview, an evaluation) must not share persistent workers. Each
         # loader is kept with the signature of the dataset that its workers have a copy of.
         self._idle: list[tuple[DataLoader[Any], list[Any]]] = [(self._new_loader(), [])]
