@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Iterator
+import traceback
 from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple
@@ -64,15 +64,9 @@ def look(main: int) -> Activity:
     return Activity(_site(frame), call is not None, call)
 
 
-def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame:
-        yield frame
-        frame = frame.f_back
-
-
 def _site(frame: FrameType) -> str:
     """The innermost line of the user's. If an installed package has that, also the script's."""
-    lines = [(each.f_code.co_filename, each.f_lineno) for each in _outwards(frame)]
+    lines = [(each.f_code.co_filename, line) for each, line in traceback.walk_stack(frame)]
     lines = [line for line in lines if sites.is_users(line[0])]
     own = next((line for line in lines if "-packages" not in line[0]), None)
     text = sites.describe(lines[0] if lines else None)
@@ -82,7 +76,7 @@ def _site(frame: FrameType) -> str:
 def _own_call(frame: FrameType) -> str | None:
     """The function of torch.distributed that the script has called, if it waits there."""
     in_work, names = frame.f_code.co_filename == __file__, []
-    for each in _outwards(frame):
+    for each, _ in traceback.walk_stack(frame):
         if sites.is_users(each.f_code.co_filename):
             break
         if each.f_code.co_filename.startswith(_DISTRIBUTED) and each.f_code.co_name != "wrapper":

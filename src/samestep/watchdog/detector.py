@@ -170,8 +170,8 @@ class FailureDetector:
         """By rank, how long a process has waited for the others or for its device."""
         return {
             rank: now - each.waiting_since
-            for rank, each in enumerate(self._processes)
-            if each.waiting_since is not None and now - each.spoke_at < _STALE_S and not each.done
+            for rank, each in self._active().items()
+            if each.waiting_since is not None and now - each.spoke_at < _STALE_S
         }
 
     def _stuck(self, now: float) -> Verdict | None:

@@ -4,6 +4,7 @@ import os
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Iterator
 from types import FrameType
 
@@ -16,10 +17,8 @@ _EVERY_S = 0.25
 _STEP = os.path.join(os.path.dirname(sites.__file__), "step", "")
 
 
-def files_of(frame: FrameType | None) -> Iterator[str]:
-    while frame:
-        yield frame.f_code.co_filename
-        frame = frame.f_back
+def files_of(frame: FrameType) -> Iterator[str]:
+    return (each.f_code.co_filename for each, _ in traceback.walk_stack(frame))
 
 
 def stacks() -> dict[int, FrameType]:
@@ -34,8 +33,8 @@ class Probe:
 
     def __init__(self, comm: Communicator) -> None:
         self.marks = 0
-        self.closed = threading.Event()
-        self.main = threading.get_ident()
+        self._closed = threading.Event()
+        self._main = threading.get_ident()
         self._comm, self._module = comm, torch.get_device_module(comm.device)
         self._stream = self._module.current_stream(comm.device)
         self._since: float | None = None
@@ -47,17 +46,20 @@ class Probe:
         since = self._since
         return 0.0 if since is None else time.monotonic() - since
 
+    def _is_in_step(self) -> bool:
+        frame = stacks().get(self._main)
+        return frame is not None and any(each.startswith(_STEP) for each in files_of(frame))
+
     def _serve(self) -> None:
         calls = 0
         self._module.set_device(self._comm.device)
-        while not self.closed.wait(_EVERY_S):
+        while not self._closed.wait(_EVERY_S):
             # Only near a step, since a query would break the script's capture of a CUDA graph.
-            is_inside = any(each.startswith(_STEP) for each in files_of(stacks().get(self.main)))
-            if is_inside or calls != self._comm.calls:
+            if self._is_in_step() or calls != self._comm.calls:
                 calls, self._since = self._comm.calls, time.monotonic()
                 try:
                     mark = self._stream.record_event()
-                    while not mark.query() and not self.closed.wait(_EVERY_S):
+                    while not mark.query() and not self._closed.wait(_EVERY_S):
                         pass
                 except RuntimeError:
                     return  # the device has failed, and the script's next call raises that
@@ -65,5 +67,5 @@ class Probe:
                     self.marks, self._since = self.marks + 1, None
 
     def close(self) -> None:
-        self.closed.set()
+        self._closed.set()
         self._thread.join(1.0)
