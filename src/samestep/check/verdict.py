@@ -60,10 +60,9 @@ def _say(text: str) -> None:
     print(text, flush=True)
 
 
-def _fail(text: str, trial: Trial) -> int:
+def _fail(text: str, trial: Trial) -> None:
     lines = [each for each in trial.output.splitlines() if f"log is in {trial.folder}" not in each]
     _say("\n".join([text, *lines[-30:]]))
-    return statuses.FAILED
 
 
 def _describe(script: Script, alone: Trial, lanes: int) -> None:
@@ -91,7 +90,8 @@ def _resume_differs(script: Script, alone: Trial) -> bool:
     if titles:
         return _differs(script, alone, trial, titles, resumed=True)
     if trial.status:
-        return bool(_fail("Asked to save and stop, the script fails.", trial))
+        _fail("Asked to save and stop, the script fails.", trial)
+        return True
     _say("stop and resume: not tried, since no save point came in these steps; raise --steps")
     return False
 
