@@ -51,6 +51,15 @@ def test_a_hangup_stops_a_run_as_sigterm_does(tmp_path):
     assert (outcome.status, outcome.output) == (75, "")
 
 
+@pytest.mark.skipif(not hasattr(signal, "SIGRTMIN"), reason="needs real-time signals")
+def test_a_death_by_a_signal_without_a_name_is_reported(tmp_path):
+    number = signal.SIGRTMIN + 1
+    (tmp_path / "script.py").write_text(f"import os; os.kill(os.getpid(), {number})")
+    [outcome] = launch(tmp_path).wait(30)
+    assert outcome.status == 128 + number
+    assert f"process 0 was killed by signal {number}." in outcome.output
+
+
 def test_under_nohup_a_hangup_changes_nothing(tmp_path):
     job = launch(tmp_path, on_hangup=signal.SIG_IGN)
     wait_until((tmp_path / "0 of 1").exists, lambda: job.output(0))

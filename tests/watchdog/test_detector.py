@@ -1,5 +1,7 @@
 """The hub's decisions, with the time under the test's control."""
 
+import pytest
+
 from samestep.watchdog.detector import FailureDetector
 
 
@@ -30,6 +32,13 @@ def test_a_bystander_that_speaks_first_is_not_blamed():
     assert detector.verdict(1.5) is None
     detector.hear(1, {"kind": "failed", "guilt": 2, "report": "guilty"}, 1.6)
     assert detector.verdict(1.7) == ("guilty", 1)
+
+
+@pytest.mark.parametrize(("number", "name"), [(9, "SIGKILL"), (40, "signal 40")])
+def test_a_death_is_reported_also_if_python_has_no_name_for_the_signal(number, name):
+    detector = FailureDetector(["a", "a"], timeout_s=60)
+    detector.hear(1, {"kind": "gone", "status": -number}, 1.0)
+    assert f"process 1 on a was killed by {name}." in detector.verdict(2.0).report
 
 
 def verdicts(waiting, progress):

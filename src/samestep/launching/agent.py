@@ -23,6 +23,7 @@ from samestep.comm.placement import TAKEN, signal_at_parents_death
 from samestep.errors import notice
 from samestep.launching.rendezvous import Rendezvous
 from samestep.watchdog.daemon import EXIT_S
+from samestep.watchdog.detector import signal_name
 
 _FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 # How long the others get to end by themselves after one process has.
@@ -149,7 +150,7 @@ class _Agent(LocalElasticAgent):
             time.sleep(0.02)
         for rank, status in killed.items():
             if not reported.exists():
-                name = signal.Signals(-status).name
+                name = signal_name(-status)
                 hint = ", as happens when memory runs out" if name == "SIGKILL" else ""
                 notice(f"process {rank} was killed by {name}{hint}.")
         if self._remaining_restarts > 0:

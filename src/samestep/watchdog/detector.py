@@ -20,6 +20,13 @@ _ADVICE: dict[int, str] = {
 }
 
 
+def signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:  # Python names only the first and the last of the real-time signals
+        return f"signal {number}"
+
+
 class Verdict(NamedTuple):
     """How the run ends: what is printed, and the processes' exit status."""
 
@@ -124,7 +131,7 @@ class FailureDetector:
         elif status >= 0:
             how, advice = f"exited with status {status}", "Let every process run to the end."
         else:
-            how = f"was killed by {signal.Signals(-status).name}"
+            how = f"was killed by {signal_name(-status)}"
             advice = _ADVICE.get(-status, "Native code crashed, or the signal came from outside.")
         return f"process {rank} on {process.host} {how}.\nIt {process.where}.\n{advice}"
 
