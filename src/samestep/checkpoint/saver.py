@@ -128,9 +128,9 @@ class Saver:
         }
 
         def to_disk() -> None:
-            rows.sync()
             # After `_write_share` this is a second look, since the parts may have taken long.
             directory.require_lock()
+            rows.sync()
             directory.upload()
             folder.add(directory.store, name, data, tensors, parts)
             if self._keep != "all":
