@@ -19,8 +19,11 @@ class Best:
         self.record: dict[str, Any] | None = None
         # A better value, and the number of training calls at which it was seen.
         self._better: tuple[float, int] | None = None
+        # The newest checkpoint's name, and its number of training calls.
         self._newest: tuple[str, int] | None = None
+        # Whether the metric comes from evaluations, not from rows; and whether there was any.
         self._is_evaluated = self.has_evaluated = False
+        # All the metrics that have come, in order, for the notice of one that hasn't.
         self._names: dict[str, None] = {}
         # From `run.load` until the next step, figures are of weights that have been judged before.
         self.is_of_loaded_weights = False

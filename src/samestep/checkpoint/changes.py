@@ -37,7 +37,7 @@ def of_groups(optimizer: Optimizer) -> str:
 
 
 def of_object(name: str, tracked: Tracked) -> str | None:
-    """None for what one process can't look at alone, and for a loader, which has its place."""
+    """Its fingerprint. None for a loader, and for state that is spread over the processes."""
     value = tracked.objects[name]
     if isinstance(value, Loader) or snapshot.is_sharded(value) or hasattr(value, "gather_state"):
         return None

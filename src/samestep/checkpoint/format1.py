@@ -1,7 +1,7 @@
 """Resumes a checkpoint of format 1, which has each loader's place and no record.
 
 It takes an `iter(loader)` for the saved pass by the rules of the release that wrote it. Those look
-at the calling code, and this is the only place that does.
+at the calling code, and nothing else in samestep chooses a place to go on from in that way.
 """
 
 import dis

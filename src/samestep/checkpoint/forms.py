@@ -42,7 +42,7 @@ class Form:
 
     @contextmanager
     def ignoring_changes(self, before: int | None = None) -> Iterator[None]:
-        """A resume has the changes of this block without the record's help."""
+        """Changes in this block leave the checksum as it is, since a resume restores them."""
         if before is None:
             self()
             before = self._checksum

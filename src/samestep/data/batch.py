@@ -81,7 +81,7 @@ class Made(NamedTuple):
     read_whole: Callable[[], Any]
     # The dataset's indices, if there are such.
     samples: Any = None
-    # Those of the lanes that have samples, unless they are as `share` makes them.
+    # The sizes of the parts that aren't empty, unless they are as `share` makes them.
     sizes: list[int] | None = None
 
 

@@ -17,7 +17,8 @@ def saved(state: TrainState, point: Point) -> dict[str, Any]:
         return {**state.paused_clock, "left": state.paused_clock["left"] * state.has_left_for_now}
     loops, epochs = {key: asdict(loop) for key, loop in state.loops.items()}, state.epochs
     last, lead = state.iteration, state.iterators.lead()
-    # The body at hand is over and left out, or else a resume repeats it.
+    # The events after the tick `since` are those of the body that the script is in. If `repeats`,
+    # a resume runs that body again. Otherwise it counts as done, and they are left out.
     since, context, repeats = state.record.tick, state.context, False
     if point.kind == "evaluate":
         since, repeats = last.tick if last else lead.body if lead else since, True

@@ -72,14 +72,12 @@ class Loop:
     stopped: bool = False  # left by `break` right after an evaluation, as in early stopping
     sealed: bool = False  # the script has trained on after it
     counts_after: tuple[int, int] | None = None  # the run's steps and calls
-    # If it trains on split batches: a checksum of the first, whether the second iteration's was
-    # another, whether the first drew random numbers after its split, whether that may be the next
-    # batch, and whether it drew before its split.
-    opening: int | None = None
-    varies: bool = False
-    draws: bool = False
-    draws_ahead: bool = False
-    draws_first: bool = False
+    # The rest is for a loop that trains on batches from `run.split`.
+    opening: int | None = None  # a checksum of its first batch
+    varies: bool = False  # the second iteration had another batch
+    draws: bool = False  # the first iteration drew random numbers after its split
+    draws_ahead: bool = False  # those may have chosen the next iteration's batch
+    draws_first: bool = False  # the first iteration drew before its split
 
     @property
     def over(self) -> bool:

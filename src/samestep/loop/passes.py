@@ -23,7 +23,7 @@ def boundary(before: Scope, after: Scope) -> str | None:
 
 
 def going_on(spot: Spot, **changes: Any) -> dict[str, Any]:
-    """The answer for a pass that was trained on up to `spot`."""
+    """The answer for a pass that was trained on up to `spot`. `Pass.saved` lists the fields."""
     usual = {"again": [], "ended": False, "preview": False, "leads": True, "ahead": 0, "looks": 0}
     return {**usual, "next": spot, "trained": (spot[0], 0), "fed": [False, False], **changes}
 
@@ -104,7 +104,20 @@ class Pass:
         self.ahead, (self.follows, self.carried) = answer["ahead"], answer["fed"]
 
     def saved(self, requests: list[Event], leads: bool, context: str) -> dict[str, Any]:
-        """What a resume answers to the `iter` that made it, and to `requests` on its way."""
+        """What a resume answers to the `iter` that made it, and to `requests` on its way.
+
+        Checkpoints store these fields:
+            again: The spots to hand out a second time. One whose body runs again also has the
+                run's steps, calls and small state.
+            next: The spot that follows those.
+            ended: The pass was over, so the resumed one ends after `again`.
+            preview: It was dropped without being trained on.
+            trained: The first spot that was trained on, or None.
+            leads: Its requests are the save points of its context.
+            ahead: How many batches the script fetches ahead of the one that it trains on.
+            looks: How many previews before it the record leaves out.
+            fed: `follows` and `carried`.
+        """
         again = [[*e.answer, *(*e.counts, e.small_state) * e.repeated] for e in requests]
         following, ended = self.spot, not self.alive
         if (ended and not self.trained) or self.collected:

@@ -16,7 +16,8 @@ class Splits:
         self._draws, self.observer = draws, observer
         # Whether a script without loops draws random numbers between its steps.
         self.draws_between = False
-        # Until the first split batch after a resume: those that loops began with, drawn ahead.
+        # Checksums of the first batches of finished loops that draw ahead. If the first split batch
+        # after a resume is one of them, the script has drawn it from the beginning again.
         self.stale: set[int | None] = set()
 
     def note_draws(self, calls: int) -> None:

@@ -32,16 +32,18 @@ class TrainState:
         self.has_trained = self.just_evaluated = False
         # What the script has asked for since its last `iter` or call: "rank", "steps", "position".
         self.asked = ""
-        # Whether an exception has left a loop since the last training.
+        # Since the last training: whether an exception has left a loop; and whether the script has
+        # called sys.exit with a status of 0, which leaves the loops as `break` does.
         self.failed = self.exits_well = False
         # An error that was found while an iterator was closed, where none can be raised.
         self.fault: SamestepError | None = None
         self.record, self.replay = Record(), Replay()
         self.iterators, self.splits = Iterators(self), Splits(draws, observer)
-        # The checkpoint's point, until the first step; whether the script has yet to reach it; and
-        # whether it is in a body that runs again with the counts and results that it had.
+        # The checkpoint's point, until the first step, and whether the script has yet to reach it.
         self.target: Point | None = None
-        self.catching_up = self.repeating = self.has_repeated = False
+        self.catching_up = False
+        # Whether it is, or has been, in a body that runs again with its recorded results.
+        self.repeating = self.has_repeated = False
         self.saved_counts = 0, 0
         # A signal came below a loop that was left by `break`. Then the next start stays below it,
         # and saves that checkpoint's clock again, so that the start after may take the pause up.
@@ -56,7 +58,8 @@ class TrainState:
         self.ended: list[str] = []
         # For a loop that draws its batches ahead, the events of the iteration that drew the next.
         self.previous: dict[str, list[Event]] = {}
-        self.saves, self._thread = 0, threading.get_ident()
+        self.saves = 0  # calls to run.save since the last training, or a loop's last turn
+        self._thread = threading.get_ident()
         self._paused = self._just_trained = self._skipped_loops = False
 
     @property
