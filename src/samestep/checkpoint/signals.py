@@ -4,7 +4,6 @@ import faulthandler
 import functools
 import os
 import signal
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,6 +11,7 @@ from typing import Any, NoReturn
 
 from samestep import sites, statuses
 from samestep.errors import notice
+from samestep.watchdog.probe import stacks
 
 _OURS = signal.SIGTERM, signal.SIGUSR1, signal.SIGINT
 # The run whose handlers are in place, and each forking thread's mask.
@@ -101,7 +101,7 @@ class Signals:
                     return
             is_obeyed = self._is_passed_on and not self.received
             if not is_obeyed and signal.getsignal(signal.SIGTERM) == self._handle:
-                frame = sys._current_frames()[threading.main_thread().ident or 0]
+                frame = stacks()[threading.main_thread().ident or 0]
                 notice(
                     f"stopped by SIGTERM without a save, since the script has been at "
                     f"{sites.describe(sites.find(frame))} for {timeout_s:.0f} s. The same command "

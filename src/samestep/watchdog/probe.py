@@ -1,11 +1,13 @@
 """Finds out whether the device gets on with its work, which a blocked host can't tell."""
 
+import gc
 import os
 import sys
 import threading
 import time
 import traceback
 from collections.abc import Iterator
+from operator import methodcaller
 from types import FrameType
 
 import torch
@@ -22,7 +24,15 @@ def files_of(frame: FrameType) -> Iterator[str]:
 
 
 def stacks() -> dict[int, FrameType]:
-    frames = sys._current_frames()
+    """The innermost frame of each other thread."""
+    frames: dict[int, FrameType]
+    if sys.version_info < (3, 12) and gc.isenabled():
+        # There the collector may run while `_current_frames` holds the lock on the threads' list,
+        # and wait for that lock to free a threading.local. No bytecode runs between these three
+        # calls, so no other thread or forked child finds the collector switched off.
+        _, frames, _ = map(methodcaller("__call__"), (gc.disable, sys._current_frames, gc.enable))
+    else:
+        frames = sys._current_frames()
     # Or the caller's frame would refer to itself, and keep the others' tensors until a collection.
     del frames[threading.get_ident()]
     return frames
