@@ -3,11 +3,10 @@
 import re
 import secrets
 import shutil
-import threading
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from samestep.checkpoint import files, stores
 from samestep.checkpoint.files import Listing
@@ -59,7 +58,7 @@ def newest_whole(candidates: list[Path], damage: Damage = files.damage) -> Path:
     )
 
 
-def newest_sure(candidates: list[Path], damage: Damage = files.damage) -> Path | None:
+def newest_sure(candidates: list[Path], damage: Damage) -> Path | None:
     """The newest from which a resume is exact. None stands for the start."""
     while candidates:
         path = newest_whole(candidates, damage)
@@ -87,7 +86,7 @@ def set_aside(run: Path, checkpoints: list[Path]) -> None:
         target = run / "set-aside" / f"{path.name}-{secrets.token_hex(3)}"
         if is_remote(run):
             for each in stores.files_under(path):
-                cast(Any, run).fs.cp_file(str(each), str(target / each.name))
+                stores.file_system(run).cp_file(str(each), str(target / each.name))
             _remove(path)
         else:
             target.parent.mkdir(exist_ok=True)
@@ -168,43 +167,3 @@ def prune(run: Path, keep: int, spared: set[str | None]) -> None:
                 )
                 notice_once("pruning", text)
     _remove_unused_constants(run)
-
-
-class Writer:
-    """Writes checkpoints in the background, one at a time."""
-
-    def __init__(self, run: Path) -> None:
-        self._run = run
-        self._thread: threading.Thread | None = None
-        self.error: BaseException | None = None
-
-    def start(self, job: Callable[[], object], background: bool) -> None:
-        """Call `wait` first. Python allows no new thread at exit, so the last save has none."""
-
-        def guarded() -> None:
-            try:
-                with stores.explained(self._run):
-                    job()
-            except Exception as error:
-                self.error = error
-
-        if background:
-            self._thread = threading.Thread(target=guarded, name="samestep checkpoint writer")
-            self._thread.start()
-        else:
-            guarded()
-            self.wait()
-
-    def wait(self) -> None:
-        if self._thread:
-            self._thread.join()
-            self._thread = None
-        error, self.error = self.error, None
-        if isinstance(error, OSError):
-            raise SamestepError(
-                f"Can't save a checkpoint in {self._run}: {error.strerror}. The earlier "
-                "checkpoints are whole. Free some space or fix the folder's permissions, then run "
-                "the same command again."
-            ) from None
-        if error:
-            raise error

@@ -32,16 +32,18 @@ class TrainState:
         self.has_trained = self.just_evaluated = False
         # What the script has asked for since its last `iter` or call: "rank", "steps", "position".
         self.asked = ""
-        # Whether an exception has left a loop since the last training.
+        # Since the last training: whether an exception has left a loop; and whether the script has
+        # called sys.exit with a status of 0, which leaves the loops as `break` does.
         self.failed = self.exits_well = False
         # An error that was found while an iterator was closed, where none can be raised.
         self.fault: SamestepError | None = None
         self.record, self.replay = Record(), Replay()
         self.iterators, self.splits = Iterators(self), Splits(draws, observer)
-        # The checkpoint's point, until the first step; whether the script has yet to reach it; and
-        # whether it is in a body that runs again with the counts and results that it had.
+        # The checkpoint's point, until the first step, and whether the script has yet to reach it.
         self.target: Point | None = None
-        self.catching_up = self.repeating = self.has_repeated = False
+        self.catching_up = False
+        # Whether it is, or has been, in a body that runs again with its recorded results.
+        self.repeating = self.has_repeated = False
         self.saved_counts = 0, 0
         # A signal came below a loop that was left by `break`. Then the next start stays below it,
         # and saves that checkpoint's clock again, so that the start after may take the pause up.
@@ -56,7 +58,8 @@ class TrainState:
         self.ended: list[str] = []
         # For a loop that draws its batches ahead, the events of the iteration that drew the next.
         self.previous: dict[str, list[Event]] = {}
-        self.saves, self._thread = 0, threading.get_ident()
+        self.saves = 0  # calls to run.save since the last training, or a loop's last turn
+        self._thread = threading.get_ident()
         self._paused = self._just_trained = self._skipped_loops = False
 
     @property
@@ -66,6 +69,11 @@ class TrainState:
     @property
     def now(self) -> tuple[int, int]:
         return self.calls, self.iterations
+
+    @property
+    def iteration(self) -> Iteration | None:
+        """The innermost open one."""
+        return self.open[-1] if self.open else None
 
     @property
     def epoch(self) -> int | None:
@@ -84,11 +92,6 @@ class TrainState:
     @property
     def has_looped(self) -> bool:
         return bool(self._begun)
-
-    @property
-    def replaying(self) -> bool:
-        """Whether a resumed script may still be on its way to the checkpoint's point."""
-        return self.catching_up or (self.target is not None and self.target.kind == "pass")
 
     @property
     def is_between_phases(self) -> bool:
@@ -201,8 +204,8 @@ class TrainState:
         """A script with no loop and no loader has only this to mark its steps."""
         if self.is_paused:
             return
-        if self.open:
-            self.splits.note_request(self.loops[self.open[-1].key], self.open[-1])
+        if iteration := self.iteration:
+            self.splits.note_request(self.loops[iteration.key], iteration)
             return
         if not self.ended:
             self.observer.busy(True)
@@ -218,8 +221,8 @@ class TrainState:
         self.draws.seed(seeds.derive(seeds.named(self.seed, "request"), self.calls))
 
     def train_on_split(self, checksum: Callable[[], int]) -> None:
-        if self.open:
-            self.splits.note_call(self.loops[self.open[-1].key], self.open[-1], checksum)
+        if iteration := self.iteration:
+            self.splits.note_call(self.loops[iteration.key], iteration, checksum)
 
     def may_save_in_pass(self, at_end: bool) -> bool:
         # An iteration of run.range is one step, however many batches it takes. At the end of an
@@ -331,14 +334,14 @@ class TrainState:
 
         kind, target, context, _ = self.target if self.catching_up and self.target else Point("")
         inside = (target if kind == "loop" else context).startswith(f"{key}=")
-        is_target, repeated = (kind, target) == ("loop", key), None
+        is_target, has_repeated = (kind, target) == ("loop", key), False
         if (inside or is_target) and not self.context and not self._skipped_loops:
             self.observer.set_up()
         while answer := self.replay.take((ITERATION, "", key)):
             number, is_for_its_draws, *then = answer
             if not (is_for_its_draws and loop.over and loop.draws_first):
                 self.rewind(*then)
-                repeated, self._skipped_loops = number, True
+                has_repeated = self._skipped_loops = True
                 yield new(number, is_answered=True, is_repeat=number < loop.done or loop.over)
         if self.repeating and not self.repeats_iteration:
             self.leave_repeat()
@@ -347,7 +350,7 @@ class TrainState:
         if self.catching_up and (is_target or (inside and loop.over)):
             self._catch_up()
         self._skipped_loops |= loop.over
-        is_resumed = loop.done > 0 and repeated is None
+        is_resumed = loop.done > 0 and not has_repeated
         while not loop.over:
             yield new(loop.done, follows_resume=is_resumed)
             is_resumed = False
