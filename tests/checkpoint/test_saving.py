@@ -15,7 +15,7 @@ from loop_shapes import epochs, names, play, range_with_forever
 from processes import Job, failure, results
 
 import samestep
-from samestep.checkpoint import files, folder
+from samestep.checkpoint import contents, files, folder
 
 
 def steps(run):
@@ -61,7 +61,7 @@ def test_the_files_do_not_depend_on_the_process_count(tmp_path):
     for count in (1, 3):
         results(count, play, epochs, tmp_path / str(count))
         last = folder.listed(tmp_path / str(count))[-1]
-        state = {**files.Checkpoint(last).state, "saved_at": None}
+        state = {**contents.Checkpoint(last).state, "saved_at": None}
         found.append((sorted(os.listdir(last)), state, (last / files.TENSORS).read_bytes()))
     assert found[0] == found[1]
     assert {"seed", "lanes", "threads", "torch", "device"} <= found[0][1]["settings"].keys()
@@ -81,7 +81,7 @@ def test_training_goes_on_while_a_copy_of_the_state_is_written(tmp_path):
         s.log(digests=digests)
 
     [result] = results(1, lambda: play(script, tmp_path, save_every=2))
-    saved = files.Checkpoint(tmp_path / "checkpoints" / "step-000000002").weights("model")
+    saved = contents.Checkpoint(tmp_path / "checkpoints" / "step-000000002").weights("model")
     assert samestep.digest(saved) == result["rows"][-1]["digests"][1]
 
 
@@ -209,7 +209,7 @@ def test_every_process_gathers_state_before_the_main_one_reads_it(tmp_path):
             run.save()
 
     results(2, script)
-    saved = files.Checkpoint(folder.listed(tmp_path)[0])
+    saved = contents.Checkpoint(folder.listed(tmp_path)[0])
     assert saved.decode(saved.state["objects"]["spread"]["state"]) == {"whole": [0, 1]}
 
 

@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 from torch.optim import Adagrad
 
 import samestep
-from samestep.checkpoint import exporting, files, folder, share_writer
+from samestep.checkpoint import contents, exporting, files, folder, share_writer
 from samestep.cli import main
 
 
@@ -202,9 +202,9 @@ def test_the_parts_are_safetensors_and_an_export_has_the_weights(tmp_path, capsy
 @pytest.mark.parametrize(("name", "passes"), [("a.safetensors", 2), ("a.pth", 1)])
 def test_an_export_reads_no_weight_for_its_shape(name, passes, tmp_path, monkeypatch, capsys):
     digest = results(1, train, tmp_path, 2)[0][0]
-    sizes, read_into = [], files.read_into
+    sizes, read_into = [], contents.read_into
     monkeypatch.setattr(
-        files, "read_into", lambda data, *rest: (sizes.append(len(data)), read_into(data, *rest))
+        contents, "read_into", lambda data, *rest: (sizes.append(len(data)), read_into(data, *rest))
     )
     assert not main(["export", str(tmp_path), "-o", str(tmp_path / name)])
     assert digest in capsys.readouterr().out

@@ -11,7 +11,7 @@ from loop_shapes import epochs, names, play, rows, signal_at
 from processes import Job, free_port, results
 
 import samestep
-from samestep.checkpoint import files, folder
+from samestep.checkpoint import contents, folder
 
 # Each attempt acts on the first of its orders that hasn't been carried out, in step 5.
 SCRIPT = """
@@ -124,5 +124,5 @@ def test_a_run_comes_back_by_itself(launcher, orders, expected, tmp_path):
     assert len(list((tmp_path / "run").glob("order *"))) == len(orders)
     assert output.count("resuming from") >= len(orders)
     assert rows(tmp_path / "run") == expected["rows"]
-    last = files.Checkpoint(folder.listed(tmp_path / "run")[-1])
+    last = contents.Checkpoint(folder.listed(tmp_path / "run")[-1])
     assert [samestep.digest(last.weights("model"))] == expected["digests"]

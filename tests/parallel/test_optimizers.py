@@ -288,3 +288,17 @@ def test_each_process_keeps_a_share_of_the_state():
         return sum(s["exp_avg"].untyped_storage().nbytes() for s in optimizer.state.states.values())
 
     assert results(4, script) == [7 * 4096 * 8 // 4] * 4
+
+
+def test_adagrad_that_was_built_before_a_cast_equals_a_plain_one():
+    def train():
+        run, x = samestep.Run(lanes=3), torch.randn(6, 4).double()
+        plain = copy.deepcopy(model := nn.Linear(4, 40))
+        ours, theirs = (optim.Adagrad(each.parameters()) for each in (model, plain))
+        run.track(model=model.double(), optimizer=ours)
+        run.step(lambda part: model(part).sin().mean(), run.split(x), ours)
+        plain.double()(x).sin().mean().backward()
+        theirs.step()
+        torch.testing.assert_close(model.state_dict(), plain.state_dict())
+
+    results(3, train)

@@ -1,1 +1,1 @@
-"""All of saving and loading. `manager` drives it, and docs/checkpoints.md has the format."""
+"""All of saving and loading. `manager` drives it, and docs/checkpoint-format.md has the format."""

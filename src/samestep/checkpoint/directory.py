@@ -10,7 +10,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from samestep.checkpoint import files, folder, stores
+from samestep.checkpoint import contents, files, folder, stores
 from samestep.checkpoint.bucket import Lease, Mirror
 from samestep.checkpoint.lock import Lock
 from samestep.comm.communicator import Communicator
@@ -29,7 +29,7 @@ class RunDirectory:
     store: Path
     lock: Lock | Lease | None = None
     mirror: Mirror | None = None
-    checkpoint: files.Checkpoint | None = None
+    checkpoint: contents.Checkpoint | None = None
     origin: str | None = None
     # The checkpoint here that `resume` names. It is kept, so that the same command works again.
     named: str | None = None
@@ -56,7 +56,7 @@ class RunDirectory:
         if start:
             try:
                 with stores.explained(place := stores.place(start)):
-                    self.checkpoint = files.Checkpoint(place)
+                    self.checkpoint = contents.Checkpoint(place)
             except OSError as error:
                 raise SamestepError(
                     f"Process {comm.rank} can't read {start} ({error.strerror}). To resume, "

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from samestep import _torch
-from samestep.checkpoint import entries, files, image
+from samestep.checkpoint import contents, entries, image
 from samestep.codec import DTYPES
 from samestep.digests import bytes_of, digest
 from samestep.errors import SamestepError
@@ -44,7 +44,7 @@ def _replacing(target: Path) -> Iterator[Path]:
         raise SamestepError(f"Can't write {target}: {error}") from None
 
 
-def _outline(weights: files.Weights, model: str) -> dict[str, torch.Tensor]:
+def _outline(weights: contents.Weights, model: str) -> dict[str, torch.Tensor]:
     outline = {}
     for name in weights:
         value = weights.outline(name)
@@ -54,7 +54,7 @@ def _outline(weights: files.Weights, model: str) -> dict[str, torch.Tensor]:
     return outline
 
 
-def _write(weights: files.Weights, outline: dict[str, torch.Tensor], target: Path) -> None:
+def _write(weights: contents.Weights, outline: dict[str, torch.Tensor], target: Path) -> None:
     head, spans = image.header(outline, format="pt")
     with _replacing(target) as unfinished, unfinished.open("wb") as file:
         file.write(head)
@@ -63,12 +63,13 @@ def _write(weights: files.Weights, outline: dict[str, torch.Tensor], target: Pat
 
 
 def _write_folder(
-    checkpoint: files.Checkpoint, weights: files.Weights, model: str, target: Path
+    checkpoint: contents.Checkpoint, weights: contents.Weights, model: str, target: Path
 ) -> None:
     if not (configs := checkpoint.state.get("configs", {}).get(model)):
         raise SamestepError(
             f"{target} names a Hugging Face folder, and {model!r} wasn't saved as a model of "
-            "transformers. A file's name must end in .safetensors or .pth."
+            "transformers. A file's name must end in .safetensors or .pth. For a PEFT model's "
+            "adapter, call samestep.load(run, model) and then model.save_pretrained(folder)."
         )
     shards: list[dict[str, torch.Tensor]] = []
     seen, size, total = set(), SHARD_BYTES, 0
@@ -97,14 +98,14 @@ def _write_folder(
         config.write_text(configs["config.json"])
 
 
-def write(checkpoint: files.Checkpoint, model: str, target: Path) -> str:
+def write(checkpoint: contents.Checkpoint, model: str, target: Path) -> str:
     """It returns the weights' digest. In a file, each name of a tied weight gets its own copy."""
     if target.suffix in (".pth", ".pt"):
         with _replacing(target) as unfinished:
             whole = entries.renamed(checkpoint.weights(model), _torch.plain_name)
             torch.save(whole, unfinished)
         return digest(whole)
-    weights = files.Weights(checkpoint, model, _torch.plain_name)
+    weights = contents.Weights(checkpoint, model, _torch.plain_name)
     if target.suffix == ".safetensors":
         _write(weights, _outline(weights, model), target)
     else:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NoReturn
 
-from samestep.checkpoint import changes, files, folder, format1, restoring, snapshot
+from samestep.checkpoint import changes, contents, folder, format1, restoring, snapshot
 from samestep.checkpoint.best import Best
 from samestep.checkpoint.directory import RunDirectory, is_in
 from samestep.checkpoint.forms import Form
@@ -104,7 +104,7 @@ class CheckpointManager(Observer):
 
     # Resuming.
 
-    def _resume(self, checkpoint: files.Checkpoint) -> int:
+    def _resume(self, checkpoint: contents.Checkpoint) -> int:
         """It gives how many bytes of metrics.jsonl had been written at the checkpoint."""
         saved, train_state, kept_bytes = checkpoint.state, self.train_state, 0
         restoring.compare(saved["settings"], self._policy.conditions, self.is_main)

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from safetensors import SafetensorError, safe_open
 
-from samestep.checkpoint.files import BY_NAME, read_header, read_into
+from samestep.checkpoint.contents import BY_NAME, read_header, read_into
 from samestep.errors import SamestepError
 from samestep.parallel.sharded.shards import READER
 

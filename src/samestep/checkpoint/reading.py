@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from samestep.checkpoint import entries, exporting, files, folder, stores
+from samestep.checkpoint import contents, entries, exporting, files, folder, stores
 from samestep.digests import digest
 from samestep.errors import SamestepError
 from samestep.parallel.sharded.model import sharded_names
@@ -21,7 +21,7 @@ def inspect(path: Path) -> list[dict[str, Any]]:
     for each, problem in found:
         rows.append({"name": each.name, "path": str(each), "ok": not problem, "problem": problem})
         if not problem:
-            checkpoint = files.Checkpoint(each)
+            checkpoint = contents.Checkpoint(each)
             state = checkpoint.state
             best = state["best"] and state["best"]["name"]
             rows[-1] |= {
@@ -32,20 +32,22 @@ def inspect(path: Path) -> list[dict[str, Any]]:
                 "settings": state["settings"],
                 "resumable": not state.get("doubt"),
                 "digests": {
-                    name: digest(files.Weights(checkpoint, name)) for name in checkpoint.models()
+                    name: digest(contents.Weights(checkpoint, name)) for name in checkpoint.models()
                 },
             }
     return [{**row, "best": row["name"] == best} for row in rows]
 
 
-def _open(path: Path, model: str | None, best: bool, flag: str) -> tuple[files.Checkpoint, str]:
+def _open(path: Path, model: str | None, best: bool, flag: str) -> tuple[contents.Checkpoint, str]:
     with stores.explained(path):
         source = folder.newest_whole(folder.find(path))
-    if best:
-        if not (record := files.state_of(source)["best"]):
-            raise SamestepError(f"{path} has no best checkpoint. Train with Run(..., best=...).")
-        source = folder.newest_whole([source.with_name(record["name"])])
-    checkpoint = files.Checkpoint(source)
+        if best:
+            if not (record := files.state_of(source)["best"]):
+                raise SamestepError(
+                    f"{path} has no best checkpoint. Train with Run(..., best=...)."
+                )
+            source = folder.newest_whole([source.with_name(record["name"])])
+        checkpoint = contents.Checkpoint(source)
     models = checkpoint.models()
     model = model or (models[0] if len(models) == 1 else "model")
     if model not in models:

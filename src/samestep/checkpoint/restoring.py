@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from samestep.checkpoint import changes, entries, files
+from samestep.checkpoint import changes, contents, entries
 from samestep.checkpoint.hyperparameters import Hyperparameters
 from samestep.checkpoint.small_state import refill
 from samestep.checkpoint.tracked import Tracked
@@ -22,7 +22,7 @@ from samestep.parallel.sharded.model import sharded_names
 from samestep.parallel.state import Later, UnreadState, unread_state
 
 # The entries of an optimizer's state that lie in parts, by the parameter's number and the key.
-_Large = dict[tuple[int, str], files.Stored]
+_Large = dict[tuple[int, str], contents.Stored]
 # It rises with each release that changes the bits of some script. docs/compatibility.md says which.
 _ROUNDING = 2
 
@@ -78,7 +78,7 @@ class Restorer:
 
     def __init__(
         self,
-        checkpoint: files.Checkpoint,
+        checkpoint: contents.Checkpoint,
         tracked: Tracked,
         hyperparameters: Hyperparameters,
         say: Callable[[str], None],

@@ -4,6 +4,7 @@ The choice of kernel depends on the optimizer and the dtype, never on the proces
 """
 
 import inspect
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import torch
@@ -75,9 +76,8 @@ def update(optimizer: optim.Optimizer, group: dict[str, Any], work: Work, skip: 
     elif fused and kind in (optim.Adam, optim.AdamW):
         _fused_adam(group, work, skip, kind is optim.AdamW or group.get("decoupled_weight_decay"))
     elif not skip:
-        if fused and kind is optim.Adagrad and weight.is_cpu:
-            group = {**group, "fused": True, "foreach": False}
-        _own_step(optimizer, group, work)
+        is_adagrad = fused and kind is optim.Adagrad and weight.is_cpu
+        (_fused_adagrad if is_adagrad else _own_step)(optimizer, group, work)
 
 
 def _rate(group: dict[str, Any]) -> Any:
@@ -140,6 +140,18 @@ def _fused_adam(group: dict[str, Any], work: Work, skip: Skip, decoupled: object
         maximize=group["maximize"],
         found_inf=skip.on_device,
     )
+
+
+def _fused_adagrad(optimizer: optim.Optimizer, group: dict[str, Any], work: Work) -> None:
+    """It makes its state when it is built. The kernel can't take a weight that was cast since."""
+
+    def is_alike(piece: tuple[torch.Tensor, torch.Tensor, State]) -> bool:
+        weight, _, state = piece
+        return state.get("sum", weight).dtype is weight.dtype
+
+    for fused, pieces in groupby(zip(*work, strict=True), is_alike):
+        part = Work(*map(list, zip(*pieces, strict=True)))
+        _own_step(optimizer, {**group, "fused": fused, "foreach": False}, part)
 
 
 def _own_step(optimizer: optim.Optimizer, group: dict[str, Any], work: Work) -> None:
