@@ -1,6 +1,7 @@
 """A script for `samestep check`, with one mistake or none: `planted.py NAME FOLDER`."""
 
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -52,16 +53,18 @@ tracked = {"model": model, "optimizer": optimizer, "schedule": schedule, "each_e
 run.track(train=train, **{name: value for name, value in tracked.items() if name != mistake})
 if mistake == "hook":
     model[0].weight.register_hook(lambda gradient: gradient.sign())
-calls = 0
+calls, last = 0, 0.0
+average = torch.optim.swa_utils.AveragedModel(model)
 
 
 def loss(x):
-    global calls
+    global calls, last
     calls += 1
     if mistake == "codebook":
         model.seen += x.sum(0)
     y = model(x) + 0.1 * torch.randn(len(x), 8)
     errors = (y - torch.tensor(order) / 8).square()
+    last = errors.mean().item()
     return {
         "rank": lambda: (1 + run.rank) * errors.mean(),
         "counter": lambda: errors.mean() / calls,
@@ -81,6 +84,10 @@ for epoch in run.epochs(5):
             model(torch.eye(3))
         run.step(loss, batch, optimizer)
         schedule.step()
+        if mistake == "average":
+            average.update_parameters(model)
+        if mistake == "logs":
+            run.log({"time": time.perf_counter(), "width": last})
     each_epoch.step()
     shift = run.rank * (mistake == "score" and epoch == 0)
     run.evaluate(lambda x, shift=shift: {"size": model(x).mean() + shift}, test)

@@ -46,6 +46,7 @@ def forked(monkeypatch):
         ("score", ["2 processes: DIFFERENT after step 8", "an evaluation's size"]),
         ("schedule", ["resume: DIFFERENT in step 6", "lr of group 0", "LambdaLR isn't tracked"]),
         ("optimizer", ["resume: DIFFERENT in step 5", "SGD isn't tracked"]),
+        ("average", ["resume: the same bits", "FAILED: the script's AveragedModel has a copy"]),
     ],
 )
 def test_it_finds_a_planted_mistake(mistake, expected, tmp_path, capsys, forked):
@@ -81,6 +82,11 @@ def test_state_that_follows_one_lane_is_named(tmp_path, capsys, forked):
     assert cli.main(["check", "-n", "1", "--steps", "1", PLANTED, "codebook", str(tmp_path)]) == 0
     output = capsys.readouterr().out
     assert "model.seen: fn leaves other values" in output and "The bits agree" not in output
+
+
+def test_a_logged_figure_that_follows_one_process_is_named(tmp_path, capsys, forked):
+    assert cli.main(["check", "--steps", "1", PLANTED, "logs", str(tmp_path)]) == 0
+    assert "notice: the logged 'width' depends on the number of" in capsys.readouterr().out
 
 
 def test_a_forward_pass_on_the_main_process_is_no_difference(tmp_path, capsys, forked):
@@ -157,6 +163,47 @@ def test_every_example_passes(example, tmp_path, tmp_path_factory):
     assert "2 processes: the same bits" in outcome.output
     assert "notice" not in outcome.output
     assert os.listdir(tmp_path) == []
+
+
+LIGHTNING = """
+import lightning, torch, samestep.lightning
+
+class Module(lightning.LightningModule):
+    def __init__(self, kind=torch.nn.Linear):  # only weights_only=False loads a class
+        super().__init__()
+        self.save_hyperparameters()
+        self.layer = kind(3, 1)
+
+    def training_step(self, x):
+        self.logger.experiment.add_histogram("weight", self.layer.weight)
+        return self.layer(x).square().mean()
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters())
+
+lightning.seed_everything(0)
+trainer = lightning.Trainer(
+    strategy=samestep.lightning.Strategy(lanes=1),
+    callbacks=[lightning.pytorch.callbacks.LearningRateMonitor()],
+    max_epochs=2,
+)
+trainer.fit(Module(), torch.utils.data.DataLoader(torch.randn(8, 3)), weights_only=False)
+"""
+
+
+def test_a_lightning_script_may_use_its_logger_and_load_more_than_weights(tmp_path):
+    def check():
+        import samestep.lightning  # noqa: F401
+
+        fork_jobs_from_here()
+        trials._execute = execute
+        os.chdir(tmp_path)
+        Path("train.py").write_text(LIGHTNING)
+        return cli.main(["check", "--steps", "4", "train.py"])
+
+    (outcome,) = Job(1, check).wait()
+    assert outcome.value == 0 and "and resume: the same bits" in outcome.output, outcome.output
+    assert os.listdir(tmp_path) == ["train.py"]
 
 
 @pytest.mark.parametrize("transport", ["shared", "network"])

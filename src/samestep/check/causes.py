@@ -15,8 +15,8 @@ _ON_PROCESSES = {
     "missing": "control flow that depends on the rank or on the process count",
 }
 _ON_RESUME = {
-    "weight": "state that isn't tracked, such as a moving average, or code above the loop that "
-    "edits the weights again",
+    "weight": "state that isn't tracked, such as a moving average; a count of steps of your own, "
+    "in place of run.steps; or code above the loop that edits the weights again",
     "setting": "a schedule that counts by enumerate or isn't tracked. Compute it from run.steps",
     "batch": "an iterator of the script's own, data drawn from "
     f"{_OWN_GENERATOR}, or a loop that isn't run.epochs or run.range",
@@ -67,3 +67,22 @@ def explain(script: Script, alone: Trial, difference: Difference, resumed: bool)
         )
     places = (_ON_RESUME if resumed else _ON_PROCESSES)[difference.kind]
     return f"All before it is equal, so look for {places}."
+
+
+def of_logged(script: Script, alone: Trial, several: Trial) -> dict[str, str]:
+    """A notice of a logged figure that depends on the processes. A time differs in any two runs."""
+
+    def differing(other: Trial) -> set[str]:
+        ours, theirs = (
+            {(row["call"], row["name"]): row["digest"] for row in each.of_kind("logged")}
+            for each in (alone, other)
+        )
+        return {key[1] for key in ours.keys() & theirs.keys() if ours[key] != theirs[key]}
+
+    if (names := differing(several)) and (names := names - differing(script.run("repeated"))):
+        return {
+            "a logged figure": f"the logged {min(names)!r} depends on the number of processes. A "
+            "variable that a run.parts loop sets has seen only this process's lanes: log "
+            "run.figures(), or the result of run.step or run.evaluate."
+        }
+    return {}

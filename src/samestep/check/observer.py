@@ -6,7 +6,7 @@ import os
 import signal
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -56,6 +56,11 @@ class ObservedRun(ConfinedRun):
         if current.running:
             self._write(kind="rank", line=sites.describe(sites.find()))
         return super().rank
+
+    def log(self, values: Mapping[str, Any], *, show: bool = True) -> None:
+        super().log(values, show=show)
+        for name, value in values.items() if self._is_main else ():
+            self._write(kind="logged", call=self._call, name=name, digest=_digest(value))
 
     def _scored(self, scores: dict[str, Any]) -> dict[str, Any]:
         self._evaluations[place := (self._call, self._session.train_state.context)] += 1

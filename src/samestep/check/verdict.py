@@ -8,6 +8,7 @@ from pathlib import Path
 from samestep import statuses
 from samestep.check import causes, objective
 from samestep.check.trials import Difference, Orders, Script, Trial, first_difference
+from samestep.checkpoint import copies
 
 # Of a pass, unless the steps are given; and before the first stop.
 _BATCHES, _FIRST_STOP = 8, 4
@@ -47,7 +48,7 @@ def check(arguments: Sequence[str], processes: int, steps: int | None, lanes: in
             several = script.run("several", processes, 2)
             if _differs(script, alone, several, {0: f"{processes} processes"}):
                 return statuses.FAILED
-            notices = {**several.notices, **notices}
+            notices = {**several.notices, **notices, **causes.of_logged(script, alone, several)}
         if _resume_differs(script, alone):
             return statuses.FAILED
         finding = objective.Finding(objective.SAME, [])
@@ -88,7 +89,11 @@ def _resume_differs(script: Script, alone: Trial) -> bool:
         again = calls - 2 if calls - 2 > trial.calls + 2 and len(titles) == 1 else None
         trial = script.run("resumed", hash_seed=4, stop_at=again)
     if titles:
-        return _differs(script, alone, trial, titles, resumed=True)
+        if _differs(script, alone, trial, titles, resumed=True):
+            return True
+        if lost := {**trial.notices, **alone.notices}.get(copies.TOPIC):
+            _say(f"FAILED: {lost}")
+        return bool(lost)
     if trial.status:
         _fail("Asked to save and stop, the script fails.", trial)
         return True
@@ -112,7 +117,8 @@ def _differs(
     elif not trial.status:
         _say(f"{title}: the same bits")
     if trial.status:
-        _fail(f"{title}: the script FAILS, and on one process it doesn't.", trial)
+        otherwise = "without a stop" if resumed else "on one process"
+        _fail(f"{title}: the script FAILS, and {otherwise} it doesn't.", trial)
     return bool(difference or trial.status)
 
 

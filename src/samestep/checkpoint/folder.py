@@ -40,8 +40,11 @@ def find(path: Path) -> list[Path]:
         return [path]
     if found := listed(path.parent if path.name == "checkpoints" else path):
         return found
-    problem = "holds no checkpoint" if path.exists() else "doesn't exist"
-    raise SamestepError(f"{path} {problem}. Give a run's folder, or a checkpoint in it.")
+    problem = "holds no checkpoint of a samestep.Run" if path.exists() else "doesn't exist"
+    raise SamestepError(
+        f"{path} {problem}. Give a run's folder, or a checkpoint in it. Trainer's and Lightning's "
+        "checkpoints open with from_pretrained and load_from_checkpoint."
+    )
 
 
 def newest_whole(candidates: list[Path], damage: Damage = files.damage) -> Path:

@@ -124,11 +124,12 @@ class CheckpointManager(Observer):
             self._saver.sure, kept_bytes = checkpoint.folder.name, saved["metrics_bytes"]
             self._best.restore(saved["best"])
             self._best.saved(self._saver.sure, train_state.calls)
-        in_pass = train_state.target is not None and train_state.target.kind == "pass"
-        hint = " That is in mid-pass, where enumerate and islice count from 0 again."
-        self.say(
-            f"resuming from {checkpoint.folder}, after step {train_state.steps}.{hint * in_pass}"
-        )
+        hint = ""
+        if train_state.target and train_state.target.kind == "pass":
+            hint = " That is in mid-pass, where enumerate and islice count from 0 again."
+            if not train_state.target.context:
+                hint += " So does `for epoch in range(n)`: write run.epochs(n) in its place."
+        self.say(f"resuming from {checkpoint.folder}, after step {train_state.steps}.{hint}")
         if doubt := saved.get("doubt"):
             self.say(f"training from it may give other bits than an unbroken run: {doubt}.")
         return kept_bytes
@@ -174,6 +175,7 @@ class CheckpointManager(Observer):
             self._restorer.close()
             self._restorer = None
         self._take_over()
+        self._saver.watch_copies()
 
     def _take_over(self) -> None:
         """Sets aside what is newer than the checkpoint. Only a run that goes on may do this."""

@@ -9,6 +9,7 @@ from typing import Any
 
 from samestep.checkpoint import exporting, files, folder, snapshot, stores
 from samestep.checkpoint.changes import Updates
+from samestep.checkpoint.copies import Copies
 from samestep.checkpoint.directory import RunDirectory
 from samestep.checkpoint.image import Image
 from samestep.checkpoint.share_writer import Share
@@ -73,9 +74,15 @@ class Saver:
         self._image = None if tracked.comm.rank else Image()
         self.writer, self._share = Writer(directory.store), Share(tracked.comm, directory.store)
         self._plan: Plan | None = None
+        self._copies: Copies | None = None
         # The newest checkpoint that a resume would take, and whether there is a later one.
         self.sure: str | None = None
         self.newest_is_doubted = False
+
+    def watch_copies(self) -> None:
+        """At the first step."""
+        if self._image and not self._copies:
+            self._copies = Copies(self._tracked)
 
     def copy(self, own: dict[str, Any], steps: int, lanes: int) -> dict[str, Any]:
         """Every process calls this. The main one gets all that is tracked, and `own`, as JSON."""
@@ -90,6 +97,8 @@ class Saver:
 
     def _mention(self, data: dict[str, Any], encoder: Encoder) -> None:
         """What a resume will lack or refuse is said at the first save."""
+        if self._copies:
+            self._copies.mention()
         for kind in self._updates.unsaved(encoder.tensors.values()):
             self._say(
                 f"this optimizer isn't tracked: {kind}. A resume would lose its state. "

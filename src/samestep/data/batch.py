@@ -140,6 +140,7 @@ class Batch:
             "        inputs, targets = batch\n"
             "        ...\n"
             "    run.step(loss, batch, optimizer)\n"
+            "Or keep the loop's body, under `for inputs, targets in run.parts(batch):`. "
             f"{_WHOLE}"
         )
 
@@ -148,7 +149,7 @@ class Batch:
     @classmethod
     def __torch_function__(cls, *_: object, **__: object) -> NoReturn:
         raise SamestepError(
-            f"A Batch isn't a tensor. Give it to run.step or run.evaluate. {_WHOLE}"
+            f"A Batch isn't a tensor. Give it to run.parts, run.step or run.evaluate. {_WHOLE}"
         )
 
     def __getattr__(self, name: str) -> NoReturn:

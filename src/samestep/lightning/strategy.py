@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.overrides.distributed import _IndexBatchSamplerWrapper
 from lightning.pytorch.strategies import ParallelStrategy
 from lightning.pytorch.trainer.states import TrainerFn
@@ -32,6 +33,16 @@ from samestep.step.forward_backward import Gradients
 from samestep.step.training import add_to_grad
 
 _KEY = "samestep"
+
+
+class _Silent(DummyLogger):
+    """It takes any call, also to its `experiment`."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__()
+        self._folder = str(folder)
+
+    save_dir = log_dir = property(lambda self: self._folder)
 
 
 class Strategy(Ranks):
@@ -81,17 +92,17 @@ class Strategy(Ranks):
 
     def _confine(self, trainer: Any, scratch: Path) -> None:
         """Under `samestep check` nothing is written among the script's own files."""
-        trainer._default_root_dir, trainer.loggers = str(scratch), []
-        trainer.callbacks = [
-            e for e in trainer.callbacks if type(e).__name__ != "LearningRateMonitor"
-        ]
+        trainer._default_root_dir = str(scratch)
+        trainer.loggers = [_Silent(scratch) for _ in trainer.loggers]
         for each in trainer.checkpoint_callbacks:
             each.dirpath = str(scratch / "checkpoints")
         connector, stopped = trainer._checkpoint_connector, self._path_for_a_stop(trainer)
         if trainer.state.fn == TrainerFn.FITTING:
             restore = connector._restore_modules_and_callbacks
             path = str(stopped) if stopped.exists() else None
-            resuming.once(connector, "_restore_modules_and_callbacks", lambda *_: restore(path))
+            resuming.once(
+                connector, "_restore_modules_and_callbacks", lambda _, *rest: restore(path, *rest)
+            )
 
     def setup(self, trainer: Any) -> None:
         module, is_fit = self.lightning_module, trainer.state.fn == TrainerFn.FITTING

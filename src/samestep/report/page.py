@@ -75,4 +75,7 @@ def _not_a_run(folder: Path) -> str:
         return f"{folder} {what}. Name the folder that was given to samestep.Run or to --out."
     if any(map(_is_run, folder.iterdir())):
         return f"{folder} is no run's folder, but holds some. Try samestep report {folder}/*/"
-    return f"{folder} has no metrics.jsonl. Name the folder that was given to Run or to --out."
+    return (
+        f"{folder} has no metrics.jsonl. Name the folder that was given to Run or to --out. "
+        "Trainer and Lightning write to their own loggers instead."
+    )

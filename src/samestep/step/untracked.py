@@ -6,12 +6,10 @@ from contextlib import contextmanager
 from itertools import chain
 from typing import Any
 
-import torch
 from torch import nn
 
-from samestep import _torch
 from samestep.data.reachable import reachable
-from samestep.digests import Heads
+from samestep.digests import has_signs, signs_of_writes
 from samestep.errors import notice_once
 
 # So many of a function's first calls are watched.
@@ -37,16 +35,8 @@ def watching(fn: Callable[[Any], Any], tracked: Sequence[nn.Module]) -> Iterator
 def _signs(modules: list[nn.Module], tracked: Sequence[nn.Module]) -> dict[tuple[int, str], Any]:
     known = {id(t) for each in tracked for t in chain(each.parameters(False), each.buffers(False))}
     return {
-        (id(module), f"{type(module).__name__}.{name}"): _sign(tensor)
+        (id(module), f"{type(module).__name__}.{name}"): signs_of_writes(tensor)
         for module in modules
         for name, tensor in chain(module.named_parameters(), module.named_buffers())
-        if id(tensor) not in known and _can_be_read(tensor)
+        if id(tensor) not in known and has_signs(tensor)
     }
-
-
-def _sign(tensor: torch.Tensor) -> tuple[Any, ...]:
-    return id(tensor), _torch.version(tensor), Heads().read([tensor])
-
-
-def _can_be_read(tensor: torch.Tensor) -> bool:
-    return not (nn.parameter.is_lazy(tensor) or tensor.is_inference()) and _torch.is_plain(tensor)

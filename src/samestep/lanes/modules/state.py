@@ -310,6 +310,7 @@ def _is_like(new: torch.Tensor, old: torch.Tensor) -> bool:
 def written_parameter(name: str) -> SamestepError:
     return SamestepError(
         f"fn changed the parameter {name} in place, so each lane would see other weights. Edit "
-        "parameters between steps, and apply a mask as `self.weight * self.mask`. If it isn't "
-        "trained, call requires_grad_(False) on it, or make it a buffer."
+        "parameters between steps: outside fn, or below the run.parts loop whose body stands for "
+        "it. Apply a mask as `self.weight * self.mask`. If the parameter isn't trained, call "
+        "requires_grad_(False) on it, or make it a buffer."
     )
