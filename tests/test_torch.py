@@ -115,8 +115,13 @@ def test_modules():
     dropout.register_forward_hook(print)
     assert [len(each) for each in _torch.tables_of(dropout)] == [0, 0, 0, 0, 1, 0, 0]
     assert vars(dropout).keys() - _torch.MODULE_ATTRIBUTES == {"p", "inplace"}
-    assert _torch.is_script_table(_torch.buffers_of(torch.jit.script(nn.BatchNorm1d(2))))
+    assert not _torch.is_script_table(_torch.buffers_of(norm))
     assert getattr(model.state_dict(), _torch.STATE_DICT_METADATA)["0"] == {"version": 2}
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="torch has dropped TorchScript")
+def test_a_script_module():
+    assert _torch.is_script_table(_torch.buffers_of(torch.jit.script(nn.BatchNorm1d(2))))
 
 
 def test_backward_and_what_a_hook_can_learn_of_it():

@@ -182,6 +182,7 @@ def test_context_variables_hold_in_every_lane():
     assert results(1, job) == [["the script's"] * 4]
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="torch has dropped TorchScript")
 def test_a_torchscript_model_keeps_its_buffers_across_a_collective():
     def job(convert):
         run, model, batch = start(lambda: convert(nn.BatchNorm1d(4)))

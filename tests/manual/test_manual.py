@@ -12,6 +12,7 @@ whose jobs are forked from a process that has imported those.
 
 import contextlib
 import importlib
+import inspect
 import io
 import os
 import re
@@ -21,6 +22,8 @@ from typing import NamedTuple
 import pytest
 from loop_checks import fork_jobs_from_here
 from processes import Job, results
+
+import samestep
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -117,3 +120,10 @@ def test_the_examples_for_frameworks_give_their_results(tmp_path):
 def test_links_resolve(page):
     targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_interface_lists_all_of_run():
+    page = (ROOT / "docs" / "interface.md").read_text()
+    public = [name for name in vars(samestep.Run) if not name.startswith("_")]
+    names = [*inspect.signature(samestep.Run).parameters, *public]
+    assert [name for name in names if not re.search(rf"(`|run\.){name}\b", page)] == []

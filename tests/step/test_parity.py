@@ -297,5 +297,6 @@ def test_any_process_count_up_to_the_lanes(lanes, counts):
         comparison.check(name)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="torch has dropped TorchScript")
 def test_a_torchscript_model():
     Comparison({"scripted": scripted}, [(1, "alone"), (2, "shared")]).check("scripted")

@@ -9,6 +9,7 @@ import collections
 import contextlib
 import functools
 import json
+import os
 import queue
 import threading
 import time
@@ -47,6 +48,8 @@ _stalled = threading.Event()
 
 
 def register():
+    # From 2.16 on torch attaches its flight recorder to a group's C++ backend, and this has none.
+    os.environ["TORCH_FR_BUFFER_SIZE"] = "0"
     dist.Backend.register_backend("strict", StrictGroup, extended_api=True, devices=["sim"])
     atexit.register(_close_links)
 
