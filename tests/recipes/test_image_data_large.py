@@ -25,7 +25,7 @@ import pyarrow.parquet, pytest, torch
 from samestep.recipes.images.data import load
 
 used = int(re.search(r"VmData:\\s*(\\d+)", open("/proc/self/status").read())[1]) * 1024
-resource.setrlimit(resource.RLIMIT_DATA, (used + 32 * 2**20, -1))
+resource.setrlimit(resource.RLIMIT_DATA, (used + 32 * 2**20, resource.RLIM_INFINITY))
 pytest.raises(MemoryError, bytearray, 33 * 2**20)
 for source in sys.argv[1:]:
     train = load(source).train

@@ -210,6 +210,7 @@ def test_what_cannot_work_is_refused_alike_on_every_count():
             ("inside a run.parts loop", lambda loss: run.figures()),
             ("same count", two_counts),
             ("autograd.grad", lambda loss: loss.backward(create_graph=True)),
+            ("doesn't take later", lambda loss: torch.autograd.backward(loss, later=True)),
             ("recorded twice", lambda loss: (run.record(a=1), run.record(a=2))),
             ("Use run.record there", lambda loss: run.state.update(seen=loss.item())),
             ("run.log was called inside", lambda loss: run.log({"loss": loss})),
@@ -220,6 +221,10 @@ def test_what_cannot_work_is_refused_alike_on_every_count():
             with pytest.raises(SamestepError, match=words):
                 for x, y in run.parts(batch):
                     act(F.cross_entropy(model(x), y))
+        for x, y in run.parts(batch):  # an option of a later torch, which is off
+            torch.autograd.backward(F.cross_entropy(model(x), y), later=False)
+        assert all(each.grad is not None for each in model.parameters())
+        optimizer.zero_grad()
         losses = [F.cross_entropy(model(x), y) for x, y in run.parts(batch)]
         optimizer.step()  # all lanes may leave their part out
         sum(losses).backward()

@@ -192,16 +192,19 @@ def test_under_torchrun_the_processes_report_by_themselves(tmp_path):
     assert "samestep: process 1 (lane 2) failed in step 4" in output
 
 
-def test_a_killed_launcher_takes_workers_and_loader_workers_along(tmp_path):
+@pytest.mark.parametrize("context", [None, "forkserver"])
+def test_a_killed_launcher_takes_workers_and_loader_workers_along(context, tmp_path):
     script = tmp_path / "endless.py"
     script.write_text(
-        "import samestep, torch\n"
-        "run = samestep.Run(lanes=2)\n"
-        "for batch in run.loader(torch.ones(8, 2), 4, num_workers=1, persistent_workers=True)"
-        ".forever():\n"
-        "    run.reduce(1)\n"
-        "    run.print('running')\n"
-        "    __import__('time').sleep(0.1)\n"
+        "import samestep, time, torch\n"
+        f"if {context is None} or __name__ == '__main__':\n"
+        "    run = samestep.Run(lanes=2)\n"
+        "    options = dict(num_workers=1, persistent_workers=True)\n"
+        f"    options['multiprocessing_context'] = {context!r}\n"
+        "    for batch in run.loader(torch.ones(8, 2), 4, **options).forever():\n"
+        "        run.reduce(1)\n"
+        "        run.print('running')\n"
+        "        time.sleep(0.1)\n"
     )
     launcher = launch("samestep", "run", "-n", "2", str(script), folder=tmp_path)
     assert launcher.stdout.readline() == "running\n"

@@ -22,7 +22,7 @@ from samestep.data.batch import Keys, LaneAssignment, Made, Parts, Source
 from samestep.data.indexed import WORKER_OPTIONS
 from samestep.data.iterable import check_stream, forget_old, mention_reading_again
 from samestep.data.owned import Part, Place, Plan, Turns, order_of
-from samestep.data.workers import follow_parent, unchanged
+from samestep.data.workers import follow_parent, unchanged, with_context
 from samestep.errors import SamestepError
 
 _ORDER = "the checksum of the shards' order and the shuffle's seed"
@@ -126,9 +126,8 @@ class ByLanes(Source):
                 "worker_init_fn": self._start_worker,
                 "generator": torch.Generator(),
             }
-            source = DataLoader(
-                turns, None, num_workers=1, collate_fn=unchanged, **own | self._options
-            )
+            options = with_context(own | self._options)
+            source = DataLoader(turns, None, num_workers=1, collate_fn=unchanged, **options)
         parts = iter(source)
         yield None
         yield from parts

@@ -1,7 +1,9 @@
 """Reads batches ahead in DataLoader's worker processes."""
 
+import multiprocessing
 import os
 import signal
+import sys
 import threading
 import weakref
 from collections import deque
@@ -42,17 +44,32 @@ def follow_parent() -> None:
     if not hasattr(signal, "sigtimedwait"):
         return
     signal_at_parents_death(signal.SIGCONT)  # a job may be killed while it is paused
-    parent, signals = os.getppid(), {signal.SIGTERM, signal.SIGINT, signal.SIGUSR1}
+    # Under a fork server, the process that reads the batches isn't the system's parent.
+    parent, reader = os.getppid(), multiprocessing.parent_process()
+    assert reader
+    signals = {signal.SIGTERM, signal.SIGINT, signal.SIGUSR1}
     signal.pthread_sigmask(signal.SIG_BLOCK, signals)
 
     def watch() -> None:
-        while os.getppid() == parent:
+        while os.getppid() == parent and reader.is_alive():
             received = signal.sigtimedwait(signals, 0.25)
-            if received and received.si_pid == parent and received.si_signo == signal.SIGTERM:
+            if received and received.si_pid == reader.pid and received.si_signo == signal.SIGTERM:
                 break
         os._exit(0)
 
     threading.Thread(target=watch, daemon=True).start()
+
+
+def with_context(options: dict[str, Any]) -> dict[str, Any]:
+    """Workers are forked on Linux, as they were before Python 3.14 made a fork server the default.
+
+    That one runs the script again in each worker, unless it has a `__main__` guard.
+    """
+    method = multiprocessing.get_start_method(allow_none=True)
+    is_default = sys.version_info >= (3, 14) and method in (None, "forkserver")
+    if is_default and sys.platform == "linux" and not options.get("multiprocessing_context"):
+        return {**options, "multiprocessing_context": "fork"}
+    return options
 
 
 class _Feed:
@@ -98,7 +115,7 @@ class Workers:
             collate_fn=unchanged,
             worker_init_fn=self._jobs.start_worker,
             generator=torch.Generator(),  # or it would draw from the user's
-            **self._options,
+            **with_context(self._options),
         )
 
     def read(self, jobs: Iterable[Job], key: int) -> Iterator[tuple[Job, Read]]:

@@ -114,6 +114,11 @@ class LaneGroup(dist.ProcessGroup):
 
     getBackendName = _get_backend_name = name
 
+    @property
+    def _device_types(self) -> list[torch.device]:
+        """Where torch puts pickled objects, and what `monitored_barrier` asks for."""
+        return [torch.device("cpu")]
+
     def shutdown(self) -> None:
         """A group costs nothing, and other lanes may still use it."""
 

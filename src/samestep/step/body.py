@@ -142,12 +142,22 @@ def _backward(
     create_graph: bool = False,
     grad_variables: Any = None,
     inputs: Any = None,
+    **newer: Any,
 ) -> None:
-    """It stands in for `torch.autograd.backward`, which `Tensor.backward` calls."""
-    body, leaves = _body(), _listed(list(inputs.values()) if isinstance(inputs, dict) else inputs)
+    """It stands in for `torch.autograd.backward`, which `Tensor.backward` calls.
+
+    Later releases of torch add options, which `Tensor.backward` passes even if they are off.
+    """
+    body, leaves = (
+        _body(),
+        _listed(list(inputs.values()) if isinstance(inputs, Mapping) else inputs),
+    )
     if body is None or (leaves and not any(id(each) in body.trained for each in leaves)):
-        _plain_backward(tensors, grad_tensors, retain_graph, create_graph, grad_variables, inputs)
+        given = tensors, grad_tensors, retain_graph, create_graph, grad_variables, inputs
+        _plain_backward(*given, **newer)
         return
+    if asked := [name for name, value in newer.items() if value]:
+        raise SamestepError(f"A lane's backward pass doesn't take {asked[0]}. Leave it out.")
     if create_graph:
         raise SamestepError(
             "The whole batch's gradient can't have a graph. For a penalty on a gradient, use "
