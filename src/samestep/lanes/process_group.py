@@ -6,6 +6,7 @@ Its calls act as gloo's and NCCL's do: they write their results in place, behind
 import functools
 import threading
 from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -118,6 +119,10 @@ class LaneGroup(dist.ProcessGroup):
     def _device_types(self) -> list[torch.device]:
         """Where torch puts pickled objects, and what `monitored_barrier` asks for."""
         return [torch.device("cpu")]
+
+    def _get_backend(self, device: torch.device) -> Any:
+        """`batch_isend_irecv` asks it whether it can join the calls into one."""
+        return SimpleNamespace(supports_coalescing=False)
 
     def shutdown(self) -> None:
         """A group costs nothing, and other lanes may still use it."""
