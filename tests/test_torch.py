@@ -138,6 +138,15 @@ def test_backward_and_what_a_hook_can_learn_of_it():
     assert list(_torch.post_accumulate_hooks(x)) == [each.id for each in handles]
 
 
+def test_a_lock_on_a_parameter(monkeypatch):
+    monkeypatch.setattr(_torch, "_LOCKS_FOR_HOOKS", True)
+    x, seen = torch.ones((), requires_grad=True), []
+    x.register_hook(lambda _: seen.append(_torch.has_locked_a_parameter()))
+    x.register_post_accumulate_grad_hook(lambda _: seen.append(_torch.has_locked_a_parameter()))
+    x.sin().backward()
+    assert seen == [False, True] and not _torch.has_locked_a_parameter()
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_search_of_the_graph(reentrant):
     x = torch.ones((), requires_grad=True)

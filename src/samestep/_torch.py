@@ -159,6 +159,15 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() >= 0
 
 
+_LOCKS_FOR_HOOKS = torch.__version__ < "2.8"
+
+
+def has_locked_a_parameter() -> bool:
+    """Older releases lock a parameter while its post-accumulate hooks run."""
+    node = torch._C._current_autograd_node() if _LOCKS_FOR_HOOKS else None
+    return node is not None and hasattr(node, "variable") and node.variable.grad is not None
+
+
 def backward_keeps_graph() -> bool:
     return torch._C._autograd._get_current_graph_task_keep_graph()
 

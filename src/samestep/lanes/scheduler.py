@@ -198,6 +198,11 @@ class Scheduler:
                 pass
             return
         assert running.request is not None
+        if _torch.has_locked_a_parameter():  # the next lane would wait for that lock for ever
+            raise SamestepError(
+                f"{running.request.call} was called in a post-accumulate hook. Before torch 2.8 "
+                "that needs a process for each lane. Upgrade torch, or use register_hook."
+            )
         # The tensor may be a buffer, which the next lane overwrites before the round.
         running.request = running.request._replace(tensor=running.request.tensor.clone())
         running.gate = running.gate or _closed_gate()
