@@ -138,6 +138,24 @@ def test_backward_and_what_a_hook_can_learn_of_it():
     assert list(_torch.post_accumulate_hooks(x)) == [each.id for each in handles]
 
 
+def test_the_compiler_s_own_calls_are_told_from_those_that_it_folds():
+    def compile_once():
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        # It stands where samestep's own group asks, whose frames don't count as the caller's.
+        names = {"__name__": "samestep.group", "_torch": _torch, "seen": (seen := [])}
+        rank = "lambda _: seen.append(_torch.is_folding_a_constant()) or 0"
+        dist.ProcessGroup.rank = eval(rank, names)
+        # A backend runs while the compiler does, as its logging does.
+        torch.compile(torch.sin, backend=lambda graph, _: (dist.get_rank(), graph)[1])(
+            torch.ones(1)
+        )
+        own, seen[:] = set(seen), []
+        torch.compile(lambda x: x + dist.get_rank(), backend="eager")(torch.ones(1))
+        return own, any(seen)
+
+    assert results(1, compile_once) == [({False}, True)]
+
+
 def test_a_lock_on_a_parameter(monkeypatch):
     monkeypatch.setattr(_torch, "_LOCKS_FOR_HOOKS", True)
     x, seen = torch.ones((), requires_grad=True), []

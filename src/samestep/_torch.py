@@ -4,6 +4,7 @@ import math
 import re
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -340,6 +341,17 @@ def allow_dynamic_shapes() -> None:
 def is_tracing() -> bool:
     """Whether the caller is the compiler, which looks at all that a tensor has."""
     return "torch._dynamo" in sys.modules and torch._guards.CompileContext.try_get() is not None
+
+
+def is_folding_a_constant() -> bool:
+    """Whether the compiler makes this call to torch.distributed for the script, to keep its value.
+
+    It also makes such calls for itself, as for its logs.
+    """
+    stack = traceback.walk_stack(sys._getframe(1))
+    names = (frame.f_globals.get("__name__", "") for frame, _ in stack)
+    callers = (each for each in names if not each.startswith(("samestep.", "torch.distributed")))
+    return is_tracing() and next(callers, "").startswith("torch._dynamo.variables")
 
 
 def uncompiled(value: Any) -> Any:

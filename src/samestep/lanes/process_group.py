@@ -97,7 +97,7 @@ class LaneGroup(dist.ProcessGroup):
                 " It is 0 there, and a module that keeps it has 0 in every lane. Read it in "
                 "forward.",
             )
-        elif current.running and (torch.compiler.is_compiling() or _torch.is_tracing()):
+        elif current.running and _torch.is_folding_a_constant():
             raise SamestepError(
                 "torch.compile would take this lane's rank for a constant, and use it for every "
                 "lane of the process. Call get_rank in a function marked @torch.compiler.disable."
