@@ -348,10 +348,12 @@ def is_folding_a_constant() -> bool:
 
     It also makes such calls for itself, as for its logs.
     """
+    if not is_tracing():
+        return False
     stack = traceback.walk_stack(sys._getframe(1))
     names = (frame.f_globals.get("__name__", "") for frame, _ in stack)
     callers = (each for each in names if not each.startswith(("samestep.", "torch.distributed")))
-    return is_tracing() and next(callers, "").startswith("torch._dynamo.variables")
+    return next(callers, "").startswith("torch._dynamo.variables")
 
 
 def uncompiled(value: Any) -> Any:

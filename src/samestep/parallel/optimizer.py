@@ -146,12 +146,12 @@ class Updater(ABC, Generic[R]):
         state.restore()
         return set(gradients)
 
-    def _own_state(self, optimizer: Optimizer, is_shared: bool) -> ShardedState:
+    def _own_state(self, optimizer: Optimizer, is_sharded: bool) -> ShardedState:
         """The optimizer's state, cut as this reducer cuts the gradient."""
         state = sharded_state(optimizer)
         if state is None or state.owners is not self.reducer:
             unshard(optimizer)
-            state = ShardedState(optimizer, self.reducer, is_shared)
+            state = ShardedState(optimizer, self.reducer, is_sharded)
         return state
 
     @abstractmethod

@@ -148,10 +148,8 @@ def _backward(
 
     Later releases of torch add options, which `Tensor.backward` passes even if they are off.
     """
-    body, leaves = (
-        _body(),
-        _listed(list(inputs.values()) if isinstance(inputs, Mapping) else inputs),
-    )
+    body = _body()
+    leaves = _listed(list(inputs.values()) if isinstance(inputs, Mapping) else inputs)
     if body is None or (leaves and not any(id(each) in body.trained for each in leaves)):
         given = tensors, grad_tensors, retain_graph, create_graph, grad_variables, inputs
         _plain_backward(*given, **newer)

@@ -67,7 +67,7 @@ class ShardedUpdater(Updater[ShardedReducer]):
         for shard, cut in zip(reducer.shards, reducer.cuts, strict=True):
             if shard:
                 shard.recut(cut)
-        state = self._own_state(optimizer, is_shared=True)
+        state = self._own_state(optimizer, is_sharded=True)
         for bucket in reducer.buckets:
             work: dict[int, Work] = defaultdict(Work.empty)
             for piece in reducer.pieces(bucket, comm.rank):
