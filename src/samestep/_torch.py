@@ -375,6 +375,10 @@ def plain_name(key: str) -> str:
     return ".".join(each for each in key.split(".") if each != "_orig_mod")
 
 
+def takes_load_hooks(optimizer: object) -> bool:
+    return "_optimizer_load_state_dict_pre_hooks" in vars(optimizer)
+
+
 # Devices and process groups.
 def plugged_in_device_type() -> str:
     """The name under which a package has added a device to torch."""

@@ -117,7 +117,7 @@ def checksum(nest: Any) -> int:
             leaf = torch.from_numpy(leaf.flatten().view(np.uint8))
         if isinstance(leaf, torch.Tensor):
             is_readable = leaf.is_cpu and _torch.is_plain(leaf)
-            leaf = _condensed(flat_bytes(leaf)).numpy().data if is_readable else b""
+            leaf = condensed(flat_bytes(leaf)).numpy().data if is_readable else b""
         elif isinstance(leaf, np.ndarray | np.generic):
             leaf = b"" if leaf.dtype.hasobject else leaf.tobytes()
         elif not isinstance(leaf, bytes):
@@ -134,8 +134,11 @@ def _is_data(value: Any) -> bool:
     return isinstance(value, torch.Tensor | np.ndarray | np.generic | bytes | str | int | float)
 
 
-def _condensed(data: torch.Tensor) -> torch.Tensor:
-    """A new tensor. Summing blocks of words is far quicker than a CRC, and keeps their order."""
+def condensed(data: torch.Tensor) -> torch.Tensor:
+    """A new tensor. Summing blocks of words is far quicker than a CRC, and keeps their order.
+
+    The fronts' checkpoints hold hashes of it, so it can't change.
+    """
     if len(data) <= _SMALL_BYTES:
         return data.clone()
     data, whole = data.clone() if data.storage_offset() % 8 else data, len(data) // 512 * 512

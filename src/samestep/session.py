@@ -110,9 +110,10 @@ class Session:
     ) -> tuple[RunDirectory | None, Progress | None]:
         if not self.options.folder:
             return None, None
-        directory = RunDirectory(self.options.folder, self.options.store or self.options.folder)
-        stack.callback(directory.close)
-        directory.open(self.options.resume, self.comm, self.options.timeout_s)
+        folder, store = self.options.folder, self.options.store or self.options.folder
+        directory = RunDirectory(folder, store, self.comm, self.options.timeout_s)
+        stack.push(lambda kind, error, trace: directory.close(error))
+        directory.open(self.options.resume)
         if not place.one_host and not is_remote(directory.store):
             require_shared(directory.path, self.comm)
         progress = Progress(sys.stderr) if self.options.progress and place.rank == 0 else None

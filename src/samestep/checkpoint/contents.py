@@ -1,7 +1,6 @@
 """Reads an open checkpoint's values, and each tensor only when it is needed."""
 
 import functools
-import json
 import weakref
 from bisect import bisect_right
 from collections import defaultdict
@@ -14,8 +13,15 @@ from typing import Any
 import torch
 
 from samestep import codec
-from samestep.checkpoint.files import TENSORS, closed_in_children, listing_of, locate, state_of
-from samestep.checkpoint.stores import is_remote
+from samestep.checkpoint.files import (
+    TENSORS,
+    closed_in_children,
+    listing_of,
+    locate,
+    read_header,
+    state_of,
+)
+from samestep.checkpoint.stores import Opener, is_remote, open_file
 from samestep.errors import SamestepError
 from samestep.parallel.sharded.shards import READER
 from samestep.seeds import CPU
@@ -24,16 +30,9 @@ BY_NAME = {name: dtype for dtype, name in codec.DTYPES.items()}
 _OPEN_PARTS = 4
 
 
-def _open(path: Path) -> Any:
+def _open(path: Path, opener: Opener) -> Any:
     """safetensors' own reader maps the file, and on NFS a forked child would then keep it."""
-    return path.open("rb") if is_remote(path) else closed_in_children(FileIO(path))
-
-
-def read_header(file: Any) -> tuple[dict[str, Any], int]:
-    """A safetensors file's entries by name, and the byte from which their offsets count."""
-    length = int.from_bytes(file.read(8), "little")
-    header = json.loads(file.read(length))
-    return header, 8 + length
+    return opener(path) if is_remote(path) else closed_in_children(FileIO(path))
 
 
 def read_into(data: torch.Tensor, file: Any, offset: int, name: object) -> None:
@@ -48,10 +47,10 @@ def read_into(data: torch.Tensor, file: Any, offset: int, name: object) -> None:
 class Parts:
     """Reads any run of a source's elements, whichever processes have written them."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, opener: Opener) -> None:
         self._folder = folder
         # An object's reader holds what it has fetched ahead.
-        self._remote = functools.lru_cache(_OPEN_PARTS)(lambda name: _open(locate(folder, name)))
+        self._remote = functools.lru_cache(_OPEN_PARTS)(lambda name: opener(locate(folder, name)))
         self.close = self._remote.cache_clear
         # By source and in order: the first element, the file, and the span there.
         self._runs: defaultdict[str, list[tuple[int, str, int, int]]] = defaultdict(list)
@@ -119,14 +118,14 @@ def _items_of(state: dict[str, Any]) -> Any:
 class Checkpoint:
     """An open checkpoint. It trusts the files, so ask `damage` first."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, opener: Opener = open_file) -> None:
         self.folder = folder
-        self.state = state_of(folder)
-        self._file = _open(folder / TENSORS)
+        self.state = state_of(folder, opener)
+        self._file = _open(folder / TENSORS, opener)
         self._close = weakref.finalize(self, self._file.close)
         self._header, self._start = read_header(self._file)
         self._spread: dict[str, Any] = self.state.get("spread", {})
-        self._parts = Parts(folder) if self._spread else None
+        self._parts = Parts(folder, opener) if self._spread else None
 
     def close(self) -> None:
         """A `Stored` tensor can still be read."""

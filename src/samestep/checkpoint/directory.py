@@ -3,123 +3,231 @@
 import contextlib
 import functools
 import os
+import secrets
+import shutil
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, TypeVar
 
-from samestep.checkpoint import contents, files, folder, stores
-from samestep.checkpoint.bucket import Lease, Mirror
+import torch
+
+from samestep.checkpoint import constants, contents, files, folder, stores
+from samestep.checkpoint.lease import Lease
 from samestep.checkpoint.lock import Lock
+from samestep.checkpoint.mirror import Mirror
+from samestep.checkpoint.outage import Outage
 from samestep.comm.communicator import Communicator
 from samestep.comm.values import from_main
 from samestep.errors import PeerError, SamestepError, numbered
 
+T = TypeVar("T")
+
 _SHARING_PATIENCE_S = 3.0
+# How long a store that fails may hold up a run that is ending with an error.
+LAST_PATIENCE_S = 5.0
 
 
-@dataclass
 class RunDirectory:
-    """A run's folder, which the main process has locked, and the checkpoint to start from."""
+    """A run's folder, which the main process locks, and the checkpoint to start from.
 
-    # The local folder, and where the checkpoints lie: the same, or a URL.
-    path: Path
-    store: Path
-    lock: Lock | Lease | None = None
-    mirror: Mirror | None = None
-    checkpoint: contents.Checkpoint | None = None
-    origin: str | None = None
-    # The checkpoint here that `resume` names. It is kept, so that the same command works again.
-    named: str | None = None
-    # Whether the folder has later checkpoints, which only training may set aside.
-    has_newer: bool = False
+    Every write to it goes through here, so in an object store each is covered by the lease, and
+    tried again in an outage.
+    """
 
-    def open(self, resume: Path | None, comm: Communicator, timeout_s: float) -> None:
+    def __init__(self, path: Path, store: Path, comm: Communicator, timeout_s: float) -> None:
+        """Every process calls this. `store` is the local folder `path`, or a URL."""
+        self.path, self.store, self._comm, self._timeout_s = path, store, comm, timeout_s
+        token = comm.payloads("Run()", secrets.token_hex(8))[0]
+        self._lock: Lock | Lease | None = None
+        if stores.is_remote(store):
+            self._lock = Lease(stores.file_system(store), str(store), token)
+        self._mirror: Mirror | None = None
+        self.outage = Outage(timeout_s, speaks=comm.rank == 0)
+        self.downloads = stores.Downloads(stores.local_copy_of(store).parent / ".fetched" / token)
+        self.constants = constants.Constants(store, comm.rank, self._put_once)
+        self.checkpoint: contents.Checkpoint | None = None
+        # That checkpoint's constants that are damaged, until the script's weights replace them.
+        self._damaged_constants: files.Listing = {}
+        self.origin: str | None = None
+        # The checkpoint here that `resume` names. It is kept, so that the same command works again.
+        self.named: str | None = None
+        # Whether the folder has later checkpoints, which only training may set aside.
+        self.has_newer = False
+        # On the main process, those whose names a save must avoid. A save then needs no request.
+        self._taken: list[Path] = []
+
+    # Opening.
+
+    def open(self, resume: Path | None) -> None:
         """Every process calls this."""
 
         def choose() -> list[Any]:
-            with _verifying(comm) as damage, stores.explained(store):
-                self._take(timeout_s)
-                folder.sweep(store)
-                start, origin = _choose(store, resume, damage)
-                own = start.resolve().name if start and is_in(start, store) else None
-                return [str(start) if start else None, origin, bool(folder.newer_than(store, own))]
+            with _verifying(self._comm, self.downloads.open) as verify:
+                self.retry(self._take)
+                where = resume if resume and stores.is_remote(resume) else self.store
+                return self.outage.retry(where, lambda: self._choose(resume, verify))
 
         if resume and is_in(resume, self.store):
             self.named = resume.resolve().name
-        store = self.store
-        if comm.rank:
-            _help_verify(comm)
-        start, self.origin, self.has_newer = from_main(comm, "Run()", choose)
+        if self._comm.rank:
+            _help_verify(self._comm, self.downloads.open)
+        start, self.origin, self.has_newer, self._damaged_constants = from_main(
+            self._comm, "Run()", choose
+        )
+        self.downloads.clear_earlier()
         if start:
-            try:
-                with stores.explained(place := stores.place(start)):
-                    self.checkpoint = contents.Checkpoint(place)
-            except OSError as error:
-                raise SamestepError(
-                    f"Process {comm.rank} can't read {start} ({error.strerror}). To resume, "
-                    "every host must see the run's folder under the same path."
-                ) from None
+            self.checkpoint = self._open_checkpoint(stores.place(start))
             self.origin = self.origin or self.checkpoint.state["origin"]
+        self.outage.run_has_begun = True
 
-    def _take(self, timeout_s: float) -> None:
-        if not stores.is_remote(self.store):
-            self.lock = Lock(self.path, timeout_s)
-            return
-        self.lock, mirror = Lease(self.store, timeout_s), Mirror(self.store, self.path)
-        mirror.download()
-        self.mirror = mirror
+    def _take(self) -> None:
+        if isinstance(self._lock, Lease):
+            self._lock.acquire(self._timeout_s)
+            (mirror := Mirror(self.store, self.path)).download()
+            self._mirror = mirror
+        else:
+            self._lock = Lock(self.path, self._timeout_s)
+        folder.sweep(self.store, self.require_lock)
+
+    def _choose(self, resume: Path | None, verify: files.Verify) -> list[Any]:
+        def all_but_constants(path: Path, listing: files.Listing) -> str | None:
+            if is_in(path, self.store):
+                listing = {k: v for k, v in listing.items() if not k.startswith(files.CONSTANTS)}
+            return verify(path, listing)
+
+        opener, damaged = self.downloads.open, {}
+        self._taken = own = folder.listed(self.store)
+        try:
+            start, origin = _choose(self.store, own, resume, verify, opener)
+        except folder.NoneWholeError:
+            start, origin = _choose(self.store, own, resume, all_but_constants, opener)
+            listing = files.listing_of(start) if start else {}
+            damaged = {k: v for k, v in listing.items() if start and verify(start, {k: v})}
+        name = start.resolve().name if start and is_in(start, self.store) else None
+        return [start and str(start), origin, bool(folder.newer_than(own, name)), damaged]
+
+    def _open_checkpoint(self, start: Path) -> contents.Checkpoint:
+        def opener(path: Path) -> IO[bytes]:
+            return self.outage.retry(path, lambda: self.downloads.open(path))
+
+        try:
+            return self.outage.retry(start, lambda: contents.Checkpoint(start, opener))
+        except OSError as error:
+            raise SamestepError(
+                f"Process {self._comm.rank} can't read {start} ({error.strerror}). To resume, "
+                "every host must see the run's folder under the same path."
+            ) from None
+
+    def mend_constants(self, parameters: dict[str, torch.Tensor]) -> None:
+        """Every process calls this before a resume loads `parameters`."""
+        for name, entry in list(self._damaged_constants.items()):
+            if parameters.keys().isdisjoint(run.rpartition("@")[0] for run in entry["runs"]):
+                continue
+            if (data := constants.rebuild(entry, parameters)) is None:
+                raise SamestepError(
+                    f"No checkpoint is whole: {self.store / name} is damaged or missing, and the "
+                    "script's frozen weights aren't those that it held. Restore that file from a "
+                    "backup, or load those weights before run.track, which writes it again."
+                )
+            keep = functools.partial(self.constants.keep, entry, data)
+            self.downloads.clear()
+            from_main(self._comm, "track", functools.partial(self.retry, keep))
+            del self._damaged_constants[name]
+
+    # Writing.
+
+    def retry(self, request: Callable[[], T]) -> T:
+        return self.outage.retry(self.store, request)
 
     def require_lock(self) -> None:
-        if self.lock:
-            self.lock.require_held()
+        if self._lock:
+            self._lock.require_held()
 
-    def upload(self) -> None:
-        """Call `require_lock` first."""
-        if self.mirror:
-            self.mirror.upload()
+    def put(self, path: Path, data: bytes | memoryview | Path) -> None:
+        """`data` may name a local file."""
+        self.retry(lambda: self._put_once(path, data))
 
-    def close(self) -> None:
+    def _put_once(self, path: Path, data: bytes | memoryview | Path) -> None:
+        if isinstance(self._lock, Lease):
+            self._lock.put(str(path), data if isinstance(data, Path) else bytes(data))
+        elif isinstance(data, Path):
+            shutil.copyfile(data, path)
+        else:
+            files.put(path, data)
+
+    def next_name(self, step: int) -> str:
+        name = folder.next_name(self._taken, step)
+        self._taken = [*(e for e in self._taken if folder.order(e)[0] > step), Path(name)]
+        return name
+
+    def set_aside(self, checkpoints: list[Path]) -> None:
+        for path in checkpoints:
+            self.retry(self.require_lock)
+            self.retry(functools.partial(folder.set_aside, self.store / "checkpoints" / path.name))
+        self._taken = [each for each in self._taken if each not in checkpoints]
+
+    def set_aside_after(self, name: str | None, rows: Path) -> None:
+        """Moves the checkpoints that are newer than `name`. The last gets a copy of the rows."""
+        newer = folder.newer_than(self.retry(lambda: folder.listed(self.store)), name)
+        if newer and rows.exists():
+            self.put(newer[-1] / rows.name, rows)
+        self.set_aside(newer)
+
+    def prune(self, keep: int, spared: set[str | None]) -> None:
+        self.retry(lambda: folder.prune(self.store, keep, spared, self.require_lock))
+
+    def upload(self, whole: bool = False) -> None:
+        if mirror := self._mirror:
+            self.retry(lambda: mirror.upload(self._put_once, whole))
+
+    def close(self, error: BaseException | None) -> None:
+        if error is not None and not isinstance(error, SystemExit):
+            self.outage.hurry(LAST_PATIENCE_S)
+        self.outage.loss = lambda: (
+            f"The newest of the files in {self.path} aren't stored, and the next start replaces "
+            "that folder, so copy what you need. "
+        )
         try:
-            if self.mirror:
-                with stores.explained(self.store):
-                    self.require_lock()
-                    self.upload()
+            if not self.outage.has_given_up:
+                self.upload(whole=True)
         finally:
-            if self.lock:
-                self.lock.release()
+            self.downloads.clear()
+            if self._lock:
+                self._lock.release()
 
 
-def _own_harms(comm: Communicator, path: str, listing: files.Listing) -> list[str]:
+def _own_harms(
+    comm: Communicator, opener: stores.Opener, path: str, listing: files.Listing
+) -> list[str]:
     """The names of those among this process's share of the files that it doesn't find whole."""
     harmed = []
     for name, expected in list(listing.items())[comm.rank :: comm.size]:
         with contextlib.suppress(Exception):  # the main process tries again, and says why
-            if not files.harm_to(stores.place(path), name, expected):
+            if not files.first_harm(stores.place(path), {name: expected}, opener):
                 continue
         harmed.append(name)
     return harmed
 
 
-def _help_verify(comm: Communicator) -> None:
+def _help_verify(comm: Communicator, opener: stores.Opener) -> None:
     while job := comm.payloads("Run()", None)[0]:
-        comm.payloads("Run()", _own_harms(comm, *job))
+        comm.payloads("Run()", _own_harms(comm, opener, *job))
 
 
 @contextlib.contextmanager
-def _verifying(comm: Communicator) -> Iterator[folder.Damage]:
+def _verifying(comm: Communicator, opener: stores.Opener) -> Iterator[files.Verify]:
     """For the main process, while the others are in `_help_verify`."""
 
     def verify(path: Path, listing: files.Listing) -> str | None:
         short = {name: {k: each[k] for k in ("bytes", "sha256")} for name, each in listing.items()}
         comm.payloads("Run()", [str(path), short])
-        harmed = chain(*comm.payloads("Run()", _own_harms(comm, str(path), short)))
-        return files.first_harm(path, {name: short[name] for name in harmed})
+        harmed = chain(*comm.payloads("Run()", _own_harms(comm, opener, str(path), short)))
+        return files.first_harm(path, {name: short[name] for name in harmed}, opener)
 
     try:
-        yield functools.cache(functools.partial(files.damage, verify=verify))
+        yield verify
     except PeerError:
         raise
     except SamestepError:
@@ -129,24 +237,25 @@ def _verifying(comm: Communicator) -> Iterator[folder.Damage]:
 
 
 def _choose(
-    run: Path, resume: Path | None, damage: folder.Damage
+    run: Path, own: list[Path], resume: Path | None, verify: files.Verify, opener: stores.Opener
 ) -> tuple[Path | None, str | None]:
     """The checkpoint to start from, and the mark of the one that `resume` names."""
-    own = folder.listed(run)
+    damage = functools.cache(functools.partial(files.damage, verify=verify, opener=opener))
     if not resume:
-        return folder.newest_sure(own, damage), None
+        return folder.newest_sure(own, damage, opener), None
     found = folder.find(resume)
     # One that is named alone is taken even if a resume from it is in doubt.
-    sure = folder.newest_sure(found, damage) if len(found) > 1 else None
+    sure = folder.newest_sure(found, damage, opener) if len(found) > 1 else None
     chosen = sure or folder.newest_whole(found, damage)
     origin = files.sha256_of(chosen / files.MANIFEST)
     newest = next((each for each in reversed(own) if damage(each) is None), None)
-    if newest and files.state_of(newest)["origin"] == origin:
+    if newest and files.state_of(newest, opener)["origin"] == origin:
         # The same command again, after a stop or a restart.
         since = [each for each in own if not is_in(chosen, run) or each.name > chosen.name]
-        return folder.newest_sure(since, damage) or chosen, origin
+        return folder.newest_sure(since, damage, opener) or chosen, origin
     if own and not is_in(chosen, run):
-        raise SamestepError(
+        # With none whole, they may lack no more than their constants.
+        raise (SamestepError if newest else folder.NoneWholeError)(
             f"{run} holds checkpoints of its own, so it can't go on from {resume}. "
             "Use a new folder."
         )

@@ -107,7 +107,7 @@ def load(name: str, value: Any, entry: dict[str, Any], tracked: Tracked, resize:
     elif isinstance(value, Optimizer) and "optimizer" in entry:
         _match_optimizer(name, value, entry["optimizer"], tracked)
         value.load_state_dict(entry["state"])
-        _undo_casts(value, entry["state"])
+        undo_casts(value, entry["state"])
     elif {"module", "optimizer"} & entry.keys() or isinstance(value, nn.Module | Optimizer):
         raise _changed(name, [f"it was another kind of object and is now a {type(value).__name__}"])
     elif states := entry.get("by_process"):
@@ -129,7 +129,7 @@ def numbered_parameters(optimizer: Optimizer, saved: dict[str, Any]) -> dict[int
     return dict(zip(numbers, parameters, strict=False))
 
 
-def _undo_casts(optimizer: Optimizer, saved: dict[str, Any]) -> None:
+def undo_casts(optimizer: Optimizer, saved: dict[str, Any]) -> None:
     """torch gives all of a parameter's state that parameter's dtype, master weights too."""
 
     def uncast(loaded: Any, value: Any) -> Any:

@@ -11,9 +11,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from io import FileIO
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
-from samestep.checkpoint.stores import is_remote
+from samestep import limits
+from samestep.checkpoint.stores import Opener, is_remote, open_file
 from samestep.errors import SamestepError
 
 FORMAT = 2
@@ -21,9 +22,13 @@ MANIFEST, STATE, TENSORS = "manifest.json", "state.json", "tensors.safetensors"
 # The run's folder of parts that several checkpoints share.
 CONSTANTS = "constants"
 _NAME = re.compile(rf"({CONSTANTS}/)?\w[\w.-]*")
+_MOST_BYTES = {MANIFEST: limits.FILE_BYTES, STATE: limits.STATE_BYTES}
+_HEADER = f"the header of {TENSORS}"
 
 # By a file's name: its `bytes` and `sha256`; and of a part, the `runs` with their spans.
 Listing = dict[str, dict[str, Any]]
+# It writes one file, and returns once the disk or the store has it all.
+Put = Callable[[Path, bytes | memoryview], None]
 
 
 def described(data: bytes | memoryview) -> dict[str, Any]:
@@ -31,10 +36,6 @@ def described(data: bytes | memoryview) -> dict[str, Any]:
 
 
 def put(path: Path, data: bytes | memoryview) -> None:
-    """It returns once the disk, or the store, has it all."""
-    if is_remote(path):
-        path.write_bytes(bytes(data))
-        return
     with path.open("wb") as file:
         file.write(data)
         file.flush()
@@ -42,14 +43,16 @@ def put(path: Path, data: bytes | memoryview) -> None:
 
 
 def write(
-    folder: Path, state: dict[str, Any], tensors: memoryview, parts: Callable[[], Listing] = dict
+    folder: Path,
+    state: dict[str, Any],
+    tensors: memoryview,
+    parts: Callable[[], Listing] = dict,
+    put: Put = put,
 ) -> None:
     """Fills `folder`. `parts` waits for the other files, since the manifest comes last."""
+    own: dict[str, bytes | memoryview] = {STATE: _encoded(state, STATE), TENSORS: tensors}
+    limits.require_size(int.from_bytes(tensors[:8], "little"), limits.HEADER_BYTES, _HEADER)
     make(folder)
-    own: dict[str, bytes | memoryview] = {
-        STATE: json.dumps(state, allow_nan=False).encode(),
-        TENSORS: tensors,
-    }
     for name, data in own.items():
         put(folder / name, data)
     listed = {name: described(data) for name, data in own.items()}
@@ -60,8 +63,20 @@ def write(
             target = (folder.parent.parent / CONSTANTS).resolve()
             (folder / CONSTANTS).symlink_to(os.path.relpath(target, folder.resolve()), True)
     manifest = {"format": FORMAT, "files": listed}
-    put(folder / MANIFEST, json.dumps({**manifest, "sha256": _checksum(manifest)}).encode())
+    put(folder / MANIFEST, _encoded({**manifest, "sha256": _checksum(manifest)}, MANIFEST))
     sync(folder)
+
+
+def _encoded(value: dict[str, Any], name: str) -> bytes:
+    limits.require_shallow(value, name)
+    data = json.dumps(value, allow_nan=False).encode()
+    limits.require_size(len(data), _MOST_BYTES[name], name)
+    return data
+
+
+def _read(folder: Path, name: str, opener: Opener) -> Any:
+    with opener(folder / name) as file:
+        return limits.parse_json(limits.read(file, name, _MOST_BYTES[name]), name)
 
 
 def make(folder: Path) -> None:
@@ -72,10 +87,10 @@ def make(folder: Path) -> None:
             sync(folder.parent.parent)
 
 
-def sync(folder: Path) -> None:
-    if is_remote(folder):
+def sync(path: Path) -> None:
+    if is_remote(path):
         return
-    descriptor = os.open(folder, os.O_RDONLY)
+    descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
     except OSError as error:
@@ -92,7 +107,7 @@ def _checksum(manifest: dict[str, Any]) -> str:
 
 
 def listing_of(folder: Path) -> Listing:
-    listing: Listing = json.loads((folder / MANIFEST).read_bytes())["files"]
+    listing: Listing = _read(folder, MANIFEST, open_file)["files"]
     return listing
 
 
@@ -104,31 +119,33 @@ def locate(folder: Path, name: str) -> Path:
     return beside if beside.exists() else folder.resolve().parent.parent / name
 
 
-def harm_to(folder: Path, name: str, expected: dict[str, Any]) -> str | None:
-    """What is wrong with one file."""
+def harm_to_file(
+    path: Path, name: str, expected: dict[str, Any], opener: Opener = open_file
+) -> str | None:
     try:
-        if (size := (path := locate(folder, name)).stat().st_size) != expected["bytes"]:
+        if (size := path.stat().st_size) != expected["bytes"]:
             return f"{name} has {size:,} bytes and should have {expected['bytes']:,}"
-        return (
-            None if sha256_of(path) == expected["sha256"] else f"{name} doesn't match its checksum"
-        )
+        is_whole = sha256_of(path, opener) == expected["sha256"]
+        return None if is_whole else f"{name} doesn't match its checksum"
     except FileNotFoundError:
         hint = " (it lies in the run's folder; copy with cp -rL)" * name.startswith(CONSTANTS)
         return f"{name} is missing{hint}"
 
 
-def first_harm(folder: Path, listing: Listing) -> str | None:
-    return next(filter(None, (harm_to(folder, *each) for each in listing.items())), None)
+def first_harm(folder: Path, listing: Listing, opener: Opener = open_file) -> str | None:
+    harms = (harm_to_file(locate(folder, k), k, each, opener) for k, each in listing.items())
+    return next(filter(None, harms), None)
 
 
 # It finds what is wrong with any of the listed files.
 Verify = Callable[[Path, Listing], str | None]
 
 
-def damage(folder: Path, verify: Verify = first_harm) -> str | None:
+def damage(folder: Path, verify: Verify = first_harm, opener: Opener = open_file) -> str | None:
     """What is wrong with the checkpoint, or None. It raises for one from a newer samestep."""
+    reading = MANIFEST
     try:
-        manifest = json.loads((folder / MANIFEST).read_bytes())
+        manifest = _read(folder, MANIFEST, open_file)
         if not isinstance(manifest, dict) or manifest.pop("sha256", "") != _checksum(manifest):
             return f"{MANIFEST} doesn't match its checksum"
         if manifest["format"] > FORMAT:
@@ -136,22 +153,35 @@ def damage(folder: Path, verify: Verify = first_harm) -> str | None:
                 f"{folder} has format version {manifest['format']}, and this samestep reads up to "
                 f"{FORMAT}. Upgrade samestep."
             )
-        if not all(map(_NAME.fullmatch, manifest["files"])):
+        if not all(map(_NAME.fullmatch, listing := manifest["files"])):
             return f"{MANIFEST} names a file outside the checkpoint"
-        return verify(folder, manifest["files"])
+        limits.require_size(listing[STATE]["bytes"], _MOST_BYTES[STATE], STATE)
+        if harm := verify(folder, listing):
+            return harm
+        reading = STATE
+        if "clock" not in state_of(folder, opener):
+            return f"{STATE} isn't a checkpoint's"
+        reading = TENSORS
+        with opener(folder / TENSORS) as file:
+            read_header(file)
+        return None
+    except limits.LimitError as error:
+        return str(error)
     except FileNotFoundError:
-        return f"{MANIFEST} is missing"
+        return f"{reading} is missing"
     except OSError as error:
         if is_remote(folder):
             raise  # the store's trouble isn't this checkpoint's
         return f"it can't be read: {error.strerror}"
     except ValueError:
-        return f"{MANIFEST} isn't valid JSON"
+        return f"{reading} isn't valid JSON"
+    except (KeyError, TypeError, AttributeError):
+        return f"{reading} isn't a checkpoint's"
 
 
-def sha256_of(path: Path) -> str:
+def sha256_of(path: Path, opener: Opener = open_file) -> str:
     total = hashlib.sha256()
-    with path.open("rb") as file:
+    with opener(path) as file:
         while block := file.read(1 << 20):
             total.update(block)
     return total.hexdigest()
@@ -175,6 +205,13 @@ def _open_in_parent() -> "weakref.WeakSet[FileIO]":
     return found
 
 
-def state_of(folder: Path) -> dict[str, Any]:
-    state: dict[str, Any] = json.loads((folder / STATE).read_bytes())
+def state_of(folder: Path, opener: Opener = open_file) -> dict[str, Any]:
+    state: dict[str, Any] = _read(folder, STATE, opener)
     return state
+
+
+def read_header(file: IO[bytes]) -> tuple[dict[str, Any], int]:
+    """A safetensors file's entries by name, and the byte from which their offsets count."""
+    length = int.from_bytes(file.read(8), "little")
+    limits.require_size(length, limits.HEADER_BYTES, _HEADER)
+    return limits.parse_json(file.read(length), _HEADER), 8 + length

@@ -3,35 +3,55 @@
 import re
 import secrets
 import shutil
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from samestep.checkpoint import files, stores
+from samestep.checkpoint import constants, files, stores
 from samestep.checkpoint.files import Listing
 from samestep.checkpoint.stores import is_remote
 from samestep.errors import SamestepError, notice, notice_once
+from samestep.limits import LimitError
 
-_NAME = re.compile(r"step-(\d+)(?:\.(\d+))?")
+# Whatever has another name isn't ours, and is never moved or removed.
+NAME = re.compile(r"step-\d{9,}(?:\.\d+)?")
+_OWN_FILE = re.compile(r"state\.json|(tensors|part-\d+-\d+)\.safetensors|\w{8}-\d+\.(json|failed)")
 Damage = Callable[[Path], str | None]
+
+
+class NoneWholeError(SamestepError):
+    """Each of the checkpoints that a resume could take is damaged."""
 
 
 def order(path: Path) -> tuple[int, int]:
     """A checkpoint's step, and its number among those of that step."""
-    match = _NAME.fullmatch(path.name)
-    assert match
+    if not (match := re.fullmatch(r"step-(\d+)(?:\.(\d+))?", path.name)):
+        raise SamestepError(
+            f"{path.name} lies among the run's checkpoints, and isn't named as they are. Move it "
+            "elsewhere, and go on from it in a new folder."
+        )
     return int(match[1]), int(match[2] or 0)
+
+
+def _by_checkpoint(folder: Path) -> dict[str, list[str]]:
+    """The files under each name in `folder`."""
+    found: dict[str, list[str]] = {}
+    for name, _, file in (each.partition("/") for each in stores.files_under(folder)):
+        found.setdefault(name, []).append(file)
+    return found
 
 
 def listed(run: Path) -> list[Path]:
     """The run's checkpoints, oldest first."""
+    folder = run / "checkpoints"
     if is_remote(run):  # there the manifest takes the place of the rename
-        inside = stores.files_under(run / "checkpoints")
-        found = [each.parent for each in inside if each.name == files.MANIFEST]
+        found = [
+            folder / k for k, names in _by_checkpoint(folder).items() if files.MANIFEST in names
+        ]
     else:
-        found = list(run.glob("checkpoints/step-*"))
-    return sorted((path for path in found if _NAME.fullmatch(path.name)), key=order)
+        found = list(folder.glob("step-*"))
+    return sorted((path for path in found if NAME.fullmatch(path.name)), key=order)
 
 
 def find(path: Path) -> list[Path]:
@@ -55,62 +75,69 @@ def newest_whole(candidates: list[Path], damage: Damage = files.damage) -> Path:
                 notice(f"passing over the damaged checkpoint {line}.")
             return path
         damaged.append(f"{path}: {problem}")
-    raise SamestepError(
+    raise NoneWholeError(
         "No checkpoint is whole:\n  " + "\n  ".join(damaged[:10]) + "\nRestore one from a backup. "
         "To start afresh, use another folder or delete this one."
     )
 
 
-def newest_sure(candidates: list[Path], damage: Damage) -> Path | None:
+def newest_sure(candidates: list[Path], damage: Damage, opener: stores.Opener) -> Path | None:
     """The newest from which a resume is exact. None stands for the start."""
     while candidates:
         path = newest_whole(candidates, damage)
-        if not (doubt := files.state_of(path).get("doubt")):
+        if not (doubt := files.state_of(path, opener).get("doubt")):
             return path
         notice(f"passing over {path}, since {doubt}. samestep.load and resume= can name it.")
         candidates = candidates[: candidates.index(path)]
     return None
 
 
-def newer_than(run: Path, name: str | None) -> list[Path]:
-    return [path for path in listed(run) if not name or order(path) > order(Path(name))]
+def newer_than(checkpoints: list[Path], name: str | None) -> list[Path]:
+    return [path for path in checkpoints if not name or order(path) > order(Path(name))]
 
 
-def set_aside_after(run: Path, name: str | None, rows: Path) -> None:
-    """Moves the checkpoints that are newer than `name`. The last gets a copy of the rows."""
-    if (newer := newer_than(run, name)) and rows.exists():
-        files.put(newer[-1] / rows.name, rows.read_bytes())
-    set_aside(run, newer)
+def set_aside(path: Path) -> Path:
+    """Moves a checkpoint to set-aside/, where it stays."""
+    target = path.parent.parent / "set-aside" / f"{path.name}-{secrets.token_hex(3)}"
+    if is_remote(path):
+        for name in stores.files_under(path):
+            stores.file_system(path).cp_file(str(path / name), str(target / name))
+        _remove(path)
+    else:
+        target.parent.mkdir(exist_ok=True)
+        path.rename(target)
+    notice(f"moved {path.name} to {target}.")
+    return target
 
 
-def set_aside(run: Path, checkpoints: list[Path]) -> None:
-    """Moves them to set-aside/, where they stay."""
-    for path in checkpoints:
-        target = run / "set-aside" / f"{path.name}-{secrets.token_hex(3)}"
-        if is_remote(run):
-            for each in stores.files_under(path):
-                stores.file_system(run).cp_file(str(each), str(target / each.name))
-            _remove(path)
-        else:
-            target.parent.mkdir(exist_ok=True)
-            path.rename(target)
-        notice(f"moved {path.name} to {target}.")
+@contextmanager
+def tidying(path: Path) -> Iterator[None]:
+    """Around the removal of `path`, which the run can do without."""
+    try:
+        yield
+    except OSError as error:
+        if is_remote(path) and not isinstance(error, PermissionError):
+            raise  # an outage
+        notice_once("pruning", f"can't remove {path} ({error.strerror or error}); the run goes on.")
 
 
-def sweep(run: Path) -> None:
+def sweep(run: Path, require_lock: Callable[[], None]) -> None:
     """Removes what a killed save or deletion left."""
-    if is_remote(run):
-        named = {each.parent.name for each in stores.files_under(run / "checkpoints")}
-        for name in filter(_NAME.fullmatch, named - {each.name for each in listed(run)}):
-            stores.remove(run / "checkpoints" / name)
+    if not is_remote(run):
+        for path in run.glob("checkpoints/.unfinished-*"):
+            shutil.rmtree(path, ignore_errors=True)
         return
-    for path in run.glob("checkpoints/.unfinished-*"):
-        shutil.rmtree(path, ignore_errors=True)
+    for name, inside in _by_checkpoint(run / "checkpoints").items():
+        if NAME.fullmatch(name) and files.MANIFEST not in inside:
+            for file in filter(_OWN_FILE.fullmatch, inside):
+                require_lock()
+                with tidying(path := run / "checkpoints" / name / file):
+                    stores.delete(path)
 
 
-def next_name(run: Path, step: int) -> str:
-    same_step = [order(path)[1] for path in listed(run) if order(path)[0] == step]
-    return f"step-{step:09d}" + (f".{same_step[-1] + 1}" if same_step else "")
+def next_name(checkpoints: list[Path], step: int) -> str:
+    same_step = [order(path)[1] for path in checkpoints if order(path)[0] == step]
+    return f"step-{step:09d}" + (f".{max(same_step) + 1}" if same_step else "")
 
 
 def unfinished(run: Path, name: str) -> Path:
@@ -119,15 +146,20 @@ def unfinished(run: Path, name: str) -> Path:
 
 
 def add(
-    run: Path, name: str, state: dict[str, Any], tensors: memoryview, parts: Callable[[], Listing]
+    run: Path,
+    name: str,
+    state: dict[str, Any],
+    tensors: memoryview,
+    parts: Callable[[], Listing],
+    put: files.Put,
 ) -> None:
     """The checkpoint appears under its name whole, or not at all."""
     folder = unfinished(run, name)
     if is_remote(run):
-        files.write(folder, state, tensors, parts)
+        files.write(folder, state, tensors, parts, put)
         return
     try:
-        files.write(folder, state, tensors, parts)
+        files.write(folder, state, tensors, parts, put)
         folder.rename(folder.with_name(name))
         files.sync(folder.parent)
     except (OSError, SamestepError):
@@ -138,35 +170,43 @@ def add(
 def _remove(path: Path) -> None:
     """So that a kill can't leave half a checkpoint that counts as one."""
     if is_remote(path):
-        (path / files.MANIFEST).unlink()
-        stores.remove(path)
+        for name in sorted(stores.files_under(path), key=lambda name: name != files.MANIFEST):
+            stores.delete(path / name)
     else:
         shutil.rmtree(path.rename(path.with_name(f".unfinished-{secrets.token_hex(4)}")))
 
 
-def _remove_unused_constants(run: Path) -> None:
+def _unused_constants(run: Path) -> list[Path]:
     """Those of checkpoints that are set aside stay. If a manifest can't be read, all do."""
-    if not (constants := list((run / files.CONSTANTS).glob("*"))):
-        return
-    with suppress(OSError, ValueError, KeyError):
-        users = [*listed(run), *(run / "set-aside").glob("step-*")]
-        used = {name for each in users for name in files.listing_of(each)}
-        for path in constants:
-            if f"{files.CONSTANTS}/{path.name}" not in used:
-                path.unlink()
+    if names := list(filter(constants.NAME.fullmatch, stores.files_under(run / files.CONSTANTS))):
+        with suppress(OSError, ValueError, KeyError, TypeError, LimitError):
+            # A copy that the user has made beside the others needs them too.
+            users = [
+                run / home / name
+                for home in ("checkpoints", "set-aside")
+                for name, inside in _by_checkpoint(run / home).items()
+                if files.MANIFEST in inside or NAME.match(name)
+            ]
+            used = {name for each in users for name in files.listing_of(each)}
+            return [
+                run / files.CONSTANTS / n for n in names if f"{files.CONSTANTS}/{n}" not in used
+            ]
+    return []
 
 
-def prune(run: Path, keep: int, spared: set[str | None]) -> None:
-    """Keeps the newest checkpoint of each of the last `keep` steps, and those named in `spared`."""
+def prune(run: Path, keep: int, spared: set[str | None], require_lock: Callable[[], None]) -> None:
+    """Keeps the newest checkpoint of each of the last `keep` steps, and those named in `spared`.
+
+    The lock is looked at after each listing, which so can't have been one of a successor's files.
+    """
     found = listed(run)
     kept = list({order(path)[0]: path for path in found}.values())[-keep:]
     for path in found:
         if path not in kept and path.name not in spared:
-            try:
+            require_lock()
+            with tidying(path):
                 _remove(path)
-            except OSError as error:
-                text = (
-                    f"can't remove the old checkpoint {path} ({error.strerror}); the run goes on."
-                )
-                notice_once("pruning", text)
-    _remove_unused_constants(run)
+    for path in _unused_constants(run):
+        require_lock()
+        with tidying(path):
+            stores.delete(path)

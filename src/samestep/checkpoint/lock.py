@@ -26,6 +26,10 @@ class Lock:
         self._run, self._path, self._released = run, run / ".lock", threading.Event()
         self._open()
         self._acquire(timeout_s)
+        while not self._is_in_place():  # the run that held it has removed it
+            self._file.close()
+            self._open()
+            self._acquire(timeout_s)
         with contextlib.suppress(OSError):  # only for the messages here, and the disk may be full
             self._file.truncate(0)
             self._file.write(f"pid {os.getpid()} on {socket.gethostname()}".encode())
@@ -54,8 +58,15 @@ class Lock:
 
     def _holder(self) -> tuple[str, int]:
         """Its name, and when it last touched the file. A new open makes NFS look again."""
-        with self._path.open("rb") as file:
+        with contextlib.suppress(FileNotFoundError), self._path.open("rb") as file:
             return file.read(200).decode(errors="replace"), os.fstat(file.fileno()).st_mtime_ns
+        return "", 0
+
+    def _is_in_place(self) -> bool:
+        try:
+            return os.path.samestat(os.fstat(self._file.fileno()), self._path.stat())
+        except FileNotFoundError:
+            return False
 
     def _acquire(self, timeout_s: float) -> None:
         began, first, has_said = time.monotonic(), None, False
@@ -93,6 +104,12 @@ class Lock:
                     f"Another run ({self._holder()[0]}) has taken over the folder {self._run}, so "
                     "this one ends without a save."
                 )
+
+    def remove(self) -> None:
+        """Just before `release`."""
+        with contextlib.suppress(OSError):
+            if self._is_in_place():
+                self._path.unlink()
 
     def release(self) -> None:
         self._released.set()

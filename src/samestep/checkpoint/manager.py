@@ -75,6 +75,8 @@ class CheckpointManager(Observer):
         rows = directory.path / "metrics.jsonl"
         self._rows = MetricsLogger(rows, kept_bytes, options.tensorboard)
         self._note_saved()
+        directory.outage.is_stopping = lambda: bool(signals.received or signals.agreed)
+        directory.outage.loss = self._loss
         signals.install(self.is_main, options.timeout_s, lambda: self._comm.calls)
 
     # What the train state asks, and tells.
@@ -122,6 +124,7 @@ class CheckpointManager(Observer):
         self._unread = self._restorer.unread
         if is_in(checkpoint.folder, self._path):
             self._saver.sure, kept_bytes = checkpoint.folder.name, saved["metrics_bytes"]
+            self._saver.stored = self._saver.sure
             self._best.restore(saved["best"])
             self._best.saved(self._saver.sure, train_state.calls)
         hint = ""
@@ -144,6 +147,7 @@ class CheckpointManager(Observer):
         scope = self.train_state.scope
         self._form.on_track(names, in_first_iteration=bool(scope) and scope[0][1] == 0)
         if self._restorer:
+            self._directory.mend_constants(self._tracked.parameters())
             with self._form.ignoring_changes():
                 self._restorer.on_track(names, self.train_state.catching_up)
 
@@ -180,7 +184,7 @@ class CheckpointManager(Observer):
     def _take_over(self) -> None:
         """Sets aside what is newer than the checkpoint. Only a run that goes on may do this."""
         if self.is_main and self._directory.has_newer:
-            folder.set_aside_after(self._path, self._saver.sure, self._rows.path)
+            self._directory.set_aside_after(self._saver.sure, self._rows.path)
         self._directory.has_newer = False
         if self.is_main:
             self._rows.open(self.train_state.steps)
@@ -200,7 +204,7 @@ class CheckpointManager(Observer):
                 f"the script failed on its way back to {target.describe()}, where the run was "
                 "stopped. The same command now goes on from the checkpoint before."
             )
-            folder.set_aside(self._path, [self._path / "checkpoints" / self._saver.sure])
+            self._directory.set_aside([self._path / "checkpoints" / self._saver.sure])
             self._directory.has_newer = True
 
     # Saving.
@@ -222,7 +226,7 @@ class CheckpointManager(Observer):
 
     def _save_if_best(self) -> None:
         """Every process calls this before the present weights change."""
-        if self._best.is_due(self.train_state.calls, self._comm):
+        if self._best.is_due(self.train_state.calls, self._comm) and self._make_way(is_best=True):
             self._save(points.in_body(self.train_state), wait=False, doubt=_FOR_BEST)
 
     def save_point(self, point: Point, due: bool, doubt: str = "") -> None:
@@ -231,9 +235,9 @@ class CheckpointManager(Observer):
         if not self._restorer:  # those that step in each iteration have read their pieces
             self._unread.read()
         state, signals = self.train_state, self._signals
-        every, is_best = self._policy.options.save_every, self._best.is_due
+        every, is_best = self._policy.options.save_every, self._best.is_due(state.calls, self._comm)
         due |= bool(every and state.steps // every > self._saved_steps // every)
-        if not (due or signals.agreed or self._is_owed or is_best(state.calls, self._comm)):
+        if not (due or signals.agreed or self._is_owed or is_best):
             return
         # The checkpoint holds process 0's record, so it is that one's doubt that counts.
         numbers, doubts = zip(*self._comm.payloads("save", (signals.received, doubt)), strict=True)
@@ -242,8 +246,30 @@ class CheckpointManager(Observer):
             self._defer(point, due, doubts[0])
         elif signals.agreed and not state.is_between_phases:
             self._stop(point)
-        else:
+        elif self._make_way(is_best):
             self._save(point, wait=False)
+
+    def _make_way(self, is_best: bool) -> bool:
+        """Whether a background save can be made now. While the store fails, it is put off.
+
+        The best weights can't be, so they take the place of the save that is held up. With
+        keep="all" each checkpoint is wanted, and training waits.
+        """
+        if self._policy.options.keep == "all" or not self._saver.is_held_up():
+            return True
+        self._is_owed = True
+        if is_best:
+            self._saver.abandon()
+        return is_best
+
+    def _loss(self) -> str:
+        """What an end without another save would lose."""
+        steps, stored = self.train_state.steps, self._saver.stored
+        kept = folder.order(self._path / stored)[0] if stored else None
+        if kept is None:
+            return f"The store has no checkpoint, so all {steps:,} steps are lost. "
+        lost = f"steps {kept + 1:,} to {steps:,} are" if steps > kept else "no step is"
+        return f"The store's newest checkpoint is of step {kept:,}, so {lost} lost. "
 
     def _defer(self, point: Point, due: bool, doubt: str) -> None:
         """The save waits for a sure point. Outside the run's loops none may ever come."""
@@ -253,7 +279,7 @@ class CheckpointManager(Observer):
         if self._signals.agreed and not self.train_state.context and point.kind == "pass":
             self.say("stopped without a save. The same command goes on from the last checkpoint.")
             self._signals.stop()
-        if due and point.kind == "loop":
+        if due and point.kind == "loop" and self._make_way(is_best=False):
             self._save(point, wait=False, doubt=doubt)
         self._is_owed |= bool(is_wanted)
 

@@ -1,6 +1,5 @@
 """Reads the `weights=` of `run.shard`: any run of any tensor, without mapping the file."""
 
-import json
 import os
 from functools import partial
 from io import FileIO
@@ -9,24 +8,29 @@ from pathlib import Path
 import torch
 from safetensors import SafetensorError, safe_open
 
-from samestep.checkpoint.contents import BY_NAME, read_header, read_into
+from samestep import limits
+from samestep.checkpoint.contents import BY_NAME, read_into
+from samestep.checkpoint.files import read_header
 from samestep.errors import SamestepError
 from samestep.parallel.sharded.shards import READER
 
 _ONE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
+def weight_files(path: Path) -> list[Path]:
+    """Those of a folder that `save_pretrained` has written; or `path` itself."""
+    if (path / _INDEX).is_file() and not (path / _ONE).is_file():
+        names = limits.read_json(path / _INDEX)["weight_map"].values()
+        return [path / Path(name).name for name in sorted(set(names))]
+    return [path / _ONE if path.is_dir() else path]
+
+
 def open_weights(given: str | os.PathLike[str]) -> dict[str, torch.Tensor]:
     """By name, tensors on the meta device that have a `READER`."""
-    path = Path(given).expanduser()
     try:
-        if (path / _INDEX).is_file() and not (path / _ONE).is_file():
-            names = json.loads((path / _INDEX).read_bytes())["weight_map"].values()
-            paths = [path / Path(name).name for name in sorted(set(names))]
-        else:
-            paths = [path / _ONE if path.is_dir() else path]
+        paths = weight_files(Path(given).expanduser())
         return {name: tensor for each in paths for name, tensor in _listed(each).items()}
-    except (OSError, ValueError, KeyError, SafetensorError) as error:
+    except (OSError, ValueError, KeyError, TypeError, SafetensorError, limits.LimitError) as error:
         raise SamestepError(
             f"weights={str(given)!r} can't be read ({error}). Give a .safetensors file, or a "
             f"folder with {_ONE} or {_INDEX}. For a model on the Hugging Face Hub, that is what "

@@ -10,14 +10,19 @@ from typing import Any
 from samestep.checkpoint import exporting, files, folder, snapshot, stores
 from samestep.checkpoint.changes import Updates
 from samestep.checkpoint.copies import Copies
-from samestep.checkpoint.directory import RunDirectory
+from samestep.checkpoint.directory import LAST_PATIENCE_S, RunDirectory
 from samestep.checkpoint.image import Image
+from samestep.checkpoint.outage import AbandonedError
 from samestep.checkpoint.share_writer import Share
 from samestep.checkpoint.shares import Plan
 from samestep.checkpoint.tracked import Tracked
 from samestep.codec import Encoder
 from samestep.errors import SamestepError
+from samestep.limits import LimitError
 from samestep.logs.rows import MetricsLogger
+
+# How often the processes ask each other whether their uploads still get on.
+_ASK_EVERY_S = 0.1
 
 
 class Writer:
@@ -33,8 +38,9 @@ class Writer:
 
         def guarded() -> None:
             try:
-                with stores.explained(self._run):
-                    job()
+                job()
+            except AbandonedError:
+                return
             except Exception as error:
                 self.error = error
 
@@ -44,6 +50,11 @@ class Writer:
         else:
             guarded()
             self.wait()
+
+    def is_busy(self, after_s: float = 0) -> bool:
+        if self._thread:
+            self._thread.join(after_s)
+        return bool(self._thread and self._thread.is_alive())
 
     def wait(self) -> None:
         if self._thread:
@@ -55,6 +66,11 @@ class Writer:
                 f"Can't save a checkpoint in {self._run}: {error.strerror}. The earlier "
                 "checkpoints are whole. Free some space or fix the folder's permissions, then run "
                 "the same command again."
+            ) from None
+        if isinstance(error, LimitError):
+            raise SamestepError(
+                f"Can't save a checkpoint in {self._run}: {error}. The earlier checkpoints are "
+                "whole. Keep large values as tensors or arrays, and not as lists."
             ) from None
         if error:
             raise error
@@ -72,12 +88,36 @@ class Saver:
         self._directory, self._keep, self._tracked = directory, keep, tracked
         self._updates, self._say = updates, say
         self._image = None if tracked.comm.rank else Image()
-        self.writer, self._share = Writer(directory.store), Share(tracked.comm, directory.store)
+        self.writer, self._share = Writer(directory.store), Share(tracked.comm, directory)
         self._plan: Plan | None = None
         self._copies: Copies | None = None
         # The newest checkpoint that a resume would take, and whether there is a later one.
         self.sure: str | None = None
         self.newest_is_doubted = False
+        # The same, of those that have been written to the end.
+        self.stored: str | None = None
+
+    def is_held_up(self) -> bool:
+        """Every process calls this. It waits for the last write, unless the store fails."""
+        outage, comm = self._directory.outage, self._tracked.comm
+        while stores.is_remote(self._directory.store):
+            is_busy = self.writer.is_busy(0 if outage.is_failing else _ASK_EVERY_S)
+            busy, failing = zip(*comm.payloads("save", (is_busy, outage.is_failing)), strict=True)
+            if not any(busy):
+                break
+            if any(failing):
+                outage.mention(f"process {failing.index(True)} can't write to the store")
+                return True
+        return False
+
+    def abandon(self) -> None:
+        """Every process calls this, to drop a write that is held up."""
+        self._directory.outage.abandon.set()
+        try:
+            self.writer.wait()
+        finally:
+            self._directory.outage.abandon.clear()
+        self.sure = self.stored = self._tracked.comm.payloads("save", self.stored)[0]
 
     def watch_copies(self) -> None:
         """At the first step."""
@@ -111,23 +151,29 @@ class Saver:
             )
 
     def next_name(self, steps: int) -> str:
-        with stores.explained(store := self._directory.store):
-            return folder.next_name(store, steps) if self._image else ""
+        """Every process calls this."""
+        name = self._directory.next_name(steps) if self._image else None
+        return str(self._tracked.comm.payloads("save", name)[0])
 
     def write(self, name: str, data: dict[str, Any], rows: MetricsLogger, wait: bool) -> None:
         """After `copy`."""
         self.newest_is_doubted = bool(data["doubt"])
-        self.sure = self.sure if data["doubt"] else name
+        self.sure = sure = self.sure if data["doubt"] else name
         directory, plan, self._plan = self._directory, self._plan, None
-        parts: Callable[[], files.Listing] = dict
-        if plan:
-            parts = self._write_share(plan, name, wait)
+        directory.outage.save_is_unstored = True
+        directory.downloads.clear()  # by now all have read what they needed of those
+        parts = self._write_share(plan, name, wait) if plan else dict
+
+        def write_share() -> None:
+            parts()
+            self.stored = sure
+            directory.outage.end()
+
         if not self._image:
-            if plan:
-                self.writer.start(parts, background=not wait)
+            self.writer.start(write_share, background=bool(plan) and not wait)
             return
         tensors = self._image.data()
-        spared = {directory.named, self.sure, data["best"] and data["best"]["name"]}
+        spared = {directory.named, sure, data["best"] and data["best"]["name"]}
         data |= {
             "saved_at": datetime.now(timezone.utc).isoformat(timespec="seconds"),
             "origin": directory.origin,
@@ -136,24 +182,27 @@ class Saver:
             "configs": exporting.configs_of(self._tracked.objects),
         }
 
-        def to_disk() -> None:
+        def write_checkpoint() -> None:
             # After `_write_share` this is a second look, since the parts may have taken long.
-            directory.require_lock()
+            directory.retry(directory.require_lock)
             rows.sync()
             directory.upload()
-            folder.add(directory.store, name, data, tensors, parts)
+            folder.add(directory.store, name, data, tensors, parts, directory.put)
+            self.stored = sure
             if self._keep != "all":
-                folder.prune(directory.store, int(self._keep), spared)
+                directory.prune(int(self._keep), spared)
+            directory.outage.end()
 
-        self.writer.start(to_disk, background=not wait)
+        self.writer.start(write_checkpoint, background=not wait)
 
     def _write_share(self, plan: Plan, name: str, wait: bool) -> Callable[[], files.Listing]:
         """It gives what is left to do. Without a staging copy, the parts are written at once."""
-        comm, share = self._tracked.comm, self._share
-        if not comm.rank:  # the others write nothing unless the run is still this one's
-            self.writer.start(self._directory.require_lock, background=False)
-        name, token = comm.payloads("save", [name, secrets.token_hex(4)])[0]
-        target, own = folder.unfinished(self._directory.store, name), files.Listing()
+        comm, share, store = self._tracked.comm, self._share, self._directory.store
+        # The others write nothing unless the run is still this one's. In a store each write looks.
+        if not stores.is_remote(store):
+            self._directory.require_lock()
+        token = comm.payloads("save", secrets.token_hex(4))[0]
+        target, own = folder.unfinished(store, name), files.Listing()
         images = None if wait else share.stage(plan.mine)
         collect = dict if comm.rank else share.collector(target, token)
 
@@ -173,6 +222,8 @@ class Saver:
 
     def close(self) -> None:
         self._share.hurry()
+        if self.writer.is_busy():
+            self._directory.outage.hurry(LAST_PATIENCE_S)
         try:
             self.writer.wait()
         finally:

@@ -8,26 +8,29 @@ import resource
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from samestep.checkpoint import files, stores
+from samestep import limits
+from samestep.checkpoint import constants, files, stores
+from samestep.checkpoint.directory import LAST_PATIENCE_S, RunDirectory
 from samestep.checkpoint.files import Listing
+from samestep.checkpoint.folder import tidying
 from samestep.checkpoint.image import Image
+from samestep.checkpoint.outage import AbandonedError
 from samestep.checkpoint.shares import Part
 from samestep.comm.communicator import Communicator
 from samestep.errors import PeerError, numbered
 
-# The main process waits so long for a share; and so long once its own run is ending.
-_PATIENCE_S, _LAST_PATIENCE_S = 3600.0, 5.0
+# The main process waits so long for a share.
+_PATIENCE_S = 3600.0
 
 
 class Share:
-    def __init__(self, comm: Communicator, store: Path) -> None:
-        self._comm, self._store = comm, store
+    def __init__(self, comm: Communicator, directory: RunDirectory) -> None:
+        self._comm, self._directory = comm, directory
         self._images: list[Image] = []
-        # The constants that were found whole, each with its file's size and time then.
-        self._sound: dict[str, Any] = {}
         self._deadline = 0.0
 
     def stage(self, parts: list[Part]) -> list[Image] | None:
@@ -51,66 +54,50 @@ class Share:
     def write(
         self, folder: Path, parts: list[Part], images: Iterable[Image], token: str
     ) -> Listing:
-        listing: Listing = {}
+        listing, directory, rank = Listing(), self._directory, self._comm.rank
         try:
             files.make(folder)
             for number, (part, image) in enumerate(zip(parts, images, strict=True)):
                 data = image.data()
                 entry: dict[str, Any] = {**files.described(data), "runs": image.spans}
                 if part.is_frozen:
-                    name = f"{files.CONSTANTS}/{entry['sha256'][:32]}.safetensors"
-                    self._keep(folder, name, entry, data)
+                    name = constants.name_for(entry)
+                    directory.retry(partial(directory.constants.keep, entry, data))
                 else:
-                    name = f"part-{self._comm.rank}-{number}.safetensors"
-                    files.put(folder / name, data)
+                    directory.put(folder / (name := f"part-{rank}-{number}.safetensors"), data)
                 listing[name] = entry
-            if self._comm.rank:
-                files.put(folder / f"{token}-{self._comm.rank}.json", json.dumps(listing).encode())
+            if rank:
+                directory.put(folder / f"{token}-{rank}.json", json.dumps(listing).encode())
+        except AbandonedError:
+            raise
         except Exception:
             with suppress(Exception):
-                files.put(folder / f"{token}-{self._comm.rank}.failed", b"")
+                directory.put(folder / f"{token}-{rank}.failed", b"")
             raise
         return listing
-
-    def _keep(self, folder: Path, name: str, entry: dict[str, Any], data: memoryview) -> None:
-        """A damaged one is written anew, which mends the earlier checkpoints too."""
-        path = self._store / name
-
-        def sign() -> Any:
-            with suppress(FileNotFoundError):
-                return (status := path.stat()).st_size, status.st_mtime
-
-        if (now := sign()) and (
-            now == self._sound.get(name) or not files.harm_to(folder, name, entry)
-        ):
-            self._sound[name] = now
-            return
-        if stores.is_remote(path):
-            files.put(path, data)
-        else:
-            files.make(path.parent)
-            files.put(unfinished := path.with_name(f".{self._comm.rank}-{path.name}"), data)
-            unfinished.rename(path)
-            files.sync(path.parent)
-        self._sound[name] = sign()
 
     def collector(self, folder: Path, token: str) -> Callable[[], Listing]:
         """For the main process: what waits for the others' shares, and lists them."""
         self._deadline = time.monotonic() + _PATIENCE_S
 
+        listing, missing = Listing(), set(range(1, self._comm.size))
+
+        def look() -> None:
+            names = stores.files_under(folder)
+            for rank in sorted(missing):
+                if f"{token}-{rank}.failed" in names:
+                    raise PeerError(f"Process {rank} couldn't write its share of a checkpoint.")
+                if (name := f"{token}-{rank}.json") in names:
+                    with suppress(ValueError):  # it is being written
+                        listing.update(limits.read_json(folder / name))
+                        missing.remove(rank)
+                        with tidying(folder / name):
+                            stores.delete(folder / name)
+
         def collect() -> Listing:
-            listing: Listing = {}
-            missing, pause_s = set(range(1, self._comm.size)), 0.001
+            pause_s = 0.001
             while missing:
-                names = {each.name for each in folder.iterdir()}
-                for rank in sorted(missing):
-                    if f"{token}-{rank}.failed" in names:
-                        raise PeerError(f"Process {rank} couldn't write its share of a checkpoint.")
-                    if (name := f"{token}-{rank}.json") in names:
-                        with suppress(ValueError):  # it is being written
-                            listing |= json.loads((folder / name).read_bytes())
-                            (folder / name).unlink()
-                            missing.remove(rank)
+                self._directory.retry(look)
                 if missing and time.monotonic() > self._deadline:
                     late = numbered("Process", sorted(missing)[:8])
                     raise PeerError(f"{late} wrote no share of {folder.name}, so that isn't kept.")
@@ -121,7 +108,7 @@ class Share:
         return collect
 
     def hurry(self) -> None:
-        self._deadline = min(self._deadline, time.monotonic() + _LAST_PATIENCE_S)
+        self._deadline = min(self._deadline, time.monotonic() + LAST_PATIENCE_S)
 
     def release(self) -> None:
         self._images = []

@@ -39,22 +39,22 @@ def add_to(commands: Any) -> None:
     train.add_to(commands)
 
     add = command(inspect, "list and verify a run's checkpoints").add_argument
-    add("dir", type=Path, metavar="DIR", help=_FOLDER)
+    add("dir", metavar="DIR", help=_FOLDER)
     add("--json", action="store_true", help="print a JSON list")
 
     add = command(export, "write a model's weights for plain load_state_dict").add_argument
-    add("dir", type=Path, metavar="DIR", help=_FOLDER)
+    add("dir", metavar="DIR", help=_FOLDER)
     default = (
         "a .safetensors or .pth file, or a Hugging Face folder (default: DIR/model.safetensors)"
     )
-    add("-o", "--out", type=Path, metavar="PATH", help=default)
+    add("-o", "--out", metavar="PATH", help=default)
     add("--model", metavar="NAME", help="its name in run.track, if there are several")
     add("--best", action="store_true", help="the best checkpoint, and not the newest")
 
     add = command(report, "write one HTML page about finished or running runs").add_argument
-    add("dirs", type=Path, nargs="+", metavar="DIR", help="a run's folder; several are overlaid")
+    add("dirs", nargs="+", metavar="DIR", help="a run's folder; several are overlaid")
     default = "(default: DIR/report.html, and ./report.html for several)"
-    add("-o", "--out", type=Path, metavar="FILE", help=default)
+    add("-o", "--out", metavar="FILE", help=default)
 
     summary = "show the launcher, hosts, devices and transport, and measure the links"
     parser = command(doctor, summary)
@@ -129,9 +129,8 @@ def export(options: argparse.Namespace) -> int:
     from samestep.checkpoint import reading, stores
 
     run = stores.place(options.dir)
-    target = options.out or (Path() if stores.is_remote(run) else run) / "model.safetensors"
-    if stores.is_remote(stores.place(target)):
-        raise SamestepError("export writes to a local file or folder. Give -o one, and upload it.")
+    beside = (Path() if stores.is_remote(run) else run) / "model.safetensors"
+    target = beside if options.out is None else stores.local_place(options.out, "-o")
     source, digest = reading.export(run, target, options.model, options.best)
     print(f"wrote {target} from {source.name}, digest {digest}")
     return 0
@@ -143,11 +142,11 @@ def report(options: argparse.Namespace) -> int:
 
     runs = list(map(stores.place, options.dirs))
     home = runs[0] if len(runs) == 1 and not stores.is_remote(runs[0]) else Path()
-    target = options.out or home / "report.html"
+    target = home / "report.html" if options.out is None else stores.local_place(options.out, "-o")
     with tempfile.TemporaryDirectory() as scratch:
         for index, run in enumerate(runs):
             if stores.is_remote(run):
-                from samestep.checkpoint.bucket import Mirror
+                from samestep.checkpoint.mirror import Mirror
 
                 runs[index] = Path(scratch, *run.parts)
                 with stores.explained(run):

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from samestep import limits
 from samestep.cli.parser import Parser, require_choice, suggestion
 
 _LARGEST_BYTES = 1 << 20
@@ -121,8 +122,19 @@ def _read(path: Path) -> dict[str, Any]:
 
     text = _text_of(path)
     try:
-        return tomllib.loads(text)
-    except tomllib.TOMLDecodeError as error:
+        # Counted first, since the parser's time grows with the square of a dotted key's length.
+        if any(
+            key.count(".") > limits.NESTING
+            for key in re.findall(r"^[^=#\n]*|[{,][^={,]*", text, re.M)
+        ):
+            raise limits.too_deep("it")
+        limits.require_shallow(table := tomllib.loads(text), "it")
+        return table
+    except (RecursionError, limits.LimitError):
+        raise _Mistake(
+            f"{limits.too_deep('it')}. All keys go at the top, with one value."
+        ) from None
+    except ValueError as error:
         place = re.search(r"at line (\d+)", str(error))
         line = text.rstrip().split("\n")[int(place[1]) - 1 if place else -1]
         raise _Mistake(

@@ -10,11 +10,13 @@ import torch
 from torch import nn
 
 import samestep
-from samestep import codec, seeds
+from samestep import codec, limits, seeds
 from samestep.checkpoint import entries, restoring
+from samestep.comm.values import from_main
 from samestep.data.batch import index_of, parts_of
 from samestep.errors import SamestepError, notice, notice_once
 from samestep.front.feeds import Feed
+from samestep.front.folders import Folders
 from samestep.front.lazy import LazyBatch
 from samestep.lanes.modules import additions
 from samestep.lanes.scheduler import finish
@@ -30,6 +32,7 @@ from samestep.step.result import Result
 OPTIONS = "threads", "timeout_s", "deterministic", "transport", "skip_nonfinite", "compress"
 # The version of `state_dict`, which lies in users' checkpoints.
 _FORMAT = 1
+_STATE = "samestep's part of the checkpoint"
 
 Code = Callable[[Any], Mapping[str, Any]]
 
@@ -60,7 +63,7 @@ class Front:
         self._set_ups: dict[str, Callable[[], object]] = {}
         # The key of the evaluation that runs; and of the next, unless training comes first.
         self._evaluation, self._next_evaluation = 0, (-1, 0)
-        self.device = self._run.device
+        self.device, self.folders = self._run.device, Folders()
         # Under `samestep check` the framework's files go to `scratch`, and it resumes from there.
         self.lanes, self.scratch, self._most_batches = self._run._for_a_framework(lanes)
 
@@ -246,6 +249,15 @@ class Front:
 
     # Checkpoints.
 
+    def from_main(self, name: str, compute: Callable[[], Any]) -> Any:
+        """The main process computes, and all get its JSON data or its error."""
+        return from_main(self._session.comm, name, compute)
+
+    def claim(self, folder: str, file_system: Any = None) -> None:
+        """Keeps other runs out of `folder` until `folders.release`. A URL has a `file_system`."""
+        timeout_s = self._session.options.timeout_s
+        self.from_main("the lock", lambda: self.folders.claim(folder, timeout_s, file_system))
+
     def module_states(self) -> dict[str, dict[str, Any]]:
         """What the tracked modules' state dicts leave out, such as modes and metrics."""
         session = self._run._session
@@ -259,15 +271,21 @@ class Front:
         session, encoder = self._run._session, codec.Encoder()
         conditions = _conditions(session)
         state = {"format": _FORMAT, "counts": session.train_state.counts, "settings": conditions}
-        text = json.dumps(encoder.encode({**state, **own}, "samestep"))
+        limits.require_shallow(data := encoder.encode({**state, **own}, "samestep"), _STATE)
+        limits.require_size(len(text := json.dumps(data)), limits.STATE_BYTES, _STATE)
         return text, {k: v.to("cpu", copy=True).contiguous() for k, v in encoder.tensors.items()}
 
-    def load_state_dict(self, text: str, tensors: Mapping[str, torch.Tensor]) -> dict[str, Any]:
-        """It loads the `modules` among what `state_dict` was given, and returns all of that."""
-        session = self._session
-        state: dict[str, Any] = codec.decode(json.loads(text), tensors.__getitem__, self.run.device)
+    def decode(self, text: str | bytes, tensors: Mapping[str, torch.Tensor]) -> dict[str, Any]:
+        """What `state_dict` was given."""
+        data = limits.parse_json(text, _STATE)
+        state: dict[str, Any] = codec.decode(data, tensors.__getitem__, self.run.device)
         if state["format"] > _FORMAT:
             raise SamestepError("A later release of samestep wrote this checkpoint. Upgrade.")
+        return state
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """It loads the `modules` among what `decode` gives, and goes to that place in the run."""
+        session = self._session
         now = _conditions(session)
         for name, old in state["settings"].items():
             if old != now.get(name, old):
@@ -279,7 +297,14 @@ class Front:
                 entries.load_module_extras(module, extra)
         session.train_state.go_to(*state["counts"])
         self._next_evaluation = -1, 0
-        return state
+
+    def mention_recast(self, names: list[str]) -> None:
+        if names:
+            self.say(
+                "another dtype",
+                f"{names[0]} has another dtype or shape than it was saved with, so the bits will "
+                "differ from those of an unbroken run.",
+            )
 
     def _fits(self, model: nn.Module, name: str, path: tuple[Any, ...], *_: Any) -> bool:
         """Pruning stores a tensor under what is a parameter's name in a model as it is built."""

@@ -1,13 +1,15 @@
-"""The training arguments that would break the promise."""
+"""The training arguments, and the trainers, that would break the promise."""
 
 from typing import Any
 
+from samestep.checkpoint import stores
 from samestep.errors import SamestepError
 
 _SHARDS = "It sums the gradients in an order of its own, where shard=True keeps the bits."
 
 
 def refuse_breaking(args: Any) -> None:
+    stores.local_place(args.output_dir, "Trainer's output_dir")
     optimizer = getattr(args.optim, "value", args.optim)
     refused = {
         "deepspeed": (args.deepspeed or args.deepspeed_plugin, _SHARDS),
@@ -41,3 +43,13 @@ def refuse_breaking(args: Any) -> None:
     for name, (is_set, why) in refused.items():
         if is_set:
             raise SamestepError(f"samestep.hf can't keep its promise with {name}. {why} Remove it.")
+
+
+def refuse_kept_batches(trainer: Any) -> None:
+    """TRL's GRPO, RLOO and distillation generate once, and train on that in the next steps."""
+    if hasattr(trainer, "_buffered_inputs"):
+        raise SamestepError(
+            f"samestep.hf can't run {type(trainer).__name__}. It keeps each rank's generated "
+            "batches for later steps, and only lane 0's would be kept, so every lane would train "
+            "on those. Use it without TrainerMixin, on as many processes as it has ranks."
+        )

@@ -9,7 +9,7 @@ from transformers.trainer_pt_utils import nested_concat
 
 from samestep.front import Feed, Front, LazyBatch
 from samestep.hf.ranks import unprepared
-from samestep.hf.resuming import Base
+from samestep.hf.saving import Base
 from samestep.lanes.lane import lane
 from samestep.metrics import Each, Mean, Sum
 from samestep.step.losses import averaging

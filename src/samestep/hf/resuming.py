@@ -1,35 +1,24 @@
 """Adds to each `checkpoint-N` what an exact resume needs, and stops there on a signal."""
 
-import json
-import re
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 from safetensors.torch import load_file, save_file
 from transformers import TrainerCallback
-from transformers.trainer import OPTIMIZER_NAME, TRAINER_STATE_NAME
+from transformers.trainer import OPTIMIZER_NAME
 from transformers.trainer_callback import ExportableState
-from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, has_length
+from transformers.trainer_utils import has_length
 
+from samestep import _torch, limits
+from samestep.digests import entries_of
 from samestep.errors import SamestepError
-from samestep.front import Feed, Front
+from samestep.front import Feed, Front, checksums
+from samestep.hf import weights
+from samestep.hf.saving import TENSORS, TEXT, Saving
 
-# Trainer's methods aren't typed, so to mypy a mixin's base is anything.
-Base: Any = object
-_TEXT, _TENSORS = "samestep.json", "samestep.safetensors"
-
-
-def last_whole(folder: str) -> str | None:
-    """Trainer writes its state last, so a checkpoint without one was cut short by a kill."""
-    pattern = re.compile(rf"{PREFIX_CHECKPOINT_DIR}-(\d+)")
-    steps = {int(m[1]): p for p in Path(folder).glob("*") if (m := pattern.fullmatch(p.name))}
-    for step in sorted(steps, reverse=True):
-        try:
-            json.loads((steps[step] / TRAINER_STATE_NAME).read_bytes())
-        except (OSError, ValueError):
-            continue
-        return str(steps[step])
-    return None
+_UNCHECKED = f"To take the checkpoint as it is, move {TEXT} and {TENSORS} out of it."
 
 
 class _Events(TrainerCallback):
@@ -48,36 +37,90 @@ class _Events(TrainerCallback):
         self._trainer._epoch_is_over = True
 
 
-class Resuming(Base):
+class Resuming(Saving):
     _front: Front
     _feed: Feed
     _tr_loss: Any
     # What the checkpoint has, until training begins.
     _saved: Any = None
+    _stored: weights.Stored
 
     def _listen(self) -> None:
         self.callback_handler.callbacks.insert(0, _Events(self))
 
-    def _checkpoint_for(self, asked: Any) -> Any:
-        if self._front.scratch:
-            return last_whole(self.args.output_dir)
-        return (last_whole(self.args.output_dir) or asked) if asked is True else asked
+    def _read_own(self, checkpoint: str | None) -> Any:
+        if not (checkpoint and (path := Path(checkpoint, TEXT)).exists()):
+            return None
+        with path.open("rb") as file:
+            text = limits.read(file, path, limits.STATE_BYTES)
+        return self._front.decode(text, load_file(path.with_name(TENSORS)))
 
-    def _resume(self, checkpoint: str | None) -> None:
-        """After Trainer has loaded the weights, the optimizer and its own state."""
-        front, feed, self._saved = self._front, self._feed, None
-        self._in_stream = 0, 0
-        batches = self.state.global_step * self.args.gradient_accumulation_steps
+    def _converting(self, checkpoint: str) -> AbstractContextManager[None]:
+        plain = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
+        return weights.converting(self.model, plain, checkpoint)
+
+    def _load_from_checkpoint(self, checkpoint: str, *others: Any, **options: Any) -> None:
+        self._stored = weights.Stored(self.model)
+        with self._converting(checkpoint):
+            super()._load_from_checkpoint(checkpoint, *others, **options)
+
+    def _load_best_model(self) -> None:
+        with self._converting(checkpoint := self.state.best_model_checkpoint):
+            super()._load_best_model()
+        if (saved := self._read_own(checkpoint)) and "checksums" in saved:
+            expected = saved["checksums"]["weights"] | saved["checksums"]["weights as written"]
+            self._finish_weights(checkpoint, saved, expected)
+        self._front.barrier("the best model")  # before the main process deletes checkpoints
+
+    def _finish_weights(self, checkpoint: str, saved: Any, expected: checksums.Checksums) -> bool:
+        """After Trainer's load. It gives whether the weights still have their dtypes and shapes."""
+        if saved["beside adapters"]:
+            self.model.load_state_dict(saved["beside adapters"], strict=False)
+        entries = entries_of(self.model).items()
+        now = checksums.of({k: v for k, v in entries if _torch.plain_name(k) in expected})
+        # A script may have removed a part of the model since.
+        present = {name: each for name, each in expected.items() if name in now}
+        self._refuse(checksums.differing(present, now), checkpoint)
+        self._front.mention_recast(recast := checksums.recast(expected, now))
+        return not recast
+
+    def _refuse(self, names: list[str], checkpoint: str) -> None:
+        everyone = (name for theirs in self._front.run.gather(names) for name in theirs)
+        checksums.refuse(list(dict.fromkeys(everyone)), checkpoint, _UNCHECKED)
+
+    def _optimizer_checksums(self) -> checksums.Checksums:
+        """Under sharding each process has some of the state."""
+        parts = self._front.run.gather(checksums.of_optimizers([self._plain_optimizer]))
+        return {name: each for part in parts for name, each in part.items()}
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        self.__dict__["_saved"] = saved = self._read_own(checkpoint)
         if checkpoint and not Path(checkpoint, OPTIMIZER_NAME).exists():
             raise SamestepError(
                 f"{checkpoint} has no optimizer state, as after save_only_model=True, so a resume "
                 "can't be exact. To start anew from its weights, load it with from_pretrained."
             )
-        if not checkpoint or not Path(checkpoint, _TEXT).exists():
-            front.start_at(batches)
+        expected = saved and saved.get("checksums")
+        if not (
+            checkpoint and expected and self._finish_weights(checkpoint, saved, expected["weights"])
+        ):
+            super()._load_optimizer_and_scheduler(checkpoint)
             return
-        text, tensors = Path(checkpoint, _TEXT).read_text(), load_file(Path(checkpoint, _TENSORS))
-        self.__dict__["_saved"] = saved = front.load_state_dict(text, tensors)
+        with checksums.keeping_dtypes([self._plain_optimizer]):
+            super()._load_optimizer_and_scheduler(checkpoint)
+        now = self._optimizer_checksums()
+        self._refuse(checksums.differing(expected["optimizer"], now), checkpoint)
+
+    def _resume(self, checkpoint: str | None) -> None:
+        """After Trainer has loaded the weights, the optimizer and its own state."""
+        front, feed, saved = self._front, self._feed, self._saved
+        self._in_stream = 0, 0
+        if not checkpoint:
+            self._stored = weights.Stored(self.model)
+        if not saved:
+            front.start_at(self.state.global_step * self.args.gradient_accumulation_steps)
+            return
+        front.load_state_dict(saved)
         if saved["accumulation"] != self.args.gradient_accumulation_steps:
             raise SamestepError(
                 f"gradient_accumulation_steps was {saved['accumulation']} and is now "
@@ -126,13 +169,37 @@ class Resuming(Base):
         """The generators are seeded from the place in the run."""
 
     def _save_rng_state(self, output_dir: str) -> None:
-        if self.args.should_save:
-            own = {"logged at": self._globalstep_last_logged, "modules": self._modules_to_save}
-            own["loss since the log"] = self._tr_loss.item()
-            own["accumulation"] = self.args.gradient_accumulation_steps
-            text, tensors = self._front.state_dict(feed=self._feed.saved(), **own)
-            save_file(tensors, Path(output_dir, _TENSORS))
-            Path(output_dir, _TEXT).write_text(text)
+        """See `_load_rng_state`."""
+
+    def _own_files(self) -> Callable[[Path], None]:
+        """Every process calls this before Trainer saves. It gives what writes them afterwards."""
+        rest, keeps_optimizer = self._stored.beside_adapters(), not self.args.save_only_model
+        live = checksums.of(self._stored.in_files() | rest)
+        optimizer = self._optimizer_checksums() if keeps_optimizer else {}
+        own = {
+            "logged at": self._globalstep_last_logged,
+            "modules": self._front.module_states() if keeps_optimizer else {},
+            "loss since the log": self._tr_loss.item(),
+            "accumulation": self.args.gradient_accumulation_steps,
+            "feed": self._feed.saved(),
+            "beside adapters": rest,
+        }
+        self.__dict__["_written"] = written = checksums.Checksums()
+
+        def write(folder: Path) -> None:
+            others = {name: each for name, each in written.items() if live.get(name) != each}
+            sums = {"weights": live, "weights as written": others, "optimizer": optimizer}
+            text, tensors = self._front.state_dict(**own, checksums=sums)
+            save_file(tensors, folder / TENSORS)
+            (folder / TEXT).write_text(text)
+
+        return write
+
+    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
+        """A subclass may save other weights than it trains, such as their average."""
+        if self.is_in_train and self.args.load_best_model_at_end and "_written" in self.__dict__:
+            self._written.update(checksums.of(self._stored.in_files(state_dict)))
+        super()._save(output_dir, state_dict)
 
     def _load_callback_state(self) -> None:
         """Without its count of bad evaluations, early stopping would come later after a resume."""
@@ -143,10 +210,8 @@ class Resuming(Base):
                 vars(callback).update(saved.get("attributes", {}))
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
-        self.__dict__["_modules_to_save"] = self._front.module_states()
         super()._save_checkpoint(model, trial)
         self._saved_step = self.state.global_step
-        self._front.barrier("a checkpoint")
 
     def _maybe_log_save_evaluate(
         self, tr_loss: Any, grad_norm: Any, model: Any, trial: Any, *others: Any, **options: Any

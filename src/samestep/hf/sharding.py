@@ -16,7 +16,7 @@ from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
 from samestep.errors import SamestepError
 from samestep.front import Front
-from samestep.hf.resuming import Base
+from samestep.hf.saving import Base
 from samestep.nests import map_leaves
 from samestep.parallel import kernels
 from samestep.parallel.sharded.model import gathered, outline

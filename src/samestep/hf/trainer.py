@@ -10,7 +10,7 @@ import transformers
 from samestep.errors import SamestepError
 from samestep.front import Feed, Front, LazyBatch
 from samestep.hf import ranks
-from samestep.hf.arguments import refuse_breaking
+from samestep.hf.arguments import refuse_breaking, refuse_kept_batches
 from samestep.hf.attributes import LaneAttributes
 from samestep.hf.evaluating import Count, Evaluating, counted
 from samestep.hf.resuming import Resuming
@@ -57,6 +57,7 @@ class TrainerMixin(LaneAttributes, Evaluating, Resuming, Sharding):
         self.__dict__["_shard"] = options_of(shard)
         is_seeded = torch.initial_seed() < LARGEST_CHOSEN_SEED  # Trainer sets its own seed next
         super().__init__(*arguments, **options)
+        refuse_kept_batches(self)
         self._finish_sharding()
         self._logged_in_lanes: list[dict[str, float]] = []
         self._listen()
@@ -102,14 +103,19 @@ class TrainerMixin(LaneAttributes, Evaluating, Resuming, Sharding):
         size: int = self._train_batch_size * args.gradient_accumulation_steps * self.lanes
         return size
 
-    def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **options: Any) -> Any:
+    def train(
+        self, resume_from_checkpoint: Any = None, trial: Any = None, *arguments: Any, **options: Any
+    ) -> Any:
         self._open()
         try:
             with self._front.training():
-                checkpoint = self._checkpoint_for(resume_from_checkpoint)
+                checkpoint = self._checkpoint_for(resume_from_checkpoint, trial)
+                if trial is not None or arguments:  # a subclass's train may take no trial
+                    arguments = trial, *arguments
                 return super().train(checkpoint, *arguments, **options)
         finally:
             self.is_in_train = False
+            self._front.folders.release()
 
     def _init_training_state(self, max_steps: int, steps_in_epoch: int, *others: Any) -> Any:
         self._steps_in_epoch = steps_in_epoch
@@ -124,10 +130,6 @@ class TrainerMixin(LaneAttributes, Evaluating, Resuming, Sharding):
         )
         self._resume(checkpoint)
         return prepared
-
-    def _load_best_model(self) -> None:
-        super()._load_best_model()
-        self._front.barrier("the best model")  # before the main process deletes checkpoints
 
     def _get_num_items_in_batch(self, batches: list[Any], device: torch.device) -> Any:
         count = super()._get_num_items_in_batch

@@ -8,8 +8,9 @@ import sys
 import tempfile
 import time
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.distributed.elastic.agent.server.api import RunResult, WorkerSpec
@@ -20,7 +21,8 @@ from samestep import statuses
 from samestep.comm.clock import RunningClock
 from samestep.comm.devices import usable_cores
 from samestep.comm.placement import TAKEN, signal_at_parents_death
-from samestep.errors import notice
+from samestep.errors import SamestepError, notice
+from samestep.launching.asking import SilenceError
 from samestep.launching.rendezvous import Rendezvous
 from samestep.watchdog.daemon import EXIT_S
 from samestep.watchdog.detector import signal_name
@@ -34,6 +36,10 @@ _GRACE_WHILE_ENDING_S = EXIT_S + 5.0
 # How long the watchdog gets to report a killed process, if it had come as far as having one.
 _REPORT_S = 0.6
 _ASK_EVERY_S = 0.5
+# The first host counts as lost after so long a silence, if the run is ending anyway.
+_LOST_AFTER_S = 3.0
+# How long the launchers wait for each other, to deal out the ranks and to leave together.
+_RANKS_S, _EXIT_BARRIER_S = 60.0, 30.0
 
 
 class _Agent(LocalElasticAgent):
@@ -46,6 +52,25 @@ class _Agent(LocalElasticAgent):
     # A folder with a file for each process that has ended or that the watchdog is ending, and one
     # once a report was given.
     marks: Path
+
+    def _assign_worker_ranks(self, store: Any, rank: int, size: int, spec: WorkerSpec) -> Any:
+        assign = partial(super()._assign_worker_ranks, store, rank, size, spec)
+        try:
+            return self._hosts.asker.ask(assign, _RANKS_S)
+        except SilenceError:
+            raise SamestepError("A host fell silent while the run was starting.") from None
+
+    def _exit_barrier(self) -> None:
+        with contextlib.suppress(SilenceError):
+            self._hosts.asker.ask(super()._exit_barrier, _EXIT_BARRIER_S + _LOST_AFTER_S)
+
+    @property
+    def _hosts(self) -> Rendezvous:
+        return cast(Rendezvous, self._worker_group.spec.rdzv_handler)
+
+    @property
+    def _first_host_is_lost(self) -> bool:
+        return self._hosts.asker.silent_s > _LOST_AFTER_S
 
     def _start_workers(self, worker_group: Any) -> dict[int, Any]:
         for path in self.marks.iterdir():
@@ -92,7 +117,7 @@ class _Agent(LocalElasticAgent):
     def _monitor_workers(self, worker_group: Any) -> RunResult:
         while len(self.exits) < len(self._processes()) and not self._time_is_up():
             time.sleep(0.01)
-            self._regroup_if_asked(worker_group.spec.rdzv_handler)
+            self._regroup_if_asked(self._hosts)
             for rank, process in self._processes().items():
                 if rank not in self.exits and (status := _peek(process)) is not None:
                     killed = status < 0 and status != -signal.SIGINT
@@ -106,11 +131,14 @@ class _Agent(LocalElasticAgent):
                 _signal_group(process, signal.SIGKILL)
             process.wait()
         self._handle_signals(signal.default_int_handler)  # until there are processes again
-        hosts = worker_group.spec.rdzv_handler
+        hosts = self._hosts
         # In an elastic run, a stop that this host didn't ask for means that another is leaving.
         other_left = hosts.is_elastic and self.status == statuses.STOPPED
         asked = self._regrouping or other_left or hosts.num_nodes_waiting()
-        if self.status and asked and not self.signals_seen:
+        if self.status and self._first_host_is_lost:
+            self._remaining_restarts = 0
+            notice("the first host doesn't answer, so the run ends here too.")
+        elif self.status and asked and not self.signals_seen:
             self._remaining_restarts += 1  # for another host's sake, so it doesn't count
         elif self.status == statuses.STOPPED:
             self._remaining_restarts = 0
@@ -126,6 +154,8 @@ class _Agent(LocalElasticAgent):
         return None
 
     def _time_is_up(self) -> bool:
+        if self.signals_seen and self._first_host_is_lost:
+            return True  # without process 0 there can be no save to wait for
         if (late_s := self._clock.now() - self._deadline) < 0:
             return False
         is_ending = (self.marks / "reported").exists() or any(self.marks.glob("ending *"))
@@ -215,7 +245,9 @@ def launch(arguments: Sequence[str], processes: int, hosts: Rendezvous, max_rest
         monitor_interval=0.001,
     )
     with tempfile.TemporaryDirectory(prefix="samestep-") as folder:
-        agent = _Agent(spec, logs_specs=DefaultLogsSpecs(log_dir=folder), exit_barrier_timeout=30)
+        agent = _Agent(
+            spec, logs_specs=DefaultLogsSpecs(log_dir=folder), exit_barrier_timeout=_EXIT_BARRIER_S
+        )
         agent.under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
         agent.marks = Path(tempfile.mkdtemp(dir=folder))
         os.environ["SAMESTEP_ENDED"] = str(agent.marks)

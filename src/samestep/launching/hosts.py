@@ -11,15 +11,20 @@ import socket
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import torch.distributed as dist
 from torch.distributed.elastic.rendezvous import RendezvousInfo, RendezvousStoreInfo
 
 from samestep.comm.store import name_of, open_store, own_address
 from samestep.errors import SamestepError, notice
+from samestep.launching.asking import SilenceError
 from samestep.launching.rendezvous import Rendezvous
 
 _STALE_S = 3.0
+# How long the store may take over one call: in a rendezvous, and while processes run or end.
+_SILENCE_S, _SHORT_SILENCE_S = 60.0, 1.0
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,7 @@ class ManyHosts(Rendezvous):
         self._cluster, self._name = cluster, secrets.token_hex(8)
         self._round, self._members = 0, [self._name]
         self._pulses: dict[str, tuple[int, float]] = {}
+        self._patience_s = _SHORT_SILENCE_S
         self.is_elastic = cluster.fewest < cluster.most
         address = own_address(cluster.address)
         if address and (not address.startswith("127.") or cluster.address.startswith("127.")):
@@ -48,13 +54,9 @@ class ManyHosts(Rendezvous):
         listener = _listen(cluster)
         self._serves = listener is not None
         try:
-            self._server = open_store(
-                cluster.address,
-                cluster.port,
-                cluster.join_timeout_s,
-                serve=self._serves,
-                listener=listener,
-            )
+            where = cluster.address, cluster.port, cluster.join_timeout_s
+            connect = partial(open_store, *where, serve=self._serves, listener=listener)
+            self._server = self.asker.ask(connect, cluster.join_timeout_s)
         except RuntimeError:
             raise SamestepError(
                 f"Can't reach {cluster.address}:{cluster.port}. Start the same command on that "
@@ -62,22 +64,30 @@ class ManyHosts(Rendezvous):
             ) from None
         self._store = dist.PrefixStore(f"hosts/{cluster.run_id}", self._server)
 
+    def _call(self, method: str, *arguments: Any) -> Any:
+        call = partial(getattr(self._store, method), *arguments)
+        return call() if self._serves else self.asker.ask(call, self._patience_s)
+
     def next_rendezvous(self) -> RendezvousInfo:
+        self._patience_s = _SILENCE_S
         try:
             while True:
-                self._round = self._store.add("round", 0) + 1
-                number = self._store.add(f"{self._round}/count", 1)
+                self._round = self._call("add", "round", 0) + 1
+                number = self._call("add", f"{self._round}/count", 1)
                 rank = -1 if self._serves else self._cluster.node_rank or self._cluster.most
-                self._store.set(f"{self._round}/{number}", json.dumps([rank, self._name]))
+                self._call("set", f"{self._round}/{number}", json.dumps([rank, self._name]))
                 self._members = self._close_round() if self._serves else self._await_round()
                 if self._name in self._members:
                     break
         except RuntimeError as error:
             if isinstance(error, SamestepError):
                 raise
+            how = "doesn't answer" if isinstance(error, SilenceError) else "has gone"
             raise SamestepError(
-                f"The launcher on {self._cluster.address} has gone, so the run has ended there."
+                f"The launcher on {self._cluster.address} {how}, so the run has ended there."
             ) from None
+        finally:
+            self._patience_s = _SHORT_SILENCE_S
         return RendezvousInfo(
             dist.PrefixStore(f"{self._round}/agents", self._store),
             self._members.index(self._name),
@@ -87,13 +97,13 @@ class ManyHosts(Rendezvous):
 
     def _joined(self, number: int) -> list[str]:
         """The hosts that wait in round `number`, in the order of their ranks."""
-        keys = [f"{number}/{i + 1}" for i in range(self._store.add(f"{number}/count", 0))]
-        names = [name for _, name in sorted(json.loads(self._store.get(key)) for key in keys)]
+        keys = [f"{number}/{i + 1}" for i in range(self._call("add", f"{number}/count", 0))]
+        names = [name for _, name in sorted(json.loads(self._call("get", key)) for key in keys)]
         return [name for name in names if name == self._name or self._is_waiting(name)]
 
     def _is_waiting(self, name: str) -> bool:
         """A host that was killed, or has given up, stays listed but stops counting up."""
-        count, now = self._store.add(f"pulse/{name}", 0), time.monotonic()
+        count, now = self._call("add", f"pulse/{name}", 0), time.monotonic()
         seen, changed_at = self._pulses.get(name, (count, -math.inf))
         self._pulses[name] = count, changed_at if count == seen else now
         return now - self._pulses[name][1] < _STALE_S
@@ -104,23 +114,23 @@ class ManyHosts(Rendezvous):
         deadline = time.monotonic() + cluster.last_call_s
         while len(self._joined(self._round)) < cluster.most and time.monotonic() < deadline:
             time.sleep(0.05)
-        self._store.add("round", 1)
+        self._call("add", "round", 1)
         members = self._joined(self._round)[: cluster.most]
-        self._store.set(f"{self._round}/members", json.dumps(members))
+        self._call("set", f"{self._round}/members", json.dumps(members))
         if self.is_elastic:
             notice(f"starting on {len(members)} host(s).")
         return members
 
     def _await_round(self) -> list[str]:
-        self._wait(lambda: self._store.check([f"{self._round}/members"]))
-        members: list[str] = json.loads(self._store.get(f"{self._round}/members"))
+        self._wait(lambda: self._call("check", [f"{self._round}/members"]))
+        members: list[str] = json.loads(self._call("get", f"{self._round}/members"))
         return members
 
     def _wait(self, ready: Callable[[], bool]) -> None:
         deadline = time.monotonic() + self._cluster.join_timeout_s
         while not ready():
-            self._store.add(f"pulse/{self._name}", 1)
-            if self._store.check(["closed"]):
+            self._call("add", f"pulse/{self._name}", 1)
+            if self._call("check", ["closed"]):
                 raise SamestepError("Another host has given up on this run. See its output.")
             if time.monotonic() > deadline:
                 raise SamestepError(
@@ -142,7 +152,7 @@ class ManyHosts(Rendezvous):
     def give_up(self) -> None:
         if not self.is_elastic and not self._serves:
             try:
-                self._store.set("closed", "")
+                self._call("set", "closed", "")
             except RuntimeError:
                 return  # there is nobody left to tell
 

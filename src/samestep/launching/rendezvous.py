@@ -12,6 +12,7 @@ from torch.distributed.elastic.rendezvous import (
 
 from samestep.comm.store import open_store
 from samestep.errors import SamestepError
+from samestep.launching.asking import Asker
 
 LOOPBACK = "127.0.0.1"
 
@@ -22,6 +23,7 @@ class Rendezvous(RendezvousHandler):
     def __init__(self, run_id: str) -> None:
         self._run_id = run_id
         self.is_elastic = False
+        self.asker = Asker()
         # The network interface that reaches the other processes, if it is known.
         self.interface: str | None = None
 

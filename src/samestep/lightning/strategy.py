@@ -4,25 +4,27 @@ import os
 import signal
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from dataclasses import dataclass, field
 from functools import partial
 from multiprocessing.util import Finalize
 from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.overrides.distributed import _IndexBatchSamplerWrapper
+from lightning.pytorch.plugins.io.wrapper import _WrappingCheckpointIO
 from lightning.pytorch.strategies import ParallelStrategy
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 
 from samestep.errors import SamestepError
-from samestep.front import Front
+from samestep.front import Front, checksums
 from samestep.front.driver import check_options
+from samestep.front.folders import Folders
 from samestep.front.lazy import lazy_ones
 from samestep.lanes.modules.meters import is_meter
-from samestep.lightning import hooks, resuming
+from samestep.lightning import files, hooks, resuming
 from samestep.lightning.ranks import Ranks
 from samestep.lightning.steps import Step
 from samestep.loop.draws import LARGEST_CHOSEN_SEED
@@ -33,6 +35,7 @@ from samestep.step.forward_backward import Gradients
 from samestep.step.training import add_to_grad
 
 _KEY = "samestep"
+_UNCHECKED = f"To take the checkpoint as it is, delete its key {_KEY!r}."
 
 
 class _Silent(DummyLogger):
@@ -43,6 +46,18 @@ class _Silent(DummyLogger):
         self._folder = str(folder)
 
     save_dir = log_dir = property(lambda self: self._folder)
+
+
+@dataclass
+class _Loaded:
+    """The checkpoint that `fit` goes on from, until training begins."""
+
+    path: Any
+    own: dict[str, Any]
+    loops: dict[str, Any]
+    # Weights that weren't as saved just after the load. A hook may yet bring them back.
+    in_doubt: list[str] = field(default_factory=list)
+    is_recast: bool = False
 
 
 class Strategy(Ranks):
@@ -57,6 +72,7 @@ class Strategy(Ranks):
 
     strategy_name = "samestep"
     is_distributed = True
+    _checkpoint_io: Any
 
     def __init__(
         self, lanes: int | None = None, *, start_method: str = "popen", **run_options: Any
@@ -68,11 +84,16 @@ class Strategy(Ranks):
         self._gradients: Gradients = []
         self._outputs: Any = None
         self._error: BaseException | None = None
-        self._loaded: dict[str, Any] | None = None
+        self._loaded: _Loaded | None = None
+        files.find_last_in_stores()
 
     def __getstate__(self) -> dict[str, Any]:
         """For `spawn`, and for a callback that copies the trainer."""
         return {**super().__getstate__(), "_front": None, "_listening": ExitStack()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        files.find_last_in_stores()
 
     # Set-up.
 
@@ -96,10 +117,11 @@ class Strategy(Ranks):
         trainer.loggers = [_Silent(scratch) for _ in trainer.loggers]
         for each in trainer.checkpoint_callbacks:
             each.dirpath = str(scratch / "checkpoints")
-        connector, stopped = trainer._checkpoint_connector, self._path_for_a_stop(trainer)
+        connector, stopped = trainer._checkpoint_connector, Path(files.folder_for_a_stop(trainer))
         if trainer.state.fn == TrainerFn.FITTING:
             restore = connector._restore_modules_and_callbacks
-            path = str(stopped) if stopped.exists() else None
+            newest = max(stopped.glob("last*.ckpt"), key=os.path.getmtime, default=None)
+            path = newest and str(newest)
             resuming.once(
                 connector, "_restore_modules_and_callbacks", lambda _, *rest: restore(path, *rest)
             )
@@ -107,6 +129,8 @@ class Strategy(Ranks):
     def setup(self, trainer: Any) -> None:
         module, is_fit = self.lightning_module, trainer.state.fn == TrainerFn.FITTING
         _refuse_breaking(trainer, module, is_fit)
+        for folder in files.folders_in_use(trainer) * is_fit:
+            files.claim(self._front, folder)
         self._loaders = 0
         trainer._accelerator_connector.use_distributed_sampler = False
         for loop in (trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
@@ -207,24 +231,67 @@ class Strategy(Ranks):
 
     # Checkpoints and signals.
 
+    @property
+    def checkpoint_io(self) -> Any:
+        if self._checkpoint_io is None:
+            self._checkpoint_io = files.CheckpointFiles(self._folders)
+        elif isinstance(self._checkpoint_io, _WrappingCheckpointIO):  # it takes one if it has none
+            self._checkpoint_io.checkpoint_io = files.CheckpointFiles(self._folders)
+        return self._checkpoint_io
+
+    @checkpoint_io.setter
+    def checkpoint_io(self, given: Any) -> None:
+        self._checkpoint_io = given
+
+    def _folders(self) -> Folders | None:
+        return self._front.folders if self._front else None
+
     def save_checkpoint(self, checkpoint: dict[str, Any], *others: Any, **options: Any) -> None:
-        trainer = self.lightning_module.trainer
-        if checkpoint.get("optimizer_states") and self._front and resuming.feeds_of(trainer):
-            own = resuming.capture(self._front, trainer, self._outputs)
+        module = self.lightning_module
+        if checkpoint.get("optimizer_states") and self._front and resuming.feeds_of(module.trainer):
+            own = resuming.capture(self._front, module.trainer, self._outputs)
+            # A hook may have left weights out of the checkpoint, or put in an average.
+            weights = {**module.state_dict(), **checkpoint.get("state_dict", {})}
             if self.is_global_zero:
+                own["checksums"] = {
+                    "weights": checksums.of(weights),
+                    "optimizer": checksums.of_optimizers(self.optimizers),
+                }
                 checkpoint[_KEY] = self._front.state_dict(**own)
         super().save_checkpoint(checkpoint, *others, **options)
+
+    def load_checkpoint(self, checkpoint_path: Any, *others: Any, **options: Any) -> Any:
+        checkpoint = super().load_checkpoint(checkpoint_path, *others, **options)
+        self._loaded = None
+        if self.lightning_module.trainer.state.fn == TrainerFn.FITTING and _KEY in checkpoint:
+            own = self._front.decode(*checkpoint[_KEY])
+            self._loaded = _Loaded(checkpoint_path, own, checkpoint["loops"]["fit_loop"])
+        return checkpoint
 
     def load_model_state_dict(self, *arguments: Any, **options: Any) -> None:
         # Or 64 bits would pass through 32.
         self.precision_plugin.convert_module(self.lightning_module)
         super().load_model_state_dict(*arguments, **options)
+        if (loaded := self._loaded) and "checksums" in loaded.own:
+            saved = loaded.own["checksums"]["weights"]
+            now = checksums.of(self.lightning_module.state_dict())
+            # Whether the names may differ is for Lightning's strict_loading to say.
+            loaded.in_doubt = [name for name in checksums.differing(saved, now) if name in now]
+            self._front.mention_recast(recast := checksums.recast(saved, now))
+            loaded.is_recast = bool(recast)
 
-    def load_checkpoint(self, *arguments: Any, **options: Any) -> Any:
-        checkpoint = super().load_checkpoint(*arguments, **options)
-        if self.lightning_module.trainer.state.fn == TrainerFn.FITTING and _KEY in checkpoint:
-            self._loaded = {"own": checkpoint[_KEY], "loops": checkpoint["loops"]["fit_loop"]}
-        return checkpoint
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        loaded = self._loaded
+        if not (loaded and "checksums" in loaded.own):
+            super().load_optimizer_state_dict(checkpoint)
+            return
+        with checksums.keeping_dtypes([] if loaded.is_recast else self.optimizers):
+            super().load_optimizer_state_dict(checkpoint)
+        saved = loaded.own["checksums"]
+        expected = {name: saved["weights"][name] for name in loaded.in_doubt} | saved["optimizer"]
+        now = checksums.of_optimizers(self.optimizers)
+        now |= checksums.of(self.lightning_module.state_dict()) if loaded.in_doubt else {}
+        checksums.refuse(checksums.differing(expected, now), loaded.path, _UNCHECKED)
 
     def on_train_start(self) -> None:
         trainer, loaded, self._loaded = self.lightning_module.trainer, self._loaded, None
@@ -235,7 +302,8 @@ class Strategy(Ranks):
         for name in ("_broadcast_sigterm_tensor", "on_advance_end"):
             self._listening.callback(delattr, loop, name)
         if loaded:
-            resuming.go_on(trainer, self._front.load_state_dict(*loaded["own"]), loaded["loops"])
+            self._front.load_state_dict(loaded.own)
+            resuming.go_on(trainer, loaded.own, loaded.loops)
         elif trainer.fit_loop.is_resuming or not loop.batch_progress.total.processed:
             self._front.start_at(loop.batch_progress.total.processed)
 
@@ -249,15 +317,19 @@ class Strategy(Ranks):
         ):
             front.pass_signal_on()  # Lightning's own, which saves and requeues the Slurm job
             return
-        path = self._path_for_a_stop(trainer)
-        front.stop(
-            lambda: trainer.save_checkpoint(path), trainer.global_step, f"ckpt_path={str(path)!r}"
-        )
+        files.claim(front, files.folder_for_a_stop(trainer))
+        path = front.from_main("the file for a stop", lambda: files.path_for_a_stop(trainer))
 
-    def _path_for_a_stop(self, trainer: Any) -> Path:
-        saver = trainer.checkpoint_callback
-        folder = getattr(saver, "dirpath", None) or trainer.default_root_dir
-        return Path(folder, ModelCheckpoint.CHECKPOINT_NAME_LAST + ModelCheckpoint.FILE_EXTENSION)
+        def save() -> None:
+            if hasattr(saver := trainer.checkpoint_callback, "last_model_path"):
+                saver.last_model_path = path  # or a resume would begin a last-v1.ckpt
+            is_ours = isinstance(self.checkpoint_io, files.CheckpointFiles)
+            if self.is_global_zero and not is_ours and os.path.islink(path):
+                os.unlink(path)  # the script's own plugin might write through it
+            trainer.save_checkpoint(path)
+            self.checkpoint_io.teardown()  # one that writes in the background finishes
+
+        front.stop(save, trainer.global_step, f"ckpt_path={path!r}")
 
     def on_train_end(self) -> None:
         self._listening.close()
@@ -268,7 +340,11 @@ class Strategy(Ranks):
 
     def teardown(self) -> None:
         # Not DDP's, which takes from the environment what a later trainer's run needs.
-        super(ParallelStrategy, self).teardown()
+        try:
+            super(ParallelStrategy, self).teardown()
+        finally:
+            if self._front:
+                self._front.folders.release()
 
 
 def _refuse_breaking(trainer: Any, module: Any, is_fit: bool) -> None:

@@ -1,7 +1,6 @@
 """Copies the rows of metrics.jsonl into TensorBoard's event files."""
 
 import importlib.util
-import json
 import math
 import struct
 import time
@@ -9,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from samestep import limits
 from samestep.errors import SamestepError
 
 
@@ -41,12 +41,8 @@ class EventFile:
         since = step if number else 0
         self._add(0, file_version="brain.Event:2")
         self._add(since, session_log={"status": "START"})
-        with metrics.open(errors="replace") as lines:
-            for line in lines:
-                try:
-                    self.write(json.loads(line), since)
-                except json.JSONDecodeError:  # the file was edited by hand
-                    continue
+        for row in limits.json_rows(metrics):
+            self.write(row, since)
 
     def write(self, row: dict[str, Any], since: int = 0) -> None:
         step = row.get("step")
@@ -62,7 +58,8 @@ class EventFile:
                 yield {"tag": tag, "simple_value": math.nan if value is None else float(value)}
             elif isinstance(value, dict) and isinstance(value.get("image"), str):
                 if (path := self._run / value["image"]).is_file():
-                    data = path.read_bytes()
+                    with path.open("rb") as file:
+                        data = limits.read(file, path)
                     width, height = struct.unpack(">II", data[16:24])
                     image = {"width": width, "height": height, "encoded_image_string": data}
                     yield {"tag": tag, "image": image}

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from samestep import limits
 from samestep.errors import SamestepError
 
 _MOST_TILES, _COLUMNS, _GAP, _TILE = 64, 8, 4, 64
@@ -97,6 +98,11 @@ def confusion(labels: Any, predictions: Any, classes: Sequence[object]) -> bytes
 
 def store(folder: Path, data: bytes, suffix: str) -> str:
     """Returns the file's path inside the run's `folder`."""
+    if len(data) > limits.FILE_BYTES:
+        raise SamestepError(
+            f"The picture has {len(data):,} bytes, and the limit is {limits.FILE_BYTES:,}. Log "
+            "fewer or smaller images."
+        )
     name = f"images/{hashlib.sha256(data).hexdigest()[:16]}{suffix}"
     unfinished = folder / "images" / ".partial"
     try:

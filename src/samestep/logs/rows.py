@@ -5,24 +5,27 @@ import math
 import os
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Protocol
 
+from samestep import limits
 from samestep.errors import SamestepError, notice
 from samestep.logs.events import EventFile
 
 
-def plain(value: Any) -> Any:
+def plain(value: Any, depth: int = 0) -> Any:
     """`value` as JSON data. JSON has no NaN or infinity, so those become null."""
+    if depth >= limits.NESTING:
+        raise SamestepError(f"{limits.too_deep('The row for run.log')}. Log a flat dict.")
     if hasattr(value, "tolist"):
         value = value.tolist()
     if value is None or isinstance(value, str | int):
         return value
     if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
+        return [plain(item, depth + 1) for item in value]
     if isinstance(value, Mapping):
-        return {str(key): plain(item) for key, item in value.items()}
+        return {str(key): plain(item, depth + 1) for key, item in value.items()}
     if hasattr(value, "__float__"):
         return float(value) if math.isfinite(value) else None
     raise SamestepError(
@@ -77,19 +80,26 @@ class MetricsLogger:
                 self._copy = EventFile(self.path, step) if self._tensorboard else None
             if self.held:
                 held, self.held = self.held, []
-                data = self.path.read_bytes()
                 known, later = (
-                    Counter(map(_stepless, each.decode(errors="replace").splitlines()))
-                    for each in (data, data[self._expected :])
+                    Counter(
+                        _stepless(e.decode(errors="replace").strip()) for e in self._lines(start)
+                    )
+                    for start in (0, self._expected)
                 )
                 for row, may_be_known in held:
                     later[text := _stepless(json.dumps(row))] -= 1
                     if not known[text] if may_be_known else cut or later[text] < 0:
                         self.write(row)
 
+    def _lines(self, start: int) -> Iterator[bytes]:
+        with self.path.open("rb") as file:
+            file.seek(start)
+            yield from limits.lines(file, self.path)
+
     def _cut(self, descriptor: int, size: int, step: int) -> None:
         if size and os.pread(descriptor, 1, size - 1) != b"\n":
-            size = self.path.read_bytes().rfind(b"\n", 0, size) + 1
+            start = max(0, size - limits.FILE_BYTES)
+            size = start + os.pread(descriptor, size - start, start).rfind(b"\n") + 1
         if size < self._expected:
             notice(
                 f"{self.path} has {size:,} bytes of whole rows, and had {self._expected:,} at the "
@@ -101,10 +111,13 @@ class MetricsLogger:
 
     def _keep_scores(self, size: int, step: int) -> None:
         """Training will write its own rows again, but not those of a script that only scored."""
-        with self.path.open("rb") as file:
-            file.seek(size)
-            rows = file.read().splitlines(keepends=True)
-        if step and rows and all(row.startswith(b'{"step": %d,' % step) for row in rows):
+        rows = []
+        with suppress(limits.LimitError):  # what is past the limit is no row
+            for row in self._lines(size):
+                if not row.startswith(b'{"step": %d,' % step):
+                    return
+                rows.append(row)
+        if step and rows:
             (aside := self.path.parent / "set-aside").mkdir(exist_ok=True)
             with (aside / self.path.name).open("ab") as file:
                 file.writelines(rows)
@@ -117,6 +130,11 @@ class MetricsLogger:
     def write(self, row: dict[str, Any]) -> None:
         assert self._descriptor is not None
         data = (json.dumps(row) + "\n").encode()
+        if len(data) > limits.FILE_BYTES:
+            raise SamestepError(
+                f"The row for run.log has {len(data):,} bytes, and the limit is "
+                f"{limits.FILE_BYTES:,}. Save large arrays in files of your own."
+            )
         with self._explained():
             while data:
                 written = os.write(self._descriptor, data)
@@ -133,6 +151,8 @@ class MetricsLogger:
                 f"Can't write {error.filename or self.path}: {error.strerror}. Free some space or "
                 "fix the folder's permissions, then run the same command again."
             ) from None
+        except limits.LimitError as error:
+            raise SamestepError(f"{error}. Remove that, then run the same command again.") from None
 
     def sync(self) -> None:
         if self._descriptor is not None:

@@ -1,7 +1,6 @@
 """The curves and pictures of metrics.jsonl."""
 
 import base64
-import json
 import math
 import re
 from array import array
@@ -10,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from samestep import limits
 from samestep.report.lines import is_number, rows
 from samestep.report.thinning import spread, thin
 
@@ -61,12 +61,13 @@ def _flattened(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, 
 def _frames(folder: Path, logged: list[tuple[float, str]]) -> Iterator[dict[str, Any]]:
     for step, file in spread(logged, _MOST_PICTURES):
         try:
-            data = (folder / file).read_bytes()
+            with (folder / file).open("rb") as stored:
+                data = limits.read(stored, folder / file)
             if file.endswith(".png"):
                 yield {"step": step, "png": base64.b64encode(data).decode()}
             else:
-                yield {"step": step, **_matrix(**json.loads(data))}
-        except (FileNotFoundError, json.JSONDecodeError):  # deleted, or lost in a power cut
+                yield {"step": step, **_matrix(**limits.parse_json(data, folder / file))}
+        except (FileNotFoundError, ValueError):  # deleted, or lost in a power cut
             continue
 
 

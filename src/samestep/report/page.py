@@ -12,6 +12,7 @@ from string import Template
 from typing import Any
 
 from samestep.errors import SamestepError
+from samestep.limits import LimitError
 from samestep.report import history, logged
 
 
@@ -59,6 +60,8 @@ def _read(folder: Path, name: str) -> dict[str, Any]:
         raise SamestepError(
             f"Can't read {error.filename}: {error.strerror}. Fix that, or leave this run out."
         ) from None
+    except LimitError as error:
+        raise SamestepError(f"{error}. Remove that, or leave this run out.") from None
     loss = run.pop("loss")
     if loss and not any(_is_training_loss(curve["name"]) for curve in run["curves"]):
         run["curves"].insert(0, loss)

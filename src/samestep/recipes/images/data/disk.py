@@ -1,5 +1,6 @@
 """Writing to the cache: only what there is room for, and never a part of a file."""
 
+import glob
 import os
 import shutil
 import uuid
@@ -36,7 +37,7 @@ def writing(folder: Path) -> Iterator[None]:
 def replacing(target: Path) -> Iterator[IO[bytes]]:
     """Yield a new file that becomes `target` if the block succeeds. Hold the source's lock."""
     # Under the lock, a partial file can only be one that a killed process left.
-    for partial in target.parent.glob(f".{target.name}.*.partial"):
+    for partial in target.parent.glob(f".{glob.escape(target.name)}.*.partial"):
         partial.unlink(missing_ok=True)
     partial = target.with_name(f".{target.name}.{uuid.uuid4().hex}.partial")
     try:

@@ -71,7 +71,7 @@ def read_entry(path: Path, fingerprint: str, name: str) -> ImageSet | None:
             return None
     except (FileNotFoundError, NotADirectoryError, PermissionError):
         return None
-    except (KeyError, TypeError, ValueError):  # The header is read before its checksum is known.
+    except (KeyError, TypeError, ValueError, RecursionError):  # Its checksum isn't known yet.
         return None
     if pages[:_CRC_BYTES] != _checksum(pages, images_at):
         return None

@@ -1,13 +1,14 @@
 """Hugging Face's parquet layout: shards of each split, with an encoded image and a label a row."""
 
 import itertools
-import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
+
+from samestep.limits import LimitError, parse_json
 
 from . import limits
 from .decode import decoded
@@ -134,8 +135,12 @@ def _read_shard(files: Files, name: str) -> _Shard:
 
 def _class_names(metadata: dict[bytes, bytes] | None, column: str) -> tuple[str, ...]:
     try:
-        features = json.loads((metadata or {})[b"huggingface"])["info"]["features"]
+        features = parse_json((metadata or {})[b"huggingface"], "A parquet file's header")["info"][
+            "features"
+        ]
         return tuple(map(str, features[column]["names"]))
+    except LimitError as error:
+        raise DataError(f"{error}. Write the file again, with `datasets` or pyarrow.") from None
     except (KeyError, TypeError):  # Another tool wrote the file, or the labels are plain numbers.
         return ()
 
