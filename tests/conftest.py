@@ -17,6 +17,15 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path.parent.name != "watchdog")
 
 
+@pytest.fixture
+def store(tmp_path_factory):
+    """An S3 server with the empty bucket `runs`."""
+    from object_store import object_store
+
+    with object_store(tmp_path_factory.mktemp("cache")) as store:
+        yield store
+
+
 @pytest.fixture(scope="module", autouse=True)
 def hurried_interpreters(request):
     """Not for the jobs' server, nor where the way in which a process exits is what is tested."""

@@ -2,23 +2,18 @@
 
 import collections
 import os
+import signal
 import threading
 import time
 
 import pytest
 import torch
 from large_state import network, train
-from object_store import KEY, SECRET, object_store
+from object_store import KEY, SECRET
 from processes import Job, failure, results
 
 import samestep
 from samestep.cli import main
-
-
-@pytest.fixture(scope="module")
-def store(tmp_path_factory):
-    with object_store(tmp_path_factory.mktemp("cache")) as store:
-        yield store
 
 
 def on_a_disk_of_its_own(root, function):
@@ -77,8 +72,7 @@ def test_a_second_live_run_is_refused_and_the_first_goes_on(store, tmp_path):
 
     first = Job(1, train, "s3://runs/busy", 2, hold, environment=store.environment)
     try:
-        while not (tmp_path / "began").exists() and first.processes[0].is_alive():
-            time.sleep(0.01)
+        first.wait_until((tmp_path / "began").exists)
         printed = failure(1, train, "s3://runs/busy", 2, environment=store.environment)
     finally:
         (tmp_path / "go on").touch()
@@ -86,6 +80,71 @@ def test_a_second_live_run_is_refused_and_the_first_goes_on(store, tmp_path):
     assert first.wait()[0].status == 0
     assert len(store.read("busy/metrics.jsonl").splitlines()) >= 2
     assert not store.keys("busy/.lease")
+
+
+@pytest.mark.parametrize("paused_at", ["4/part-0", "4/manifest.json", "metrics.jsonl"])
+def test_a_run_that_was_paused_in_a_write_does_no_harm_to_its_successor(store, tmp_path, paused_at):
+    """The request is on its way already, and arrives only after the successor has ended."""
+    url, is_paused, may_arrive = "s3://runs/paused", threading.Event(), threading.Event()
+
+    def pause(method, path):
+        is_late = store.keys("paused/checkpoints/step-000000002/man") if method == "PUT" else False
+        if is_late and paused_at in path and not is_paused.is_set():
+            first.send(signal.SIGSTOP)
+            is_paused.set()
+            may_arrive.wait(120)
+
+    def successor():
+        def log(run, step, model):
+            run.log({"successor": 1}, show=False)
+
+        return train(url, 4, log, timeout_s=4)
+
+    store.on_request = pause
+    first = Job(1, on_a_disk_of_its_own(tmp_path / "first", lambda: train(url, 8)),
+                environment=store.environment)  # fmt: skip
+    try:
+        first.wait_until(is_paused.is_set)
+        (second,) = Job(1, successor, environment=store.environment).wait()
+        left = store.contents("paused/")
+    finally:
+        may_arrive.set()
+        first.send(signal.SIGCONT)
+    (woken,) = first.wait()
+    assert (second.status, woken.status) == (0, 1), second.output + woken.output
+    assert "taking over" in second.output
+    assert "Another run has taken over" in woken.output
+    now = store.contents("paused/")
+    assert {key: now.get(key) for key in left} == left
+    assert not [key for key in now.keys() - left.keys() if key.endswith("manifest.json")]
+
+
+def test_a_log_is_not_sent_whole_with_each_save_and_outlives_a_kill(store, tmp_path):
+    def script(place, killed_at=None):
+        def log(run, step, model):
+            run.log({f"figure {n}": n / 7 for n in range(200)}, show=False)
+            if step == killed_at:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        return train(place, 60, log, save_every=1)
+
+    Job(1, script, "s3://runs/long", 45, environment=store.environment).wait()
+    assert store.keys("long/.appended/metrics.jsonl/")
+    again = on_a_disk_of_its_own(tmp_path, lambda: script("s3://runs/long"))
+    assert results(1, again, environment=store.environment)[0][2] >= 43
+    results(1, script, tmp_path / "disk")
+    assert store.read("long/metrics.jsonl") == (rows := (tmp_path / "disk/metrics.jsonl").read_bytes())
+    assert store.moved("PUT", "metrics.jsonl") < 5 * len(rows)  # whole each time, it would be 30
+    assert not store.keys("long/.appended/")
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_a_resume_reads_little_more_than_the_checkpoint(store, count):
+    results(2, lambda: train("s3://runs/read", 2, keep=1), environment=store.environment)
+    needed = sum(map(len, store.contents("read/").values()))
+    store.traffic.clear()
+    assert results(count, train, "s3://runs/read", 2, environment=store.environment)[0][2] == 2
+    assert 0.9 * needed < store.moved("GET", "/runs") < 1.1 * needed
 
 
 def test_a_save_may_read_the_lease_while_that_is_renewed(store):

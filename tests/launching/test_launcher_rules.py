@@ -89,6 +89,33 @@ def test_a_host_that_is_told_to_leave_costs_the_others_no_restart(tmp_path):
     assert outcome.output.endswith("starting on 2 host(s).\nsamestep: starting on 1 host(s).\n")
 
 
+@pytest.mark.parametrize("fate", [signal.SIGSTOP, signal.SIGKILL])
+@pytest.mark.parametrize("ending", ["its process fails", "SIGTERM"])
+def test_without_the_first_host_the_other_launchers_end(tmp_path, fate, ending):
+    """As a `Run` does, the process fails after its time-out, and can't stop without process 0."""
+    (tmp_path / "script.py").write_text(
+        "import os, pathlib, signal, sys, time\nfolder = pathlib.Path(__file__).parent\n"
+        "signal.signal(signal.SIGTERM, signal.SIG_IGN)\n"
+        "(folder / os.environ['RANK']).touch()\n"
+        "while not (folder / 'time-out').exists(): time.sleep(0.01)\nsys.exit(1)"
+    )
+    flags = ["--nnodes", "2", "--master-addr", "127.0.0.1", "--master-port", str(free_port())]
+    first, second = (launch(tmp_path, *flags, "--node-rank", rank) for rank in "01")
+    try:
+        for rank in "01":
+            wait_until((tmp_path / rank).exists, lambda: first.output(0))
+        first.send(fate)
+        if ending == "SIGTERM":
+            second.send(signal.SIGTERM)
+        else:
+            (tmp_path / "time-out").touch()
+        assert second.wait(60)[0].status > 0
+    finally:
+        (tmp_path / "time-out").touch()
+        first.send()
+        second.send()
+
+
 def test_the_entry_of_a_host_that_has_died_takes_no_place():
     port = free_port()
     first, late = (ManyHosts(Cluster("127.0.0.1", port, 2, 2, r, "x", 20, 0)) for r in (0, 2))

@@ -5,6 +5,7 @@ import logging
 import threading
 
 import boto3
+from moto.s3.models import s3_backends
 from moto.server import DomainDispatcherApplication, create_backend_app
 from werkzeug.serving import make_server
 
@@ -17,6 +18,8 @@ class Store:
         self.server = make_server("127.0.0.1", 0, self._serve, threaded=True)
         # It gets each request's method and path. What it returns, if anything, is the status.
         self.on_request = lambda method, path: None
+        # The method, path and size of the body of each request that was served, or of its answer.
+        self.traffic = []
         endpoint = f"http://127.0.0.1:{self.server.server_port}"
         self.environment = {
             "AWS_ENDPOINT_URL": endpoint,
@@ -36,7 +39,20 @@ class Store:
             request["wsgi.input"].read(int(request.get("CONTENT_LENGTH") or 0))
             respond(status, [("Content-Length", "0")])
             return []
-        return self._application(request, respond)
+        answer = b"".join(self._application(request, respond))
+        size = int(request.get("CONTENT_LENGTH") or 0) or len(answer)
+        self.traffic.append((request["REQUEST_METHOD"], request["PATH_INFO"], size))
+        return [answer]
+
+    def moved(self, method, word):
+        """The bytes of those requests whose path has that word."""
+        return sum(size for verb, path, size in self.traffic if verb == method and word in path)
+
+    def write(self, key, data=b""):
+        self.client.put_object(Bucket="runs", Key=key, Body=data)
+
+    def contents(self, prefix):
+        return {key: self.read(prefix + key) for key in self.keys(prefix)}
 
     def keys(self, prefix):
         found = self.client.list_objects_v2(Bucket="runs", Prefix=prefix).get("Contents", [])
@@ -53,6 +69,7 @@ def object_store(cache):
     store = Store(cache)
     threading.Thread(target=store.server.serve_forever, daemon=True).start()
     try:
+        s3_backends.reset()  # all servers of a process share their objects
         store.client.create_bucket(Bucket="runs")
         yield store
     finally:

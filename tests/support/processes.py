@@ -100,6 +100,13 @@ class Job:
         path = Path(self._folder.name, f"{rank}.txt")
         return path.read_text() if path.exists() else ""
 
+    def wait_until(self, happened):
+        deadline = time.monotonic() + 120
+        while not happened():
+            is_alive = all(process.is_alive() for process in self.processes)
+            assert happened() or (is_alive and time.monotonic() < deadline), self.output(0)
+            time.sleep(0.0005)
+
     def send(self, number=signal.SIGKILL, ranks=None):
         for rank, process in enumerate(self.processes):
             if (ranks is None or rank in ranks) and process.is_alive():
