@@ -42,7 +42,7 @@ def test_the_next_save_writes_it_again(tmp_path, unbroken, harm):
     assert results(1, script) == [unbroken[0]]
 
 
-@pytest.mark.parametrize(("harm", "count"), zip(HARMS, (1, 2, 3), strict=True))
+@pytest.mark.parametrize(("harm", "count"), list(zip(HARMS, (1, 2, 3), strict=True)))
 def test_a_resume_writes_it_again(tmp_path, unbroken, harm, count):
     results(2, train, tmp_path, 4)
     whole = (path := only_constant(tmp_path)).read_bytes()

@@ -116,7 +116,9 @@ def test_markers_and_files_of_others_in_a_bucket_stay(store, tmp_path):
 
 def test_a_delete_that_is_denied_is_reported_and_the_run_goes_on(store):
     store.on_request = lambda method, _: "403 Forbidden" if method in ("DELETE", "POST") else None
-    (end,) = Job(1, lambda: train("s3://runs/kept", 6, keep=1), environment=store.environment).wait()
+    (end,) = Job(
+        1, lambda: train("s3://runs/kept", 6, keep=1), environment=store.environment
+    ).wait()
     assert end.status == 0, end.output
     assert end.output.count("can't remove s3://runs/kept/checkpoints") == 1
     assert len(kept(store.keys("kept/"))) == 3

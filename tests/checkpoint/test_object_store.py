@@ -133,7 +133,9 @@ def test_a_log_is_not_sent_whole_with_each_save_and_outlives_a_kill(store, tmp_p
     again = on_a_disk_of_its_own(tmp_path, lambda: script("s3://runs/long"))
     assert results(1, again, environment=store.environment)[0][2] >= 43
     results(1, script, tmp_path / "disk")
-    assert store.read("long/metrics.jsonl") == (rows := (tmp_path / "disk/metrics.jsonl").read_bytes())
+    assert store.read("long/metrics.jsonl") == (
+        rows := (tmp_path / "disk/metrics.jsonl").read_bytes()
+    )
     assert store.moved("PUT", "metrics.jsonl") < 5 * len(rows)  # whole each time, it would be 30
     assert not store.keys("long/.appended/")
 

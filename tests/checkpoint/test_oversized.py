@@ -72,7 +72,7 @@ HARMS = {
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
     results(1, train, folder := tmp_path_factory.mktemp("trained"), 4)
-    return folder, results(1, train, None, 6)[0][0]
+    return folder, results(1, train, tmp_path_factory.mktemp("unbroken"), 6)[0][0]
 
 
 @pytest.fixture

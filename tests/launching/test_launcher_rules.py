@@ -116,6 +116,21 @@ def test_without_the_first_host_the_other_launchers_end(tmp_path, fate, ending):
         second.send()
 
 
+def test_a_slow_end_on_another_host_outlasts_the_first_launcher(tmp_path):
+    (tmp_path / "script.py").write_text(
+        "import os, pathlib, signal, sys, time\nrank = int(os.environ['RANK'])\n"
+        "signal.signal(signal.SIGTERM, lambda *_: (time.sleep(7 * rank), sys.exit(75)))\n"
+        "(pathlib.Path(__file__).parent / str(rank)).touch()\ntime.sleep(100)"
+    )
+    flags = ["--nnodes", "2", "--master-addr", "127.0.0.1", "--master-port", str(free_port())]
+    launchers = [launch(tmp_path, *flags, "--node-rank", rank) for rank in "01"]
+    for rank in "01":
+        wait_until((tmp_path / rank).exists, lambda: launchers[0].output(0))
+    for launcher in launchers:
+        launcher.send(signal.SIGTERM)
+    assert [launcher.wait(60)[0].status for launcher in launchers] == [75, 75]
+
+
 def test_the_entry_of_a_host_that_has_died_takes_no_place():
     port = free_port()
     first, late = (ManyHosts(Cluster("127.0.0.1", port, 2, 2, r, "x", 20, 0)) for r in (0, 2))

@@ -70,7 +70,7 @@ class _Agent(LocalElasticAgent):
 
     @property
     def _first_host_is_lost(self) -> bool:
-        return self._hosts.asker.silent_s > _LOST_AFTER_S
+        return self._hosts.asker.silent_s > _LOST_AFTER_S and not self._hosts.first_host_has_left
 
     def _start_workers(self, worker_group: Any) -> dict[int, Any]:
         for path in self.marks.iterdir():

@@ -25,6 +25,8 @@ from samestep.launching.rendezvous import Rendezvous
 _STALE_S = 3.0
 # How long the store may take over one call: in a rendezvous, and while processes run or end.
 _SILENCE_S, _SHORT_SILENCE_S = 60.0, 1.0
+# The other launchers look twice a second.
+_FAREWELL_S = 1.2
 
 
 @dataclass(frozen=True)
@@ -143,6 +145,7 @@ class ManyHosts(Rendezvous):
     def num_nodes_waiting(self) -> int:
         """Hosts for whose sake the run should regroup: its own, and newcomers if there is room."""
         try:
+            self.first_host_has_left = self._call("check", ["left"])
             waiting = self._joined(self._round + 1)
         except RuntimeError:
             return 0  # the store's host has gone, which the processes find out by themselves
@@ -150,7 +153,10 @@ class ManyHosts(Rendezvous):
         return sum(has_room or name in self._members for name in waiting)
 
     def give_up(self) -> None:
-        if not self.is_elastic and not self._serves:
+        if self._serves and len(self._members) > 1:
+            self._call("set", "left", "")
+            time.sleep(_FAREWELL_S)
+        elif not self.is_elastic and not self._serves:
             try:
                 self._call("set", "closed", "")
             except RuntimeError:

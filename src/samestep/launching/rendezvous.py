@@ -24,6 +24,8 @@ class Rendezvous(RendezvousHandler):
         self._run_id = run_id
         self.is_elastic = False
         self.asker = Asker()
+        # It said so, after its processes had ended: the silence that follows is no loss.
+        self.first_host_has_left = False
         # The network interface that reaches the other processes, if it is known.
         self.interface: str | None = None
 
