@@ -36,7 +36,8 @@ def test_the_next_save_writes_it_again(tmp_path, unbroken, harm):
 
     def script():
         train(tmp_path, 6, damage)
-        assert samestep.load(tmp_path, model := network(seed=1)) == 6
+        model = network(seed=1)
+        assert samestep.load(tmp_path, model) == 6
         return samestep.digest(model)
 
     assert results(1, script) == [unbroken[0]]
