@@ -51,10 +51,11 @@ def test_converted_weights_in_several_files_under_sharding_and_as_the_best(tmp_p
                 again = trainer_for(name, folder / str(shard), shard=shard)
                 assert digest_after(again, folder / "checkpoint-2") == unbroken
 
-            # The loss falls, so the first checkpoint counts as the best.
-            best = {"load_best_model_at_end": True, "metric_for_best_model": "loss"}
-            best |= {"greater_is_better": True, "eval_strategy": "steps", "eval_steps": 2}
-            trainer = trainer_for(name, folder / "best", **best)
+            best = {"load_best_model_at_end": True, "metric_for_best_model": "youth"}
+            trainer = trainer_for(
+                name, folder / "best", **best, eval_strategy="steps", eval_steps=2
+            )
+            trainer.compute_metrics = lambda _, own=trainer: {"youth": -own.state.global_step}
             loaded = digest_after(trainer)
             assert trainer.state.best_model_checkpoint == str(folder / "best/checkpoint-2")
             stored = type(model).from_pretrained(folder / "best/checkpoint-2")
@@ -171,15 +172,24 @@ def test_a_folder_in_use_a_url_and_rollouts_are_refused(tmp_path):
         return digest_after(trainer)
 
     def second():
+        import datasets
         import trl
         from architectures import digest_after, trainer_for
+        from trainer_scripts import supervised
 
         os.chdir(tmp_path)
         for url in ("gs://bucket/run", "s3://bucket/run"):
             with pytest.raises(SamestepError, match="URL"):
                 trainer_for("GPT-2", url).train()
         with pytest.raises(SamestepError, match="can't run GRPOTrainer"):
-            type("Ours", (samestep.hf.TrainerMixin, trl.GRPOTrainer), {})(model=None, lanes=2)
+            type("Ours", (samestep.hf.TrainerMixin, trl.GRPOTrainer), {})(
+                (options := supervised(0)[2])["model"],
+                reward_funcs=len,
+                args=trl.GRPOConfig("own", use_cpu=True, bf16=False),
+                train_dataset=datasets.Dataset.from_dict({"prompt": ["2"] * 8}),
+                processing_class=options["processing_class"],
+                lanes=2,
+            )
         while not (tmp_path / "run/checkpoint-2").exists():
             time.sleep(0.01)
         with pytest.raises(SamestepError, match="Another run"):

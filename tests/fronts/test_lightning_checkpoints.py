@@ -1,6 +1,7 @@
 """Lightning's checkpoints: no save harms an earlier one, and a resume has all that was saved."""
 
 import os
+import resource
 import signal
 import time
 
@@ -49,14 +50,15 @@ def test_a_stop_replaces_the_link_and_spares_the_best(tmp_path):
 
 def test_a_save_that_fails_leaves_the_one_before(tmp_path):
     def fill_the_disk():
-        import resource
-
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
         resource.setrlimit(resource.RLIMIT_FSIZE, (3000, resource.RLIM_INFINITY))
         stop()
 
-    (end,) = Job(1, fit, tmp_path, 7, fill_the_disk).wait()
-    assert end.status not in (0, 75)
+    def job():
+        with pytest.raises((OSError, RuntimeError)):
+            fit(tmp_path, 7, fill_the_disk)
+
+    results(1, job)
     assert step_of(tmp_path / "last.ckpt") == 5
     assert not list(tmp_path.glob("*.unfinished"))
 

@@ -21,12 +21,16 @@ import cloudpickle
 from samestep.launching.rendezvous import LOOPBACK, OneHost
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
-    [
-        *("torch", "torch._dynamo", "pytest", "hypothesis", "cloudpickle"),
-        *("samestep.run", "samestep.nn", "samestep.launching.rendezvous"),
-    ]
-)
+
+
+def preload(*modules):
+    """Before the first job: the server imports these too."""
+    always = "torch", "torch._dynamo", "pytest", "hypothesis", "cloudpickle"
+    own = "samestep.run", "samestep.nn", "samestep.launching.rendezvous"
+    _CONTEXT.set_forkserver_preload([*always, *own, *modules])
+
+
+preload()
 
 # The reference first; then each process count over each transport.
 LAYOUTS = [(1, "alone")] + [(n, t) for n in (2, 3, 4) for t in ("shared", "network")]
