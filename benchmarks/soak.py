@@ -7,7 +7,6 @@ that has imported torch (tests/support/processes.py), so "start-up" begins at `s
 """
 
 import argparse
-import json
 import random
 import re
 import signal
@@ -105,7 +104,7 @@ def with_trainer(folder, epochs, doomed=False):
     )
     trainer = samestep.hf.Trainer(model, args, train_dataset=rows, callbacks=[Tell()], lanes=4)
     trainer.train(hf.trainer_utils.get_last_checkpoint(folder) if folder.exists() else None)
-    logged = [json.dumps(row) for row in trainer.state.log_history if "loss" in row]
+    logged = [row for row in trainer.state.log_history if "loss" in row]
     return samestep.digest(model), logged
 
 
@@ -125,7 +124,7 @@ def with_lightning(folder, epochs, doomed=False):
         def training_step(self, batch):
             return F.cross_entropy(self.net(batch[0]), batch[1])
 
-        def on_train_batch_end(self, *_):
+        def on_before_optimizer_step(self, _):
             self.life.stepped()
 
         def configure_optimizers(self):
@@ -170,7 +169,7 @@ FRONTS = {
         ("samestep.hf", "transformers.models.gpt2.modeling_gpt2"),
     ),
     "lightning": Front(
-        with_lightning, ".*.unfinished", newest_of_lightning, ("samestep.lightning",)
+        with_lightning, ".*.unfinished", newest_of_lightning, ("samestep.lightning", "s3fs")
     ),
 }
 

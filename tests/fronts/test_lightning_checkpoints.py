@@ -48,6 +48,23 @@ def test_a_stop_replaces_the_link_and_spares_the_best(tmp_path):
     results(1, job)
 
 
+def test_a_signal_to_one_process_before_the_first_batch_ends_in_a_stop(tmp_path):
+    def job():
+        import lightning as L
+        from lightning_scripts import set_up
+
+        class Early(L.Callback):
+            def on_sanity_check_start(self, trainer, _):
+                if trainer.global_rank == 1:
+                    stop()
+
+        trainer, model, data = set_up("plain", tmp_path, 0.3, callbacks=[Early()], devices=2)
+        trainer.fit(model, data)
+
+    assert [each.status for each in Job(2, job).wait()] == [75, 75]
+    assert [step_of(each) for each in tmp_path.rglob("last.ckpt")] == [1]
+
+
 def test_a_save_that_fails_leaves_the_one_before(tmp_path):
     def fill_the_disk():
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)

@@ -211,8 +211,8 @@ class Front:
             session = self._session
             signals, timeout_s = session.signals, session.options.timeout_s
             session.tracked.written.begin_loop(session.settle)
-            signals.install(self.rank == 0, timeout_s, lambda: session.comm.calls)
             signals.is_busy = signals.training = True
+            signals.install(self.rank == 0, timeout_s, lambda: session.comm.calls)
             self.on_close(signals.restore)
 
         self.set_up("signals", listen)

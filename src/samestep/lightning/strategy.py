@@ -132,6 +132,7 @@ class Strategy(Ranks):
         for folder in files.folders_in_use(trainer) * is_fit:
             files.claim(self._front, folder)
         self._loaders = 0
+        trainer._signal_connector._sigterm_notifier_fn = self._note_sigterm
         trainer._accelerator_connector.use_distributed_sampler = False
         for loop in (trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
             loop.inference_mode = False  # as Lightning has it under gloo, and so on every count
@@ -293,10 +294,20 @@ class Strategy(Ranks):
         now |= checksums.of(self.lightning_module.state_dict()) if loaded.in_doubt else {}
         checksums.refuse(checksums.differing(expected, now), loaded.path, _UNCHECKED)
 
+    def _note_sigterm(self, number: int, _: object) -> None:
+        """Lightning's own handler broadcasts, and hangs unless all processes are in it at once."""
+        connector = self.lightning_module.trainer._signal_connector
+        if self.launcher and not connector.received_sigterm:
+            self.launcher.kill(number)
+        connector.received_sigterm = True
+
     def on_train_start(self) -> None:
         trainer, loaded, self._loaded = self.lightning_module.trainer, self._loaded, None
         loop = trainer.fit_loop.epoch_loop
         self._listening.enter_context(self._front.training())
+        if trainer.received_sigterm:  # in the sanity check, say. The first batch ends in a stop.
+            trainer._signal_connector.received_sigterm = False
+            signal.raise_signal(signal.SIGTERM)
         loop._broadcast_sigterm_tensor = lambda: None  # a signal travels with the step
         loop.on_advance_end = partial(self._after_batch, loop.on_advance_end)
         for name in ("_broadcast_sigterm_tensor", "on_advance_end"):
