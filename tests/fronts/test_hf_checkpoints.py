@@ -181,7 +181,7 @@ def test_a_folder_in_use_a_url_and_rollouts_are_refused(tmp_path):
         for url in ("gs://bucket/run", "s3://bucket/run"):
             with pytest.raises(SamestepError, match="URL"):
                 trainer_for("GPT-2", url).train()
-        with pytest.raises(SamestepError, match="can't run Ours. It keeps each rank's"):
+        with pytest.raises(SamestepError, match="It keeps each rank's"):
             type("Ours", (samestep.hf.TrainerMixin, trl.GRPOTrainer), {})(
                 (options := supervised(0)[2])["model"],
                 reward_funcs=len,

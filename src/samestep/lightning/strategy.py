@@ -132,6 +132,7 @@ class Strategy(Ranks):
         for folder in files.folders_in_use(trainer) * is_fit:
             files.claim(self._front, folder)
         self._loaders = 0
+        self._has_sigterm = False
         trainer._signal_connector._sigterm_notifier_fn = self._note_sigterm
         trainer._accelerator_connector.use_distributed_sampler = False
         for loop in (trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
@@ -296,17 +297,18 @@ class Strategy(Ranks):
 
     def _note_sigterm(self, number: int, _: object) -> None:
         """Lightning's own handler broadcasts, and hangs unless all processes are in it at once."""
-        connector = self.lightning_module.trainer._signal_connector
-        if self.launcher and not connector.received_sigterm:
+        trainer = self.lightning_module.trainer
+        if self.launcher and not self._has_sigterm:
             self.launcher.kill(number)
-        connector.received_sigterm = True
+        self._has_sigterm = True
+        # A fit takes it up in `on_train_start`, and stops after its first batch.
+        trainer._signal_connector.received_sigterm = trainer.state.fn != TrainerFn.FITTING
 
     def on_train_start(self) -> None:
         trainer, loaded, self._loaded = self.lightning_module.trainer, self._loaded, None
         loop = trainer.fit_loop.epoch_loop
         self._listening.enter_context(self._front.training())
-        if trainer.received_sigterm:  # in the sanity check, say. The first batch ends in a stop.
-            trainer._signal_connector.received_sigterm = False
+        if self._has_sigterm:
             signal.raise_signal(signal.SIGTERM)
         loop._broadcast_sigterm_tensor = lambda: None  # a signal travels with the step
         loop.on_advance_end = partial(self._after_batch, loop.on_advance_end)
