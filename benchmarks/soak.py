@@ -118,23 +118,24 @@ def with_lightning(folder, epochs, doomed=False):
             super().__init__()
             self.net = network()
 
-        def on_train_start(self):
-            self.life = Life(self.global_step, doomed)
-
         def training_step(self, batch):
             return F.cross_entropy(self.net(batch[0]), batch[1])
 
-        def on_before_optimizer_step(self, _):
-            self.life.stepped()
-
         def configure_optimizers(self):
             return torch.optim.AdamW(self.parameters())
+
+    class Tell(L.Callback):
+        def on_train_start(self, trainer, _):
+            self.life = Life(trainer.global_step, doomed)
+
+        def on_before_optimizer_step(self, *_):
+            self.life.stepped()
 
     L.seed_everything(0)
     saver = L.pytorch.callbacks.ModelCheckpoint(folder, every_n_train_steps=2, save_last=True)
     quiet = {"logger": False, "enable_progress_bar": False}
     strategy, model = samestep.lightning.Strategy(lanes=4), Module()
-    trainer = L.Trainer(max_epochs=epochs, callbacks=[saver], strategy=strategy, **quiet)
+    trainer = L.Trainer(max_epochs=epochs, callbacks=[saver, Tell()], strategy=strategy, **quiet)
     trainer.fit(model, DataLoader(samples(), 8, shuffle=True), ckpt_path="last")
     return samestep.digest(model), []
 
