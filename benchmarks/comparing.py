@@ -13,10 +13,10 @@ from torch import nn
 from workloads import WORKLOADS, loss
 
 import samestep
-from samestep import seeds
+from samestep.base import seeds
 from samestep.data.batch import LaneAssignment
-from samestep.lanes.modules.tensors import Tensors
-from samestep.step.agreement import Agreement
+from samestep.engine.agreement import Agreement
+from samestep.state.tensors import Tensors
 
 sys.path.append(str(Path(__file__).parents[1] / "tests/support"))
 from processes import Job

@@ -22,7 +22,7 @@ from torch import nn
 from workloads import WORKLOADS, loss
 
 import samestep
-from samestep.step.desync import DesyncCheck
+from samestep.engine.desync import DesyncCheck
 
 TESTS = Path(__file__).parents[1] / "tests"
 sys.path.insert(0, str(TESTS / "support"))

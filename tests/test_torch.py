@@ -13,9 +13,9 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.checkpoint import checkpoint
 
-from samestep import _torch
+from samestep.base import compat
 
-SOURCE = Path(_torch.__file__).parent
+SOURCE = Path(compat.__file__).parents[1]
 # Private by their look, and not torch's: Python's own, and Hugging Face's.
 OTHERS = {"_exit", "_getframe", "_current_frames", "_replace", "_asdict", "_make", "_proc_member"}
 OTHERS |= {"_actions", "_option_string_actions", "_group_actions", "_mutually_exclusive_groups"}
@@ -26,7 +26,7 @@ OTHERS |= {"_start_workers", "_monitor_workers", "_pcontext"}
 
 def test_no_other_module_uses_a_private_name_of_torch():
     trees = {path: ast.parse(path.read_text()) for path in SOURCE.rglob("*.py")}
-    del trees[SOURCE / "_torch.py"]
+    del trees[SOURCE / "base/compat.py"]
     # These are written against one other library each, whose tested versions pyproject.toml names.
     others = {"hf", "lightning", "meters.py"}
     trees = {k: v for k, v in trees.items() if not others & {*k.relative_to(SOURCE).parts}}
@@ -50,21 +50,21 @@ def test_no_other_module_uses_a_private_name_of_torch():
 
 
 def test_every_name_is_tested_here():
-    tree, text = ast.parse(Path(_torch.__file__).read_text()), Path(__file__).read_text()
+    tree, text = ast.parse(Path(compat.__file__).read_text()), Path(__file__).read_text()
     names = [getattr(n, "name", None) or ast.unparse(n).split()[0].rstrip(":") for n in tree.body]
     public = [
-        name for name in names if name in vars(_torch) and name[0] != "_" and name != "Tensors"
+        name for name in names if name in vars(compat) and name[0] != "_" and name != "Tensors"
     ]
     assert len(public) > 25
-    assert [name for name in public if not re.search(rf"_torch\.{name}\b", text)] == []
+    assert [name for name in public if not re.search(rf"compat\.{name}\b", text)] == []
 
 
 def test_kernels_for_many_tensors():
     tensors = [torch.zeros(4), torch.zeros(9)]
-    _torch.foreach_copy_([], [])
-    _torch.foreach_copy_(tensors, [torch.ones(4), torch.ones(9)])
-    _torch.foreach_add_(tensors, 1)
-    assert list(_torch.foreach_norm(tensors)) == [4, 6]
+    compat.foreach_copy_([], [])
+    compat.foreach_copy_(tensors, [torch.ones(4), torch.ones(9)])
+    compat.foreach_add_(tensors, 1)
+    assert list(compat.foreach_norm(tensors)) == [4, 6]
 
 
 @pytest.mark.parametrize("skips", [0.0, 1.0])
@@ -72,8 +72,8 @@ def test_fused_updates_obey_found_inf(skips):
     weights, flag = torch.ones(3, 1), torch.tensor(skips)
     common = {"lr": 0.5, "weight_decay": 0.0, "maximize": False, "found_inf": flag}
     sgd = {"momentum": 0.0, "dampening": 0.0, "nesterov": False, "is_first_step": False}
-    _torch.fused_sgd_([weights[0]], [torch.ones(1)], [], **common, **sgd)
-    for weight, kernel in zip(weights[1:], (_torch.fused_adam_, _torch.fused_adamw_), strict=True):
+    compat.fused_sgd_([weights[0]], [torch.ones(1)], [], **common, **sgd)
+    for weight, kernel in zip(weights[1:], (compat.fused_adam_, compat.fused_adamw_), strict=True):
         state = [torch.zeros(1)], [torch.zeros(1)], [], [torch.ones(())]
         kernel(
             [weight], [torch.ones(1)], *state, beta1=0.9, beta2=0.9, eps=0, amsgrad=False, **common
@@ -83,59 +83,59 @@ def test_fused_updates_obey_found_inf(skips):
 
 def test_tensors():
     tensor = torch.zeros(2).add_(1)
-    assert _torch.version(tensor) == 1
-    _torch.set_version(tensor, 7)
-    assert _torch.version(tensor) == 7
-    copy = _torch.lazy_clone(tensor)
-    assert tensor.sum() == 2 and _torch.data_address(tensor) == _torch.data_address(copy)
+    assert compat.version(tensor) == 1
+    compat.set_version(tensor, 7)
+    assert compat.version(tensor) == 7
+    copy = compat.lazy_clone(tensor)
+    assert tensor.sum() == 2 and compat.data_address(tensor) == compat.data_address(copy)
     tensor.data.mul_(2)
-    assert copy.sum() == 2 and _torch.data_address(tensor) != _torch.data_address(copy)
-    assert _torch.lazy_clone(torch.frombuffer(bytearray(4), dtype=torch.float)) is None
+    assert copy.sum() == 2 and compat.data_address(tensor) != compat.data_address(copy)
+    assert compat.lazy_clone(torch.frombuffer(bytearray(4), dtype=torch.float)) is None
     wrapper = torch.testing._internal.two_tensor.TwoTensor(tensor, tensor)
-    assert [_torch.is_plain(each) for each in (tensor, tensor.to_sparse(), wrapper)] == [1, 0, 0]
-    assert _torch.is_alone(torch.ones(2)) or torch.__version__ < "2.7"
-    assert not _torch.is_alone(tensor[:1])
+    assert [compat.is_plain(each) for each in (tensor, tensor.to_sparse(), wrapper)] == [1, 0, 0]
+    assert compat.is_alone(torch.ones(2)) or torch.__version__ < "2.7"
+    assert not compat.is_alone(tensor[:1])
     one, other = torch.empty(2, device="meta"), torch.empty(2, device="meta")
-    assert _torch.storage_id(one) == _torch.storage_id(one[1:]) != _torch.storage_id(other)
+    assert compat.storage_id(one) == compat.storage_id(one[1:]) != compat.storage_id(other)
     sparse = torch.sparse_coo_tensor([[0, 0]], [1, 2], check_invariants=True)
-    assert [each.tolist() for each in _torch.uncoalesced(sparse)] == [[[0, 0]], [1, 2]]
+    assert [each.tolist() for each in compat.uncoalesced(sparse)] == [[[0, 0]], [1, 2]]
 
 
 def test_modules():
     model = nn.Sequential(nn.BatchNorm2d(2), nn.Dropout1d())
-    norm, dropout = _torch.children_of(model).values()
-    assert isinstance(norm, _torch.BatchNorm) and isinstance(dropout, _torch.Dropout)
+    norm, dropout = compat.children_of(model).values()
+    assert isinstance(norm, compat.BatchNorm) and isinstance(dropout, compat.Dropout)
     norm.register_buffer("cache", None, persistent=False)
     norm.bias.requires_grad_(False)
-    assert list(_torch.parameters_of(norm)) == ["weight", "bias"]
-    assert list(map(id, _torch.trainable([model, norm, norm]))) == [id(norm.weight)]
-    assert list(_torch.buffers_of(norm))[-2:] == ["num_batches_tracked", "cache"]
-    assert _torch.unsaved_buffers_of(norm) == {"cache"}
-    assert "cache" in vars(norm)[_torch.BUFFERS] and "bias" in vars(norm)[_torch.PARAMETERS]
+    assert list(compat.parameters_of(norm)) == ["weight", "bias"]
+    assert list(map(id, compat.trainable([model, norm, norm]))) == [id(norm.weight)]
+    assert list(compat.buffers_of(norm))[-2:] == ["num_batches_tracked", "cache"]
+    assert compat.unsaved_buffers_of(norm) == {"cache"}
+    assert "cache" in vars(norm)[compat.BUFFERS] and "bias" in vars(norm)[compat.PARAMETERS]
     dropout.register_forward_hook(print)
-    assert [len(each) for each in _torch.tables_of(dropout)] == [0, 0, 0, 0, 1, 0, 0]
-    assert vars(dropout).keys() - _torch.MODULE_ATTRIBUTES == {"p", "inplace"}
-    assert not _torch.is_script_table(_torch.buffers_of(norm))
-    assert getattr(model.state_dict(), _torch.STATE_DICT_METADATA)["0"] == {"version": 2}
+    assert [len(each) for each in compat.tables_of(dropout)] == [0, 0, 0, 0, 1, 0, 0]
+    assert vars(dropout).keys() - compat.MODULE_ATTRIBUTES == {"p", "inplace"}
+    assert not compat.is_script_table(compat.buffers_of(norm))
+    assert getattr(model.state_dict(), compat.STATE_DICT_METADATA)["0"] == {"version": 2}
 
 
 @pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="torch has dropped TorchScript")
 def test_a_script_module():
-    assert _torch.is_script_table(_torch.buffers_of(torch.jit.script(nn.BatchNorm1d(2))))
+    assert compat.is_script_table(compat.buffers_of(torch.jit.script(nn.BatchNorm1d(2))))
 
 
 def test_backward_and_what_a_hook_can_learn_of_it():
     x, y, seen = torch.ones((), requires_grad=True), torch.ones((), requires_grad=True), []
-    x.register_hook(lambda _: seen.append((_torch.in_backward(), _torch.backward_keeps_graph())))
-    _torch.backward([x * y], [torch.tensor(2.0)], [x])
+    x.register_hook(lambda _: seen.append((compat.in_backward(), compat.backward_keeps_graph())))
+    compat.backward([x * y], [torch.tensor(2.0)], [x])
     assert (x.grad, y.grad) == (2, None)
-    _torch.backward([x * y], [torch.tensor(2.0)], [])
+    compat.backward([x * y], [torch.tensor(2.0)], [])
     assert (x.grad, y.grad) == (4, 2)
     (x * y).backward(retain_graph=True)
-    assert seen == [(True, False), (True, False), (True, True)] and not _torch.in_backward()
-    assert not _torch.post_accumulate_hooks(x)
+    assert seen == [(True, False), (True, False), (True, True)] and not compat.in_backward()
+    assert not compat.post_accumulate_hooks(x)
     handles = [x.register_post_accumulate_grad_hook(print) for _ in range(2)]
-    assert list(_torch.post_accumulate_hooks(x)) == [each.id for each in handles]
+    assert list(compat.post_accumulate_hooks(x)) == [each.id for each in handles]
 
 
 def test_the_compiler_s_own_calls_are_told_from_those_that_it_folds():
@@ -157,49 +157,49 @@ def test_the_compiler_s_own_calls_are_told_from_those_that_it_folds():
 
 
 def test_a_lock_on_a_parameter(monkeypatch):
-    monkeypatch.setattr(_torch, "_LOCKS_FOR_HOOKS", True)
+    monkeypatch.setattr(compat, "_LOCKS_FOR_HOOKS", True)
     x, seen = torch.ones((), requires_grad=True), []
-    x.register_hook(lambda _: seen.append(_torch.has_locked_a_parameter()))
-    x.register_post_accumulate_grad_hook(lambda _: seen.append(_torch.has_locked_a_parameter()))
+    x.register_hook(lambda _: seen.append(compat.has_locked_a_parameter()))
+    x.register_post_accumulate_grad_hook(lambda _: seen.append(compat.has_locked_a_parameter()))
     x.sin().backward()
-    assert seen == [False, True] and not _torch.has_locked_a_parameter()
+    assert seen == [False, True] and not compat.has_locked_a_parameter()
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_search_of_the_graph(reentrant):
     x = torch.ones((), requires_grad=True)
     root = checkpoint(torch.sin, x * x, use_reentrant=reentrant)
-    leaves, may_reenter = _torch.search_graph([root])
+    leaves, may_reenter = compat.search_graph([root])
     assert (list(map(id, leaves)), may_reenter) == ([id(x)], reentrant)
 
 
 def test_modes_of_a_thread():
-    before = _torch.set_engine_modes(False, False)
-    assert _torch.set_engine_modes(*before) == (False, False) != before
+    before = compat.set_engine_modes(False, False)
+    assert compat.set_engine_modes(*before) == (False, False) != before
     with torch.device("meta"):
-        [mode] = _torch.function_modes()
-    _torch.push_function_mode(mode)
+        [mode] = compat.function_modes()
+    compat.push_function_mode(mode)
     made = torch.ones(1)
-    _torch.pop_function_mode()
+    compat.pop_function_mode()
     assert made.is_meta and torch.ones(1).is_cpu
     with torch.profiler.profile():
-        assert _torch.is_profiling()
-    assert not _torch.is_profiling()
+        assert compat.is_profiling()
+    assert not compat.is_profiling()
 
 
 @pytest.mark.filterwarnings("error")
 def test_optimizers():
     optimizer, calls = torch.optim.SGD([nn.Parameter(torch.ones(1))]), []
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
-    _torch.mark_stepped(optimizer)
+    compat.mark_stepped(optimizer)
     scheduler.step()
     optimizer.register_step_pre_hook(lambda *_: calls.append("before"))
     optimizer.register_step_post_hook(lambda *_: calls.append("after"))
-    setattr(optimizer, _torch.INIT_GROUP, lambda group, *_: calls.append(group["lr"]))
+    setattr(optimizer, compat.INIT_GROUP, lambda group, *_: calls.append(group["lr"]))
     optimizer.step()
     assert calls == ["before", optimizer.param_groups[0]["lr"], "after"]
     with register_optimizer_step_pre_hook(print):
-        assert print in _torch.step_hooks(optimizer) and len(_torch.step_hooks(optimizer)) == 3
+        assert print in compat.step_hooks(optimizer) and len(compat.step_hooks(optimizer)) == 3
 
 
 def test_compiling():
@@ -207,14 +207,14 @@ def test_compiling():
         from torch._dynamo import config
 
         model = nn.Linear(1, 1)
-        assert _torch.uncompiled(torch.compile(model)) is _torch.uncompiled(model) is model
+        assert compat.uncompiled(torch.compile(model)) is compat.uncompiled(model) is model
         before = config.automatic_dynamic_shapes
-        _torch.use_static_shapes()
+        compat.use_static_shapes()
         during = config.automatic_dynamic_shapes
-        _torch.allow_dynamic_shapes()
+        compat.allow_dynamic_shapes()
         assert config.automatic_dynamic_shapes == before
         nested = nn.Sequential(torch.compile(model))
-        assert list(map(_torch.plain_name, nested.state_dict())) == ["0.weight", "0.bias"]
+        assert list(map(compat.plain_name, nested.state_dict())) == ["0.weight", "0.bias"]
         return before, during
 
     assert results(1, static) == [(True, False)]
@@ -226,9 +226,9 @@ def test_compiling():
 def test_devices_and_process_groups():
     def abort():
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-        _torch.abort_process_group(None)
+        compat.abort_process_group(None)
         torch.utils.rename_privateuse1_backend("ours")
-        return dist.is_initialized(), _torch.plugged_in_device_type()
+        return dist.is_initialized(), compat.plugged_in_device_type()
 
     assert results(1, abort) == [(False, "ours")]
 
@@ -238,26 +238,26 @@ def test_the_record_of_process_groups():
         from samestep.lanes.process_group import group_of
 
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-        assert _torch.world().default_pg is dist.group.WORLD
-        assert callable(_torch.new_group_function())
-        _torch.set_new_group_function(lambda ranks, *_, **__: ranks)
+        assert compat.world().default_pg is dist.group.WORLD
+        assert callable(compat.new_group_function())
+        compat.set_new_group_function(lambda ranks, *_, **__: ranks)
         assert dist.new_group([7]) == [7]
         for _ in range(2):
-            _torch.register_group(group_of((1, 2)))
+            compat.register_group(group_of((1, 2)))
         assert dist.distributed_c10d._resolve_process_group(group_of((1, 2)).group_name)
-        assert all(hasattr(dist.ProcessGroup, name) for name in _torch.OLDER_COLLECTIVES)
-        return _torch.finished_work([torch.ones(())]).get_future().wait()
+        assert all(hasattr(dist.ProcessGroup, name) for name in compat.OLDER_COLLECTIVES)
+        return compat.finished_work([torch.ones(())]).get_future().wait()
 
     assert results(1, look) == [[1]]
 
 
 def test_kernel_settings():
     def changed():
-        before = _torch.kernel_settings()
+        before = compat.kernel_settings()
         from torch.backends import cuda, cudnn
 
         cudnn.benchmark = cuda.matmul.allow_tf32 = True
-        return [name for name, now in _torch.kernel_settings().items() if now != before[name]]
+        return [name for name, now in compat.kernel_settings().items() if now != before[name]]
 
     benchmark, tf32, *_ = results(1, changed)[0]
     assert benchmark == "cudnn.benchmark" and tf32.startswith("TF32")
@@ -265,7 +265,7 @@ def test_kernel_settings():
 
 def test_a_hook_on_every_module():
     seen, model = [], nn.Sequential(nn.Identity())
-    with _torch.hook_on_every_module(lambda module, _: seen.append(module)):
+    with compat.hook_on_every_module(lambda module, _: seen.append(module)):
         model(0)
     model(0)
     assert seen == [model, model[0]]
@@ -274,28 +274,28 @@ def test_a_hook_on_every_module():
 def test_the_terms_of_a_loss():
     x, y = torch.ones(3, 2, requires_grad=True), torch.tensor([0, 1, -100])
     entropy = nn.functional.cross_entropy(x, y)
-    assert _torch.terms_of(entropy / 4 + 0.1 * x.mean()) == [(2, True, True), (6, True, False)]
-    terms = _torch.terms_of(x.sum() / torch.tensor(5) - x.sum())
+    assert compat.terms_of(entropy / 4 + 0.1 * x.mean()) == [(2, True, True), (6, True, False)]
+    terms = compat.terms_of(x.sum() / torch.tensor(5) - x.sum())
     assert terms == [(5, True, False), (None, False, False)]
-    assert _torch.terms_of(nn.functional.mse_loss(x[:2], x[1:])) == [_torch.Term(4)]
+    assert compat.terms_of(nn.functional.mse_loss(x[:2], x[1:])) == [compat.Term(4)]
 
 
 @pytest.mark.skipif(torch.__version__ < "2.7", reason="a saved tensor doesn't show its hook")
 def test_the_terms_of_a_checkpointed_loss_are_not_read():
     x, y = torch.ones(3, 2, requires_grad=True), torch.tensor([0, 1, -100])
-    assert _torch.terms_of(checkpoint(nn.functional.nll_loss, x, y, use_reentrant=False)) == []
+    assert compat.terms_of(checkpoint(nn.functional.nll_loss, x, y, use_reentrant=False)) == []
 
 
 def test_the_compiler_s_own_work_is_told_from_the_script_s():
     seen = []
 
     def backend(graph, inputs):
-        seen.append(_torch.is_tracing())
+        seen.append(compat.is_tracing())
         return graph
 
     def job():
         torch.compile(lambda x: x + 1, backend=backend)(torch.ones(1))
-        return [*seen, _torch.is_tracing()]
+        return [*seen, compat.is_tracing()]
 
     assert results(1, job) == [[True, False]]
 
@@ -308,33 +308,33 @@ def test_what_sharding_needs():
             raise LookupError
 
     parameter = Deaf(torch.ones(2))
-    with _torch.without_subclasses():
+    with compat.without_subclasses():
         assert parameter.shape == (2,)
-    assert all(hasattr(torch.Tensor, e) or hasattr(torch, e) for e in _torch.TENSOR_BOOKKEEPING)
-    assert _torch.can_take_data(torch.ones(2), torch.ones(3).double())
-    assert not _torch.can_take_data(torch.ones(2), torch.ones(2).to_sparse())
-    assert hasattr(nn.MultiheadAttention, _torch.RESET_ATTENTION)
+    assert all(hasattr(torch.Tensor, e) or hasattr(torch, e) for e in compat.TENSOR_BOOKKEEPING)
+    assert compat.can_take_data(torch.ones(2), torch.ones(3).double())
+    assert not compat.can_take_data(torch.ones(2), torch.ones(2).to_sparse())
+    assert hasattr(nn.MultiheadAttention, compat.RESET_ATTENTION)
     models = [nn.ReLU(), nn.ReLU(), torch.compile(nn.ReLU())]
     models[1].compile()
-    assert list(map(_torch.is_compiled, models)) == [False, True, True]
+    assert list(map(compat.is_compiled, models)) == [False, True, True]
 
     def unpack(saved):
         return saved
 
-    assert _torch.saved_tensors_hooks() is None and not _torch.is_in_a_gradient_transform()
-    assert torch.func.grad(lambda x: x * _torch.is_in_a_gradient_transform())(torch.ones(())) == 1
+    assert compat.saved_tensors_hooks() is None and not compat.is_in_a_gradient_transform()
+    assert torch.func.grad(lambda x: x * compat.is_in_a_gradient_transform())(torch.ones(())) == 1
     with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, unpack):
-        assert _torch.saved_tensors_hooks() == (torch.Tensor.detach, unpack)
+        assert compat.saved_tensors_hooks() == (torch.Tensor.detach, unpack)
         logits = torch.ones(3, 2, requires_grad=True)
         loss = nn.functional.cross_entropy(logits, torch.tensor([0, 1, -100]))
-    assert _torch.terms_of(loss) == []
-    setattr(unpack, _torch.KEEPS_ACTIVATIONS, True)
-    assert _torch.terms_of(loss)[0].count == 2
+    assert compat.terms_of(loss) == []
+    setattr(unpack, compat.KEEPS_ACTIVATIONS, True)
+    assert compat.terms_of(loss)[0].count == 2
 
 
 def test_a_worker_can_be_hidden():
     def look(_):
-        with _torch.outside_a_worker():
+        with compat.outside_a_worker():
             hidden = torch.utils.data.get_worker_info()
         return hidden, torch.utils.data.get_worker_info().id
 

@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from samestep import nn
+    from samestep.base.digests import digest
+    from samestep.base.errors import SamestepError
     from samestep.checkpoint.reading import load
     from samestep.data.batch import Batch
-    from samestep.digests import digest
-    from samestep.errors import SamestepError
+    from samestep.engine.result import Result
     from samestep.lanes.collectives import (
         all_gather,
         all_reduce,
@@ -21,10 +22,9 @@ if TYPE_CHECKING:
     from samestep.lanes.lane import lane
     from samestep.launching.flags import add_launcher_flags
     from samestep.launching.function import launch
-    from samestep.loop.loader import Loader
     from samestep.metrics import Cat, Max, Mean, Min, Sum
+    from samestep.position.loader import Loader
     from samestep.run import Run
-    from samestep.step.result import Result
 
 __all__ = [
     "Batch",
@@ -54,10 +54,10 @@ __all__ = [
 _HOMES = {
     "checkpoint.reading": ["load"],
     "data.batch": ["Batch"],
-    "loop.loader": ["Loader"],
-    "digests": ["digest"],
-    "step.result": ["Result"],
-    "errors": ["SamestepError"],
+    "position.loader": ["Loader"],
+    "base.digests": ["digest"],
+    "engine.result": ["Result"],
+    "base.errors": ["SamestepError"],
     "lanes.collectives": ["all_gather", "all_reduce", "all_to_all", "broadcast", "reduce_scatter"],
     "lanes.lane": ["lane"],
     "launching.flags": ["add_launcher_flags"],
@@ -69,7 +69,7 @@ _HOMES = {
 
 def _require_posix() -> None:
     if sys.platform == "win32":
-        from samestep.errors import SamestepError
+        from samestep.base.errors import SamestepError
 
         raise SamestepError(
             "samestep needs POSIX signals and file locks, which Windows doesn't have. Run it "
@@ -86,7 +86,7 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module("samestep.check.observer").run_class()
     for home, names in _HOMES.items():
         if name in names:
-            if home != "errors":
+            if home != "base.errors":
                 _require_posix()
             globals()[name] = getattr(importlib.import_module(f"samestep.{home}"), name)
             return globals()[name]

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
+from samestep.base.errors import SamestepError, notice, require_count
 from samestep.comm.communicator import Communicator
 from samestep.comm.connect import TRANSPORTS
 from samestep.comm.devices import usable_cores
 from samestep.comm.placement import number
-from samestep.errors import SamestepError, notice, require_count
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ import threading
 import traceback
 from typing import Any, ClassVar, NoReturn
 
-from samestep import statuses
-from samestep.errors import SamestepError, report
+from samestep.base import statuses
+from samestep.base.errors import SamestepError, report
 from samestep.session import Session
 
 

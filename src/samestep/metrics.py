@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from samestep import codec, scalars
-from samestep.errors import SamestepError
+from samestep.base import codec, scalars
+from samestep.base.errors import SamestepError
+from samestep.base.scalars import Scalar
 from samestep.lanes.lane import current
-from samestep.scalars import Scalar
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from samestep import _torch
-from samestep.errors import SamestepError
+from samestep.base import compat
+from samestep.base.errors import SamestepError
 from samestep.lanes.collectives import all_gather, all_reduce
 
 __all__ = ["AllReduceReLU", "SyncBatchNorm", "convert_sync_batchnorm"]
@@ -33,7 +33,7 @@ class AllReduceReLU(nn.Module):
         return f"group={self.group}, inplace={self.inplace}"
 
 
-class SyncBatchNorm(_torch.BatchNorm):
+class SyncBatchNorm(compat.BatchNorm):
     """Batch norm over the samples of all lanes of `group`, for inputs of shape (N, C, ...).
 
     Its arguments and `state_dict` are those of torch's batch norm.

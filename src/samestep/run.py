@@ -10,27 +10,27 @@ from typing import Any, TypeVar
 from torch import nn
 from torch.optim import Optimizer
 
+from samestep.base.errors import SamestepError
+from samestep.base.stopwatch import named
 from samestep.checkpoint import reading, stores
 from samestep.comm import values
 from samestep.config import Options
 from samestep.data.batch import Batch, split
 from samestep.ending import Ending
-from samestep.errors import SamestepError
+from samestep.engine import evaluation
+from samestep.engine.carry import Carry
+from samestep.engine.forward_backward import Request
+from samestep.engine.result import Result
+from samestep.engine.training import checked
 from samestep.lanes import world
 from samestep.lanes.lane import current, require_outside
 from samestep.lanes.process_group import View
 from samestep.lanes.scheduler import Yielding, finish
 from samestep.logs import pictures, rows
-from samestep.loop.loader import Loader
 from samestep.parallel.sharded import model as sharded
 from samestep.parallel.sharded.shards import shards_of
+from samestep.position.loader import Loader
 from samestep.session import Session
-from samestep.step import evaluation
-from samestep.step.carry import Carry
-from samestep.step.forward_backward import Request
-from samestep.step.result import Result
-from samestep.step.training import checked
-from samestep.stopwatch import named
 
 Model = TypeVar("Model", bound=nn.Module)
 

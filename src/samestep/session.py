@@ -13,26 +13,38 @@ import torch
 from torch import nn
 from torch.utils.data import IterableDataset
 
-from samestep import _torch, config, records, seeds
+from samestep import config
+from samestep.base import compat, records, seeds
+from samestep.base.errors import SamestepError, forget_notices
+from samestep.base.partition import share
+from samestep.base.stopwatch import Stopwatch
 from samestep.checkpoint import pretrained, restoring
 from samestep.checkpoint.best import Best
 from samestep.checkpoint.directory import RunDirectory, require_shared
 from samestep.checkpoint.manager import CheckpointManager, Policy
-from samestep.checkpoint.signals import Signals
 from samestep.checkpoint.stores import is_remote
-from samestep.checkpoint.tracked import Tracked
 from samestep.comm import devices, placement
 from samestep.comm.communicator import END
 from samestep.comm.connect import connect
 from samestep.comm.placement import mark_finished
 from samestep.config import Options
-from samestep.data.batch import Batch, LaneAssignment, is_the_script_s, whole_checksum
+from samestep.data.batch import Batch, LaneAssignment, is_from_split, whole_checksum
 from samestep.data.by_lanes import ByLanes
 from samestep.data.indexed import Indexed
 from samestep.data.iterable import Streamed
 from samestep.data.stream import Stream
 from samestep.data.workers import end_workers
-from samestep.errors import SamestepError, forget_notices
+from samestep.engine import evaluation, parts
+from samestep.engine.agreement import Agreement
+from samestep.engine.backlog import Backlog
+from samestep.engine.carry import Carry, forget_evaluation
+from samestep.engine.forward_backward import ForwardBackward, Request
+from samestep.engine.parts import Recorded
+from samestep.engine.precision import Precision
+from samestep.engine.result import Result
+from samestep.engine.runner import Runner
+from samestep.engine.stock import StockLoops
+from samestep.engine.training import Stepper
 from samestep.lanes import world
 from samestep.lanes.scheduler import Yielding
 from samestep.logs import events
@@ -41,30 +53,19 @@ from samestep.logs.monitor import Layout
 from samestep.logs.output import Output, Recording
 from samestep.logs.progress import Progress
 from samestep.logs.rows import LossWindow
-from samestep.loop.draws import Draws
-from samestep.loop.guards import is_failing
-from samestep.loop.loader import ByLanesLoader, Loader, StreamedLoader
-from samestep.loop.loops import Observer
-from samestep.loop.record import EVALUATE, TRAIN
-from samestep.loop.state import TrainState
 from samestep.metrics import Totals
 from samestep.parallel.optimizer import StepListener
 from samestep.parallel.sharded import model as sharded
-from samestep.partition import share
-from samestep.step import evaluation, parts
-from samestep.step.agreement import Agreement
-from samestep.step.backlog import Backlog
-from samestep.step.carry import Carry, forget_evaluation
-from samestep.step.forward_backward import ForwardBackward, Request
-from samestep.step.parts import Recorded
-from samestep.step.precision import Precision
-from samestep.step.result import Result
-from samestep.step.runner import Runner
-from samestep.step.stock import StockLoops
-from samestep.step.training import Stepper
-from samestep.stopwatch import Stopwatch
+from samestep.position.guards import is_failing
+from samestep.position.loader import ByLanesLoader, Loader, StreamedLoader
+from samestep.position.loops import Observer
+from samestep.position.record import EVALUATE, TRAIN
+from samestep.position.state import TrainState
+from samestep.state.draws import Draws
+from samestep.state.tracked import Tracked
 from samestep.watchdog.alone import LoneWatchdog
 from samestep.watchdog.client import Watchdog
+from samestep.watchdog.signals import Signals
 
 
 class Session:
@@ -127,7 +128,7 @@ class Session:
         comm, device = self.comm, self.comm.device
         self.settings = settings = config.settle(self.options, saved_settings, comm)
         stack.callback(torch.set_num_threads, torch.get_num_threads())
-        stack.callback(_torch.allow_dynamic_shapes)
+        stack.callback(compat.allow_dynamic_shapes)
         torch.set_num_threads(settings.threads)
         if comm.links and comm.links.shared:
             comm.links.shared.allow_spinning(settings.threads)
@@ -189,7 +190,7 @@ class Session:
     def train(self, request: Request) -> Yielding[Result]:
         """A batch that it has seen before adds no samples."""
         batch = request.batch
-        if self.checkpoints and isinstance(batch, Batch) and is_the_script_s(batch):
+        if self.checkpoints and isinstance(batch, Batch) and is_from_split(batch):
             self.train_state.train_on_split(partial(whole_checksum, batch))
         if self.train_state.has_answer(TRAIN):
             return (yield from self.stepper.repeat(request))
@@ -227,7 +228,7 @@ class Session:
                 loss_scale=scaler.scale(torch.ones((), device=self.comm.device))
             )
         skips = self._precision.scales or (self.options.skip_nonfinite and not scaler)
-        with parts.keeping_the_loop_s_values(self.tracked, self._state):
+        with parts.refusing_loop_edits(self.tracked, self._state):
             result = yield from train(request._replace(keeps_nonfinite=not skips))
         self.recorded.add_training(result.metrics)
         if (
@@ -272,7 +273,7 @@ class Session:
         return self._state
 
     def track(self, objects: dict[str, Any]) -> None:
-        self._runner.modules.note_script_s_edits()
+        self._runner.modules.note_script_edits()
         self.tracked.add(objects, self.train_state.context)
         if self.checkpoints:
             self.checkpoints.on_track(list(objects))
@@ -369,7 +370,7 @@ class Session:
 
 def _settle(backlog: Backlog, runner: Runner) -> None:
     backlog.settle()
-    runner.modules.note_script_s_edits()
+    runner.modules.note_script_edits()
 
 
 def _without_surplus(place: placement.Placement, options: Options) -> placement.Placement:

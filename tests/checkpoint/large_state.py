@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 import samestep
-from samestep.digests import digest
+from samestep.base.digests import digest
 
 OPTIMIZERS = {
     "AdamW": torch.optim.AdamW,

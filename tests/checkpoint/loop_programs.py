@@ -18,7 +18,7 @@ from torch import nn
 from tqdm import tqdm
 
 import samestep
-from samestep import seeds
+from samestep.base import seeds
 
 
 def indented(lines):

@@ -16,11 +16,11 @@ from safetensors.torch import load
 from torch import nn
 
 import samestep
-from samestep import codec
+from samestep.base import codec
+from samestep.base.codec import DTYPES
+from samestep.base.seeds import CPU
 from samestep.checkpoint import files, reading
 from samestep.checkpoint.image import Image
-from samestep.codec import DTYPES
-from samestep.seeds import CPU
 
 VERSION_1 = Path(__file__).parent / "version-1"
 

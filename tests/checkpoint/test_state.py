@@ -16,7 +16,7 @@ from torch import nn
 from torch.optim import lr_scheduler
 
 import samestep
-from samestep import errors
+from samestep.base import errors
 from samestep.checkpoint import copies, files, folder
 
 

@@ -10,7 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from samestep import cli, statuses
+from samestep import cli
+from samestep.base import statuses
 
 ROOT = Path(__file__).parents[2]
 

@@ -16,9 +16,9 @@ import torch
 from processes import Job, failure, results
 
 import samestep
-from samestep import partition
+from samestep.base import partition
+from samestep.base.errors import PeerError
 from samestep.comm import shared
-from samestep.errors import PeerError
 from samestep.parallel import state
 from samestep.parallel.reducer import GradientReport, Reducer
 

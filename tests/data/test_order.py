@@ -9,7 +9,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from samestep import seeds
+from samestep.base import seeds
 from samestep.data import order
 
 quick = settings(derandomize=True, deadline=None, max_examples=60, database=None)

@@ -9,7 +9,7 @@ from processes import Job, results, same_everywhere
 from torch import nn
 
 import samestep
-from samestep import _torch
+from samestep.base import compat
 
 
 def start(model, lanes=4, **options):
@@ -123,11 +123,11 @@ def test_what_is_not_written_is_neither_copied_nor_sent():
             return model(x).mean() * model.table[5] * model.frozen[:9].sum()
 
         step(fn)
-        addresses = list(map(_torch.data_address, (model.table, model.frozen)))
+        addresses = list(map(compat.data_address, (model.table, model.frozen)))
         with torch.profiler.profile(profile_memory=True, record_shapes=True) as profile:
             for _ in range(17):
                 step(fn)
-        assert addresses == list(map(_torch.data_address, (model.table, model.frozen)))
+        assert addresses == list(map(compat.data_address, (model.table, model.frozen)))
         names = {event.name for event in profile.events() if [1 << 20] in event.input_shapes}
         assert "aten::_lazy_clone" in names and not names & {"aten::copy_", "aten::equal"}
         return max(event.cpu_memory_usage for event in profile.events())

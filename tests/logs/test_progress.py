@@ -18,7 +18,7 @@ from processes import Job, failure, results
 from watched import play, rows
 
 import samestep
-from samestep import stopwatch
+from samestep.base import stopwatch
 from samestep.logs import output, progress, wording
 
 COLUMNS = 90

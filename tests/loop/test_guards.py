@@ -6,7 +6,7 @@ import itertools
 
 import pytest
 
-from samestep.loop import guards
+from samestep.position import guards
 
 
 def wrapped(iterator):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from processes import results
 
 import samestep
-from samestep import partition
+from samestep.base import partition
 from samestep.parallel import flat, layout
 from samestep.parallel.accumulator import Accumulator
 from samestep.parallel.topology import Topology

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from processes import Job, results, same_everywhere
 
 import samestep
-from samestep import partition
+from samestep.base import partition
 from samestep.comm.communicator import Communicator, Links
 from samestep.comm.transfers import Transfers
 from samestep.parallel import layout

@@ -12,7 +12,7 @@ from processes import Job, failure, results
 from torch import nn
 
 import samestep
-from samestep.step.carry import _typed
+from samestep.engine.carry import _typed
 
 TOKENS = torch.randint(9, (118,), generator=torch.Generator().manual_seed(0))
 

@@ -8,7 +8,7 @@ from processes import failure, results
 from torch import nn
 
 import samestep
-from samestep.step.precision import Precision
+from samestep.engine.precision import Precision
 
 
 def mixed(out, precision):

@@ -11,11 +11,11 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from samestep import errors
+from samestep.base import errors
+from samestep.base.digests import digest, entries_of
 from samestep.check.trials import Orders
 from samestep.comm.communicator import END
-from samestep.digests import digest, entries_of
-from samestep.loop.loader import Loader, shorten
+from samestep.position.loader import Loader, shorten
 from samestep.run import Run
 
 

@@ -17,18 +17,18 @@ from safetensors.torch import save_file
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from samestep import _torch, seeds
+from samestep.base import compat, seeds
+from samestep.base.digests import bytes_of
+from samestep.base.nests import map_leaves
 from samestep.check.confined import ConfinedRun, read_orders
 from samestep.data.batch import parts_of
-from samestep.digests import bytes_of
+from samestep.engine.forward_backward import Request
+from samestep.engine.result import Result
 from samestep.lanes.lane import current
 from samestep.lanes.scheduler import Yielding
-from samestep.nests import map_leaves
 from samestep.parallel.flat import as_real
 from samestep.parallel.sharded import model as sharded
 from samestep.run import Model
-from samestep.step.forward_backward import Request
-from samestep.step.result import Result
 
 _DRAWS = {"rand", "randn", "randint", "normal", "uniform", "bernoulli"}
 # Low enough that the first steps don't overflow.
@@ -155,9 +155,9 @@ def _switch_off_layers(models: dict[str, nn.Module]) -> dict[str, list[str]]:
     for name, model in models.items():
         for key, module in model.named_modules(prefix=name):
             rates = [rate for key, rate in vars(module).items() if "drop" in key]
-            rates += [module.p] if isinstance(module, _torch.Dropout) else []
+            rates += [module.p] if isinstance(module, compat.Dropout) else []
             draws = isinstance(module, nn.RReLU) or any(type(r) is float and r for r in rates)
-            is_per_lane = isinstance(module, _torch.BatchNorm) and not (
+            is_per_lane = isinstance(module, compat.BatchNorm) and not (
                 hasattr(module, "group") or isinstance(module, nn.SyncBatchNorm)
             )
             if module.training and (draws or is_per_lane):

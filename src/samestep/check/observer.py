@@ -16,18 +16,18 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from samestep import sites
+from samestep.base import sites
+from samestep.base.digests import digest
+from samestep.base.nests import map_leaves
 from samestep.check.confined import ConfinedRun, read_orders
 from samestep.check.gradients import GradientRun
 from samestep.data.batch import Batch, index_of, pass_of
 from samestep.data.reachable import reachable
-from samestep.digests import digest
+from samestep.engine.forward_backward import Request
+from samestep.engine.result import Result
 from samestep.lanes.lane import Running, current
 from samestep.lanes.scheduler import Yielding
-from samestep.loop.record import TRAIN
-from samestep.nests import map_leaves
-from samestep.step.forward_backward import Request
-from samestep.step.result import Result
+from samestep.position.record import TRAIN
 
 # The first trial waits so long for an epoch's end and an evaluation, and then goes on a little.
 _FEWEST_CALLS, _MOST_CALLS, _MOST_S, _CALLS_AFTER = 8, 200, 10.0, 3

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from samestep import statuses
+from samestep.base import statuses
 from samestep.check import causes, objective
 from samestep.check.trials import Difference, Orders, Script, Trial, first_difference
 from samestep.checkpoint import copies

@@ -4,8 +4,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from samestep.base.errors import SamestepError
 from samestep.comm.communicator import Communicator
-from samestep.errors import SamestepError
 
 
 class Best:

@@ -11,17 +11,17 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from samestep import _torch
+from samestep.base import compat
+from samestep.base.codec import Encoder
+from samestep.base.digests import word_sums
+from samestep.base.errors import SamestepError
+from samestep.base.seeds import CPU
 from samestep.checkpoint import entries, snapshot
-from samestep.checkpoint.tracked import Tracked
-from samestep.codec import Encoder
-from samestep.digests import word_sums
-from samestep.errors import SamestepError
-from samestep.loop.loader import Loader
 from samestep.parallel.optimizer import StepListener
 from samestep.parallel.sharded.shards import shard_of, shards_of
 from samestep.parallel.state import unread_state
-from samestep.seeds import CPU
+from samestep.position.loader import Loader
+from samestep.state.tracked import Tracked
 
 
 def fingerprint(value: Any, name: str) -> str:
@@ -69,9 +69,9 @@ class Updates:
         """Addresses and versions miss a write through `.data`, so a few values are kept too."""
         groups = [g for each in self._tracked.optimizers().values() for g in each.param_groups]
         weights = [p for g in groups for p in g["params"] if p.layout is torch.strided]
-        signs = list(map(_torch.version, weights))
+        signs = list(map(compat.version, weights))
         weights = [each for each in weights if not shard_of(each)]
-        signs += map(_torch.data_address, weights)
+        signs += map(compat.data_address, weights)
         if len(weights) != self._count:
             dense = [i for i, p in enumerate(weights) if p.requires_grad and p.is_contiguous()]
             largest = max(dense, key=lambda i: weights[i].numel(), default=0)
@@ -102,7 +102,7 @@ class Updates:
 
     def unsaved(self, saved: Iterable[torch.Tensor]) -> list[str]:
         """The optimizers that step and whose state isn't among `saved`, not even in another's."""
-        storages = set(map(_torch.storage_id, saved)) if self._stepped else set()
+        storages = set(map(compat.storage_id, saved)) if self._stepped else set()
         tracked = list(self._tracked.objects.values())
         return [
             type(optimizer).__name__
@@ -111,7 +111,7 @@ class Updates:
             if any(
                 isinstance(value, torch.Tensor)
                 and value.layout is torch.strided
-                and _torch.storage_id(value) not in storages
+                and compat.storage_id(value) not in storages
                 for state in optimizer.state.values()
                 for value in state.values()
             )

@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
+from samestep.base.errors import notice
 from samestep.checkpoint import files, stores
 from samestep.checkpoint.image import Image
-from samestep.errors import notice
 from samestep.parallel.flat import in_memory_order
 from samestep.parallel.sharded.shards import shard_of
 

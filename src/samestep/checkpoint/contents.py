@@ -12,7 +12,9 @@ from typing import Any
 
 import torch
 
-from samestep import codec
+from samestep.base import codec
+from samestep.base.errors import SamestepError
+from samestep.base.seeds import CPU
 from samestep.checkpoint.files import (
     TENSORS,
     closed_in_children,
@@ -22,9 +24,7 @@ from samestep.checkpoint.files import (
     state_of,
 )
 from samestep.checkpoint.stores import Opener, is_remote, open_file
-from samestep.errors import SamestepError
 from samestep.parallel.sharded.shards import READER
-from samestep.seeds import CPU
 
 BY_NAME = {name: dtype for dtype, name in codec.DTYPES.items()}
 _OPEN_PARTS = 4

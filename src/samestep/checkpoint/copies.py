@@ -14,11 +14,11 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from samestep import _torch
-from samestep.checkpoint.tracked import Tracked
+from samestep.base import compat
+from samestep.base.digests import has_signs, signs_of_writes
+from samestep.base.errors import notice_once
 from samestep.data.reachable import reachable
-from samestep.digests import has_signs, signs_of_writes
-from samestep.errors import notice_once
+from samestep.state.tracked import Tracked
 
 TOPIC = "an untracked copy of the weights"
 
@@ -38,7 +38,7 @@ class Copies:
         modules = self._tracked.modules()
         own = _tensors_of(modules)
         shapes = {t.shape for t in own if t.requires_grad and not nn.parameter.is_lazy(t)}
-        saved = {_torch.storage_id(each) for each in own if has_signs(each)}
+        saved = {compat.storage_id(each) for each in own if has_signs(each)}
         # A tracked object is taken to save all that it holds.
         objects = self._tracked.objects.values()
         holders = [each for each in objects if not isinstance(each, nn.Module | Optimizer)]
@@ -47,7 +47,7 @@ class Copies:
             is_module = isinstance(each, nn.Module)
             held = _tensors_of(each.modules()) if is_module else reachable([each])
             tensors = [t for t in held if issubclass(type(t), torch.Tensor) and has_signs(t)]
-            copies = [t for t in tensors if t.shape in shapes and _torch.storage_id(t) not in saved]
+            copies = [t for t in tensors if t.shape in shapes and compat.storage_id(t) not in saved]
             if copies:
                 yield each, list(map(signs_of_writes, copies))
 
@@ -66,7 +66,7 @@ class Copies:
 
 
 def _tensors_of(modules: Iterable[nn.Module]) -> list[torch.Tensor]:
-    tables = (t for each in modules for t in (_torch.parameters_of(each), _torch.buffers_of(each)))
+    tables = (t for each in modules for t in (compat.parameters_of(each), compat.buffers_of(each)))
     return [tensor for table in tables for tensor in table.values() if tensor is not None]
 
 
@@ -82,7 +82,7 @@ def _with_a_state_dict() -> list[Any]:
     }
     found = [each for each in live if id(type(each)) in kinds]
     # A module that is still being built has no tables.
-    found = [e for e in found if not isinstance(e, nn.Module) or _torch.PARAMETERS in vars(e)]
-    tables = (_torch.children_of(each) for each in found if isinstance(each, nn.Module))
+    found = [e for e in found if not isinstance(e, nn.Module) or compat.PARAMETERS in vars(e)]
+    tables = (compat.children_of(each) for each in found if isinstance(each, nn.Module))
     inner = {id(child) for table in tables for child in table.values()}
     return [each for each in found if id(each) not in inner]

@@ -13,6 +13,7 @@ from typing import IO, Any, TypeVar
 
 import torch
 
+from samestep.base.errors import PeerError, SamestepError, numbered
 from samestep.checkpoint import constants, contents, files, folder, stores
 from samestep.checkpoint.lease import Lease
 from samestep.checkpoint.lock import Lock
@@ -20,7 +21,6 @@ from samestep.checkpoint.mirror import Mirror
 from samestep.checkpoint.outage import Outage
 from samestep.comm.communicator import Communicator
 from samestep.comm.values import from_main
-from samestep.errors import PeerError, SamestepError, numbered
 
 T = TypeVar("T")
 

@@ -8,11 +8,11 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from samestep import _torch
-from samestep.checkpoint.tracked import Tracked, listing
-from samestep.errors import SamestepError
-from samestep.lanes.modules import meters
+from samestep.base import compat
+from samestep.base.errors import SamestepError
 from samestep.parallel.sharded.model import outline
+from samestep.state import meters
+from samestep.state.tracked import Tracked, listing
 
 
 class Mismatch(SamestepError):
@@ -23,7 +23,7 @@ def capture(value: Any, tracked: Tracked) -> dict[str, Any]:
     """The object's state, with what `state_dict` leaves out. The tensors aren't copied."""
     entry = {"state": outline(value) if isinstance(value, nn.Module) else value.state_dict()}
     if isinstance(value, nn.Module):
-        entry["state"] = renamed(entry["state"], _torch.plain_name)
+        entry["state"] = renamed(entry["state"], compat.plain_name)
         entry["module"] = capture_module(value, tracked)
     elif isinstance(value, Optimizer):
         entry["optimizer"] = {"type": type(value).__name__, "groups": _groups(value, tracked)}
@@ -38,10 +38,10 @@ def capture_module(model: nn.Module, tracked: Tracked) -> dict[str, Any]:
         "frozen": [name for name, each in parameters.items() if not each.requires_grad],
         "gradients": {k: p.grad for k, p in parameters.items() if p.grad is not None},
         "buffers": {
-            f"{prefix}.{name}".lstrip("."): _torch.buffers_of(module)[name]
+            f"{prefix}.{name}".lstrip("."): compat.buffers_of(module)[name]
             for prefix, module in modules.items()
-            for name in sorted(_torch.unsaved_buffers_of(module))
-            if _torch.buffers_of(module).get(name) is not None
+            for name in sorted(compat.unsaved_buffers_of(module))
+            if compat.buffers_of(module).get(name) is not None
         },
     }
     if written := tracked.written.saved(modules):
@@ -53,15 +53,15 @@ def capture_module(model: nn.Module, tracked: Tracked) -> dict[str, Any]:
 
 def _plain(named: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     """A compiled module gives way to the one inside it."""
-    return {_torch.plain_name(name): each for name, each in named}
+    return {compat.plain_name(name): each for name, each in named}
 
 
 def renamed(weights: dict[str, Any], rename: Callable[[str], str]) -> dict[str, Any]:
     if all(rename(key) == key for key in weights):
         return weights
     new = OrderedDict((rename(key), value) for key, value in weights.items())
-    versions = getattr(weights, _torch.STATE_DICT_METADATA, {})
-    setattr(new, _torch.STATE_DICT_METADATA, {rename(k): v for k, v in versions.items()})
+    versions = getattr(weights, compat.STATE_DICT_METADATA, {})
+    setattr(new, compat.STATE_DICT_METADATA, {rename(k): v for k, v in versions.items()})
     return new
 
 
@@ -76,8 +76,8 @@ def load_weights(
             buffer.data = torch.empty_like(value, device=buffer.device)
     own = outline(model)
     _require_alike(name, listing(weights), listing(own))
-    keys = {_torch.plain_name(key): key for key in (*dict(model.named_modules()), *own)}
-    model.load_state_dict(renamed(weights, lambda key: keys.get(_torch.plain_name(key), key)))
+    keys = {compat.plain_name(key): key for key in (*dict(model.named_modules()), *own)}
+    model.load_state_dict(renamed(weights, lambda key: keys.get(compat.plain_name(key), key)))
 
 
 def _require_alike(name: str, saved: dict[str, str], now: dict[str, str]) -> None:
@@ -158,7 +158,7 @@ def _load_module(
     name: str, model: nn.Module, entry: dict[str, Any], tracked: Tracked, resize: bool
 ) -> None:
     extra = entry["module"]
-    if not any(path[0] == _torch.PARAMETERS for _, path, *_ in extra.get("written", [])):
+    if not any(path[0] == compat.PARAMETERS for _, path, *_ in extra.get("written", [])):
         # Nothing is touched in a model that the script has yet to change.
         saved, now = listing(entry["state"]), listing(outline(model))
         if any(saved.get(key) != now.get(key) for key in _plain(model.named_parameters())):
@@ -170,7 +170,7 @@ def _load_module(
 
 
 def load_written(model: nn.Module, extra: dict[str, Any], tracked: Tracked) -> None:
-    written = [(_torch.plain_name(key), *rest) for key, *rest in extra.get("written", [])]
+    written = [(compat.plain_name(key), *rest) for key, *rest in extra.get("written", [])]
     tracked.written.load(_plain(model.named_modules()), written)
 
 
@@ -180,10 +180,10 @@ def load_module_extras(model: nn.Module, extra: dict[str, Any]) -> None:
     for key, state in extra.get("metrics", {}).items():
         if meters.is_meter(modules.get(key)):
             meters.load(modules[key], state)
-    evaluating, frozen = (set(map(_torch.plain_name, extra[k])) for k in ("evaluating", "frozen"))
+    evaluating, frozen = (set(map(compat.plain_name, extra[k])) for k in ("evaluating", "frozen"))
     gradients, buffers = _plain(extra["gradients"].items()), _plain(extra["buffers"].items())
     for key, module in model.named_modules():
-        module.training = _torch.plain_name(key) not in evaluating
+        module.training = compat.plain_name(key) not in evaluating
     for key, parameter in _plain(model.named_parameters()).items():
         parameter.requires_grad_(key not in frozen)
         gradient = gradients.get(key)
@@ -191,12 +191,12 @@ def load_module_extras(model: nn.Module, extra: dict[str, Any]) -> None:
             gradient = torch.empty_like(parameter).copy_(gradient)
         parameter.grad = gradient
     for prefix, module in modules.items():
-        for key in _torch.unsaved_buffers_of(module):
-            value, held = buffers.get(f"{prefix}.{key}".lstrip(".")), _torch.buffers_of(module)[key]
+        for key in compat.unsaved_buffers_of(module):
+            value, held = buffers.get(f"{prefix}.{key}".lstrip(".")), compat.buffers_of(module)[key]
             if value is not None and held is not None:
                 held.data = value.to(held.device)
             elif value is not None:
-                _torch.buffers_of(module)[key] = value
+                compat.buffers_of(module)[key] = value
 
 
 def _match_optimizer(
@@ -205,7 +205,7 @@ def _match_optimizer(
     if saved["type"] != type(optimizer).__name__:
         raise _changed(name, [f"it was {saved['type']} and is now {type(optimizer).__name__}"])
     by_name = tracked.parameters()
-    groups = [[key and _torch.plain_name(key) for key in group] for group in saved["groups"]]
+    groups = [[key and compat.plain_name(key) for key in group] for group in saved["groups"]]
     for group in groups[len(optimizer.param_groups) :]:
         if all(key in by_name for key in group):
             optimizer.add_param_group({"params": [by_name[key] for key in group]})

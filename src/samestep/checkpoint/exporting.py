@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from samestep import _torch
+from samestep.base import compat
+from samestep.base.codec import DTYPES
+from samestep.base.digests import bytes_of, digest
+from samestep.base.errors import SamestepError
 from samestep.checkpoint import contents, entries, image
-from samestep.codec import DTYPES
-from samestep.digests import bytes_of, digest
-from samestep.errors import SamestepError
 
 SHARD_BYTES = 5 * 10**9
 
@@ -102,10 +102,10 @@ def write(checkpoint: contents.Checkpoint, model: str, target: Path) -> str:
     """It returns the weights' digest. In a file, each name of a tied weight gets its own copy."""
     if target.suffix in (".pth", ".pt"):
         with _replacing(target) as unfinished:
-            whole = entries.renamed(checkpoint.weights(model), _torch.plain_name)
+            whole = entries.renamed(checkpoint.weights(model), compat.plain_name)
             torch.save(whole, unfinished)
         return digest(whole)
-    weights = contents.Weights(checkpoint, model, _torch.plain_name)
+    weights = contents.Weights(checkpoint, model, compat.plain_name)
     if target.suffix == ".safetensors":
         _write(weights, _outline(weights, model), target)
     else:

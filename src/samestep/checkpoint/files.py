@@ -13,9 +13,9 @@ from io import FileIO
 from pathlib import Path
 from typing import IO, Any
 
-from samestep import limits
+from samestep.base import limits
+from samestep.base.errors import SamestepError
 from samestep.checkpoint.stores import Opener, is_remote, open_file
-from samestep.errors import SamestepError
 
 FORMAT = 2
 MANIFEST, STATE, TENSORS = "manifest.json", "state.json", "tensors.safetensors"

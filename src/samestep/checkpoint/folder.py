@@ -8,11 +8,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from samestep.base.errors import SamestepError, notice, notice_once
+from samestep.base.limits import LimitError
 from samestep.checkpoint import constants, files, stores
 from samestep.checkpoint.files import Listing
 from samestep.checkpoint.stores import is_remote
-from samestep.errors import SamestepError, notice, notice_once
-from samestep.limits import LimitError
 
 # Whatever has another name isn't ours, and is never moved or removed.
 NAME = re.compile(r"step-\d{9,}(?:\.\d+)?")

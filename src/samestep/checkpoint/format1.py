@@ -11,10 +11,10 @@ from collections import Counter
 from types import FrameType
 from typing import Any
 
-from samestep.loop import clock
-from samestep.loop.passes import going_on
-from samestep.loop.record import ITER, Key, Replay
-from samestep.loop.state import TrainState
+from samestep.position import clock
+from samestep.position.passes import going_on
+from samestep.position.record import ITER, Key, Replay
+from samestep.position.state import TrainState
 
 _CALLS = ("CALL", "CALL_FUNCTION")
 _BOOKKEEPING = ("PRECALL", "PUSH_NULL", "EXTENDED_ARG")
@@ -53,7 +53,7 @@ class _Places(Replay):
         name, cycles = key[2].removesuffix(" forever"), key[2].endswith(" forever")
         place, now = self._places.get(name), state.iterators.places[name]
         caller = sys._getframe(1)
-        while caller.f_back and caller.f_globals["__name__"].startswith("samestep.loop"):
+        while caller.f_back and caller.f_globals["__name__"].startswith("samestep.position"):
             caller = caller.f_back
         taker, cycle = now.last, self._cycles[key] if cycles else None
         self._cycles[key] += cycles

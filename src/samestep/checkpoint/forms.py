@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from samestep import _torch
-from samestep.checkpoint.tracked import Tracked
+from samestep.base import compat
+from samestep.state.tracked import Tracked
 
 _dtype = attrgetter("dtype")
 
@@ -65,13 +65,13 @@ class Form:
             groups = getattr(value, "param_groups", [])
             found.append((name, type(value).__name__, [len(each["params"]) for each in groups[:1]]))
             for key, module in value.named_modules() if isinstance(value, nn.Module) else ():
-                tables, parameters = _torch.tables_of(module), _torch.parameters_of(module)
+                tables, parameters = compat.tables_of(module), compat.parameters_of(module)
                 own = {k: p for k, p in parameters.items() if p is not None}
                 shapes = [(k, p.shape, p.dtype) for k, p in own.items()]
                 found.append((key, type(module).__name__, shapes, list(map(len, tables))))
                 self._tables += tables
                 self._parameters += own.values()
                 if isinstance(parameters, dict):  # TorchScript's can't change
-                    views = _torch.children_of(module).values(), parameters.values()
+                    views = compat.children_of(module).values(), parameters.values()
                     self._members += filter(None, views)
         self._glance, self._checksum = self._look(), zlib.crc32(repr(found).encode())

@@ -12,7 +12,7 @@ from collections.abc import Mapping
 
 import torch
 
-from samestep.codec import DTYPES
+from samestep.base.codec import DTYPES
 
 # By name, a tensor's first byte in the file and the one after its last.
 Spans = dict[str, tuple[int, int]]

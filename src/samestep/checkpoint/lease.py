@@ -9,11 +9,11 @@ import time
 from pathlib import Path
 from typing import Any
 
-from samestep import limits
+from samestep.base import limits
+from samestep.base.errors import SamestepError, notice
 from samestep.checkpoint import stores
 from samestep.comm.connect import host_name
 from samestep.comm.placement import is_alive
-from samestep.errors import SamestepError, notice
 
 LEASE = ".lease"
 _BEAT_EVERY_S = 2.0

@@ -13,8 +13,8 @@ import threading
 import time
 from pathlib import Path
 
+from samestep.base.errors import SamestepError, notice
 from samestep.checkpoint import files
-from samestep.errors import SamestepError, notice
 
 # A run that was just killed may need a moment to die.
 _PATIENCE_S = 1.0

@@ -7,24 +7,24 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NoReturn
 
+from samestep.base.codec import Encoder
+from samestep.base.errors import notice
+from samestep.base.stopwatch import SAVING, Stopwatch
 from samestep.checkpoint import changes, contents, folder, format1, restoring, snapshot
 from samestep.checkpoint.best import Best
 from samestep.checkpoint.directory import RunDirectory, is_in
 from samestep.checkpoint.forms import Form
 from samestep.checkpoint.hyperparameters import Hyperparameters
 from samestep.checkpoint.saver import Saver
-from samestep.checkpoint.signals import Signals
 from samestep.checkpoint.small_state import SmallState
-from samestep.checkpoint.tracked import Tracked
-from samestep.codec import Encoder
 from samestep.config import Options
-from samestep.errors import notice
 from samestep.logs.rows import LossWindow, MetricsLogger
-from samestep.loop import clock, points
-from samestep.loop.draws import Draws
-from samestep.loop.loops import Observer, Point
-from samestep.loop.state import TrainState
-from samestep.stopwatch import SAVING, Stopwatch
+from samestep.position import clock, points
+from samestep.position.loops import Observer, Point
+from samestep.position.state import TrainState
+from samestep.state.draws import Draws
+from samestep.state.tracked import Tracked
+from samestep.watchdog.signals import Signals
 
 _FOR_BEST = "it was written in the middle of the loop's body, to keep the best weights"
 

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-from samestep import limits
+from samestep.base import limits
 from samestep.checkpoint import constants, folder, stores
 from samestep.checkpoint.lease import LEASE
 

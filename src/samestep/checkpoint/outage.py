@@ -7,8 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
+from samestep.base.errors import SamestepError, notice
 from samestep.checkpoint import stores
-from samestep.errors import SamestepError, notice
 
 T = TypeVar("T")
 

@@ -8,10 +8,10 @@ from pathlib import Path
 import torch
 from safetensors import SafetensorError, safe_open
 
-from samestep import limits
+from samestep.base import limits
+from samestep.base.errors import SamestepError
 from samestep.checkpoint.contents import BY_NAME, read_into
 from samestep.checkpoint.files import read_header
-from samestep.errors import SamestepError
 from samestep.parallel.sharded.shards import READER
 
 _ONE, _INDEX = "model.safetensors", "model.safetensors.index.json"

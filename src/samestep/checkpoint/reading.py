@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import nn
 
+from samestep.base.digests import digest
+from samestep.base.errors import SamestepError
 from samestep.checkpoint import contents, entries, exporting, files, folder, stores
-from samestep.digests import digest
-from samestep.errors import SamestepError
 from samestep.parallel.sharded.model import sharded_names
 
 

@@ -11,15 +11,15 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from samestep.base.errors import SamestepError, notice
 from samestep.checkpoint import changes, contents, entries
 from samestep.checkpoint.hyperparameters import Hyperparameters
 from samestep.checkpoint.small_state import refill
-from samestep.checkpoint.tracked import Tracked
 from samestep.config import Settings
-from samestep.errors import SamestepError, notice
 from samestep.parallel.kernels import is_elementwise, is_muon
 from samestep.parallel.sharded.model import sharded_names
 from samestep.parallel.state import Later, UnreadState, unread_state
+from samestep.state.tracked import Tracked
 
 # The entries of an optimizer's state that lie in parts, by the parameter's number and the key.
 _Large = dict[tuple[int, str], contents.Stored]

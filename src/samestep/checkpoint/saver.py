@@ -7,6 +7,9 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
+from samestep.base.codec import Encoder
+from samestep.base.errors import SamestepError
+from samestep.base.limits import LimitError
 from samestep.checkpoint import exporting, files, folder, snapshot, stores
 from samestep.checkpoint.changes import Updates
 from samestep.checkpoint.copies import Copies
@@ -15,11 +18,8 @@ from samestep.checkpoint.image import Image
 from samestep.checkpoint.outage import AbandonedError
 from samestep.checkpoint.share_writer import Share
 from samestep.checkpoint.shares import Plan
-from samestep.checkpoint.tracked import Tracked
-from samestep.codec import Encoder
-from samestep.errors import SamestepError
-from samestep.limits import LimitError
 from samestep.logs.rows import MetricsLogger
+from samestep.state.tracked import Tracked
 
 # How often the processes ask each other whether their uploads still get on.
 _ASK_EVERY_S = 0.1

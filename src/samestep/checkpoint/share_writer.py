@@ -12,7 +12,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from samestep import limits
+from samestep.base import limits
+from samestep.base.errors import PeerError, numbered
 from samestep.checkpoint import constants, files, stores
 from samestep.checkpoint.directory import LAST_PATIENCE_S, RunDirectory
 from samestep.checkpoint.files import Listing
@@ -21,7 +22,6 @@ from samestep.checkpoint.image import Image
 from samestep.checkpoint.outage import AbandonedError
 from samestep.checkpoint.shares import Part
 from samestep.comm.communicator import Communicator
-from samestep.errors import PeerError, numbered
 
 # The main process waits so long for a share.
 _PATIENCE_S = 3600.0

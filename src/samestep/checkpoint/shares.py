@@ -10,15 +10,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from samestep import _torch
-from samestep.checkpoint.tracked import Tracked
-from samestep.codec import DTYPES
-from samestep.digests import is_dense
-from samestep.errors import SamestepError
+from samestep.base import compat
+from samestep.base.codec import DTYPES
+from samestep.base.digests import is_dense
+from samestep.base.errors import SamestepError
 from samestep.parallel.flat import in_memory_order
 from samestep.parallel.kernels import SCALAR_KEYS
 from samestep.parallel.sharded.shards import Shard, shard_of
 from samestep.parallel.state import ShardedState, WholeState, sharded_state
+from samestep.state.tracked import Tracked
 
 # Below these sizes, all that changes and all that is frozen go into the main process's one file.
 LEAST_BYTES, LEAST_FROZEN_BYTES = 4 << 20, 1 << 20
@@ -48,11 +48,11 @@ def identity(tensor: torch.Tensor) -> Any:
     if tensor.layout is not torch.strided:
         return None
     form = tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
-    return _torch.storage_id(tensor), *form
+    return compat.storage_id(tensor), *form
 
 
 def _can_spread(value: Any) -> bool:
-    is_plain = isinstance(value, torch.Tensor) and _torch.is_plain(value)
+    is_plain = isinstance(value, torch.Tensor) and compat.is_plain(value)
     return (
         is_plain
         and value.dtype in DTYPES

@@ -14,9 +14,9 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from samestep import records
-from samestep.checkpoint.tracked import Tracked
-from samestep.loop.loader import Loader
+from samestep.base import records
+from samestep.position.loader import Loader
+from samestep.state.tracked import Tracked
 
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes, tuple})
 _MOST_ELEMENTS, _MOST_ITEMS = 1024, 256

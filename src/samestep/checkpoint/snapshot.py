@@ -6,14 +6,14 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from samestep import _torch
+from samestep.base import compat
+from samestep.base.codec import DTYPES, Encoder
 from samestep.checkpoint import entries, shares
 from samestep.checkpoint.image import Image
-from samestep.checkpoint.tracked import Tracked, state_checksum
-from samestep.codec import DTYPES, Encoder
 from samestep.comm import values
-from samestep.loop.loader import Loader
 from samestep.parallel.state import ShardedState, WholeState, sharded_state
+from samestep.position.loader import Loader
+from samestep.state.tracked import Tracked, state_checksum
 
 
 def take(
@@ -71,7 +71,7 @@ def take(
         if not tensor.is_meta:
             views[key].copy_(tensor)
     # An outline's tensors have no memory, so their storage objects are what tells them apart.
-    places = {_torch.storage_id(t): views[k] for k, t in kept.items() if t.is_meta}
+    places = {compat.storage_id(t): views[k] for k, t in kept.items() if t.is_meta}
     for shards, outline in gathered:
         _fill(shards, outline, places)
     return data, plan
@@ -115,7 +115,7 @@ def _fill(shards: ShardedState, outline: WholeState, places: dict[int, torch.Ten
     for state in outline.values():
         for key, tensor in state.items():
             if isinstance(tensor, torch.Tensor) and tensor.is_meta:
-                place = places[_torch.storage_id(tensor)]
+                place = places[compat.storage_id(tensor)]
                 state[key] = place
                 # A complex tensor's place is that of its real parts, and may not be aligned for it.
                 if tensor.is_complex() or not tensor.is_contiguous():

@@ -16,7 +16,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, cast
 
-from samestep.errors import SamestepError
+from samestep.base.errors import SamestepError
 
 # pathlib makes one slash of two, and `resolve` puts the working folder in front.
 _URL = re.compile(r"([a-z][a-z0-9+:]*[a-z0-9])://?(.*)", re.I | re.S)

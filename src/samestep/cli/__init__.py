@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import samestep
-from samestep import errors, statuses
+from samestep.base import errors, statuses
 from samestep.cli import commands
 from samestep.cli.parser import Parser
 from samestep.launching.flags import add_launcher_flags

@@ -11,9 +11,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from samestep import statuses
+from samestep.base import statuses
+from samestep.base.errors import SamestepError
 from samestep.cli import processes, train
-from samestep.errors import SamestepError
 
 _ORDER = "Give the options first, then the script and its arguments."
 _FOLDER = "a run's folder or s3:// URL, or one checkpoint"

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from samestep import limits
+from samestep.base import limits
 from samestep.cli.parser import Parser, require_choice, suggestion
 
 _LARGEST_BYTES = 1 << 20

@@ -7,7 +7,7 @@ import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from samestep.errors import SamestepError
+from samestep.base.errors import SamestepError
 
 if TYPE_CHECKING:
     from samestep.launching.rendezvous import Rendezvous

@@ -4,9 +4,9 @@ import argparse
 import importlib.util
 from typing import Any
 
+from samestep.base.errors import SamestepError
 from samestep.cli import processes
 from samestep.cli.config import ConfigParser
-from samestep.errors import SamestepError
 from samestep.recipes.images import flags as images
 from samestep.recipes.relu import flags as relu
 from samestep.recipes.text import flags as text

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from samestep import sites
+from samestep.base import sites
+from samestep.base.errors import SamestepError, numbered
 from samestep.comm import wire
 from samestep.comm.network import Network
 from samestep.comm.shared import SharedMemory
 from samestep.comm.transfers import Transfers
 from samestep.comm.wire import Message
-from samestep.errors import SamestepError, numbered
 
 END = "the end of the script"
 # An operation that a script may begin by mistake on some processes. Only those get an error.

@@ -9,6 +9,8 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
+from samestep.base.errors import SamestepError, notice
+from samestep.base.partition import rails
 from samestep.comm import devices, shared
 from samestep.comm.communicator import Communicator, Links
 from samestep.comm.group import Groups
@@ -16,8 +18,6 @@ from samestep.comm.network import Network
 from samestep.comm.placement import Placement
 from samestep.comm.transfers import Transfers
 from samestep.comm.wire import Message
-from samestep.errors import SamestepError, notice
-from samestep.partition import rails
 
 TRANSPORTS = ("auto", "alone", "shared", "network", "backend")
 

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from samestep import _torch
-from samestep.errors import SamestepError
-from samestep.seeds import CPU
+from samestep.base import compat
+from samestep.base.errors import SamestepError
+from samestep.base.seeds import CPU
 
 
 class Visible(NamedTuple):
@@ -47,7 +47,7 @@ def resolve(wanted: str) -> str:
     """The type of device that `Run(device=wanted)` means."""
     if wanted == "auto":
         return "cuda" if torch.cuda.device_count() else "cpu"
-    if wanted not in ("cpu", "cuda", _torch.plugged_in_device_type()):
+    if wanted not in ("cpu", "cuda", compat.plugged_in_device_type()):
         raise SamestepError(f"device must be 'auto', 'cpu' or 'cuda', not {wanted!r}.")
     if wanted != "cpu" and not torch.get_device_module(wanted).device_count():
         raise SamestepError(f"device={wanted!r} was asked for, but torch sees no GPU. Use 'cpu'.")

@@ -13,11 +13,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from samestep import _torch
+from samestep.base import compat
+from samestep.base.errors import BackendError, PeerError, SamestepError
 from samestep.comm.devices import default_variable
 from samestep.comm.placement import Placement
 from samestep.comm.store import name_of, open_store, own_address, roll_call
-from samestep.errors import BackendError, PeerError, SamestepError
 
 _CONNECT_LIMIT_S = 300.0
 # A live process may keep the others waiting for long: a download, an evaluation, a debugger.
@@ -97,7 +97,7 @@ class Groups:
         for group, backend in groups if dist.is_initialized() else ():
             if group is None or isinstance(group, dist.ProcessGroup):
                 aborts = failed and backend != "gloo"
-                (_torch.abort_process_group if aborts else dist.destroy_process_group)(group)
+                (compat.abort_process_group if aborts else dist.destroy_process_group)(group)
 
 
 def cut_connections() -> None:
@@ -105,7 +105,7 @@ def cut_connections() -> None:
 
     gloo can't cancel a call, but a timeout closes the connections of its group.
     """
-    for group in list(_torch.world().pg_map):
+    for group in list(compat.world().pg_map):
         with contextlib.suppress(RuntimeError, ValueError):  # it has been destroyed meanwhile
             for peer in range(group.size()) if "gloo" in dist.get_backend(group) else ():
                 with contextlib.suppress(RuntimeError):

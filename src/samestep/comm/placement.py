@@ -16,7 +16,7 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from samestep.errors import SamestepError
+from samestep.base.errors import SamestepError
 
 Environment = Mapping[str, str]
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from samestep.base.errors import PeerError, SamestepError
 from samestep.comm import wire
 from samestep.comm.barrier import Barrier
 from samestep.comm.devices import usable_cores
@@ -16,7 +17,6 @@ from samestep.comm.group import WAIT_LIMIT_S
 from samestep.comm.network import Network
 from samestep.comm.placement import is_alive
 from samestep.comm.wire import Message
-from samestep.errors import PeerError, SamestepError
 
 # Only pages that are written take memory, so regions can lie far apart and grow in place.
 _FILE_BYTES = 1 << 56

@@ -12,10 +12,10 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from samestep import statuses
+from samestep.base import statuses
+from samestep.base.errors import notice, numbered
 from samestep.comm.clock import RunningClock
 from samestep.comm.placement import Placement
-from samestep.errors import notice, numbered
 
 _SIOCGIFADDR = 0x8915
 _NOTICE_AFTER_S = 10.0

@@ -16,8 +16,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from samestep.base.errors import PeerError
 from samestep.comm.group import Groups, lost
-from samestep.errors import PeerError
 
 # The backends whose `wait` doesn't block the host.
 STREAM_ORDERED = {"nccl"}

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from samestep import codec
+from samestep.base import codec
+from samestep.base.errors import SamestepError
 from samestep.comm.communicator import Communicator
 from samestep.comm.wire import Message
-from samestep.errors import SamestepError
 
 _REDUCTIONS: dict[str, Callable[[Any, Any], Any]] = {
     "sum": torch.add,

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from samestep.digests import flat_bytes
+from samestep.base.digests import flat_bytes
 
 Buffer = mmap.mmap | bytearray
 # The views of one buffer, by where its tensors start and by their listing.

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 import numpy as np
 import torch
 
-from samestep import seeds
+from samestep.base import seeds
+from samestep.base.digests import checksum, row_sums
+from samestep.base.errors import SamestepError
+from samestep.base.nests import map_leaves
+from samestep.base.partition import share
 from samestep.data.memory import Memory
-from samestep.digests import checksum, row_sums
-from samestep.errors import SamestepError
-from samestep.nests import map_leaves
-from samestep.partition import share
 
 T = TypeVar("T")
 
@@ -208,7 +208,7 @@ def index_of(batch: Batch) -> int:
     return batch._index
 
 
-def is_the_script_s(batch: Batch) -> bool:
+def is_from_split(batch: Batch) -> bool:
     """Whether it was split from data that no loader of the run has just given."""
     return not (batch._pass_name or batch._on_trained)
 

@@ -15,7 +15,8 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch.utils.data import DataLoader, default_collate
 
-from samestep import codec
+from samestep.base import codec
+from samestep.base.errors import SamestepError
 from samestep.comm import values
 from samestep.comm.communicator import Communicator, NotJoinedError
 from samestep.data.batch import Keys, LaneAssignment, Made, Parts, Source
@@ -23,7 +24,6 @@ from samestep.data.indexed import WORKER_OPTIONS
 from samestep.data.iterable import check_stream, forget_old, mention_reading_again
 from samestep.data.owned import Part, Place, Plan, Turns, order_of
 from samestep.data.workers import follow_parent, unchanged, with_context
-from samestep.errors import SamestepError
 
 _ORDER = "the checksum of the shards' order and the shuffle's seed"
 

@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 from torch.utils.data import BatchSampler, DistributedSampler
 
-from samestep import seeds
+from samestep.base import seeds
+from samestep.base.digests import checksum
+from samestep.base.errors import SamestepError, notice_once, require_count
 from samestep.data import order
 from samestep.data.batch import Keys, LaneAssignment, Made, Parts, Source
 from samestep.data.memory import Memory
 from samestep.data.reader import Job, Read, Reader, from_start, unwrap
 from samestep.data.workers import Workers
-from samestep.digests import checksum
-from samestep.errors import SamestepError, notice_once, require_count
 
 WORKER_OPTIONS = {
     "num_workers",

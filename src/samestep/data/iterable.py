@@ -13,14 +13,14 @@ from typing import Any
 
 from torch.utils.data import default_collate
 
-from samestep import seeds
+from samestep.base import seeds
+from samestep.base.digests import checksum
+from samestep.base.errors import SamestepError, notice, require_count
+from samestep.base.partition import share
 from samestep.data.batch import Keys, LaneAssignment, Made, Parts, Source, cut_transformed
 from samestep.data.indexed import check_options
 from samestep.data.memory import Memory
 from samestep.data.reachable import Seeder
-from samestep.digests import checksum
-from samestep.errors import SamestepError, notice, require_count
-from samestep.partition import share
 
 # How many batches a wrapper may read ahead of training before a save falls back to replaying.
 _STATES_KEPT = 16

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from samestep import generators
-from samestep.errors import SamestepError
+from samestep.base import generators
+from samestep.base.errors import SamestepError
 
 
 class Memory:

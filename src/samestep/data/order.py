@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from samestep import seeds
-from samestep.errors import SamestepError
+from samestep.base import seeds
+from samestep.base.errors import SamestepError
 
 Indices = NDArray[np.int64]
 

@@ -15,12 +15,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch.utils.data import IterableDataset
 
-from samestep import _torch, generators, seeds
+from samestep.base import compat, generators, seeds
+from samestep.base.digests import checksum
+from samestep.base.errors import SamestepError
 from samestep.data.iterable import Cursor, can_seek, maps_batches, with_own_steps
 from samestep.data.reachable import Seeder, reachable
 from samestep.data.reader import as_in_a_worker
-from samestep.digests import checksum
-from samestep.errors import SamestepError
 from samestep.lanes.lane import Lane, current
 from samestep.lanes.process_group import View
 from samestep.lanes.world import lanes_as_ranks
@@ -130,7 +130,7 @@ def _reading_as(lane: int, lanes: int, is_rank: bool) -> Iterator[None]:
     try:
         with (
             lanes_as_ranks(View(rank, size, size, seeds.CPU)),
-            _torch.outside_a_worker(),
+            compat.outside_a_worker(),
             as_in_a_worker(),
         ):
             yield

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from samestep import _torch, generators, seeds, sites
+from samestep.base import compat, generators, seeds, sites
 
 _PLAIN = (type(None), bool, int, float, str, bytes)
 _MOST_OBJECTS = 3000
@@ -35,12 +35,12 @@ def _children(value: Any) -> Iterable[Any]:
     if isinstance(value, FunctionType):
         with suppress(ValueError):  # a variable that has no value yet
             nonlocals, named, *_ = inspect.getclosurevars(value)
-            return [*nonlocals.values(), *named.values()] if sites.is_the_script_s(value) else ()
+            return [*nonlocals.values(), *named.values()] if sites.is_user_defined(value) else ()
     if isinstance(value, type):
-        own = filter(sites.is_the_script_s, value.__mro__)
+        own = filter(sites.is_user_defined, value.__mro__)
         shared = [each for kind in value.__mro__ for each in vars(kind).values()]
         return [*filter(generators.is_own, shared), *(e for k in own for e in vars(k).values())]
-    is_ours = type(value).__module__.startswith(("samestep.run", "samestep.loop", "logging"))
+    is_ours = type(value).__module__.startswith(("samestep.run", "samestep.position", "logging"))
     if is_ours or isinstance(value, ModuleType | torch.Tensor):
         return ()
     with suppress(AttributeError):
@@ -69,7 +69,7 @@ def _sign(value: Any) -> Any:
     if isinstance(value, _PLAIN):
         return repr(value) if isinstance(value, float) else value
     if isinstance(value, torch.Tensor) and not value.is_inference():
-        return id(value), _torch.version(value)
+        return id(value), compat.version(value)
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
         return id(value), zlib.crc32(value.flat[:_MANY_ITEMS].tobytes())
     return id(value), len(value) if isinstance(value, dict | list | set) else None

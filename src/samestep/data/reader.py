@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch.utils.data import Subset, TensorDataset, default_collate
 
-from samestep import seeds
+from samestep.base import seeds
+from samestep.base.digests import checksum
+from samestep.base.partition import share
 from samestep.data.batch import cut_transformed
 from samestep.data.order import Draw, Indices
 from samestep.data.reachable import Seeder
-from samestep.digests import checksum
-from samestep.partition import share
 
 Function = Callable[[Any], Any]
 

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from samestep.base.digests import checksum
+from samestep.base.errors import SamestepError, require_count
+from samestep.base.partition import share
 from samestep.data.batch import Keys, LaneAssignment, Made, Parts, Source
-from samestep.digests import checksum
-from samestep.errors import SamestepError, require_count
-from samestep.partition import share
 
 # The target of a row that has ended. It is the default ignore_index of cross_entropy.
 IGNORE = -100

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from samestep import _torch, scalars
-from samestep.errors import SamestepError
+from samestep.base import compat, scalars
+from samestep.base.errors import SamestepError
+from samestep.base.sites import Site
 from samestep.lanes.lane import Request, Running, current
 from samestep.lanes.operations import Operation
-from samestep.sites import Site
 
 # A request's `grad`: its tensor needs no gradient, needs one, or stands in for a missing gradient.
 _PLAIN, _NEEDED, _ABSENT = range(3)
@@ -28,7 +28,7 @@ class Call(NamedTuple):
 
 def perform(running: Running, call: Call, tensor: torch.Tensor) -> torch.Tensor:
     # A forward call during a backward pass is activation checkpointing's second run.
-    result = _perform(running, call, tensor, False, not _torch.in_backward())
+    result = _perform(running, call, tensor, False, not compat.in_backward())
     assert result is not None
     return result
 
@@ -101,7 +101,7 @@ class _Recorded(torch.autograd.Function):
             )
         # Under activation checkpointing this runs the block again, in every lane at this point.
         ctx.saved_tensors  # noqa: B018
-        if not _torch.backward_keeps_graph():
+        if not compat.backward_keeps_graph():
             running.tokens.pop(id(call), None)  # its graph is being freed
         shape, dtype, device = ctx.like
         if gradient is None:

@@ -12,8 +12,8 @@ from types import FrameType
 
 import torch
 
-from samestep import sites
-from samestep.errors import SamestepError
+from samestep.base import sites
+from samestep.base.errors import SamestepError
 from samestep.lanes import scheduler
 from samestep.lanes.autograd import Call, perform
 from samestep.lanes.lane import current

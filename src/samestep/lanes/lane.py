@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from samestep.errors import SamestepError
+from samestep.base.errors import SamestepError
 
 
 class Lane(NamedTuple):

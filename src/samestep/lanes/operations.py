@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from samestep.partition import share
+from samestep.base.partition import share
 
 Tensors = list[torch.Tensor]
 

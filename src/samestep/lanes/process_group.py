@@ -12,8 +12,8 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 import torch.distributed as dist
 
-from samestep import _torch, sites
-from samestep.errors import SamestepError, notice_once
+from samestep.base import compat, sites
+from samestep.base.errors import SamestepError, notice_once
 from samestep.lanes.autograd import Call, perform
 from samestep.lanes.collectives import call_site
 from samestep.lanes.lane import Running, current
@@ -97,7 +97,7 @@ class LaneGroup(dist.ProcessGroup):
                 " It is 0 there, and a module that keeps it has 0 in every lane. Read it in "
                 "forward.",
             )
-        elif current.running and _torch.is_folding_a_constant():
+        elif current.running and compat.is_folding_a_constant():
             raise SamestepError(
                 "torch.compile would take this lane's rank for a constant, and use it for every "
                 "lane of the process. Call get_rank in a function marked @torch.compiler.disable."
@@ -161,7 +161,7 @@ class LaneGroup(dist.ProcessGroup):
         tensors = [tensors] if isinstance(tensors, torch.Tensor) else tensors
         for tensor in tensors:
             _write("all_reduce", [tensor], self._reduced("all_reduce", tensor, opts))
-        return _torch.finished_work(tensors)
+        return compat.finished_work(tensors)
 
     allreduce_coalesced = allreduce
 
@@ -183,7 +183,7 @@ class LaneGroup(dist.ProcessGroup):
     def allgather_into_tensor_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:
         for output, input in zip(outputs, inputs, strict=True):
             self.all_gather_single(output, input)
-        return _torch.finished_work(outputs)
+        return compat.finished_work(outputs)
 
     def gather(self, outputs: Any, inputs: Tensors, opts: Any) -> Any:  # type: ignore[override]
         root = self._checked(opts.rootRank)
@@ -201,7 +201,7 @@ class LaneGroup(dist.ProcessGroup):
     def reduce_scatter_tensor_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:
         for output, input in zip(outputs, inputs, strict=True):
             self.reduce_scatter_single(output, input, opts)
-        return _torch.finished_work(outputs)
+        return compat.finished_work(outputs)
 
     def _dealt(self, name: str, outputs: Tensors, parts: Tensors) -> Any:
         if len(parts) != self.size():
@@ -224,13 +224,13 @@ class LaneGroup(dist.ProcessGroup):
 
     def barrier(self, *_: Any, **__: Any) -> Any:
         self._call("barrier", SUM, torch.empty(0, device="cpu"))
-        return _torch.finished_work([])
+        return compat.finished_work([])
 
     monitored_barrier = barrier
 
     def send(self, tensors: Tensors, peer: int, tag: int) -> Any:
         self._letter(SEND, tensors[0], peer, tag)()
-        return _torch.finished_work(tensors)
+        return compat.finished_work(tensors)
 
     def recv(self, tensors: Tensors, peer: int, tag: int) -> Any:
         fetch = self._letter(RECEIVE, tensors[0], peer, tag)
@@ -260,7 +260,7 @@ class LaneGroup(dist.ProcessGroup):
         return rank
 
 
-for _old, _new in _torch.OLDER_COLLECTIVES.items():
+for _old, _new in compat.OLDER_COLLECTIVES.items():
     setattr(LaneGroup, _old, getattr(LaneGroup, _new))
 
 _STACK = Operation("gather")
@@ -319,7 +319,7 @@ def _write(name: str, outputs: Tensors, values: torch.Tensor, wanted: bool = Tru
     if wanted:
         for output, part in zip(outputs, values.reshape(-1).split(sizes), strict=True):
             output.data.copy_(part.view(output.shape))
-    return _torch.finished_work(outputs)
+    return compat.finished_work(outputs)
 
 
 def _unsupported(name: str) -> NoReturn:

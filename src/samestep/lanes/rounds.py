@@ -14,10 +14,10 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 
-from samestep import sites
+from samestep.base import sites
+from samestep.base.errors import SamestepError, numbered
 from samestep.comm.communicator import Communicator
 from samestep.comm.wire import Message, Repeated
-from samestep.errors import SamestepError, numbered
 from samestep.lanes.lane import Request, Running
 
 _SAME_CALLS = (

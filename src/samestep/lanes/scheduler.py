@@ -14,12 +14,12 @@ from typing import Any, NoReturn, TypeVar
 
 import torch
 
-from samestep import _torch, seeds
-from samestep.errors import SamestepError
+from samestep.base import compat, seeds
+from samestep.base.errors import SamestepError
 from samestep.lanes.lane import Running, current
-from samestep.lanes.modules.state import ModuleState
 from samestep.lanes.rounds import Rounds
 from samestep.lanes.thread_modes import ThreadModes
+from samestep.state.modules import ModuleState
 
 T = TypeVar("T")
 # A call in progress. It yields the lanes' parts to a `run.parts` loop, and nothing with an `fn`.
@@ -42,14 +42,14 @@ def finish(call: Yielding[T]) -> T:
 
 def run_in_loop(lanes: list[Running], work: Callable[[Running], Yielding[None]]) -> Yielding[None]:
     """A loop's body is one frame, so a lane can't wait in it while another runs."""
-    modes = _torch.set_engine_modes(optimizes_scripts=False, uses_threads=False)
+    modes = compat.set_engine_modes(optimizes_scripts=False, uses_threads=False)
     try:
         for current.running in lanes:
             assert current.running
             yield from work(current.running)
     finally:
         current.running = None
-        _torch.set_engine_modes(*modes)
+        compat.set_engine_modes(*modes)
 
 
 def refuse_to_wait(running: Running) -> NoReturn:
@@ -139,7 +139,7 @@ class Scheduler:
         # TorchScript rewrites a graph after a few calls, and the hosting decides how many a
         # process has made. The rewritten one rounds differently.
         # A collective blocks its thread, and all lanes would share autograd's thread for a GPU.
-        modes = _torch.set_engine_modes(optimizes_scripts=False, uses_threads=False)
+        modes = compat.set_engine_modes(optimizes_scripts=False, uses_threads=False)
         try:
             while self._new and not self._error:
                 current.running = running = self._new.popleft()
@@ -151,7 +151,7 @@ class Scheduler:
         except BaseException as error:
             self._error = self._error or error
         finally:
-            _torch.set_engine_modes(*modes)
+            compat.set_engine_modes(*modes)
 
     def _on_thread(self) -> None:
         try:
@@ -198,7 +198,7 @@ class Scheduler:
                 pass
             return
         assert running.request is not None
-        if _torch.has_locked_a_parameter():  # the next lane would wait for that lock for ever
+        if compat.has_locked_a_parameter():  # the next lane would wait for that lock for ever
             raise SamestepError(
                 f"{running.request.call} was called in a post-accumulate hook. Before torch 2.8 "
                 "that needs a process for each lane. Upgrade torch, or use register_hook."

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from samestep import _torch
+from samestep.base import compat
 
 
 class ThreadModes:
@@ -23,7 +23,7 @@ class ThreadModes:
         }
         self._autocast_cache = torch.is_autocast_cache_enabled()
         # torch.set_default_device is one of these.
-        self._function_modes = _torch.function_modes()
+        self._function_modes = compat.function_modes()
 
     @contextmanager
     def applied(self) -> Iterator[None]:
@@ -34,8 +34,8 @@ class ThreadModes:
             for kind, dtype in self._autocast.items():
                 stack.enter_context(torch.autocast(kind, dtype, True, self._autocast_cache))
             for mode in self._function_modes:
-                _torch.push_function_mode(mode)
-                stack.callback(_torch.pop_function_mode)
+                compat.push_function_mode(mode)
+                stack.callback(compat.pop_function_mode)
             if self._module:
                 stack.enter_context(self._module.device(self._stream.device))
                 stack.enter_context(self._module.stream(self._stream))

@@ -11,15 +11,15 @@ from typing import Any
 
 import torch.distributed as dist
 
-from samestep import _torch
+from samestep.base import compat
+from samestep.base.errors import SamestepError, numbered
 from samestep.comm.group import is_ours
-from samestep.errors import SamestepError, numbered
 from samestep.lanes.lane import current
 from samestep.lanes.process_group import LaneGroup, View, building, group_of, view
 
-_REAL = _torch.world()
+_REAL = compat.world()
 _RealWorld: Any = type(_REAL)
-_real_new_group = _torch.new_group_function()
+_real_new_group = compat.new_group_function()
 
 
 def _as_lanes(group: Any) -> LaneGroup | None:
@@ -96,21 +96,21 @@ def _new_group(ranks: Sequence[int] | None = None, *arguments: Any, **options: A
 
 def _named(lanes: tuple[int, ...] | None) -> LaneGroup:
     """torch's functional collectives find a group by its name."""
-    _torch.register_group(group := group_of(lanes))
+    compat.register_group(group := group_of(lanes))
     return group
 
 
 @contextmanager
 def lanes_as_world() -> Iterator[None]:
     """In this block, a thread that has a `view` sees the lanes."""
-    before = type(_REAL), _torch.new_group_function()
+    before = type(_REAL), compat.new_group_function()
     _REAL.__class__ = _World
-    _torch.set_new_group_function(_new_group)
+    compat.set_new_group_function(_new_group)
     try:
         yield
     finally:
         _REAL.__class__ = before[0]
-        _torch.set_new_group_function(before[1])
+        compat.set_new_group_function(before[1])
 
 
 @contextmanager

@@ -17,11 +17,11 @@ from torch.distributed.elastic.agent.server.api import RunResult, WorkerSpec
 from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
 
-from samestep import statuses
+from samestep.base import statuses
+from samestep.base.errors import SamestepError, notice
 from samestep.comm.clock import RunningClock
 from samestep.comm.devices import usable_cores
 from samestep.comm.placement import TAKEN, signal_at_parents_death
-from samestep.errors import SamestepError, notice
 from samestep.launching.asking import SilenceError
 from samestep.launching.rendezvous import Rendezvous
 from samestep.watchdog.daemon import EXIT_S

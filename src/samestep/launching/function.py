@@ -16,8 +16,8 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from samestep import statuses
-from samestep.errors import SamestepError, require_count
+from samestep.base import statuses
+from samestep.base.errors import SamestepError, require_count
 from samestep.launching.parcel import Parcel
 
 T = TypeVar("T")

@@ -17,8 +17,8 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed.elastic.rendezvous import RendezvousInfo, RendezvousStoreInfo
 
+from samestep.base.errors import SamestepError, notice
 from samestep.comm.store import name_of, open_store, own_address
-from samestep.errors import SamestepError, notice
 from samestep.launching.asking import SilenceError
 from samestep.launching.rendezvous import Rendezvous
 

@@ -10,8 +10,8 @@ from torch.distributed.elastic.rendezvous import (
     RendezvousStoreInfo,
 )
 
+from samestep.base.errors import SamestepError
 from samestep.comm.store import open_store
-from samestep.errors import SamestepError
 from samestep.launching.asking import Asker
 
 LOOPBACK = "127.0.0.1"

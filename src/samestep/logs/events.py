@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from samestep import limits
-from samestep.errors import SamestepError
+from samestep.base import limits
+from samestep.base.errors import SamestepError
 
 
 def require_tensorboard() -> None:

@@ -18,11 +18,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from samestep.errors import notice
+from samestep.base.errors import notice
 from samestep.logs import wording
 from samestep.logs.progress import Progress, Reading
 from samestep.logs.rows import Figures
-from samestep.loop.state import TrainState
+from samestep.position.state import TrainState
 
 _LOSS_KEPT = 0.98
 # A sample follows after a twentieth of the time so far, so that short runs have a curve too.

@@ -6,13 +6,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from samestep.errors import require_count
+from samestep.base.errors import require_count
 from samestep.logs import pictures, rows
 from samestep.logs.monitor import Layout, Monitor
 from samestep.logs.progress import Progress
 from samestep.logs.rows import Figures, LossWindow
-from samestep.loop.loader import Loader
-from samestep.loop.state import TrainState
+from samestep.position.loader import Loader
+from samestep.position.state import TrainState
 
 
 class Recording(NamedTuple):

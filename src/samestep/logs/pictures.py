@@ -14,8 +14,8 @@ from typing import Any
 
 import torch
 
-from samestep import limits
-from samestep.errors import SamestepError
+from samestep.base import limits
+from samestep.base.errors import SamestepError
 
 _MOST_TILES, _COLUMNS, _GAP, _TILE = 64, 8, 4, 64
 _PNG_COLOUR_TYPES = {1: 0, 3: 2, 4: 6}  # by the number of channels

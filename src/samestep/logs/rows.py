@@ -9,8 +9,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Protocol
 
-from samestep import limits
-from samestep.errors import SamestepError, notice
+from samestep.base import limits
+from samestep.base.errors import SamestepError, notice
 from samestep.logs.events import EventFile
 
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
-from samestep.partition import share
-from samestep.stopwatch import WAITING, Straggler
+from samestep.base.partition import share
+from samestep.base.stopwatch import WAITING, Straggler
 
 
 def duration(seconds: float) -> str:

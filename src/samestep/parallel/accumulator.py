@@ -5,7 +5,7 @@ from typing import NamedTuple, TypeGuard
 
 import torch
 
-from samestep import _torch
+from samestep.base import compat
 from samestep.parallel.flat import as_real, in_memory_order
 
 Views = list[torch.Tensor]
@@ -83,7 +83,7 @@ class Accumulator:
                         _add_pair(parked, gradient, place, [each[index] for each, _ in carries])
                         continue
                     place.copy_(parked)
-                elif is_first and parks and _is_like(gradient, place) and _torch.is_alone(gradient):
+                elif is_first and parks and _is_like(gradient, place) and compat.is_alone(gradient):
                     self._parked[index] = gradient
                     continue
                 carried.append(index)
@@ -97,9 +97,9 @@ class Accumulator:
             if not ready:
                 break
             if targets:
-                (_torch.foreach_copy_ if is_first else _torch.foreach_add_)(targets, sources)
+                (compat.foreach_copy_ if is_first else compat.foreach_add_)(targets, sources)
             for total, subtree in carries if carried else ():
-                _torch.foreach_add_([total[i] for i in carried], [subtree[i] for i in carried])
+                compat.foreach_add_([total[i] for i in carried], [subtree[i] for i in carried])
         return ready
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from samestep import partition
+from samestep.base import partition
 from samestep.comm.communicator import Communicator
 from samestep.parallel.layout import Bucket
 from samestep.parallel.topology import Level, Topology

@@ -5,8 +5,8 @@ from itertools import pairwise
 
 import torch
 
+from samestep.base.scalars import Scalar
 from samestep.parallel.layout import Item, Piece
-from samestep.scalars import Scalar
 
 
 def overlap(tensors: Sequence[torch.Tensor]) -> bool:

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import optim
 
-from samestep import _torch
-from samestep.scalars import Scalar
+from samestep.base import compat
+from samestep.base.scalars import Scalar
 
 _NAMES = "SGD Adam AdamW Adagrad Adadelta Adamax ASGD NAdam RAdam RMSprop Rprop"
 # Each class with its own `step`, less hooks and wrappers.
@@ -87,7 +87,7 @@ def _rate(group: dict[str, Any]) -> Any:
 
 def _fused_sgd(group: dict[str, Any], work: Work, skip: Skip) -> None:
     def run(part: Work, first: bool) -> None:
-        _torch.fused_sgd_(
+        compat.fused_sgd_(
             part.weights,
             part.gradients,
             [state["momentum_buffer"] for state in part.states] if group["momentum"] else [],
@@ -121,10 +121,10 @@ def _fused_adam(group: dict[str, Any], work: Work, skip: Skip, decoupled: object
             state["step"] = state["step"].float().to(weight.device, non_blocking=True)
     steps = [state["step"] for state in work.states]
     if skip.on_device is None:
-        _torch.foreach_add_(steps, 1)
+        compat.foreach_add_(steps, 1)
     else:
-        _torch.foreach_add_(steps, [1 - skip.on_device] * len(steps))
-    (_torch.fused_adamw_ if decoupled else _torch.fused_adam_)(
+        compat.foreach_add_(steps, [1 - skip.on_device] * len(steps))
+    (compat.fused_adamw_ if decoupled else compat.fused_adam_)(
         work.weights,
         work.gradients,
         [state["exp_avg"] for state in work.states],
@@ -162,7 +162,7 @@ def _own_step(optimizer: optim.Optimizer, group: dict[str, Any], work: Work) -> 
         param_groups=[{**group, "params": work.weights}],
         state=dict(zip(work.weights, work.states, strict=True)),
     )
-    vars(stand_in).pop(_torch.INIT_GROUP, None)
+    vars(stand_in).pop(compat.INIT_GROUP, None)
     for weight, gradient in zip(work.weights, work.gradients, strict=True):
         weight.grad = gradient
     with torch.no_grad():

@@ -11,17 +11,17 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from samestep import _torch, partition
+from samestep.base import compat, partition
+from samestep.base.digests import is_dense
+from samestep.base.errors import SamestepError
+from samestep.base.scalars import Scalar
 from samestep.comm.communicator import Communicator
-from samestep.digests import is_dense
-from samestep.errors import SamestepError
 from samestep.parallel import flat, kernels
 from samestep.parallel.kernels import Skip, Work
 from samestep.parallel.layout import Bucket
 from samestep.parallel.reducer import Reducer, ReducerBase, signature
 from samestep.parallel.sharded.shards import shard_of
 from samestep.parallel.state import ShardedState, can_cut, sharded_state, unshard
-from samestep.scalars import Scalar
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _Copies = tuple[list[torch.Tensor], list[torch.Tensor]]
@@ -59,7 +59,7 @@ def is_observed(optimizer: Optimizer) -> bool:
         if not getattr(getattr(step, "__code__", None), "co_filename", "").startswith(_TORCH):
             return True
         step = getattr(step, "__wrapped__", None)
-    hooks = _torch.step_hooks(optimizer)
+    hooks = compat.step_hooks(optimizer)
     return any(hook is not unshard and not isinstance(hook, StepListener) for hook in hooks)
 
 
@@ -70,7 +70,7 @@ class Updater(ABC, Generic[R]):
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._listed: object = None
-        if kernels.is_elementwise(optimizer) and unshard not in _torch.step_hooks(optimizer):
+        if kernels.is_elementwise(optimizer) and unshard not in compat.step_hooks(optimizer):
             optimizer.register_step_pre_hook(unshard)
 
     def prepare(self, optimizer: Optimizer, new_reducer: Callable[[list[torch.Tensor]], Any]) -> R:
@@ -89,7 +89,7 @@ class Updater(ABC, Generic[R]):
                 and all(map(is_dense, whole))
                 and not flat.overlap(whole)
             )
-        _torch.mark_stepped(optimizer)
+        compat.mark_stepped(optimizer)
         return self.reducer
 
     def update(self, optimizer: Optimizer, factor: Scalar, skips: Scalar, observed: bool) -> None:
@@ -113,7 +113,7 @@ class Updater(ABC, Generic[R]):
     @contextmanager
     def _with_our_kernels(self, optimizer: Optimizer) -> Iterator[None]:
         """`optimizer.step` runs with its hooks and wrappers, and has a sharded update's bits."""
-        init_group, done = getattr(optimizer, _torch.INIT_GROUP), set()
+        init_group, done = getattr(optimizer, compat.INIT_GROUP), set()
 
         def update_first(group: dict[str, Any], *lists: Any) -> Any:
             nonlocal done
@@ -122,11 +122,11 @@ class Updater(ABC, Generic[R]):
             others = [each for each in group["params"] if id(each) not in done]
             return init_group({**group, "params": others}, *lists)
 
-        setattr(optimizer, _torch.INIT_GROUP, update_first)
+        setattr(optimizer, compat.INIT_GROUP, update_first)
         try:
             yield
         finally:
-            delattr(optimizer, _torch.INIT_GROUP)
+            delattr(optimizer, compat.INIT_GROUP)
 
     def _update_all(self, optimizer: Optimizer) -> set[int]:
         """Updates every piece from `.grad`, and returns the ids of the parameters."""
@@ -182,7 +182,7 @@ class FlatUpdater(Updater[Reducer]):
             for group, each in work.items():
                 kernels.update(optimizer, optimizer.param_groups[group], each, skip)
             if exchange.shares_update:
-                _torch.foreach_copy_(*outgoing)
+                compat.foreach_copy_(*outgoing)
                 exchange.start_all_gather(number, bucket.dtype)
         self._gathers = exchange.shares_update
         if not self._gathers:
@@ -192,7 +192,7 @@ class FlatUpdater(Updater[Reducer]):
         if self._gathers:
             self._gathers = False
             self.reducer.exchange.gathered()
-            _torch.foreach_copy_(*self._incoming)
+            compat.foreach_copy_(*self._incoming)
             self.reducer.exchange.release()
 
     def _plan(self) -> None:

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from samestep import _torch, scalars
+from samestep.base import compat, scalars
+from samestep.base.scalars import Scalar
 from samestep.comm.communicator import Communicator
 from samestep.parallel import flat, layout, sparse
 from samestep.parallel.accumulator import Accumulator
 from samestep.parallel.exchange import Exchange
-from samestep.scalars import Scalar
 
 Gradients = list[torch.Tensor | None]
 
@@ -295,7 +295,7 @@ def squares_of(tensors: list[torch.Tensor], device: torch.device) -> list[float]
         return [torch.dot(each, each).item() for each in map(flat.wide, tensors)]
     if not tensors:
         return torch.zeros(0, dtype=torch.double, device=device)
-    return torch.stack(_torch.foreach_norm(list(map(flat.wide, tensors)))).double().square()
+    return torch.stack(compat.foreach_norm(list(map(flat.wide, tensors)))).double().square()
 
 
 def squared_norm(gradients: Gradients, device: torch.device) -> Scalar:

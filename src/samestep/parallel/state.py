@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch.optim import Optimizer
 
+from samestep.base.errors import SamestepError
 from samestep.comm.communicator import Communicator, NotJoinedError
-from samestep.errors import SamestepError
 from samestep.parallel import flat
 from samestep.parallel.kernels import SCALAR_KEYS, State
 from samestep.parallel.layout import Piece

@@ -7,7 +7,7 @@ divide what they hold, and each adds all members' terms for its share.
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from samestep import partition
+from samestep.base import partition
 
 
 class Level(NamedTuple):

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from samestep import limits
+from samestep.base import limits
 
 
 def rows(path: Path) -> Iterator[dict[str, Any]]:

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from samestep import limits
+from samestep.base import limits
 from samestep.report.lines import is_number, rows
 from samestep.report.thinning import spread, thin
 

@@ -11,8 +11,8 @@ from pathlib import Path
 from string import Template
 from typing import Any
 
-from samestep.errors import SamestepError
-from samestep.limits import LimitError
+from samestep.base.errors import SamestepError
+from samestep.base.limits import LimitError
 from samestep.report import history, logged
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from samestep import sites
+from samestep.base import sites
 from samestep.watchdog import probe
 
 _COMM = Path(__file__).parents[1] / "comm"

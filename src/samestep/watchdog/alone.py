@@ -5,10 +5,10 @@ import os
 import sys
 import threading
 
-from samestep import statuses
+from samestep.base import statuses
+from samestep.base.errors import notice
 from samestep.comm.clock import RunningClock
 from samestep.comm.communicator import Communicator
-from samestep.errors import notice
 from samestep.watchdog import activity
 from samestep.watchdog.probe import Probe
 

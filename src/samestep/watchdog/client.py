@@ -18,11 +18,11 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, NoReturn
 
-from samestep import statuses
+from samestep.base import statuses
+from samestep.base.errors import BackendError, PeerError, notice
 from samestep.comm.clock import RunningClock
 from samestep.comm.communicator import Communicator
 from samestep.comm.group import cut_connections
-from samestep.errors import BackendError, PeerError, notice
 from samestep.watchdog import activity, probe, reports, wiring
 from samestep.watchdog.daemon import EXIT_S, Link
 

@@ -18,9 +18,9 @@ import time
 from pathlib import Path
 from typing import Any
 
-from samestep import statuses
+from samestep.base import statuses
+from samestep.base.errors import notice
 from samestep.comm.clock import RunningClock
-from samestep.errors import notice
 from samestep.watchdog.detector import NOTICE_AFTER_S, FailureDetector, Verdict
 
 _PULSE_S = 0.5

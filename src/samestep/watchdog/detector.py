@@ -4,8 +4,8 @@ import signal
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from samestep import statuses
-from samestep.errors import numbered
+from samestep.base import statuses
+from samestep.base.errors import numbered
 
 NOTICE_AFTER_S = 10.0
 # The first news of a failure is often a bystander's, so the verdict waits for the rest.

@@ -12,11 +12,11 @@ from types import FrameType
 
 import torch
 
-from samestep import sites
+from samestep.base import sites
 from samestep.comm.communicator import Communicator
 
 _EVERY_S = 0.25
-_STEP = os.path.join(os.path.dirname(sites.__file__), "step", "")
+_STEP = os.path.join(sites.PACKAGE, "engine", "")
 
 
 def files_of(frame: FrameType) -> Iterator[str]:

@@ -2,8 +2,8 @@
 
 import traceback
 
-from samestep import sites
-from samestep.errors import PeerError, SamestepError
+from samestep.base import sites
+from samestep.base.errors import PeerError, SamestepError
 
 _MOST_LINES = 36
 

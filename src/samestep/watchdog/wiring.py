@@ -6,10 +6,10 @@ import secrets
 import socket
 from typing import NamedTuple
 
+from samestep.base.errors import PeerError, SamestepError, numbered
 from samestep.comm.clock import RunningClock
 from samestep.comm.communicator import Communicator
 from samestep.comm.connect import host_name
-from samestep.errors import PeerError, SamestepError, numbered
 
 _CONNECT_LIMIT_S = 30.0
 _HELLO_LIMIT_S = 5.0

@@ -6,8 +6,8 @@ from contextlib import ExitStack
 import torch
 from torch import nn
 
-from samestep import _torch, seeds
-from samestep.errors import SamestepError
+from samestep.base import compat, seeds
+from samestep.base.errors import SamestepError
 from samestep.parallel.sharded.gatherer import Gatherer
 from samestep.parallel.sharded.shards import Shard, shard_of
 
@@ -22,7 +22,7 @@ def initialise(
     are kept for `shards` and `buffers` alone.
     """
     device, blank, wanted = gatherer.comm.device, set(shards), set(map(id, buffers))
-    versions = {id(each): _torch.version(each) for each in buffers}
+    versions = {id(each): compat.version(each) for each in buffers}
     loaded = [(each, each.clone()) for each in model.buffers() if id(each) not in wanted]
     ordinary = [(p, p.detach().clone()) for p in model.parameters() if not shard_of(p)]
     unset: set[Shard] = set(shards)
@@ -31,12 +31,12 @@ def initialise(
         if shard in shards:
             shard.take(values := shard.parameter.detach())
             (unset.add if values.isnan().any() else unset.discard)(shard)
-        shard.go()
+        shard.release()
 
     def on_use(shard: Shard) -> None:
         if not shard.users:
             is_known = shard in shards and shard not in blank
-            shard.come(shard.gather() if is_known else shard.empty().fill_(torch.nan))
+            shard.materialize(shard.gather() if is_known else shard.empty().fill_(torch.nan))
             blank.discard(shard)
             used.callback(keep, shard)
 
@@ -61,7 +61,7 @@ def initialise(
         if (
             each.isnan().any()
             if each.is_floating_point()
-            else _torch.version(each) == versions[id(each)]
+            else compat.version(each) == versions[id(each)]
         )
     ]
     if lacking:
@@ -73,7 +73,7 @@ def initialise(
 
 
 def _reset(module: nn.Module, owner: nn.Module | None) -> None:
-    for name in ("reset_parameters", _torch.RESET_ATTENTION):
+    for name in ("reset_parameters", compat.RESET_ATTENTION):
         if hasattr(module, name):
             getattr(module, name)()
     if owner is not None:

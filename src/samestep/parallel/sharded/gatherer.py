@@ -18,12 +18,12 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
-from samestep import _torch
+from samestep.base import compat
+from samestep.base.errors import SamestepError, notice_once
+from samestep.base.nests import map_leaves
 from samestep.comm.communicator import Communicator, NotJoinedError
-from samestep.errors import SamestepError, notice_once
 from samestep.lanes.lane import current
 from samestep.lanes.rounds import Rounds
-from samestep.nests import map_leaves
 from samestep.parallel.sharded import moves, narrow, saved
 from samestep.parallel.sharded.shards import Absent, Shard, ended, shard_of
 
@@ -177,7 +177,7 @@ class Gatherer:
             wholes: list[Any] = [None] * len(dtypes)
             if self.comm.rank in ranks:
                 wholes = self._held[key] = list(map(Shard.empty, unit.shards, dtypes))
-                self._places |= {_torch.storage_id(e): (key, i) for i, e in enumerate(wholes)}
+                self._places |= {compat.storage_id(e): (key, i) for i, e in enumerate(wholes)}
                 self.keep_until_joined(wholes)
             moves.submit(self.comm, partial(_send, unit.shards, wholes, ranks, dtypes))
         self.add_up([each[1] if each else [] for each in wants])
@@ -225,7 +225,7 @@ class Gatherer:
     def _drop(self, kept: Key | None) -> None:
         for key in [each for each in self._held if each != kept and not self._running[each]]:
             for each in self._held.pop(key):
-                del self._places[_torch.storage_id(each)]
+                del self._places[compat.storage_id(each)]
 
     # Forward.
 
@@ -236,7 +236,7 @@ class Gatherer:
             return
         if module is not None and not current.running and all(each.users for each in unit.shards):
             return  # under run.gathered
-        if _torch.is_in_a_gradient_transform():
+        if compat.is_in_a_gradient_transform():
             raise SamestepError(
                 "torch.func's grad, vjp and jacrev can't run a sharded model. Use "
                 "torch.autograd.grad, with create_graph=True if the loss depends on the result."
@@ -250,8 +250,8 @@ class Gatherer:
         pairs = zip(unit.shards, wholes, strict=True)
         here = {shard: whole for shard, whole in pairs if whole.dtype == shard.like.dtype}
         for shard, whole in here.items():
-            shard.come(whole, read_only=True)
-            undo.callback(shard.go)
+            shard.materialize(whole, read_only=True)
+            undo.callback(shard.release)
         undo.callback(_watch(here))
         undo.callback(stay.cast.clear)
         if torch.is_grad_enabled():
@@ -301,7 +301,7 @@ class Gatherer:
         return None
 
     def _note_cast(self, shard: Shard) -> None:
-        if torch.is_grad_enabled() and shard.parameter.requires_grad and not _torch.in_backward():
+        if torch.is_grad_enabled() and shard.parameter.requires_grad and not compat.in_backward():
             if shard in self._thread.cast and self.comm.rank == 0:
                 notice_once(
                     "a matrix that is cast again",
@@ -314,7 +314,7 @@ class Gatherer:
 
     def _recall(self, tensor: torch.Tensor) -> Callable[[], torch.Tensor] | None:
         """For a view of a weight that is here: what gives it again, without holding it."""
-        found = _torch.is_plain(tensor) and self._places.get(_torch.storage_id(tensor))
+        found = compat.is_plain(tensor) and self._places.get(compat.storage_id(tensor))
         if not found or self._held[found[0]][found[1]].dtype != tensor.dtype:
             return None
         return partial(self._view, *found, (tensor.shape, tensor.stride(), tensor.storage_offset()))
@@ -335,11 +335,11 @@ def _send(shards: list[Shard], wholes: list[Any], takers: list[int], dtypes: lis
 
 def _watch(shards: Iterable[Shard]) -> Callable[[], None]:
     """What raises if any of these has been written since."""
-    versions = [(each, _torch.version(each.parameter)) for each in shards]
+    versions = [(each, compat.version(each.parameter)) for each in shards]
 
     def refuse_writes() -> None:
         for shard, version in versions:
-            if _torch.version(shard.parameter) != version:
+            if compat.version(shard.parameter) != version:
                 raise shard.written()
 
     return refuse_writes

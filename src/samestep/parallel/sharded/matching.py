@@ -8,7 +8,7 @@ from itertools import chain
 import torch
 from torch import nn
 
-from samestep.errors import SamestepError, notice
+from samestep.base.errors import SamestepError, notice
 from samestep.parallel.sharded.shards import READER
 
 # By name, tensors on the meta device that have a `READER`.

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from samestep import _torch, partition
-from samestep.codec import DTYPES
-from samestep.digests import SHARD, entries_of, is_dense, word_sums
-from samestep.errors import SamestepError
+from samestep.base import compat, partition
+from samestep.base.codec import DTYPES
+from samestep.base.digests import SHARD, entries_of, is_dense, word_sums
+from samestep.base.errors import SamestepError
 from samestep.parallel import flat
 from samestep.parallel.sharded import filling, narrow, units
 from samestep.parallel.sharded.gatherer import Gatherer
@@ -37,7 +37,7 @@ def require_shardable(model: Any) -> None:
         )
     require_uncompiled(model)
     for name, each in model.named_parameters():
-        is_plain = type(each) is nn.Parameter and (each.is_meta or _torch.is_plain(each))
+        is_plain = type(each) is nn.Parameter and (each.is_meta or compat.is_plain(each))
         if not (is_plain and each.is_floating_point() and each.dtype in DTYPES and is_dense(each)):
             raise SamestepError(
                 f"{name} is a {type(each).__name__} of {each.dtype}, and run.shard takes only "
@@ -52,7 +52,7 @@ def require_shardable(model: Any) -> None:
 
 def require_uncompiled(model: nn.Module) -> None:
     for name, module in model.named_modules(prefix="model"):
-        if _torch.is_compiled(module) or isinstance(module, nn.parallel.DistributedDataParallel):
+        if compat.is_compiled(module) or isinstance(module, nn.parallel.DistributedDataParallel):
             raise SamestepError(
                 f"{name} is compiled, scripted or wrapped, which run.shard doesn't support. Use "
                 "the plain model."
@@ -73,7 +73,7 @@ def fill(model: nn.Module, gatherer: Gatherer, kinds: Any, stored: Stored | None
     """Gives the model the values that `shard` would, and leaves it whole."""
     _spread(model, gatherer, units.blocks_of(model, kinds), stored, key)
     for each in shards_of(model):
-        each.come(each.gather())
+        each.materialize(each.gather())
         delattr(each.parameter, SHARD)
 
 
@@ -115,10 +115,10 @@ def _replace_immovable(model: nn.Module, device: torch.device) -> None:
     there = torch.empty(0, device=device)
     for module in model.modules():
         for name, old in [
-            *_torch.parameters_of(module).items(),
-            *_torch.buffers_of(module).items(),
+            *compat.parameters_of(module).items(),
+            *compat.buffers_of(module).items(),
         ]:
-            if old is None or not (old.is_meta or not _torch.can_take_data(old, there)):
+            if old is None or not (old.is_meta or not compat.can_take_data(old, there)):
                 continue
             if old not in new:
                 fill = torch.nan if old.is_floating_point() else 0
@@ -135,7 +135,7 @@ _GATHERED: dict[int, dict[Shard, torch.Tensor]] = {}
 
 
 def _gather_entries(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
-    for name, parameter in _torch.parameters_of(module).items():
+    for name, parameter in compat.parameters_of(module).items():
         entry = state.get(prefix + name)
         if entry is not parameter and (made := shard_of(entry)):
             if id(state) not in _GATHERED:
@@ -172,8 +172,8 @@ def gathered(wanted: Iterable[Shard]) -> Iterator[None]:
 
     with ExitStack() as stack:
         for each in shards:
-            each.come(each.gather())
-            stack.callback(each.go)
+            each.materialize(each.gather())
+            stack.callback(each.release)
         before = sums()
         try:
             yield

@@ -4,7 +4,7 @@ from collections.abc import Callable, Container, Iterator, Sequence
 
 import torch
 
-from samestep import partition
+from samestep.base import partition
 from samestep.comm.communicator import Communicator
 
 # By rank, the *runs* of a tensor's elements, in memory order, that each process holds.

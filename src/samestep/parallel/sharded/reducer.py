@@ -10,15 +10,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from samestep import partition
-from samestep.errors import SamestepError
+from samestep.base import partition
+from samestep.base.errors import SamestepError
+from samestep.base.scalars import Scalar
 from samestep.parallel import flat, layout
 from samestep.parallel.reducer import GradientReport, Gradients, ReducerBase, squares_of
 from samestep.parallel.sharded import moves
 from samestep.parallel.sharded.gatherer import Gatherer
 from samestep.parallel.sharded.moves import Cut, Tensors
 from samestep.parallel.sharded.shards import shard_of
-from samestep.scalars import Scalar
 
 # Gradients leave when the next unit is gathered, or once they come to this size.
 _HELD_BYTES = 64 << 20

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.autograd.graph import saved_tensors_hooks
 
-from samestep import _torch
+from samestep.base import compat
 from samestep.parallel.sharded.shards import shard_of
 
 Again = Callable[[], torch.Tensor]
@@ -18,9 +18,9 @@ def without_weights(recall: Callable[[torch.Tensor], Again | None]) -> AbstractC
 
     def pack(tensor: torch.Tensor) -> Any:
         tensor = tensor.detach()
-        return recall(tensor) or (tensor, _torch.version(tensor))
+        return recall(tensor) or (tensor, compat.version(tensor))
 
-    outer = _torch.saved_tensors_hooks()
+    outer = compat.saved_tensors_hooks()
     if outer is None or outer[1] is _unpack:
         return saved_tensors_hooks(pack, _unpack)
     # Activation checkpointing decides what to keep. That must not be the parameter itself.
@@ -31,7 +31,7 @@ def _unpack(saved: Again | tuple[torch.Tensor, int]) -> torch.Tensor:
     if callable(saved):
         return saved()
     tensor, version = saved
-    if _torch.version(tensor) != version:  # under hooks, autograd doesn't check this itself
+    if compat.version(tensor) != version:  # under hooks, autograd doesn't check this itself
         raise RuntimeError(
             "one of the variables needed for gradient computation has been modified by an inplace "
             f"operation: a tensor of shape {list(tensor.shape)}."
@@ -39,4 +39,4 @@ def _unpack(saved: Again | tuple[torch.Tensor, int]) -> torch.Tensor:
     return tensor
 
 
-setattr(_unpack, _torch.KEEPS_ACTIVATIONS, True)
+setattr(_unpack, compat.KEEPS_ACTIVATIONS, True)

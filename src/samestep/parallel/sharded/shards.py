@@ -11,11 +11,11 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
-from samestep import _torch
+from samestep.base import compat
+from samestep.base.digests import SHARD, word_sums
+from samestep.base.errors import SamestepError
+from samestep.base.nests import map_leaves
 from samestep.comm.communicator import Communicator
-from samestep.digests import SHARD, word_sums
-from samestep.errors import SamestepError
-from samestep.nests import map_leaves
 from samestep.parallel import flat
 from samestep.parallel.sharded import moves
 from samestep.parallel.sharded.moves import Cut
@@ -61,7 +61,7 @@ class Shard:
         """A copy of the gathered parameter is an ordinary one."""
         return type(None), ()
 
-    def come(self, whole: torch.Tensor, read_only: bool = False) -> None:
+    def materialize(self, whole: torch.Tensor, read_only: bool = False) -> None:
         """Until `go`, the parameter is an ordinary one with these values."""
         self.users += 1
         if self.users == 1:
@@ -69,7 +69,7 @@ class Shard:
             self.parameter.data = whole
             self.parameter.__class__ = _ReadOnly if read_only else nn.Parameter
 
-    def go(self) -> None:
+    def release(self) -> None:
         self.users -= 1
         if not self.users:
             self._leave()
@@ -193,7 +193,7 @@ is_floating_point is_complex is_signed device get_device layout names is_cpu is_
 is_xla is_xpu is_mtia is_sparse is_sparse_csr is_nested is_quantized is_mkldnn is_neg is_conj
 is_inference is_leaf requires_grad requires_grad_ retains_grad grad grad_fn grad_dtype register_hook
 register_post_accumulate_grad_hook __hash__ __dir__ new_zeros new_ones new_empty new_full"""
-_OF_FORM = frozenset(_NAMES.split()).union(_torch.TENSOR_BOOKKEEPING)
+_OF_FORM = frozenset(_NAMES.split()).union(compat.TENSOR_BOOKKEEPING)
 _FACTORIES = frozenset(f"{e}_like" for e in ("zeros", "ones", "empty", "full", "rand", "randn"))
 _OF_LAYOUT = frozenset({"stride", "is_contiguous", "dim_order"})
 _CASTS = frozenset({"to", "cpu", "cuda", "float", "double", "half", "bfloat16"})
@@ -225,10 +225,10 @@ class Absent(nn.Parameter):
         first = shard_of(args[0]) if args else None
         if first and name in _OF_FORM:
             subject = args[0] if args[0] is first.parameter else first.stand_in
-            with _torch.without_subclasses():
+            with compat.without_subclasses():
                 return func(subject, *args[1:], **kwargs)
-        if name in _torch.TENSOR_BOOKKEEPING:
-            with _torch.without_subclasses():
+        if name in compat.TENSOR_BOOKKEEPING:
+            with compat.without_subclasses():
                 return func(*args, **kwargs)
         if first and name in _OF_LAYOUT:
             return func(first.like, *args[1:], **kwargs)

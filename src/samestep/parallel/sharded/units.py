@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from samestep.errors import SamestepError
+from samestep.base.errors import SamestepError
 
 _LISTS = nn.ModuleList, nn.ModuleDict, nn.Sequential
 

@@ -7,9 +7,10 @@ from functools import partial
 
 from torch.optim import Optimizer
 
-from samestep import _torch
+from samestep.base import compat
+from samestep.base.errors import SamestepError
+from samestep.base.scalars import Scalar
 from samestep.comm.communicator import Communicator
-from samestep.errors import SamestepError
 from samestep.parallel import flat, kernels
 from samestep.parallel.kernels import SCALAR_KEYS, Skip, Work
 from samestep.parallel.layout import Piece
@@ -19,7 +20,6 @@ from samestep.parallel.sharded import moves
 from samestep.parallel.sharded.reducer import ShardedReducer
 from samestep.parallel.sharded.shards import Shard, shard_of
 from samestep.parallel.state import ShardedState, can_cut, sharded_state, unshard
-from samestep.scalars import Scalar
 
 
 def shards_in(optimizer: Optimizer) -> list[Shard]:
@@ -112,8 +112,8 @@ def on_their_owners(shards: Iterable[Shard]) -> Iterator[None]:
     with ExitStack() as stack:
         for shard in shards:
             if [len(each) for each in shard.runs] == [shard.like.numel()]:
-                shard.come(shard.shaped(shard.runs[0]))
-                stack.callback(shard.go)
+                shard.materialize(shard.shaped(shard.runs[0]))
+                stack.callback(shard.release)
         yield
 
 
@@ -141,7 +141,7 @@ def _whole_state(optimizer: Optimizer, shards: list[Shard], comm: Communicator) 
     ):
         unshard(optimizer)
         state = ShardedState(optimizer, owners, True)
-        if unshard not in _torch.step_hooks(optimizer):
+        if unshard not in compat.step_hooks(optimizer):
             optimizer.register_step_pre_hook(unshard)
     optimizer.state = whole = state.kept  # type: ignore[assignment]
     for piece, own in state.states.items():

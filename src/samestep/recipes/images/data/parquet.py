@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from samestep.limits import LimitError, parse_json
+from samestep.base.limits import LimitError, parse_json
 
 from . import limits
 from .decode import decoded

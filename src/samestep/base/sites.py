@@ -1,0 +1,38 @@
+"""Finds the user's own line in a stack, for error messages."""
+
+import os
+import sys
+from types import FrameType, FunctionType
+
+import torch
+
+Site = tuple[str, int]
+
+PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_RECIPES = PACKAGE + "recipes"
+_LIBRARIES = (PACKAGE, os.path.dirname(torch.__file__) + os.sep, "<")
+_PYTHON = os.path.dirname(os.__file__) + os.sep
+
+
+def is_users(filename: str) -> bool:
+    if filename.startswith(_LIBRARIES):
+        return filename.startswith((_RECIPES, "<st", "<ipy"))
+    return not filename.startswith(_PYTHON) or "-packages" in filename
+
+
+def is_user_defined(kind: type | FunctionType) -> bool:
+    """Whether the script or a module beside it defines `kind`, and not an installed package."""
+    file = str(getattr(sys.modules.get(kind.__module__), "__file__", None) or "<")
+    return kind.__module__ == "__main__" or (is_users(file) and "-packages" not in file)
+
+
+def find(frame: FrameType | None = None) -> Site | None:
+    """The innermost line, from `frame` or the caller outwards, that isn't a library's."""
+    frame = frame or sys._getframe(1)
+    while frame and not is_users(frame.f_code.co_filename):
+        frame = frame.f_back
+    return (frame.f_code.co_filename, frame.f_lineno) if frame else None
+
+
+def describe(site: Site | None) -> str:
+    return f"{site[0]}:{site[1]}" if site else "the end of the script"

@@ -1,0 +1,165 @@
+"""What all processes must share is compared in each call: one checksum, and details if it differs.
+
+The weights have a check of their own in `desync.py`, and so have the modules' other values in
+`lanes/modules/agreement.py`.
+"""
+
+import json
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from samestep.base import compat, sites
+from samestep.base.errors import SamestepError, notice_once
+from samestep.data.batch import Batch, content_of, sums_on_device
+from samestep.state.draws import Draws
+from samestep.state.tracked import Tracked
+
+_PLAIN = (bool, int, float, str, type(None))
+_OPERATION = "a comparison of the processes"
+_SAME_DATA = (
+    "Every process must hold the same data, which samestep then shares among the lanes. Remove any "
+    "sharding by rank and any unseeded generator, and make random splits below samestep.Run."
+)
+_FIXES = {
+    "data": _SAME_DATA,
+    "modes": "Call train() and eval() on every process; run.evaluate does both by itself.",
+    "hyper-parameters": "Step schedulers and edit the optimizer on every process.",
+    "kernels": "Set it on every process, since it changes the bits.",
+}
+
+
+class Agreement:
+    def __init__(self, tracked: Tracked, draws: Draws, deterministic: bool) -> None:
+        self._tracked, self._comm = tracked, tracked.comm
+        self._draws, self._deterministic = draws, deterministic
+        # By topic, and then by name.
+        self._facts: dict[str, dict[str, Any]] = {}
+        self._modules: list[nn.Module] = []
+        self._modes: list[bool] = []
+
+    def note_step(
+        self, batch: Batch, stepped: Sequence[Optimizer], clip: Any, tensors: list[torch.Tensor]
+    ) -> int | None:
+        """For a split batch on a GPU, it appends checksums to `tensors`, and says where."""
+        if self._comm.device.type != "cpu" and self._deterministic and not self._comm.rank:
+            _mention_benchmark()
+        if self._comm.size == 1 or not isinstance(batch, Batch):
+            return None
+        optimizers = self._tracked.optimizers()
+        for index, optimizer in enumerate(stepped):
+            if not any(optimizer is each for each in optimizers.values()):
+                optimizers[f"optimizer {index}" if index else "the optimizer"] = optimizer
+        self._facts["hyper-parameters"] = {"clip": _plain(clip)} | {
+            f"{key} of {name}'s group {index}": _plain(value)
+            for name, each in optimizers.items()
+            for index, group in enumerate(each.param_groups)
+            for key, value in group.items()
+            if key != "params"
+        }
+        if not self._deterministic or (sums := sums_on_device(batch)) is None:
+            return None
+        tensors.append(sums)
+        return len(tensors) - 1
+
+    def note_call(self, batch: Batch, modules: list[nn.Module]) -> None:
+        """Before the lanes run. The modes of `modules` are compared."""
+        if self._comm.size == 1:
+            return
+        self._facts["data"] = data = content_of(batch)
+        if "hyper-parameters" not in self._facts and (sums := sums_on_device(batch)) is not None:
+            data["The content of the batch on the GPU"] = hash(tuple(sums.tolist()))
+        self._modules, self._modes = modules, [each.training for each in modules]
+        self._facts["kernels"] = kernels = compat.kernel_settings()
+        kernels["The number of threads"] = torch.get_num_threads()
+        kernels["The default dtype"] = str(torch.get_default_dtype())
+        kernels["Autocast"] = torch.is_autocast_enabled(self._comm.device.type)
+
+    def checksum(self) -> int:
+        if self._comm.size == 1:
+            return 0
+        values = [[*each.values()] for each in self._facts.values()]
+        return zlib.crc32(repr((values, self._draws.ends())).encode() + bytes(self._modes))
+
+    def forget(self) -> None:
+        self._facts, self._modules = {}, []
+        self._draws.forget()
+
+    def where(self) -> str:
+        lines = ", ".join(map(sites.describe, list(self._draws.lines)[:-4:-1]))
+        if not lines:
+            return f"\nThis was found at {sites.describe(sites.find())}."
+        return f"\nSince the last call, the script has branched on the rank at {lines}."
+
+    def explain(self) -> None:
+        """Every process calls this if the checksums differ. It raises, unless no harm is done."""
+        name_of, modes = self._tracked.name_of, ["eval", "train"]
+        everyone = self._comm.payloads(_OPERATION, (self._facts, self._modes))
+        for rank, (_, theirs) in enumerate(everyone):
+            for module, first, other in zip(self._modules, everyone[0][1], theirs, strict=False):
+                if first != other:
+                    what = f"The mode of {name_of(module)}"
+                    raise self._error("modes", what, rank, modes[first], modes[other])
+        shifted = self._draws.shifted()
+        for rank, (facts, _) in enumerate(everyone):
+            for topic, theirs in facts.items():
+                ours = everyone[0][0].get(topic, {})
+                for what in {**ours, **theirs}:
+                    if json.dumps(ours.get(what)) != json.dumps(theirs.get(what)):
+                        error = self._error(topic, what, rank, ours.get(what), theirs.get(what))
+                        self._refuse(error, topic, topic != "data" or self._deterministic, shifted)
+        if shifted:
+            name, rank, is_set_up = shifted
+            error = SamestepError(
+                f"Processes 0 and {rank} drew different numbers from {name} generator"
+                f"{' before the first step' * is_set_up}. What was drawn later differs too, unless "
+                "it is a tracked weight. Draw on every process, or put one process's draws under "
+                f"`with torch.random.fork_rng():`.{self.where()}"
+            )
+            self._refuse(error, "draws", not is_set_up and self._deterministic, None)
+
+    def _refuse(self, error: SamestepError, topic: str, stops: bool, shifted: Any) -> None:
+        if shifted and topic == "data":
+            error = SamestepError(
+                f"{error}\nThey also drew different numbers from {shifted[0]} generator."
+            )
+        if stops:
+            raise error
+        if self._comm.rank == 0:
+            notice_once(f"the processes' {topic}", str(error)[0].lower() + str(error)[1:])
+
+    def _error(self, topic: str, what: str, rank: int, first: Any, other: Any) -> SamestepError:
+        if topic == "data":
+            difference = f"{what} differs between processes 0 and {rank}"
+        else:
+            difference = f"{what} is {first} on process 0 and {other} on process {rank}"
+        return SamestepError(f"{difference}. {_FIXES[topic]}{self.where()}")
+
+
+def different_split(step: int) -> SamestepError:
+    return SamestepError(
+        f"The content of the batch given to run.split differs between the processes in step {step}"
+        f". {_SAME_DATA}"
+    )
+
+
+def _plain(value: Any) -> Any:
+    """To read a tensor on a GPU the host would have to wait, and an object's text may be its id."""
+    if isinstance(value, _PLAIN):
+        return value
+    if isinstance(value, tuple):
+        return [_plain(each) for each in value]
+    return value.tolist() if isinstance(value, torch.Tensor) and value.is_cpu else None
+
+
+def _mention_benchmark() -> None:
+    if torch.backends.cudnn.benchmark:
+        notice_once(
+            "cudnn.benchmark",
+            "cudnn.benchmark chooses kernels by timing them, so the bits may differ from run to "
+            "run. Leave it off, or say so with samestep.Run(..., deterministic=False).",
+        )

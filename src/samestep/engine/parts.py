@@ -1,0 +1,169 @@
+"""`run.parts`: the script's loop body in the place of `fn`, and the figures that it records."""
+
+import gc
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from samestep.base.errors import SamestepError, notice_once
+from samestep.engine.body import LOOP
+from samestep.metrics import Tally, Totals
+from samestep.state.tracked import Tracked
+
+# The key in `run.state` of what training has recorded, so that a resume goes on with it.
+_RECORDED = "run.figures"
+
+Parameters = Sequence[torch.Tensor]
+
+
+class Recorded:
+    """What the loops have recorded since `run.figures` was last called."""
+
+    def __init__(self, state: dict[str, Any]) -> None:
+        self._state, self._evaluated = state, Tally()
+        self.is_evaluating = False
+
+    def add_training(self, totals: Totals) -> None:
+        tally = Tally(self._state.get(_RECORDED))
+        tally.merge(totals)
+        self._state[_RECORDED] = tally.totals()
+        self._evaluated, self.is_evaluating = Tally(), False
+
+    def add_evaluation(self, totals: Totals) -> None:
+        self._evaluated.merge(totals)
+        self.is_evaluating = True
+
+    @property
+    def has_scores(self) -> bool:
+        """A loop without autograd that records nothing, such as a teacher's, is no evaluation."""
+        return bool(self._evaluated.totals())
+
+    def take(self) -> dict[str, Any]:
+        """An evaluation's figures come first, since it came last."""
+        tally = self._evaluated if self.has_scores else Tally(self._state.pop(_RECORDED, None))
+        self._evaluated, self.is_evaluating = Tally(), False
+        return tally.result()
+
+
+class UpdateGuard:
+    """Keeps the script's optimizers from a gradient that isn't whole, or isn't finite.
+
+    The script may deal with a NaN itself, as a GradScaler does. So it is refused only here.
+    """
+
+    def __init__(self) -> None:
+        self._error: SamestepError | None = None
+
+    def arm(self, error: SamestepError, is_sound: Callable[[Parameters], bool]) -> None:
+        self.disarm()
+        self._error, self._is_sound = error, is_sound
+        self._handle = register_optimizer_step_pre_hook(self._before_step)
+
+    def review(self, parameters: Parameters) -> None:
+        if self._error and self._is_sound(parameters):
+            self.disarm()
+
+    def disarm(self) -> None:
+        if self._error:
+            self._error = None
+            self._handle.remove()
+
+    def _before_step(self, optimizer: Optimizer, *_: object) -> None:
+        assert self._error
+        is_from_scaler = getattr(optimizer, "found_inf", None) is not None
+        parameters = [each for group in optimizer.param_groups for each in group["params"]]
+        if not (self._is_sound(parameters) or (is_from_scaler and self._is_sound is are_finite)):
+            raise self._error
+
+
+def are_finite(parameters: Parameters) -> bool:
+    gradients = (each.grad for each in parameters if each.grad is not None)
+    return all((g.coalesce().values() if g.is_sparse else g).isfinite().all() for g in gradients)
+
+
+def left_early() -> SamestepError:
+    return SamestepError(
+        "A run.parts loop was left by `break` or `return`, so the batch's other lanes never ran. "
+        "To leave out one part, use `continue`. To stop, decide below the inner loop:\n"
+        "    for batch in train:\n"
+        "        for x, y in run.parts(batch):\n"
+        "            ...\n"
+        "        if run.figures()['loss'] < 0.1:\n"
+        "            break"
+    )
+
+
+def after_no_backward(guard: UpdateGuard, tracked: Tracked, has_recorded: bool) -> None:
+    """Every lane may have left its part out. But then no gradient may turn up afterwards."""
+    empty = {id(each) for each in tracked.parameters().values() if each.grad is None}
+    error = SamestepError(
+        "No lane called backward in the run.parts loop, and yet there is a gradient. One that is "
+        f"made below that loop has only this process's lanes. Call backward in its body:{LOOP}"
+    )
+    guard.arm(error, lambda held: not any(p.grad is not None and id(p) in empty for p in held))
+    if has_recorded and tracked.comm.rank == 0:
+        notice_once(
+            "a loop without backward",
+            "a run.parts loop recorded figures and called no backward, and it counts as a training "
+            "step. For an evaluation, put `with torch.no_grad():` around the loop.",
+        )
+
+
+def mention_untracked_scaler(tracked: Tracked) -> None:
+    """The script only multiplies its loss, so nothing but the live objects shows a scaler."""
+    kinds = torch.amp.GradScaler, *torch.amp.GradScaler.__subclasses__()
+    found = [each for each in gc.get_referrers(*kinds) if type(each) in kinds]
+    if any(each.is_enabled() for each in found) and not scaler_of(tracked):
+        notice_once(
+            "an untracked scaler",
+            "a GradScaler isn't tracked, so a resume would lose its scale, and the logged loss is "
+            "the scaled one. Pass it to run.track.",
+        )
+
+
+def scaler_of(tracked: Tracked) -> torch.amp.GradScaler | None:
+    found = (e for e in tracked.objects.values() if isinstance(e, torch.amp.GradScaler))
+    return next((each for each in found if each.is_enabled()), None)
+
+
+def overflow(tracked: Tracked) -> None:
+    """In a body that a resume runs again. A GradScaler fails if it finds no gradient at all."""
+    for optimizer in tracked.optimizers().values():
+        trained = [p for g in optimizer.param_groups for p in g["params"] if p.requires_grad]
+        for parameter in trained[:1]:
+            parameter.grad = torch.full_like(parameter, math.nan)
+
+
+@contextmanager
+def refusing_loop_edits(tracked: Tracked, state: dict[str, Any]) -> Iterator[None]:
+    """A process runs the body once for each of its lanes, so these would differ by the count."""
+
+    def rates() -> list[Any]:
+        groups = (g for each in tracked.optimizers().values() for g in each.param_groups)
+        return [g["lr"] for g in groups if isinstance(g.get("lr"), float)]
+
+    def values() -> dict[str, Any]:
+        return {
+            key: (id(each), len(each)) if isinstance(each, list | dict) else id(each)
+            for key, each in state.items()
+            if key != "skipped_steps"
+        }
+
+    before, held = (rates(), values()), [*state.values()]  # held, so that no id is used again
+    yield
+    if rates() != before[0]:
+        raise SamestepError(
+            "A learning rate changed inside a run.parts loop, whose body a process runs once for "
+            f"each of its lanes. Step the scheduler below the inner loop:{LOOP}"
+        )
+    if changed := [key for key, sign in values().items() if before[1].get(key) != sign]:
+        raise SamestepError(
+            f"run.state[{changed[0]!r}] changed inside a run.parts loop, whose body a process runs "
+            "once for each of its lanes. Use run.record there, and run.figures() below the loop."
+        )
+    del held

@@ -1,0 +1,5 @@
+"""`transformers.Trainer` on samestep. It needs the extra `hf`."""
+
+from samestep.integrations.hf import Trainer, TrainerMixin
+
+__all__ = ["Trainer", "TrainerMixin"]

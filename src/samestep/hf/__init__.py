@@ -1,5 +1,0 @@
-"""`transformers.Trainer` on samestep. It needs the extra `hf`."""
-
-from samestep.hf.trainer import Trainer, TrainerMixin
-
-__all__ = ["Trainer", "TrainerMixin"]

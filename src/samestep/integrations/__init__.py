@@ -1,0 +1,1 @@
+"""Frameworks that have their own loop, run on lanes. `front` is what they have in common."""

@@ -1,0 +1,78 @@
+"""Makes Accelerate see the run's processes, and inside a lane the lanes."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+from accelerate import DistributedType
+from accelerate.state import AcceleratorState, PartialState
+
+from samestep.base import seeds
+from samestep.comm import placement
+from samestep.integrations.front import Front
+from samestep.lanes.process_group import View, view
+
+_UNPREPARED = "samestep_unprepared"
+
+
+def _kind(size: int, device_type: str) -> DistributedType:
+    if size == 1:
+        return DistributedType.NO
+    return DistributedType.MULTI_CPU if device_type == "cpu" else DistributedType.MULTI_GPU
+
+
+_IN_A_LANE: dict[str, Callable[[View], Any]] = {
+    "num_processes": lambda seen: seen.size,
+    "process_index": lambda seen: seen.rank,
+    "local_process_index": lambda seen: seen.rank,
+    "distributed_type": lambda seen: _kind(seen.size, seen.device.type),
+}
+
+
+def _by_lane(name: str) -> property:
+    def get(state: Any) -> Any:
+        if seen := view():
+            return _IN_A_LANE[name](seen)
+        if name not in vars(state):
+            raise AttributeError(name)
+        return vars(state)[name]
+
+    return property(get, lambda state, value: vars(state).update({name: value}))
+
+
+def show(front: Front, args: Any) -> None:
+    """Accelerate sees only some launchers, and each new TrainingArguments resets what it knows."""
+    run = front.run
+    facts = {
+        "num_processes": run.world_size,
+        "process_index": front.rank,
+        "local_process_index": placement.detect().local_rank,
+        "distributed_type": _kind(run.world_size, run.device.type),
+        "backend": None if run.world_size == 1 else "gloo" if run.device.type == "cpu" else "nccl",
+        "device": run.device,
+    }
+    args.distributed_state = PartialState(cpu=args.use_cpu)
+    # With several GPUs in sight, one process would use DataParallel.
+    vars(args).update(_setup_devices=run.device, _n_gpu=min(args.n_gpu, 1))
+    for kind in (PartialState, AcceleratorState):
+        if kind._shared_state:
+            kind._shared_state.update(facts)
+        for name in _IN_A_LANE.keys() - vars(kind).keys():
+            setattr(kind, name, _by_lane(name))
+            front.on_close(lambda kind=kind, name=name: delattr(kind, name))  # type: ignore[misc]
+
+
+def prepare_loader(plain: Callable[..., Any], loader: Any, **options: Any) -> Any:
+    """A script's own loop gets what Accelerate makes. Trainer's gets the loader as it was."""
+    if hasattr(loader, _UNPREPARED):
+        return loader
+    twin = copy.copy(loader)
+    vars(twin)["batch_sampler"] = copy.copy(loader.batch_sampler)  # Accelerate may edit it
+    with seeds.preserved():
+        prepared = plain(twin, **options)
+    vars(prepared)[_UNPREPARED] = loader
+    return prepared
+
+
+def unprepared(loader: Any) -> Any:
+    return getattr(loader, _UNPREPARED, loader)

@@ -1,0 +1,231 @@
+"""Adds to each `checkpoint-N` what an exact resume needs, and stops there on a signal."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import load_file, save_file
+from transformers import TrainerCallback
+from transformers.trainer import OPTIMIZER_NAME
+from transformers.trainer_callback import ExportableState
+from transformers.trainer_utils import has_length
+
+from samestep.base import compat, limits
+from samestep.base.digests import entries_of
+from samestep.base.errors import SamestepError
+from samestep.integrations.front import Feed, Front, checksums
+from samestep.integrations.hf import weights
+from samestep.integrations.hf.saving import TENSORS, TEXT, Saving
+
+_UNCHECKED = f"To take the checkpoint as it is, move {TEXT} and {TENSORS} out of it."
+
+
+class _Events(TrainerCallback):
+    """It comes before the script's callbacks."""
+
+    def __init__(self, trainer: "Resuming") -> None:
+        self._trainer = trainer
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self._trainer._restore_loss()
+
+    def on_epoch_begin(self, *_: Any, **__: Any) -> None:
+        self._trainer._begin_epoch()
+
+    def on_epoch_end(self, *_: Any, **__: Any) -> None:
+        self._trainer._epoch_is_over = True
+
+
+class Resuming(Saving):
+    _front: Front
+    _feed: Feed
+    _tr_loss: Any
+    # What the checkpoint has, until training begins.
+    _saved: Any = None
+    _stored: weights.Stored
+
+    def _listen(self) -> None:
+        self.callback_handler.callbacks.insert(0, _Events(self))
+
+    def _read_own(self, checkpoint: str | None) -> Any:
+        if not (checkpoint and (path := Path(checkpoint, TEXT)).exists()):
+            return None
+        with path.open("rb") as file:
+            text = limits.read(file, path, limits.STATE_BYTES)
+        return self._front.decode(text, load_file(path.with_name(TENSORS)))
+
+    def _converting(self, checkpoint: str) -> AbstractContextManager[None]:
+        plain = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
+        return weights.converting(self.model, plain, checkpoint)
+
+    def _load_from_checkpoint(self, checkpoint: str, *others: Any, **options: Any) -> None:
+        self._stored = weights.Stored(self.model)
+        with self._converting(checkpoint):
+            super()._load_from_checkpoint(checkpoint, *others, **options)
+
+    def _load_best_model(self) -> None:
+        with self._converting(checkpoint := self.state.best_model_checkpoint):
+            super()._load_best_model()
+        if (saved := self._read_own(checkpoint)) and "checksums" in saved:
+            expected = saved["checksums"]["weights"] | saved["checksums"]["weights as written"]
+            self._finish_weights(checkpoint, saved, expected)
+        self._front.barrier("the best model")  # before the main process deletes checkpoints
+
+    def _finish_weights(self, checkpoint: str, saved: Any, expected: checksums.Checksums) -> bool:
+        """After Trainer's load. It gives whether the weights still have their dtypes and shapes."""
+        if saved["beside adapters"]:
+            self.model.load_state_dict(saved["beside adapters"], strict=False)
+        entries = entries_of(self.model).items()
+        now = checksums.of({k: v for k, v in entries if compat.plain_name(k) in expected})
+        # A script may have removed a part of the model since.
+        present = {name: each for name, each in expected.items() if name in now}
+        self._refuse(checksums.differing(present, now), checkpoint)
+        self._front.mention_recast(recast := checksums.recast(expected, now))
+        return not recast
+
+    def _refuse(self, names: list[str], checkpoint: str) -> None:
+        everyone = (name for theirs in self._front.run.gather(names) for name in theirs)
+        checksums.refuse(list(dict.fromkeys(everyone)), checkpoint, _UNCHECKED)
+
+    def _optimizer_checksums(self) -> checksums.Checksums:
+        """Under sharding each process has some of the state."""
+        parts = self._front.run.gather(checksums.of_optimizers([self._plain_optimizer]))
+        return {name: each for part in parts for name, each in part.items()}
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        self.__dict__["_saved"] = saved = self._read_own(checkpoint)
+        if checkpoint and not Path(checkpoint, OPTIMIZER_NAME).exists():
+            raise SamestepError(
+                f"{checkpoint} has no optimizer state, as after save_only_model=True, so a resume "
+                "can't be exact. To start anew from its weights, load it with from_pretrained."
+            )
+        expected = saved and saved.get("checksums")
+        if not (
+            checkpoint and expected and self._finish_weights(checkpoint, saved, expected["weights"])
+        ):
+            super()._load_optimizer_and_scheduler(checkpoint)
+            return
+        with checksums.keeping_dtypes([self._plain_optimizer]):
+            super()._load_optimizer_and_scheduler(checkpoint)
+        now = self._optimizer_checksums()
+        self._refuse(checksums.differing(expected["optimizer"], now), checkpoint)
+
+    def _resume(self, checkpoint: str | None) -> None:
+        """After Trainer has loaded the weights, the optimizer and its own state."""
+        front, feed, saved = self._front, self._feed, self._saved
+        self._in_stream = 0, 0
+        if not checkpoint:
+            self._stored = weights.Stored(self.model)
+        if not saved:
+            front.start_at(self.state.global_step * self.args.gradient_accumulation_steps)
+            return
+        front.load_state_dict(saved)
+        if saved["accumulation"] != self.args.gradient_accumulation_steps:
+            raise SamestepError(
+                f"gradient_accumulation_steps was {saved['accumulation']} and is now "
+                f"{self.args.gradient_accumulation_steps}, so the place in the data is lost. Set "
+                "it back: here it needn't change with the number of processes."
+            )
+        # Trainer finds its place from the step, which holds only for the same batches.
+        feed.restore(saved["feed"], in_mid_pass=True)
+        if not has_length(feed):  # and it takes a stream for one long epoch
+            self._in_stream = feed.trained
+
+    def get_resumed_dataloader(self, dataloader: Feed, num_batches: int) -> Feed:
+        dataloader.start = num_batches
+        return dataloader
+
+    def _restore_loss(self) -> None:
+        # Sums of 32-bit losses are exact in 64 bits, and so is their mean over the processes.
+        self._tr_loss = self._tr_loss.double()
+        if self._saved:
+            self._tr_loss += self._saved["loss since the log"]
+            self._total_loss_scalar -= self._saved["loss since the log"]
+            self._globalstep_last_logged = self._saved["logged at"]
+        self._epoch = self.state.global_step // self._steps_in_epoch
+
+    def _begin_epoch(self) -> None:
+        self._feed.set_epoch(self._epoch + self._in_stream[0])
+        self._epoch, self._epoch_is_over = self._epoch + 1, False
+
+    def _run_epoch(self, **arguments: Any) -> None:
+        if self.state.global_step >= self.state.max_steps:  # or a finished run would take a step
+            self.control.should_training_stop = True
+            return
+        passes, batches = self._in_stream
+        if batches:
+            arguments["epoch"] += passes
+            arguments |= {"epochs_trained": passes, "steps_trained_in_current_epoch": batches}
+        super()._run_epoch(**arguments)
+
+    def _evaluate(self, trial: Any, ignore_keys: Any, skip_scheduler: bool = False) -> Any:
+        """`eval_on_start` has had its turn, and early stopping would count a second one."""
+        if skip_scheduler and self._saved:
+            return {}
+        return super()._evaluate(trial, ignore_keys, skip_scheduler)
+
+    def _load_rng_state(self, checkpoint: str | None) -> None:
+        """The generators are seeded from the place in the run."""
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        """See `_load_rng_state`."""
+
+    def _own_files(self) -> Callable[[Path], None]:
+        """Every process calls this before Trainer saves. It gives what writes them afterwards."""
+        rest, keeps_optimizer = self._stored.beside_adapters(), not self.args.save_only_model
+        live = checksums.of(self._stored.in_files() | rest)
+        optimizer = self._optimizer_checksums() if keeps_optimizer else {}
+        own = {
+            "logged at": self._globalstep_last_logged,
+            "modules": self._front.module_states() if keeps_optimizer else {},
+            "loss since the log": self._tr_loss.item(),
+            "accumulation": self.args.gradient_accumulation_steps,
+            "feed": self._feed.saved(),
+            "beside adapters": rest,
+        }
+        self.__dict__["_written"] = written = checksums.Checksums()
+
+        def write(folder: Path) -> None:
+            others = {name: each for name, each in written.items() if live.get(name) != each}
+            sums = {"weights": live, "weights as written": others, "optimizer": optimizer}
+            text, tensors = self._front.state_dict(**own, checksums=sums)
+            save_file(tensors, folder / TENSORS)
+            (folder / TEXT).write_text(text)
+
+        return write
+
+    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
+        """A subclass may save other weights than it trains, such as their average."""
+        if self.is_in_train and self.args.load_best_model_at_end and "_written" in self.__dict__:
+            self._written.update(checksums.of(self._stored.in_files(state_dict)))
+        super()._save(output_dir, state_dict)
+
+    def _load_callback_state(self) -> None:
+        """Without its count of bad evaluations, early stopping would come later after a resume."""
+        super()._load_callback_state()
+        for callback in self.callback_handler.callbacks:
+            saved = self.state.stateful_callbacks.get(type(callback).__name__)
+            if isinstance(callback, ExportableState) and isinstance(saved, dict):
+                vars(callback).update(saved.get("attributes", {}))
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        super()._save_checkpoint(model, trial)
+        self._saved_step = self.state.global_step
+
+    def _maybe_log_save_evaluate(
+        self, tr_loss: Any, grad_norm: Any, model: Any, trial: Any, *others: Any, **options: Any
+    ) -> None:
+        self._saved_step = None
+        super()._maybe_log_save_evaluate(tr_loss, grad_norm, model, trial, *others, **options)
+        # An epoch's own evaluation is about to come, and a resume would leave it out.
+        ends_epoch = self.state.global_step % self._steps_in_epoch == 0
+        is_over = self.control.should_training_stop
+        if self._front.signal and not is_over and (self._epoch_is_over or not ends_epoch):
+
+            def save() -> None:
+                if self._saved_step is None:
+                    self._save_checkpoint(model, trial)
+                    self.callback_handler.on_save(self.args, self.state, self.control)
+
+            self._front.stop(save, self.state.global_step, "resume_from_checkpoint=True")

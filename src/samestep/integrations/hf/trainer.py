@@ -1,0 +1,222 @@
+"""Trainer keeps its loop, which sees one global batch. `training_step` runs once for each lane."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+import transformers
+
+from samestep.base.errors import SamestepError
+from samestep.engine.body import declare
+from samestep.integrations.front import Feed, Front, LazyBatch
+from samestep.integrations.hf import ranks
+from samestep.integrations.hf.arguments import refuse_breaking, refuse_kept_batches
+from samestep.integrations.hf.attributes import LaneAttributes
+from samestep.integrations.hf.evaluating import Count, Evaluating, counted
+from samestep.integrations.hf.resuming import Resuming
+from samestep.integrations.hf.sharding import Sharding, options_of
+from samestep.lanes.lane import current, lane
+from samestep.lanes.process_group import View
+from samestep.lanes.world import lanes_as_ranks
+from samestep.metrics import Mean, Sum
+from samestep.state.draws import LARGEST_CHOSEN_SEED
+
+
+class TrainerMixin(LaneAttributes, Evaluating, Resuming, Sharding):
+    """Put it before a subclass of `Trainer`: `class SFT(samestep.hf.TrainerMixin, SFTTrainer)`.
+
+    Args:
+        lanes: It stands where the number of GPUs stood. The global batch is
+            `per_device_train_batch_size * lanes * gradient_accumulation_steps`.
+        shard: True spreads the weights, gradients and optimizer state over the processes. A dict
+            does too, and gives `run.shard` its `units` or `weights`.
+        run_options: `threads`, `timeout_s`, `deterministic`, `transport`, `skip_nonfinite` and
+            `compress`, as for `samestep.Run`.
+    """
+
+    current_flos: float
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        order = cls.__mro__
+        if transformers.Trainer in order[: order.index(TrainerMixin)]:
+            raise SamestepError(
+                f"Name the mixin first: class {cls.__name__}(samestep.hf.TrainerMixin, ...)."
+            )
+
+    def __init__(
+        self,
+        *arguments: Any,
+        lanes: int | None = None,
+        shard: bool | Mapping[str, Any] = False,
+        run_options: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> None:
+        self._asked = lanes, dict(run_options or {})
+        self.__dict__["_shard"] = options_of(shard)
+        is_seeded = torch.initial_seed() < LARGEST_CHOSEN_SEED  # Trainer sets its own seed next
+        super().__init__(*arguments, **options)
+        refuse_kept_batches(self)
+        self._finish_sharding()
+        self._logged_in_lanes: list[dict[str, float]] = []
+        self._listen()
+        if not (is_seeded or self.model_init):
+            self._front.mention_no_seed("transformers.set_seed(0)")
+        # On the instance, since the script's own subclass comes before this class.
+        own = self.__dict__
+        own["training_step"] = partial(self._train_in_lanes, self.training_step)
+        own["compute_loss"] = partial(self._plain_loss, self.compute_loss)
+        own["prediction_step"] = partial(self._predict_in_lanes, self.prediction_step)
+        own["get_train_dataloader"] = partial(self._train_feed, self.get_train_dataloader)
+        own["floating_point_ops"] = partial(self._operations, self.floating_point_ops)
+
+    def create_accelerator_and_postprocess(self) -> None:
+        args, (lanes, options) = self.args, self._asked
+        refuse_breaking(args)
+        if "_front" not in vars(self):
+            self._front = Front(lanes, args.seed, "cpu" if args.use_cpu else "auto", options)
+        if scratch := self._front.scratch:
+            args.output_dir, args.report_to, args.push_to_hub = str(scratch), [], False
+        # A lane is given its share of the whole batch's tokens, so nothing is left to scale.
+        args.average_tokens_across_devices = False
+        self._open()
+        super().create_accelerator_and_postprocess()
+        accelerator = self.accelerator
+        # That mode keeps autocast and the compiler, and leaves DistributedDataParallel out.
+        accelerator.prepare_model = partial(accelerator.prepare_model, evaluation_mode=True)
+        accelerator.prepare_data_loader = partial(
+            ranks.prepare_loader, accelerator.prepare_data_loader
+        )
+
+    @property
+    def lanes(self) -> int:
+        return self._front.lanes
+
+    def _open(self) -> None:
+        self._front.set_up("ranks", partial(ranks.show, self._front, self.args))
+
+    def _train_feed(self, plain: Callable[[], Any]) -> Feed:
+        return self._front.feed(ranks.unprepared(plain()), "train", self.args.data_seed)
+
+    def get_total_train_batch_size(self, args: Any) -> int:
+        size: int = self._train_batch_size * args.gradient_accumulation_steps * self.lanes
+        return size
+
+    def train(
+        self, resume_from_checkpoint: Any = None, trial: Any = None, *arguments: Any, **options: Any
+    ) -> Any:
+        self._open()
+        try:
+            with self._front.training():
+                checkpoint = self._checkpoint_for(resume_from_checkpoint, trial)
+                if trial is not None or arguments:  # a subclass's train may take no trial
+                    arguments = trial, *arguments
+                return super().train(checkpoint, *arguments, **options)
+        finally:
+            self.is_in_train = False
+            self._front.folders.release()
+
+    def _init_training_state(self, max_steps: int, steps_in_epoch: int, *others: Any) -> Any:
+        self._steps_in_epoch = steps_in_epoch
+        return super()._init_training_state(max_steps, steps_in_epoch, *others)
+
+    def _prepare_for_training(self, max_steps: int, feed: Feed, checkpoint: str | None) -> Any:
+        prepared = super()._prepare_for_training(max_steps, feed, checkpoint)
+        self._feed, optimizer = feed, self._plain_optimizer
+        self._prepare_owners()
+        self._front.track(
+            model=self.model, optimizer=optimizer, scheduler=self.lr_scheduler, trainer=self._kept
+        )
+        self._resume(checkpoint)
+        return prepared
+
+    def _get_num_items_in_batch(self, batches: list[Any], device: torch.device) -> Any:
+        count = super()._get_num_items_in_batch
+        if not batches or not isinstance(batches[0], LazyBatch):
+            if (found := count(batches, device)) is not None and current.running:
+                counted[lane().index] = Count(found, is_declared=False)
+            return found
+        if count.__func__ is transformers.Trainer._get_num_items_in_batch and not (
+            self.model_accepts_loss_kwargs or self.compute_loss_func
+        ):
+            return None  # without an all-gather
+        mine = count(
+            [part for each in batches for part in self._front.parts(each).values()], device
+        )
+        counts = [each for each in self._front.run.gather(mine) if each is not None]
+        return torch.stack(counts).sum().clamp(min=1) if counts else None
+
+    def _train_in_lanes(
+        self, plain: Callable[..., Any], model: Any, inputs: Any, num_items_in_batch: Any = None
+    ) -> Any:
+        if not isinstance(inputs, LazyBatch):
+            raise SamestepError("training_step needs a batch from trainer.get_train_dataloader().")
+        tokens, samples = num_items_in_batch, inputs.samestep_batch.size
+        model.train()
+
+        def train(part: Any) -> dict[str, Any]:
+            counts = {"operations": Sum(float(self.floating_point_ops(part)))}
+            if self.args.include_num_input_tokens_seen != "no":
+                counts["tokens"] = Sum(self._input_tokens(part))
+            # Lanes count by their samples, so these sums add up to the mean over all tokens.
+            plain(model, part, None if tokens is None else tokens * (lane().size / samples))
+            return counts
+
+        result = self._front.train(train, inputs, self.accelerator.scaler, takes_owned=True)
+        self._after_lanes()
+        self.__dict__["_counts"] = result.metrics
+        return torch.tensor(result.loss, dtype=torch.float, device=self.args.device)
+
+    def _plain_loss(self, plain: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        """`compute_loss` may give a `Mean` or a `Sum`, and Trainer goes on with the tensor."""
+        returned = plain(*arguments, **options)
+        loss, *outputs = returned if isinstance(returned, tuple) else (returned,)
+        if not isinstance(loss, Mean | Sum):
+            return returned
+        if isinstance(loss, Mean) and current.running:
+            counted[lane().index] = Count(loss.count, is_declared=True)
+        loss = declare(loss) if current.running else loss.value.sum()
+        return (loss, *outputs) if outputs else loss
+
+    def create_model_card(self, *arguments: Any, **options: Any) -> None:
+        """It gives the lanes as the devices, and so the true batch size."""
+        if self.is_world_process_zero():
+            with lanes_as_ranks(View(0, self.lanes, self.lanes, self._front.device)):
+                super().create_model_card(*arguments, **options)
+
+    def log(self, logs: dict[str, float], *arguments: Any, **options: Any) -> None:
+        if current.running:  # lane 0's stay, as rank 0's are shown
+            self._logged_in_lanes.append(logs)
+        else:
+            super().log(logs, *arguments, **options)
+
+    def _after_lanes(self) -> None:
+        while self._logged_in_lanes:
+            self.log(self._logged_in_lanes.pop(0))
+
+    # Trainer's counts, which it would add up over the processes.
+
+    def _operations(self, plain: Callable[[Any], int], inputs: Any) -> Any:
+        return self._counts["operations"] if isinstance(inputs, LazyBatch) else plain(inputs)
+
+    def store_flos(self) -> None:
+        self.state.total_flos += self.current_flos
+        self.current_flos = 0
+
+    def _input_tokens(self, part: Any) -> Any:
+        ids = part.get(getattr(self.model, "main_input_name", "input_ids"), torch.empty(0))
+        pad = getattr(self.processing_class, "pad_token_id", None)
+        if self.args.include_num_input_tokens_seen == "non_padding":
+            if "attention_mask" in part:
+                return part["attention_mask"].long()
+            if pad is not None:
+                return ids != pad
+        return ids.numel()
+
+    def _track_num_input_tokens(self, inputs: LazyBatch) -> None:
+        self.state.num_input_tokens_seen += self._counts.get("tokens", 0)
+
+
+class Trainer(TrainerMixin, transformers.Trainer):
+    """`transformers.Trainer` with the same bits on any number of processes. See `TrainerMixin`."""

@@ -1,0 +1,88 @@
+"""`self.log` in a step: the lanes' values become the whole batch's figure, which is logged once."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from samestep.base.errors import SamestepError
+from samestep.engine.losses import Averaged, with_targets
+from samestep.integrations.lightning import hooks
+from samestep.lanes.lane import lane
+from samestep.metrics import Max, Mean, Min, Sum
+from samestep.state.meters import is_meter
+
+_REDUCTIONS = {"sum": Sum, "max": Max, "min": Min}
+_OF_BATCH = "the batch's value of"
+# Each call's name and options, by a key that is the same in every lane.
+Calls = dict[str, tuple[str, dict[str, Any]]]
+
+
+class Logs:
+    """Takes one lane's calls, in a `with` block."""
+
+    def __init__(self, module: Any, samples: int, averaged: Averaged) -> None:
+        self._module, self._samples, self._averaged = module, samples, averaged
+        self._times: Counter[str] = Counter()
+        self.calls: Calls = {}
+        self.figures: dict[str, Any] = {}
+
+    def __enter__(self) -> "Logs":
+        hooks.log_of[lane().index] = self._log
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        del hooks.log_of[lane().index]
+
+    def _log(self, name: str, value: Any, options: dict[str, Any]) -> None:
+        self._times[name] += 1
+        key, how = f"{name} (log {self._times[name]})", options.get("reduce_fx", "mean")
+        how, count = str(getattr(how, "__name__", how)).lower(), options.get("batch_size")
+        options |= {"reduce_fx": how, "batch_size": int(count or self._samples)}
+        options.pop("sync_dist_group", None)
+        self.calls[key] = name, options
+        if is_meter(value):
+            options["metric_attribute"] = options.get("metric_attribute") or self._name_of(value)
+        elif source := self._source_of(value):
+            options[_OF_BATCH] = source
+        elif isinstance(value, Mapping) or (torch.is_tensor(value) and value.numel() != 1):
+            hooks.plain_log(self._module, name, value)  # for Lightning's own error
+        else:
+            copy = value.detach().clone() if torch.is_tensor(value) else value
+            count = self._targets(value, options["batch_size"])
+            self.figures[key] = _REDUCTIONS[how](copy) if how in _REDUCTIONS else Mean(copy, count)
+
+    def _targets(self, value: Any, otherwise: int) -> Any:
+        """A cross entropy counts by its targets, or by their weights."""
+        if isinstance(mean := with_targets(value, unless_divided=True), Mean):
+            return mean.count
+        return next((count() for loss, count in self._averaged if loss is value), otherwise)
+
+    def _source_of(self, value: Any) -> str | None:
+        """The metric that has just given `value` for this part. An AUROC is no mean of lanes'."""
+        names = self._module._metric_attributes.values() if lane().count > 1 else ()
+        return next(
+            (e for e in names if self._module.get_submodule(e)._forward_cache is value), None
+        )
+
+    def _name_of(self, meter: Any) -> str:
+        if name := self._module._metric_attributes.get(id(meter)):
+            return str(name)
+        raise SamestepError(
+            f"The {type(meter).__name__} given to self.log isn't one of the module's attributes. "
+            "Make it one in __init__ or setup."
+        )
+
+
+def log_once(module: Any, lanes: Sequence[Calls], figures: Mapping[str, Any]) -> None:
+    for key in dict.fromkeys(key for each in lanes for key in each):
+        given = [each[key] for each in lanes if key in each]
+        (name, options), samples = given[0], sum(each["batch_size"] for _, each in given)
+        if key in figures:
+            value = float(figures[key])
+        elif source := options.pop(_OF_BATCH, None):
+            value = module.get_submodule(source)._forward_cache
+        else:
+            value = module.get_submodule(options["metric_attribute"])
+        hooks.log(module, name, value, **options | {"batch_size": samples})

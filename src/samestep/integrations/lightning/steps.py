@@ -1,0 +1,106 @@
+"""One of a module's steps on every lane, with its logs, lists and outputs joined afterwards."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from lightning.pytorch.utilities.model_helpers import is_overridden
+
+from samestep.base import codec, compat
+from samestep.base.errors import SamestepError, notice_once
+from samestep.base.nests import map_leaves
+from samestep.engine.losses import averaging
+from samestep.integrations.front import Front, LazyBatch
+from samestep.integrations.front.lazy import is_lazy, lazy_ones
+from samestep.integrations.front.outputs import joined
+from samestep.integrations.lightning import hooks
+from samestep.integrations.lightning.logs import Logs, log_once
+from samestep.lanes.lane import current, lane
+from samestep.metrics import Each
+
+
+class Step:
+    """One call of `training_step`, or of one of its kin, on one global batch."""
+
+    def __init__(self, front: Front, module: Any, batch: Any, stage: str, index: int) -> None:
+        """`stage` is as in `on_validation_batch_end`, and `index` is the loader's."""
+        self._front, self._module, self._batch, self._index = front, module, batch, index
+        self._stage = stage
+        hook, trainer = f"on_{stage}_batch_end", module.trainer
+        self._wants_outputs = (
+            stage == "predict"
+            or is_overridden(hook, module)
+            or any(
+                not getattr(each, hook).__module__.startswith("lightning.")
+                for each in trainer.callbacks
+            )
+        )
+        # The lanes are weighted by the first of several loaders.
+        self.lead, *self._others = lazy_ones(batch)
+        self._parts = {id(each): front.parts(each) for each in self._others}
+        if (
+            len({min(e.samestep_batch.size, front.run.lanes) for e in (self.lead, *self._others)})
+            > 1
+        ):
+            raise SamestepError(
+                "One of the combined loaders has a last batch with fewer samples than there are "
+                "lanes, so some lanes would get only the others'. Give it drop_last=True."
+            )
+
+    def in_lane(self, part: Any, step: Callable[[Any], Any]) -> dict[str, Any]:
+        """It gives the lane's metrics."""
+        module, index, size = self._module, lane().index, self.lead.samestep_samples(part)
+        if current.running and current.running.body and size != lane().size:
+            current.running.body.samples = size
+
+        def part_of(each: LazyBatch) -> Any:
+            return part if each is self.lead else self._parts[id(each)][index]
+
+        versions = self._versions()
+        with averaging() as averaged, Logs(module, size, averaged) as logs:
+            part = map_leaves(part_of, self._batch, is_lazy)
+            part = module.trainer.precision_plugin.convert_input(part)
+            part = hooks.plain_before_transfer(module, part, self._index)
+            output = step(module._apply_batch_transfer_handler(part, None, self._index))
+        added, changed = self._front.take_additions(of_first=self._stage == "train")
+        changed += [f"model.{k}" for k, v in self._versions().items() if versions.get(k, v) != v]
+        self._mention_counters(changed)
+        output = self._sendable(output) if self._wants_outputs else None
+        return {
+            **logs.figures,
+            "lanes": Each((size, logs.calls, added, output, module.trainer.should_stop)),
+        }
+
+    def _sendable(self, output: Any) -> Any:
+        try:
+            codec.Encoder().encode(output, f"What the {self._stage} step returns")
+        except SamestepError as error:
+            if self._stage == "predict":
+                raise
+            notice_once("a step's outputs", f"on_{self._stage}_batch_end gets no outputs. {error}")
+            return None
+        return output
+
+    def _versions(self) -> dict[str, int]:
+        held = vars(self._module).items() if self._stage != "train" else ()
+        return {
+            k: compat.version(v) for k, v in held if torch.is_tensor(v) and not v.is_inference()
+        }
+
+    def _mention_counters(self, names: list[str]) -> None:
+        if names and self._stage != "train" and lane().count > 1:
+            self._front.say(
+                "a counter in an evaluation",
+                f"the {self._stage} step changes {names[0]}, which keeps lane 0's value, as rank "
+                "0's under DDP. For all samples, use self.log, torchmetrics or a list.",
+            )
+
+    def finish(self, metrics: dict[str, Any]) -> Any:
+        """On every process: logs once, extends the lists, and gives the whole batch's output."""
+        module = self._module
+        lanes = [each.open(self._front.run.device) for each in metrics["lanes"]]
+        sizes, logs, added, outputs, stops = zip(*lanes, strict=True)
+        log_once(module, logs, metrics)
+        self._front.add([each for of_lane in added for each in of_lane])
+        module.trainer.should_stop = any(stops)
+        return joined(outputs, sizes)

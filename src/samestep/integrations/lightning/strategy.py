@@ -1,0 +1,386 @@
+"""Lightning keeps its loops, which see one global batch. The module's steps run for each lane."""
+
+import os
+import signal
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+from multiprocessing.util import Finalize
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch.loggers.logger import DummyLogger
+from lightning.pytorch.overrides.distributed import _IndexBatchSamplerWrapper
+from lightning.pytorch.plugins.io.wrapper import _WrappingCheckpointIO
+from lightning.pytorch.strategies import ParallelStrategy
+from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
+
+from samestep.base.errors import SamestepError
+from samestep.engine.body import declare
+from samestep.engine.forward_backward import Gradients
+from samestep.engine.training import add_to_grad
+from samestep.integrations.front import Front, checksums
+from samestep.integrations.front.driver import check_options
+from samestep.integrations.front.folders import Folders
+from samestep.integrations.front.lazy import lazy_ones
+from samestep.integrations.lightning import files, hooks, resuming
+from samestep.integrations.lightning.ranks import Ranks
+from samestep.integrations.lightning.steps import Step
+from samestep.metrics import Mean, Sum
+from samestep.nn import convert_sync_batchnorm
+from samestep.state.draws import LARGEST_CHOSEN_SEED
+from samestep.state.meters import is_meter
+
+_KEY = "samestep"
+_UNCHECKED = f"To take the checkpoint as it is, delete its key {_KEY!r}."
+
+
+class _Silent(DummyLogger):
+    """It takes any call, also to its `experiment`."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__()
+        self._folder = str(folder)
+
+    save_dir = log_dir = property(lambda self: self._folder)
+
+
+@dataclass
+class _Loaded:
+    """The checkpoint that `fit` goes on from, until training begins."""
+
+    path: Any
+    own: dict[str, Any]
+    loops: dict[str, Any]
+    # Weights that weren't as saved just after the load. A hook may yet bring them back.
+    in_doubt: list[str] = field(default_factory=list)
+    is_recast: bool = False
+
+
+class Strategy(Ranks):
+    """Lightning with the same bits on any number of processes.
+
+    Args:
+        lanes: It stands where the number of GPUs stood. A loader's batch size is a lane's.
+        start_method: How Lightning starts the processes for `devices=N`, as for its DDP.
+        run_options: `threads`, `timeout_s`, `deterministic`, `transport`, `skip_nonfinite` and
+            `compress`, as for `samestep.Run`.
+    """
+
+    strategy_name = "samestep"
+    is_distributed = True
+    _checkpoint_io: Any
+
+    def __init__(
+        self, lanes: int | None = None, *, start_method: str = "popen", **run_options: Any
+    ) -> None:
+        check_options(run_options)
+        super().__init__(lanes, start_method)
+        self._run_options = run_options
+        self._listening = ExitStack()
+        self._gradients: Gradients = []
+        self._outputs: Any = None
+        self._error: BaseException | None = None
+        self._loaded: _Loaded | None = None
+        files.find_last_in_stores()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """For `spawn`, and for a callback that copies the trainer."""
+        return {**super().__getstate__(), "_front": None, "_listening": ExitStack()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        files.find_last_in_stores()
+
+    # Set-up.
+
+    def setup_distributed(self) -> None:
+        super().setup_distributed()
+        if self._front is None:
+            chosen = int(os.environ.get("PL_GLOBAL_SEED") or torch.initial_seed())
+            seed = chosen if chosen < LARGEST_CHOSEN_SEED else 0
+            self._front = Front(self._lanes, seed, self.root_device.type, self._run_options)
+            if seed != chosen:
+                self._front.mention_no_seed("lightning.seed_everything(0)")
+            if self._start_method != "popen":  # such a child runs no exit handlers
+                Finalize(None, lambda: self._front.close(self._error), exitpriority=0)
+        self._front.set_up("hooks", partial(hooks.install, self._front))
+        if self._front.scratch:
+            self._confine(self.lightning_module.trainer, self._front.scratch)
+
+    def _confine(self, trainer: Any, scratch: Path) -> None:
+        """Under `samestep check` nothing is written among the script's own files."""
+        trainer._default_root_dir = str(scratch)
+        trainer.loggers = [_Silent(scratch) for _ in trainer.loggers]
+        for each in trainer.checkpoint_callbacks:
+            each.dirpath = str(scratch / "checkpoints")
+        connector, stopped = trainer._checkpoint_connector, Path(files.folder_for_a_stop(trainer))
+        if trainer.state.fn == TrainerFn.FITTING:
+            restore = connector._restore_modules_and_callbacks
+            newest = max(stopped.glob("last*.ckpt"), key=os.path.getmtime, default=None)
+            path = newest and str(newest)
+            resuming.once(
+                connector, "_restore_modules_and_callbacks", lambda _, *rest: restore(path, *rest)
+            )
+
+    def setup(self, trainer: Any) -> None:
+        module, is_fit = self.lightning_module, trainer.state.fn == TrainerFn.FITTING
+        _refuse_breaking(trainer, module, is_fit)
+        for folder in files.folders_in_use(trainer) * is_fit:
+            files.claim(self._front, folder)
+        self._loaders = 0
+        self._has_sigterm = False
+        trainer._signal_connector._sigterm_notifier_fn = self._note_sigterm
+        trainer._accelerator_connector.use_distributed_sampler = False
+        for loop in (trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
+            loop.inference_mode = False  # as Lightning has it under gloo, and so on every count
+        self.accelerator.setup(trainer)
+        if is_fit and self._layer_sync:
+            convert_sync_batchnorm(module)
+        self.precision_plugin.convert_module(module)
+        self.model_to_device()
+        if is_fit:
+            self.setup_optimizers(trainer)
+        self.setup_precision_plugin()
+        module._metric_attributes = {id(m): k for k, m in module.named_modules() if is_meter(m)}
+        others = [*self.optimizers, *(each.scheduler for each in self.lr_scheduler_configs)]
+        named = {
+            f"{type(each).__name__} {index}": each for index, each in enumerate(others * is_fit)
+        }
+        self._front.track(model=module, **named)
+
+    def process_dataloader(self, dataloader: Any) -> Any:
+        trainer = self.lightning_module.trainer
+        recorder = getattr(dataloader, "batch_sampler", None)
+        name = "evaluation"
+        if trainer.training:  # a reload must give each loader the name that it had
+            count = len(resuming.feeds_of(trainer))
+            name, self._loaders = f"train {self._loaders % (count or 1 << 30)}", self._loaders + 1
+        if not isinstance(recorder, _IndexBatchSamplerWrapper):
+            feed = self._front.feed(dataloader, name)
+        else:  # a prediction writer reads the batches' indices from it
+            vars(dataloader)["batch_sampler"] = recorder._batch_sampler
+            feed = self._front.feed(dataloader, name)
+            feed.batch_sampler = recorder
+            feed.samples = recorder.seen_batch_indices = []
+        feed.sampler = feed  # that is where Lightning looks for `set_epoch`
+        return feed
+
+    def batch_to_device(self, batch: Any, device: Any = None, dataloader_idx: int = 0) -> Any:
+        self._loader_index = dataloader_idx
+        return batch if lazy_ones(batch) else super().batch_to_device(batch, device, dataloader_idx)
+
+    # Steps.
+
+    def training_step(self, batch: Any, *others: Any) -> Any:
+        """It has the gradient too. Lightning zeroes `.grad` next, and then calls `backward`."""
+        module, plain = self.lightning_module, super().training_step
+        scaler = getattr(self.precision_plugin, "scaler", None)
+        times = module.trainer.accumulate_grad_batches
+
+        def train(part: Any) -> Any:
+            output = plain(part, *others)
+            loss: Any = output.get("loss") if isinstance(output, Mapping) else output
+            if isinstance(value := loss, Mean | Sum):
+                value = declare(loss)
+            if not (output is None or torch.is_tensor(value)):
+                raise SamestepError(
+                    "training_step must return a loss, a dict with 'loss', or None."
+                )
+            if value is not None:
+                value = value / times if times > 1 else value
+                value = scaler.scale(value) if scaler else value
+                module.backward(value)
+            return (
+                {k: v for k, v in output.items() if k != "loss"}
+                if isinstance(output, Mapping)
+                else None
+            )
+
+        step, self._gradients = Step(self._front, module, batch, "train", 0), []
+        result = self._front.train(
+            lambda part: step.in_lane(part, train), step.lead, scaler, self._gradients.extend
+        )
+        extras = step.finish(result.metrics) or {}
+        loss = torch.tensor(result.loss, device=self.root_device)
+        self._outputs = {"loss": loss, **extras}
+        return {"loss": loss * times, **extras}
+
+    def backward(self, closure_loss: torch.Tensor, *_: Any, **__: Any) -> Any:
+        self.precision_plugin.pre_backward(closure_loss, self.lightning_module)
+        add_to_grad(self._gradients)
+        self._gradients = []
+        return self.precision_plugin.post_backward(closure_loss, self.lightning_module)
+
+    def _evaluate(self, stage: str, plain: Callable[..., Any], batch: Any, *others: Any) -> Any:
+        step = Step(self._front, self.lightning_module, batch, stage, self._loader_index)
+        scores = self._front.score(
+            lambda part: step.in_lane(part, lambda each: plain(each, *others)), step.lead
+        )
+        return step.finish(scores)
+
+    def validation_step(self, *arguments: Any) -> Any:
+        return self._evaluate("validation", super().validation_step, *arguments)
+
+    def test_step(self, *arguments: Any) -> Any:
+        return self._evaluate("test", super().test_step, *arguments)
+
+    def predict_step(self, *arguments: Any) -> Any:
+        return self._evaluate("predict", super().predict_step, *arguments)
+
+    # Checkpoints and signals.
+
+    @property
+    def checkpoint_io(self) -> Any:
+        if self._checkpoint_io is None:
+            self._checkpoint_io = files.CheckpointFiles(self._folders)
+        elif isinstance(self._checkpoint_io, _WrappingCheckpointIO):  # it takes one if it has none
+            self._checkpoint_io.checkpoint_io = files.CheckpointFiles(self._folders)
+        return self._checkpoint_io
+
+    @checkpoint_io.setter
+    def checkpoint_io(self, given: Any) -> None:
+        self._checkpoint_io = given
+
+    def _folders(self) -> Folders | None:
+        return self._front.folders if self._front else None
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], *others: Any, **options: Any) -> None:
+        module = self.lightning_module
+        if checkpoint.get("optimizer_states") and self._front and resuming.feeds_of(module.trainer):
+            own = resuming.capture(self._front, module.trainer, self._outputs)
+            # A hook may have left weights out of the checkpoint, or put in an average.
+            weights = {**module.state_dict(), **checkpoint.get("state_dict", {})}
+            if self.is_global_zero:
+                own["checksums"] = {
+                    "weights": checksums.of(weights),
+                    "optimizer": checksums.of_optimizers(self.optimizers),
+                }
+                checkpoint[_KEY] = self._front.state_dict(**own)
+        super().save_checkpoint(checkpoint, *others, **options)
+
+    def load_checkpoint(self, checkpoint_path: Any, *others: Any, **options: Any) -> Any:
+        checkpoint = super().load_checkpoint(checkpoint_path, *others, **options)
+        self._loaded = None
+        if self.lightning_module.trainer.state.fn == TrainerFn.FITTING and _KEY in checkpoint:
+            own = self._front.decode(*checkpoint[_KEY])
+            self._loaded = _Loaded(checkpoint_path, own, checkpoint["loops"]["fit_loop"])
+        return checkpoint
+
+    def load_model_state_dict(self, *arguments: Any, **options: Any) -> None:
+        # Or 64 bits would pass through 32.
+        self.precision_plugin.convert_module(self.lightning_module)
+        super().load_model_state_dict(*arguments, **options)
+        if (loaded := self._loaded) and "checksums" in loaded.own:
+            saved = loaded.own["checksums"]["weights"]
+            now = checksums.of(self.lightning_module.state_dict())
+            # Whether the names may differ is for Lightning's strict_loading to say.
+            loaded.in_doubt = [name for name in checksums.differing(saved, now) if name in now]
+            self._front.mention_recast(recast := checksums.recast(saved, now))
+            loaded.is_recast = bool(recast)
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        loaded = self._loaded
+        if not (loaded and "checksums" in loaded.own):
+            super().load_optimizer_state_dict(checkpoint)
+            return
+        with checksums.keeping_dtypes([] if loaded.is_recast else self.optimizers):
+            super().load_optimizer_state_dict(checkpoint)
+        saved = loaded.own["checksums"]
+        expected = {name: saved["weights"][name] for name in loaded.in_doubt} | saved["optimizer"]
+        now = checksums.of_optimizers(self.optimizers)
+        now |= checksums.of(self.lightning_module.state_dict()) if loaded.in_doubt else {}
+        checksums.refuse(checksums.differing(expected, now), loaded.path, _UNCHECKED)
+
+    def _note_sigterm(self, number: int, _: object) -> None:
+        """Lightning's own handler broadcasts, and hangs unless all processes are in it at once."""
+        trainer = self.lightning_module.trainer
+        if self.launcher and not self._has_sigterm:
+            self.launcher.kill(number)
+        self._has_sigterm = True
+        # A fit takes it up in `on_train_start`, and stops after its first batch.
+        trainer._signal_connector.received_sigterm = trainer.state.fn != TrainerFn.FITTING
+
+    def on_train_start(self) -> None:
+        trainer, loaded, self._loaded = self.lightning_module.trainer, self._loaded, None
+        loop = trainer.fit_loop.epoch_loop
+        self._listening.enter_context(self._front.training())
+        if self._has_sigterm:
+            signal.raise_signal(signal.SIGTERM)
+        loop._broadcast_sigterm_tensor = lambda: None  # a signal travels with the step
+        loop.on_advance_end = partial(self._after_batch, loop.on_advance_end)
+        for name in ("_broadcast_sigterm_tensor", "on_advance_end"):
+            self._listening.callback(delattr, loop, name)
+        if loaded:
+            self._front.load_state_dict(loaded.own)
+            resuming.go_on(trainer, loaded.own, loaded.loops)
+        elif trainer.fit_loop.is_resuming or not loop.batch_progress.total.processed:
+            self._front.start_at(loop.batch_progress.total.processed)
+
+    def _after_batch(self, plain: Callable[[Any], None], fetcher: Any) -> None:
+        plain(fetcher)
+        front, trainer = self._front, self.lightning_module.trainer
+        if not front.signal or trainer.should_stop:
+            return
+        if front.signal == signal.SIGUSR1 and getattr(
+            self.cluster_environment, "auto_requeue", False
+        ):
+            front.pass_signal_on()  # Lightning's own, which saves and requeues the Slurm job
+            return
+        files.claim(front, files.folder_for_a_stop(trainer))
+        path = front.from_main("the file for a stop", lambda: files.path_for_a_stop(trainer))
+
+        def save() -> None:
+            if hasattr(saver := trainer.checkpoint_callback, "last_model_path"):
+                saver.last_model_path = path  # or a resume would begin a last-v1.ckpt
+            is_ours = isinstance(self.checkpoint_io, files.CheckpointFiles)
+            if self.is_global_zero and not is_ours and os.path.islink(path):
+                os.unlink(path)  # the script's own plugin might write through it
+            trainer.save_checkpoint(path)
+            self.checkpoint_io.teardown()  # one that writes in the background finishes
+
+        front.stop(save, trainer.global_step, f"ckpt_path={path!r}")
+
+    def on_train_end(self) -> None:
+        self._listening.close()
+
+    def on_exception(self, exception: BaseException) -> None:
+        self._error = exception
+        self._listening.__exit__(type(exception), exception, exception.__traceback__)
+
+    def teardown(self) -> None:
+        # Not DDP's, which takes from the environment what a later trainer's run needs.
+        try:
+            super(ParallelStrategy, self).teardown()
+        finally:
+            if self._front:
+                self._front.folders.release()
+
+
+def _refuse_breaking(trainer: Any, module: Any, is_fit: bool) -> None:
+    steps = [
+        getattr(module, f"{each}_step") for each in ("training", "validation", "test", "predict")
+    ]
+    refused = {
+        "automatic_optimization = False": (
+            is_fit and not module.automatic_optimization,
+            "A process runs training_step once for each of its lanes, so no optimizer can step "
+            "inside it. Write the loop with run.parts, or return one loss.",
+        ),
+        "dataloader_iter": (
+            any(
+                is_param_in_hook_signature(each, "dataloader_iter", explicit=True) for each in steps
+            ),
+            "A lane gets its part of one batch. Take `batch` in the step.",
+        ),
+        "a val_check_interval in time": (
+            is_fit and trainer._val_check_time_interval is not None,
+            "The processes would validate after different steps. Give a number of batches.",
+        ),
+    }
+    for name, (is_set, why) in refused.items():
+        if is_set:
+            raise SamestepError(f"samestep.lightning can't keep its promise with {name}. {why}")

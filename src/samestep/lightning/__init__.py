@@ -1,5 +1,0 @@
-"""Lightning's `Trainer(strategy=...)` on samestep. It needs the extra `lightning`."""
-
-from samestep.lightning.strategy import Strategy
-
-__all__ = ["Strategy"]

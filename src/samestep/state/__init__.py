@@ -1,0 +1,1 @@
+"""The script's state: the tracked objects, what their modules hold, and the generators."""

@@ -1,0 +1,316 @@
+"""The tracked modules through one call: each lane starts from the step's state, and lane 0's stays.
+
+A call is `begin`; for each hosted lane `start_lane` and `end_lane`; `report`; `keep`; and `end`.
+Whoever gives up the turn undoes its writes first, so a lane always finds the step's state.
+"""
+
+import zlib
+from collections import Counter
+from collections.abc import Callable, Container, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from samestep.base import codec, compat
+from samestep.base.digests import Heads
+from samestep.base.errors import SamestepError, notice_once
+from samestep.base.scalars import Scalar
+from samestep.comm.communicator import Communicator
+from samestep.state import edits
+from samestep.state.attributes import Attributes, Change, Path, fill, follow
+from samestep.state.edits import VALUES, Edit, NotData, Written
+from samestep.state.meters import Meters
+from samestep.state.tensors import Tensors, Watched, Writes, as_tensor, same_bits
+
+# What a lane may store without a notice, though it can't be sent: code, and parts of the process.
+_NO_STATE = (nn.Module, nn.Parameter, torch.device, torch.distributed.ProcessGroup)
+_NO_STATE += (torch.utils.hooks.RemovableHandle,)  # type: ignore[assignment]
+
+
+class StateReport(NamedTuple):
+    """What lane 0 has left. Its tensors travel beside it, and the flat buffers' bytes come last."""
+
+    edits: Any
+    tensor_keys: list[str]
+    # The modules in which it has stored what can't be sent.
+    set_up: list[int]
+    flat_changed: bool
+
+
+class ModuleState:
+    def __init__(
+        self, comm: Communicator, lanes: int, written: Written, name: Callable[[nn.Module], str]
+    ) -> None:
+        self.comm, self._lanes, self.written, self._name = comm, lanes, written, name
+        self.attributes, self.tensors = Attributes(), Tensors(comm.device)
+        self.meters = Meters()
+        self._is_open, self._heads = False, Heads()
+
+    def name(self, position: int, path: Path) -> str:
+        return edits.describe(self._name(self.attributes.modules[position]), path)
+
+    def look(self, modules: Sequence[nn.Module]) -> tuple[list[Change], list[Watched]]:
+        """What the script has done to the modules since the last look or call."""
+        before, changes = self.attributes.modules, self.attributes.record(modules)
+        if changes is not None and self._lanes > 1 and before != self.attributes.modules:
+            self.meters.adopt(modules)
+        if changes is not None:
+            self.tensors.watch(self.attributes.tensors())
+        return changes or [], self.tensors.edited() if self.comm.size > 1 else []
+
+    def note_script_edits(self) -> None:
+        """For a checkpoint. They stay for the next `look`, which compares the processes' own."""
+        self.written.note_from_script(self.attributes.changes(), self.attributes.modules)
+
+    def begin(self, trained: Container[int]) -> None:
+        """After `look`. `trained` has the ids of the parameters that no lane may write."""
+        self.end()  # of a call that an error cut short
+        self._untrained = self.tensors.untrained(trained) if self.comm.size > 1 else []
+        self._first_bytes = self._heads.read([each.tensor for each in self._untrained])
+        self.heads = zlib.crc32(b"".join(self._first_bytes))
+        self.tensors.begin(trained)
+        self.meters.begin()
+        self._trained, self._is_open, self._flat_is_dirty = trained, True, False
+        self._report: StateReport | None = None
+        self._sent: list[torch.Tensor] = []
+        # What the first lane here has left: that which can be sent, and that which can't.
+        self._data: list[Edit] = []
+        self._local: list[Edit] = []
+        self._flat_after: torch.Tensor | None = None
+        self._has_edits = False
+
+    def heads_by_place(self) -> set[tuple[int, Path, bytes]]:
+        """What the checksum `heads` was made of."""
+        pairs = zip(self._untrained, self._first_bytes, strict=True)
+        return {(each.position, each.path, head) for each, head in pairs}
+
+    def start_lane(self) -> None:
+        if self._flat_is_dirty:
+            self.tensors.flat.write(self.tensors.flat_before)
+        self._flat_is_dirty = True
+
+    @contextmanager
+    def set_aside(self) -> Iterator[None]:
+        """Other lanes run in this block."""
+        tensors = self.tensors
+        changes, writes = self.attributes.changes(), self._checked(tensors.writes())
+        flat, versions = tensors.flat.read(), tensors.versions()
+        self._undo(changes, writes)
+        gradients = [(each, each.grad) for each in tensors.parameters if each.grad is not None]
+        for parameter, _ in gradients:
+            parameter.grad = None
+        with self.meters.set_aside():
+            yield
+        for parameter, gradient in gradients:
+            parameter.grad = gradient
+        for change in changes:
+            fill(change.container, change.after)
+        tensors.redo(writes)
+        tensors.flat.write(flat)
+        # The others' edits in place must not invalidate what this lane's graph has saved.
+        tensors.set_versions(versions)
+
+    def end_lane(self, index: int, is_first_here: bool) -> None:
+        self.meters.end_lane(index)
+        changes = self.attributes.changes()
+        if index == 0 and self._lanes > 1:
+            self.tensors.move_home()
+            changes = self._put_buffers_back(changes)
+        writes = self._checked(self.tensors.writes(copy=False))
+        self._refuse_trained(changes, writes)
+        if is_first_here and (index == 0 or changes):
+            self._describe(changes, writes, index == 0)
+        if self._lanes > 1:
+            self._undo(changes, writes)
+
+    def _undo(self, changes: list[Change], writes: Writes) -> None:
+        for change in changes:
+            fill(change.container, change.before)
+        self.tensors.undo(writes)
+
+    def _checked(self, writes: Writes) -> Writes:
+        for each in writes.lost:
+            if self._lanes > 1 and id(each.source) not in self._trained:
+                raise SamestepError(
+                    f"fn wrote {self.name(each.position, each.path)}, which had long been constant "
+                    "and had no copy, so the other lanes can't have its old values. Write it "
+                    "between steps, or assign a new tensor and don't write in place."
+                )
+        for each in writes.values:
+            if each.is_seldom_copied and id(each.source) not in self._trained:
+                notice_once(
+                    "a write found late",
+                    f"fn has begun to write {self.name(each.position, each.path)} through .data. "
+                    "If it also did so in the last steps, their bits depend on the process count. "
+                    "Write it between steps.",
+                )
+        return writes
+
+    def _refuse_trained(self, changes: list[Change], writes: Writes) -> None:
+        places = [
+            (each.position, each.path)
+            for each in (*writes.values, *writes.moved)
+            if id(each.source) in self._trained
+            and (each in writes.values or not same_bits(writes.moved[each], each.home))
+        ]
+        for position, path, _, before, after in changes:
+            if path == (compat.PARAMETERS,):
+                gone = [key for key, old in before.items() if after.get(key) is not old]
+                places += [(position, (key,)) for key in gone if id(before[key]) in self._trained]
+        if places:
+            raise written_parameter(self.name(*places[0]))
+
+    def _put_buffers_back(self, changes: list[Change]) -> list[Change]:
+        """After `self.mean = new`, the old tensor takes the new values. That needs no new look."""
+        found = []
+        for change in changes:
+            if change.path == (compat.BUFFERS,):
+                for key, old in change.before.items():
+                    each, new = self.tensors.by_id.get(id(old)), as_tensor(change.after.get(key))
+                    if each and new is not None and new is not old and _is_like(new, old):
+                        found.append((change.container, key, each, new.detach().clone()))
+        if not found:
+            return changes
+        uses = Counter(compat.storage_id(each.home) for each in self.tensors.by_id.values())
+        held = Counter(id(tensor) for _, _, tensor in self.attributes.tensors())
+        held.update(id(e.value) for change in changes for e in edits.edits_of(change))
+        for container, key, each, values in found:
+            if uses[compat.storage_id(each.home)] == held[id(each.source)] == 1:
+                container[key] = each.source
+                self.tensors.write(each, values)
+        return self.attributes.changes()
+
+    def _describe(self, changes: list[Change], writes: Writes, is_lane_0: bool) -> None:
+        data = []
+        for each in {**writes.values, **writes.moved} if is_lane_0 else ():
+            if id(each.source) not in self._trained:
+                data.append(Edit(each.position, each.path, VALUES, each.tensor.data))
+                if each in writes.moved or each.path[0] not in (compat.BUFFERS, compat.PARAMETERS):
+                    self.written.note(self.attributes.modules[each.position], data[-1])
+        for edit in (edit for change in changes for edit in edits.edits_of(change)):
+            try:
+                data.append(edits.as_data(edit))
+            except NotData as error:
+                self._local.append(edit)
+                if is_lane_0:
+                    self._mention(edit, error.args[0])
+        if not is_lane_0:
+            return
+        flat = self._flat_after = self.tensors.flat.read() if self._lanes > 1 else None
+        changed = flat is not None
+        if flat is not None and flat.is_cpu and self.tensors.flat_before is not None:
+            changed = not torch.equal(flat, self.tensors.flat_before)
+        if data or changed or self._local:
+            encoder, set_up = codec.Encoder(), sorted({edit.position for edit in self._local})
+            encoded = encoder.encode([tuple(each) for each in data if self._lanes > 1], "")
+            self._report = StateReport(encoded, list(encoder.tensors), set_up, changed)
+            self._sent = [each.clone() for each in encoder.tensors.values()]
+            self._data = data
+
+    def _mention(self, edit: Edit, value: Any) -> None:
+        if not (callable(value) or isinstance(value, _NO_STATE) or edit.kind == edits.DELETE):
+            notice_once(
+                "an object stored by fn",
+                f"fn stores a {type(value).__name__} in {self.name(edit.position, edit.path)}, "
+                "which can't be sent or saved. If a later step reads it, the result will depend on "
+                "the process count; then keep tensors and numbers there.",
+            )
+
+    def report(self) -> tuple[StateReport | None, list[torch.Tensor]]:
+        # From a GPU the flat bytes are broadcast, which costs less than an all-gather.
+        flat = self._flat_after if self._report and self._report.flat_changed else None
+        return self._report, [*self._sent, *([flat] if flat is not None and flat.is_cpu else [])]
+
+    def keep(self, fields: Any, tensors: Sequence[torch.Tensor], alike: bool) -> None:
+        """Every process calls this with process 0's report, and gets what lane 0 has left.
+
+        They aren't `alike` if their flat buffers differ in form. Then only process 0 gets those.
+        """
+        report = StateReport(*fields) if fields else None
+        if self._lanes > 1:
+            self._keep_flat(bool(report and report.flat_changed), tensors, alike)
+        if report is None:
+            return
+        modules, by_key = self.attributes.modules, dict(zip(report.tensor_keys, tensors))  # noqa: B905
+        decoded = codec.decode(report.edits, by_key.__getitem__, self.comm.device)
+        for edit in map(Edit._make, decoded):
+            self.apply(edit)
+        for edit in self._local if self._lanes > 1 else ():
+            if edit.position in report.set_up:
+                edits.apply(modules[edit.position], edit)
+        for edit in self._data if self.comm.rank == 0 else map(Edit._make, decoded):
+            if edit.kind != VALUES:
+                self.written.note(modules[edit.position], edit)
+        self.written.set_up.update(modules[position] for position in report.set_up)
+        self._has_edits = bool(decoded or report.set_up or self._lanes == 1)
+
+    def _keep_flat(self, changed: bool, tensors: Sequence[torch.Tensor], alike: bool) -> None:
+        values = self.tensors.flat_before
+        if changed and self.comm.rank == 0:
+            values = self._flat_after
+        if changed and alike and values is not None:
+            if values.is_cpu:
+                values = tensors[-1]
+            else:
+                values = torch.empty_like(values) if self.comm.rank else values
+                self.comm.broadcast([values])
+        self.tensors.flat.write(values)
+
+    def apply(self, edit: Edit) -> None:
+        module = self.attributes.modules[edit.position]
+        if edit.kind == VALUES:
+            try:
+                each = self.tensors.by_id.get(id(follow(module, edit.path)))
+            except LookupError:
+                return
+            if each:
+                self.tensors.write(each, edit.value)
+                return
+        edits.apply(module, edit)
+
+    def end(self, undo: Scalar = False) -> None:
+        """A GPU decides `undo` itself, unless an attribute or a tensor's form has changed."""
+        if not self._is_open:
+            return
+        self._is_open, tensors = False, self.tensors
+        self.meters.end()
+        if isinstance(undo, torch.Tensor):
+            undo = self._undo_on_device(undo)
+        if undo:
+            self._undo(self.attributes.changes(), tensors.writes(copy=False))
+            tensors.flat.write(tensors.flat_before)
+        elif self._has_edits:
+            tensors.writes(copy=False)  # to know which were written
+        tensors.end(self._trained)
+        self._sent, self._local, self._data, self._flat_after = [], [], [], None
+        if self._has_edits:
+            self.look(self.attributes.modules)  # so that they don't pass for the script's own
+
+    def _undo_on_device(self, undo: torch.Tensor) -> bool:
+        """It returns whether the host must do it."""
+        tensors = self.tensors
+        writes = tensors.writes(copy=False) if self._has_edits else Writes({}, {}, [])
+        is_on_host = any(each.home.device != undo.device for each in writes.values)
+        if self._has_edits and (writes.moved or is_on_host or self.attributes.changes()):
+            return bool(undo)
+        if (now := tensors.flat.read()) is not None and tensors.flat_before is not None:
+            tensors.flat.write(torch.where(undo, tensors.flat_before, now))
+        for each in writes.values:
+            assert each.before is not None
+            tensors.write(each, torch.where(undo, each.before, each.home))
+        return False
+
+
+def _is_like(new: torch.Tensor, old: torch.Tensor) -> bool:
+    return (new.shape, new.dtype, new.device) == (old.shape, old.dtype, old.device)
+
+
+def written_parameter(name: str) -> SamestepError:
+    return SamestepError(
+        f"fn changed the parameter {name} in place, so each lane would see other weights. Edit "
+        "parameters between steps: outside fn, or below the run.parts loop whose body stands for "
+        "it. Apply a mask as `self.weight * self.mask`. If the parameter isn't trained, call "
+        "requires_grad_(False) on it, or make it a buffer."
+    )

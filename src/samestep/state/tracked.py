@@ -1,0 +1,204 @@
+"""The objects given to `run.track`."""
+
+import json
+import zlib
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from samestep.base import compat
+from samestep.base.codec import Encoder
+from samestep.base.digests import digest
+from samestep.base.errors import SamestepError
+from samestep.comm import values
+from samestep.comm.communicator import Communicator
+from samestep.parallel.sharded.model import outline, require_uncompiled
+from samestep.parallel.sharded.shards import shard_of, shards_of, signs_of
+from samestep.parallel.sharded.updates import shards_in
+from samestep.position.loader import Loader
+from samestep.state.edits import Written
+
+
+class Tracked:
+    def __init__(self, comm: Communicator) -> None:
+        self.comm = comm
+        # Where each name was last tracked: the context, and how often before in that context.
+        self.marks: dict[str, list[Any]] = {}
+        # A checksum of each model's listing at that time.
+        self.listings: dict[str, int] = {}
+        self.objects: dict[str, Any] = {}
+        self._models: list[nn.Module] = []
+        self.written = Written()
+
+    def add(self, objects: dict[str, Any], context: str) -> None:
+        """Every process calls this. Models end up with process 0's weights and buffers."""
+        compat.use_static_shapes()
+        objects = {name: _trackable(name, value, self.comm) for name, value in objects.items()}
+        tensors = {
+            f"{name}.{key}": tensor
+            for name, model in objects.items()
+            if isinstance(model, nn.Module)
+            for key, tensor in (*model.named_parameters(), *model.named_buffers())
+            if tensor.layout is torch.strided
+        }
+        for name, tensor in tensors.items():
+            if nn.parameter.is_lazy(tensor) or tensor.is_meta:
+                raise SamestepError(
+                    f"{name} has no values yet. Run one forward pass to give a lazy module its "
+                    "shapes, or load the weights, before run.track."
+                )
+        operation = f"track({', '.join(objects)})"
+        self.require_alike(operation, tensors)
+        self.comm.broadcast([each for each in tensors.values() if not shard_of(each)])
+        for name, value in objects.items():
+            if not isinstance(value, nn.Module):
+                self._equalise(operation, name, value)
+            else:
+                self.listings[name] = zlib.crc32(repr(listing(outline(value))).encode())
+            before, count = self.marks.get(name, (None, 0))
+            self.marks[name] = [context, (count + 1) * (before == context)]
+        self.objects.update(objects)
+        self._models = [each for each in self.objects.values() if isinstance(each, nn.Module)]
+
+    def require_alike(self, operation: str, tensors: dict[str, torch.Tensor]) -> None:
+        mine = {name: _shape_and_dtype(each) for name, each in tensors.items()}
+        checksums = self.comm.payloads(operation, zlib.crc32(repr(mine).encode()))
+        if len(set(checksums)) == 1:
+            return
+        listings = self.comm.payloads(operation, mine)
+        rank, other = next(
+            (r, n) for r, n in enumerate(listings) if list(n.items()) != list(listings[0].items())
+        )
+        name = next(
+            (key for key in listings[0] | other if listings[0].get(key) != other.get(key)), None
+        )
+        difference = (
+            f"{name} is {listings[0].get(name, 'missing')} on process 0 and "
+            f"{other.get(name, 'missing')} on process {rank}"
+            if name
+            else f"the tensors of processes 0 and {rank} come in different orders"
+        )
+        raise SamestepError(
+            f"The processes built different models: {difference}. Build the same model on each, "
+            "whatever its rank, and not from an unordered set."
+        )
+
+    def _equalise(self, operation: str, name: str, value: Any) -> None:
+        if self.comm.size == 1 or (isinstance(value, Optimizer) and shards_in(value)):
+            return
+        try:
+            mine = state_checksum(state := value.state_dict())
+        except SamestepError:
+            # Sharded state is one whole already, and what can't be stored can't be sent.
+            return
+        checksums = self.comm.payloads(operation, mine)
+        if len(set(checksums)) == 1:
+            return
+        if isinstance(value, Loader):
+            all_settings = values.gather(self.comm, state["place"]["settings"])
+            table = "".join(f"\n  process {r}: {each}" for r, each in enumerate(all_settings))
+            raise SamestepError(
+                f"The processes differ in the loader {name!r}:{table}\nMake the same loaders, in "
+                "the same order, from the whole dataset on every process. Call random_split below "
+                "samestep.Run, which seeds it."
+            )
+        state = values.broadcast(self.comm, state, operation)
+        if self.comm.rank:
+            value.load_state_dict(state)
+
+    def require_equal(self, operation: str, steps: int) -> None:
+        """Every process calls this. It raises if any weight differs between them."""
+        if self.comm.size == 1:
+            return
+        named = self.parameters()
+        mine = signs_of(named.values(), self.comm.device).tolist()
+        everyone = self.comm.payloads(operation, mine)
+        for rank, sums in enumerate(everyone):
+            for name, ours, theirs in zip(named, everyone[0], sums, strict=False):
+                if ours != theirs:
+                    raise SamestepError(
+                        f"{name} differs between processes 0 and {rank} after step "
+                        f"{steps}. Make any edit to the weights on every process, and "
+                        "not under `if run.is_main`."
+                    )
+
+    def parameters(self) -> dict[str, torch.Tensor]:
+        return {
+            compat.plain_name(f"{name}.{key}"): parameter
+            for name, model in self.objects.items()
+            if isinstance(model, nn.Module)
+            for key, parameter in model.named_parameters()
+        }
+
+    def modules(self) -> list[nn.Module]:
+        """Every submodule as of now, since a script may add a head after `track`."""
+        # A plain walk takes a tenth of the time of Module.modules, and runs in every step.
+        found = list(dict.fromkeys(self._models))
+        seen = set(map(id, found))
+        for module in found:
+            for child in compat.children_of(module).values():
+                if child is not None and id(child) not in seen:
+                    seen.add(id(child))
+                    found.append(child)
+        return found
+
+    def name_of(self, module: nn.Module) -> str:
+        return next(
+            str(key)
+            for name, model in self.objects.items()
+            if isinstance(model, nn.Module)
+            for key, each in model.named_modules(prefix=name)
+            if each is module
+        )
+
+    def optimizers(self) -> dict[str, Optimizer]:
+        return {name: each for name, each in self.objects.items() if isinstance(each, Optimizer)}
+
+    def names(self) -> dict[int, str]:
+        """The name of each parameter, by its id."""
+        return {id(parameter): name for name, parameter in reversed(self.parameters().items())}
+
+
+def state_checksum(state: Any) -> int:
+    encoder = Encoder()
+    return zlib.crc32((json.dumps(encoder.encode(state, "")) + digest(encoder.tensors)).encode())
+
+
+def _shape_and_dtype(tensor: torch.Tensor) -> str:
+    return f"{list(tensor.shape)} {str(tensor.dtype).removeprefix('torch.')}"
+
+
+def listing(weights: dict[str, Any]) -> dict[str, str]:
+    """The shape and dtype of each entry of a state dict."""
+    return {
+        compat.plain_name(key): _shape_and_dtype(value)
+        if isinstance(value, torch.Tensor)
+        else "present"
+        for key, value in weights.items()
+    }
+
+
+def _trackable(name: str, value: Any, comm: Communicator) -> Any:
+    if isinstance(value, nn.Module) and (shards := shards_of(value)):
+        require_uncompiled(value)
+        if shards[0].host.comm is not comm:
+            raise SamestepError(
+                f"{name} was sharded by an earlier Run. Build it anew, and load its checkpoint."
+            )
+    value = compat.uncompiled(value)
+    if isinstance(value, nn.Parameter):
+        return nn.ParameterDict({"value": value})
+    if isinstance(value, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        raise SamestepError(
+            f"{name} is wrapped in {type(value).__name__}. samestep sums the gradients itself, so "
+            "remove the wrapper and track the plain model."
+        )
+    if not (hasattr(value, "state_dict") and hasattr(value, "load_state_dict")):
+        raise SamestepError(
+            f"{name} is a {type(value).__name__}, which has no state_dict and load_state_dict. "
+            f"Keep plain values in run.state, as in run.state[{name!r}]; make loaders with "
+            "run.loader."
+        )
+    return value
