@@ -14,7 +14,7 @@ from workloads import WORKLOADS, loss
 
 import samestep
 from samestep.base import seeds
-from samestep.data.batch import LaneAssignment
+from samestep.comm.membership import Membership
 from samestep.engine.agreement import Agreement
 from samestep.state.tensors import Tensors
 
@@ -26,7 +26,7 @@ BLIND = [
     (Agreement, "note_step", lambda *_: None),
     (Agreement, "note_call", lambda *_: None),
     (Agreement, "checksum", lambda *_: 0),
-    (LaneAssignment, "is_shared", False),
+    (Membership, "is_shared", False),
     (Tensors, "edited", lambda _: []),
     (Tensors, "untrained", lambda *_: []),
     (seeds, "checksums", lambda _: []),

@@ -144,7 +144,7 @@ def one_process(workload):
 
 def limit(workload, parts=1):
     """Forward and backward alone, on each process's share, with samestep's settings for malloc."""
-    from samestep.engine.allocator import keep_freed_memory
+    from samestep.comm.devices import keep_freed_memory
 
     keep_freed_memory()
     dist.init_process_group("gloo")

@@ -22,7 +22,7 @@ from torch import nn
 from workloads import WORKLOADS, loss
 
 import samestep
-from samestep.engine.desync import DesyncCheck
+from samestep.engine.agreement import DesyncCheck
 
 TESTS = Path(__file__).parents[1] / "tests"
 sys.path.insert(0, str(TESTS / "support"))
@@ -111,16 +111,14 @@ def alternate():
         seconds = {}
         for watching in (True, False) if turn % 2 else (False, True):
             DesyncCheck.sign = sign if watching else lambda *_: None
-            run._session._watchdog._daemon.send_signal(
-                signal.SIGCONT if watching else signal.SIGSTOP
-            )
+            run._watchdog._daemon.send_signal(signal.SIGCONT if watching else signal.SIGSTOP)
             run.reduce(0)
             began = time.perf_counter()
             for _ in range(10):
                 run.step(lambda part: loss(model, part), next(batches), optimizer)
             seconds[watching] = time.perf_counter() - began
         ratios.append(seconds[True] / seconds[False])
-    run._session._watchdog._daemon.send_signal(signal.SIGCONT)
+    run._watchdog._daemon.send_signal(signal.SIGCONT)
     return ratios
 
 

@@ -142,8 +142,8 @@ def test_the_compiler_s_own_calls_are_told_from_those_that_it_folds():
     def compile_once():
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
         # It stands where samestep's own group asks, whose frames don't count as the caller's.
-        names = {"__name__": "samestep.group", "_torch": _torch, "seen": (seen := [])}
-        rank = "lambda _: seen.append(_torch.is_folding_a_constant()) or 0"
+        names = {"__name__": "samestep.group", "compat": compat, "seen": (seen := [])}
+        rank = "lambda _: seen.append(compat.is_folding_a_constant()) or 0"
         dist.ProcessGroup.rank = eval(rank, names)
         # A backend runs while the compiler does, as its logging does.
         torch.compile(torch.sin, backend=lambda graph, _: (dist.get_rank(), graph)[1])(
@@ -238,10 +238,6 @@ def test_the_record_of_process_groups():
         from samestep.lanes.process_group import group_of
 
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-        assert compat.world().default_pg is dist.group.WORLD
-        assert callable(compat.new_group_function())
-        compat.set_new_group_function(lambda ranks, *_, **__: ranks)
-        assert dist.new_group([7]) == [7]
         for _ in range(2):
             compat.register_group(group_of((1, 2)))
         assert dist.distributed_c10d._resolve_process_group(group_of((1, 2)).group_name)

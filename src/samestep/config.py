@@ -2,7 +2,7 @@
 
 import functools
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,8 @@ from samestep.base.errors import SamestepError, notice, require_count
 from samestep.comm.communicator import Communicator
 from samestep.comm.connect import TRANSPORTS
 from samestep.comm.devices import usable_cores
-from samestep.comm.placement import number
+from samestep.comm.placement import Placement, number
+from samestep.comm.values import differences
 
 
 @dataclass(frozen=True)
@@ -84,15 +85,12 @@ class Options:
         mine["best"] = str(self.best and [*self.best])
         mine["has_folder"] = str(self.folder is not None)
         mine["--lanes"] = os.environ.get("SAMESTEP_LANES", "not given")
-        everyone = comm.payloads("Run()", mine)
-        for name, first in everyone[0].items():
-            for rank, theirs in enumerate(everyone):
-                if theirs[name] != first:
-                    raise SamestepError(
-                        f"The processes differ in {name}: {first} on process 0 and {theirs[name]} "
-                        f"on process {rank}. Give Run the same arguments everywhere; each lane "
-                        "gets random numbers of its own by itself."
-                    )
+        for name, rank, first, other in differences(comm, "Run()", mine):
+            raise SamestepError(
+                f"The processes differ in {name}: {first} on process 0 and {other} on process "
+                f"{rank}. Give Run the same arguments everywhere; each lane gets random numbers "
+                "of its own by itself."
+            )
 
 
 def settle(options: Options, saved: dict[str, Any], comm: Communicator) -> Settings:
@@ -137,3 +135,15 @@ def mention_idle_cores(settings: Settings, processes: int, device: torch.device)
 def _say_once(text: str) -> None:
     """A script may make many runs, as one for each trainer."""
     notice(text)
+
+
+def without_surplus(place: Placement, options: Options) -> Placement:
+    """`-n auto` can't know the script's lanes, so processes that get none leave here."""
+    flag = number(os.environ, "SAMESTEP_LANES", 0)
+    lanes = options.lanes or flag or options.default_lanes
+    if not os.environ.get("SAMESTEP_AUTO") or not lanes or place.size <= lanes:
+        return place
+    if place.rank >= lanes:
+        raise SystemExit(0)
+    on_this_host = min(place.local_size, lanes - (place.rank - place.local_rank))
+    return replace(place, size=lanes, local_size=on_this_host)

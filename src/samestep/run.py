@@ -1,38 +1,64 @@
-"""`Run`, the front of the library. `session` builds the parts behind it."""
+"""`Run`: the public interface. It calls the engine, the position, checkpoints and logs in turn."""
 
+import atexit
 import builtins
 import os
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from samestep.base.errors import SamestepError
-from samestep.base.stopwatch import named
-from samestep.checkpoint import reading, stores
-from samestep.comm import values
+from samestep import config
+from samestep.base import compat, patches, records, seeds
+from samestep.base.errors import SamestepError, fail_in_an_exit_handler, forget_notices
+from samestep.base.stopwatch import NO_BLOCK, profiled
+from samestep.checkpoint import pretrained, reading, restoring, stores
+from samestep.checkpoint.best import Best
+from samestep.checkpoint.directory import RunDirectory, require_shared
+from samestep.checkpoint.manager import CheckpointManager, Policy
+from samestep.comm import devices, placement, values
+from samestep.comm.communicator import END
+from samestep.comm.connect import connect
 from samestep.config import Options
-from samestep.data.batch import Batch, split
-from samestep.ending import Ending
-from samestep.engine import evaluation
-from samestep.engine.carry import Carry
-from samestep.engine.forward_backward import Request
+from samestep.data.batch import Batch, is_from_split, split, whole_checksum
+from samestep.data.stream import Stream
+from samestep.data.workers import end_workers
+from samestep.engine.carry import Carry, forget_evaluation
+from samestep.engine.engine import Engine, checked_arguments
+from samestep.engine.evaluation import Score
+from samestep.engine.parts import mention_untracked_scaler, refusing_loop_edits
+from samestep.engine.passes import Request
 from samestep.engine.result import Result
-from samestep.engine.training import checked
+from samestep.engine.step import Step
 from samestep.lanes import world
 from samestep.lanes.lane import current, require_outside
 from samestep.lanes.process_group import View
-from samestep.lanes.scheduler import Yielding, finish
-from samestep.logs import pictures, rows
+from samestep.logs import events, pictures, rows
+from samestep.logs.capture import Log
+from samestep.logs.monitor import Layout
+from samestep.logs.output import Output, Recording
+from samestep.logs.progress import Progress
+from samestep.logs.rows import LossWindow
+from samestep.metrics import Tally
 from samestep.parallel.sharded import model as sharded
 from samestep.parallel.sharded.shards import shards_of
-from samestep.position.loader import Loader
-from samestep.session import Session
+from samestep.position.guards import is_failing
+from samestep.position.loader import Loader, evaluation_pass, loader_for
+from samestep.position.loops import Observer
+from samestep.position.record import EVALUATE, TRAIN
+from samestep.position.state import TrainState
+from samestep.watchdog.alone import LoneWatchdog
+from samestep.watchdog.client import Watchdog
 
 Model = TypeVar("Model", bound=nn.Module)
+
+_open_runs: list["Run"] = []
 
 
 class Run:
@@ -103,21 +129,119 @@ class Run:
         if transport == "auto":
             given["transport"] = os.environ.get("SAMESTEP_TRANSPORT") or transport
         options = Options(folder, **given)
-        Ending.end_the_last()
-        self._session = session = Session(options)
-        self.world_size, self._is_main = session.comm.size, session.comm.rank == 0
-        self.dir = folder
-        self.device, self.devices = session.comm.device, session.devices
-        self.lanes, self.threads = session.settings.lanes, session.settings.threads
-        self.transport = session.comm.transport
-        self._ending = Ending(session)
+        self.options, self._best, self.dir = options, Best(options.best), folder
+        for each in _open_runs[::-1]:
+            each._end(each._uncaught(), "the process had made another Run", at_exit=False)
+        if options.tensorboard:
+            events.require_tensorboard()
+        place = config.without_surplus(placement.detect(), options)
+        # Each part puts its own clean-up on the stack, so an error here undoes those before it.
+        with ExitStack() as stack:
+            forget_notices()
+            self._join(place, stack)
+            directory, progress_bar = self._open_folder(place, stack)
+            saved = directory.checkpoint.state if directory and directory.checkpoint else {}
+            self._start_engine(saved.get("settings", {}), stack)
+            self._resume_or_begin(directory, progress_bar, stack)
+            if self.engine.precision.scales or "loss scale" in saved.get("objects", ()):
+                self._track({"loss scale": self.engine.precision})
+            if self._is_main and options.threads is None:
+                config.mention_idle_cores(self.settings, place.local_size, self.device)
+            self.cleanup = stack.pop_all()
+        self._await_the_end()
+
+    # Setting up.
+
+    def _join(self, place: placement.Placement, stack: ExitStack) -> None:
+        options, self._watchdog = self.options, None
+        placement.take_place()
+        connection = connect(place, options.device, options.transport, options.timeout_s, stack)
+        self._comm = comm = connection.comm
+        self.device, self.devices, self.transport = comm.device, connection.devices, comm.transport
+        self.world_size, self._is_main = comm.size, comm.rank == 0
+        if options.deterministic:
+            devices.make_deterministic(comm.device, stack)
+        if comm.size > 1:
+            self._watchdog = watchdog = Watchdog(comm, connection.address, options.timeout_s)
+            stack.push(lambda kind, error, trace: watchdog.close(error))
+        else:
+            stack.callback(LoneWatchdog(comm, options.timeout_s).close)
+        stack.callback(end_workers)
+        options.require_same(comm)
+        stack.enter_context(world.redirecting())
+
+    def _open_folder(
+        self, place: placement.Placement, stack: ExitStack
+    ) -> tuple[RunDirectory | None, Progress | None]:
+        if not self.options.folder:
+            return None, None
+        folder, store = self.options.folder, self.options.store or self.options.folder
+        directory = RunDirectory(folder, store, self._comm, self.options.timeout_s)
+        stack.push(lambda kind, error, trace: directory.close(error))
+        directory.open(self.options.resume)
+        if not place.one_host and not stores.is_remote(directory.store):
+            require_shared(directory.path, self._comm)
+        progress = Progress(sys.stderr) if self.options.progress and place.rank == 0 else None
+        log = Log(directory.path / "logs", place.rank, progress)
+        stack.callback(log.close)
+        if self._watchdog:
+            self._watchdog.log_to(log.path)
+        return directory, progress
+
+    def _start_engine(self, saved_settings: dict[str, Any], stack: ExitStack) -> None:
+        comm = self._comm
+        self.settings = settings = config.settle(self.options, saved_settings, comm)
+        self.lanes, self.threads = settings.lanes, settings.threads
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        stack.callback(compat.allow_dynamic_shapes)
+        torch.set_num_threads(settings.threads)
+        if comm.links and comm.links.shared:
+            comm.links.shared.allow_spinning(settings.threads)
+        self.engine = Engine(comm, self.options, settings)
+        stack.callback(self.engine.close)
+
+    def _resume_or_begin(
+        self, directory: RunDirectory | None, progress: Progress | None, stack: ExitStack
+    ) -> None:
+        """The position, and what a run with a folder has: checkpoints, rows and progress."""
+        options, settings, engine = self.options, self.settings, self.engine
+        recording, self._checkpoints = None, None
+        if directory:
+            conditions = restoring.conditions(
+                settings, self.device, options.precision, options.compress
+            )
+            policy = Policy(options, self._best, LossWindow(), conditions)
+            # If the folder has a checkpoint, this reads it and takes its position.
+            self._checkpoints = manager = CheckpointManager(
+                directory,
+                policy,
+                engine.tracked,
+                engine.state,
+                engine.signals,
+                engine.draws,
+                engine.stopwatch,
+                engine.settle_for_a_save,
+            )
+            stack.callback(manager.close)
+            self.position = manager.train_state
+            if self._is_main:
+                layout = Layout(engine.membership, self.transport)
+                recording = Recording(directory.path, manager.log, policy.window, layout, progress)
+        else:
+            self.position = TrainState(settings.seed, engine.draws, engine.stopwatch, Observer())
+        self._output = Output(self.position, options.log_every, options.loss_name, recording)
+        stack.push(lambda kind, error, trace: self._output.close(engine.signals.has_stopped, error))
+        if self._watchdog:
+            self._watchdog.count(self.position.steps)
+
+    # Where the run stands.
 
     @property
     def rank(self) -> int:
         """This process's number. Nothing that is trained may depend on it."""
-        self._session.draws.note_branch()
-        self._session.train_state.note_question("rank")
-        return self._session.comm.rank
+        self.engine.draws.note_branch()
+        self.position.note_question("rank")
+        return self._comm.rank
 
     @property
     def is_main(self) -> bool:
@@ -126,24 +250,33 @@ class Run:
     @property
     def steps(self) -> int:
         """The batches trained on so far, across resumes."""
-        self._session.train_state.note_question("steps")
-        return self._session.train_state.steps
+        self.position.note_question("steps")
+        return self.position.steps
 
     @property
     def replaying(self) -> bool:
         """Whether a resumed script is on its way to the checkpoint, in code that has run before."""
-        return self._session.train_state.catching_up
+        return self.position.catching_up
 
     @property
     def state(self) -> dict[str, Any]:
         """The loop's own values, saved with the run. Give them a first value with `setdefault`."""
-        return self._session.state
+        self.engine.count_skipped_steps()
+        if not self.position.has_trained:
+            records.defined(self.engine.state)  # a checkpoint's, whose class comes below `Run`
+        return self.engine.state
 
-    def _open(self, call: str) -> Session:
+    @property
+    def is_open(self) -> bool:
+        return not self._ended_because
+
+    def require_open(self, call: str) -> None:
+        """It also refuses a call from inside a lane."""
         require_outside(f"run.{call}")
-        if self._ending.has_come:
-            raise SamestepError(f"run.{call} was called after {self._ending.cause}.")
-        return self._session
+        if self._ended_because:
+            raise SamestepError(f"run.{call} was called after {self._ended_because}.")
+
+    # Data and models.
 
     def loader(self, dataset: Any, batch_size: int | None = None, **options: Any) -> Loader:
         """Global batches of `batch_size`. It takes DataLoader's arguments, such as `shuffle`.
@@ -151,7 +284,9 @@ class Run:
         `transform` gets each whole collated batch before it is cut into lanes, as mixup needs.
         With `split="lanes"`, each lane reads its own shards of an IterableDataset.
         """
-        return self._open("loader").loader(dataset, batch_size, options)
+        self.require_open("loader")
+        parts = self.position, self.engine.membership, self._comm
+        return self._output.know(loader_for(dataset, batch_size, options, *parts))
 
     def stream(self, tokens: Any, rows: int, block: int) -> Loader:
         """Cuts one sequence (a file of bytes, or integers) into `rows`, and walks along them.
@@ -159,25 +294,31 @@ class Run:
         A part is `(inputs, targets)`, with `block` columns. Each lane keeps its rows. Where a row
         has ended, its targets are -100.
         """
-        return self._open("stream").stream(tokens, rows, block)
+        self.require_open("stream")
+        source = Stream(tokens, membership := self.engine.membership, rows, block)
+        return self._output.know(Loader(source, source.tokens, self.position, membership))
 
     def carry(self, name: str = "carry") -> Carry:
         """State that each lane keeps from batch to batch, in `.value`. It is tracked as `name`."""
-        return self._open("carry").carry(name)
+        self.require_open("carry")
+        if name in self.engine.tracked.objects:
+            raise SamestepError(f"{name!r} is tracked already. Give each carry its own name.")
+        self._track({name: (carry := Carry(self._comm, self.engine.membership))})
+        return carry
 
     def split(self, batch: Any) -> Batch:
         """Cuts into lanes a batch that every process holds: any nest of tensors, by rows."""
-        train_state = self._open("split").train_state
-        if not (origins := train_state.iterators.origins()):
-            train_state.request_split()
-        return split(batch, self._session.assignment, origins)
+        self.require_open("split")
+        if not (origins := self.position.iterators.origins()):
+            self.position.request_split()
+        return split(batch, self.engine.membership, origins)
 
     def lanes_as_ranks(self) -> AbstractContextManager[None]:
         """In this block torch.distributed's world is the lanes, as it is inside `fn`.
 
         Build in it the modules that read the world size, or make a group, in their constructor.
         """
-        self._open("lanes_as_ranks")
+        self.require_open("lanes_as_ranks")
         return world.lanes_as_ranks(View(0, self.lanes, self.lanes, self.device))
 
     def shard(
@@ -197,7 +338,9 @@ class Run:
             weights: A safetensors file or a Hugging Face folder, of which each process reads its
                 own share.
         """
-        self._open("shard").shard(model, units, weights, sharded.shard)
+        self.require_open("shard")
+        stored = None if weights is None else pretrained.open_weights(weights)
+        self.engine.shard(model, units, stored, sharded.shard)
         return model
 
     def gathered(self, module: nn.Module) -> AbstractContextManager[None]:
@@ -205,7 +348,7 @@ class Run:
 
         Edits are kept, and must be the same on every process.
         """
-        self._open("gathered")
+        self.require_open("gathered")
         if not isinstance(module, nn.Module):
             raise SamestepError(
                 f"run.gathered takes the weights' module, not a {type(module).__name__}."
@@ -214,22 +357,20 @@ class Run:
 
     def track(self, **objects: Any) -> None:
         """Keeps these equal across processes, saves them, and restores them from a checkpoint."""
-        self._open("track").track(objects)
+        self.require_open("track")
+        self._track(objects)
 
-    def _train(self, request: Request) -> Yielding[Result]:
-        """All training comes through here, so `samestep check` sees it."""
-        return self._open(request.what).train(request)
+    def _track(self, objects: dict[str, Any]) -> None:
+        tracked, modules = self.engine.tracked, self.engine.modules
+        modules.note_script_edits()
+        tracked.add(objects, self.position.context)
+        if self._checkpoints:
+            self._checkpoints.on_track(list(objects))  # a resume restores them here
+        modules.look(tracked.modules())  # the loop's edits count from here
+        modules.tensors.note_versions()
 
-    def _scored(self, scores: dict[str, Any]) -> dict[str, Any]:
-        """And all that is evaluated."""
-        return scores
+    # Training.
 
-    def _for_a_framework(self, lanes: int | None) -> tuple[int, Path | None, int | None]:
-        """The lanes that a batch is sized for; and under the check, a folder and a pass's end."""
-        self._session.stock_loops.speaks = False
-        return self.lanes, None, None
-
-    @named("samestep.step")
     def step(
         self,
         fn: Callable[[Any], Any],
@@ -242,12 +383,58 @@ class Run:
 
         Several optimizers share one gradient and one norm. A `clip` of 0 is none.
         """
-        return finish(self._train(Request("step", fn, batch, *checked(optimizer, clip))))
+        with profiled("samestep.step"):
+            return self.train_on(Request("step", fn, batch, *checked_arguments(optimizer, clip)))
 
-    @named("samestep.backward")
     def backward(self, fn: Callable[[Any], Any], batch: Batch) -> Result:
         """Adds the whole batch's gradient to `.grad` of the tracked models."""
-        return finish(self._train(Request("backward", fn, batch)))
+        with profiled("samestep.backward"):
+            return self.train_on(Request("backward", fn, batch))
+
+    def train_on(self, request: Request) -> Result:
+        """A whole step, for `step`, `backward` and a framework."""
+        if self._is_repeat(request):
+            return self._repeat(request)
+        with self._begin(request) as step:
+            step.run_lanes()
+            step.reduce()
+            step.commit()
+        return step.result
+
+    @contextmanager
+    def _begin(self, request: Request) -> Iterator[Step]:
+        """Around each step: the checkpoints before it, and the position and the logs after it."""
+        position, checkpoints, steps = self.position, self._checkpoints, self.position.steps
+        position.before_training()
+        with checkpoints.training_call(request.optimizers) if checkpoints else NO_BLOCK:
+            step = self.engine.begin(request, position.calls, steps)
+            try:
+                yield step
+            except BaseException as error:
+                step.drop()
+                if isinstance(error, Exception | GeneratorExit):
+                    position.after_failed_call()
+                raise
+            position.trained(request.batch, step.result)
+        if self._watchdog:
+            self._watchdog.count(position.steps)
+        # A batch that it has seen before adds no samples.
+        self._output.after_call(step.result, request.batch.size * (position.steps > steps))
+
+    def _is_repeat(self, request: Request) -> bool:
+        """Whether a resume is running this call again, on its way to the checkpoint."""
+        self.require_open(request.what)
+        if not self._checkpoints:
+            return False
+        if isinstance(batch := request.batch, Batch) and is_from_split(batch):
+            self.position.train_on_split(partial(whole_checksum, batch))
+        return self.position.has_answer(TRAIN)
+
+    def _repeat(self, request: Request) -> Result:
+        """It trains nothing, and gives what the call gave the first time."""
+        result = Result(*self.position.answer(TRAIN))
+        self.position.trained(request.batch, result)
+        return result
 
     def parts(self, batch: Batch) -> Iterator[Any]:
         """Each hosted lane's part, for a loop body that calls `loss.backward()`.
@@ -255,7 +442,46 @@ class Run:
         After the loop the whole batch's gradient has been added to `.grad`. Under
         `torch.no_grad()` the loop is one batch of an evaluation.
         """
-        return self._open("parts").parts(batch, self._train)
+        self.require_open("parts")
+        return self._parts(batch)
+
+    def _parts(self, batch: Batch) -> Iterator[Any]:
+        self.engine.loops.require_none_left_early()
+        try:
+            yield from (self._train_parts if torch.is_grad_enabled() else self._score_parts)(batch)
+        except GeneratorExit:
+            if not is_failing():  # no error can be raised from here
+                self.position.fault = self.engine.loops.note_left_early()
+            raise
+
+    def _train_parts(self, batch: Batch) -> Iterator[Any]:
+        engine, position = self.engine, self.position
+        if self._checkpoints and self._is_main and not position.has_trained:
+            mention_untracked_scaler(engine.tracked)
+        request = engine.loops.request(batch)
+        with refusing_loop_edits(engine.tracked, engine.state):
+            if is_repeat := self._is_repeat(request):
+                # The code below the loop may use the body's variables.
+                yield from engine.rehearse(request, position.calls, position.steps)
+                result = self._repeat(request)
+            else:
+                with self._begin(request) as step:
+                    yield from step.parts()
+                    step.reduce()
+                    step.commit()
+                result = step.result
+        engine.loops.add_training(request, result, is_repeat)
+
+    def _score_parts(self, batch: Batch) -> Iterator[Any]:
+        engine, position, checkpoints = self.engine, self.position, self._checkpoints
+        if not engine.loops.is_evaluating and not position.has_answer(EVALUATE):
+            position.before_evaluation()
+        scoring = engine.begin_scoring(batch, self._evaluation_key())
+        with position.paused(), seeds.preserved(self.device):
+            yield from scoring.parts()
+        engine.loops.add_evaluation(scoring.add_to(Tally()).totals())
+        if checkpoints and engine.signals.agreed and checkpoints.may_stop_evaluation():
+            checkpoints.stop_evaluation()
 
     def record(self, values: Mapping[str, Any] | None = None, /, **more: Any) -> None:
         """In a `parts` loop: this part's metrics, in any form that `evaluate`'s `fn` may return."""
@@ -272,27 +498,83 @@ class Run:
         In training that includes the `loss`. An evaluation's figures are kept apart from
         training's, and are what the first call after it gives.
         """
-        session = self._open("figures")
-        return self._scored(session.figures()) if session.recorded.has_scores else session.figures()
+        self.require_open("figures")
+        loops = self.engine.loops
+        loops.require_none_left_early()
+        if not loops.has_scores:
+            return loops.take_figures()
+        scores = loops.take_figures()
+        forget_evaluation(self.engine.tracked.objects.values())
+        return self._evaluated(dict(self.position.answer(EVALUATE) or scores))
 
-    def evaluate(self, fn: evaluation.Score, loader: Iterable[Batch]) -> dict[str, Any]:
+    # Evaluation.
+
+    def evaluate(self, fn: Score, loader: Iterable[Batch]) -> dict[str, Any]:
         """The metrics that `fn` returns, over the whole set, in eval mode and without gradients."""
-        return self._scored(self._open("evaluate").evaluate(fn, loader))
+        self.require_open("evaluate")
+        self.engine.settle()
+        position, checkpoints, key = self.position, self._checkpoints, self._evaluation_key()
+        if not position.has_answer(EVALUATE):
+            position.before_evaluation()
+        elif (recorded := position.answer(EVALUATE)) is not None:
+            return self._evaluated(dict(recorded))
+        if isinstance(loader, Loader):
+            loader = evaluation_pass(loader, seeds.named(key, "data"))
+        may_stop = checkpoints.may_stop_evaluation if checkpoints else bool
+        try:
+            with profiled("samestep.evaluate"), position.paused():
+                scores = self.engine.evaluate(fn, loader, key, may_stop)
+        except Exception:
+            position.evaluated(None)
+            raise
+        if scores is None:
+            assert checkpoints
+            checkpoints.stop_evaluation()
+        return self._evaluated(scores)
+
+    def score(self, fn: Score, batch: Batch, key: int) -> dict[str, Any]:
+        """For a framework: one batch of its own evaluation loop, seeded from `key`."""
+        self.require_open("evaluate")
+        scoring = self.engine.begin_scoring(batch, key)
+        with seeds.preserved(self.device):
+            scoring.run_lanes(fn)
+        return scoring.add_to(Tally()).result()
+
+    def _evaluation_key(self) -> int:
+        return seeds.derive(self.engine.draws.next_evaluation(), self.position.calls)
+
+    def _evaluated(self, scores: dict[str, Any]) -> dict[str, Any]:
+        self.position.evaluated(scores := self.position.as_recorded(scores))
+        self._best.observe(scores, self.position.calls)
+        return scores
+
+    def hand_over(self, lanes: int | None) -> tuple[int, Path | None, int | None]:
+        """A framework takes over the loop and the seeding of the script's own code.
+
+        It gets the lanes that a batch is sized for. Under `samestep check` it also gets a folder
+        for its files, and the most batches that a pass may have.
+        """
+        self.engine.stock_loops.speaks, self.engine.draws.is_quiet = False, True
+        return self.lanes, None, None
+
+    # Loops and output.
 
     def epochs(self, count: int, *, name: str = "epochs") -> Iterator[int]:
         """Like `range(count)`, but it goes on from the checkpoint, and saves after each epoch."""
-        return self._open("epochs").train_state.loop(count, name, is_epochs=True)
+        self.require_open("epochs")
+        return self.position.loop(count, name, is_epochs=True)
 
     def range(self, count: int, *, name: str = "steps") -> Iterator[int]:
         """Like `range(count)`, but it goes on from the checkpoint. Each iteration is one step."""
-        return self._open("range").train_state.loop(count, name, is_epochs=False)
+        self.require_open("range")
+        return self.position.loop(count, name, is_epochs=False)
 
     def log(self, values: Mapping[str, Any], *, show: bool = True) -> None:
         """Adds a row to metrics.jsonl and, with `show`, prints it, on the main process alone."""
         if current.running and current.running.body:
             require_outside("run.log")
         if self._is_main:
-            row = self._session.output.log(values)
+            row = self._output.log(values)
             if show:
                 self.print(rows.line(row))
 
@@ -303,7 +585,7 @@ class Run:
         """
         if not self._is_main:
             return None
-        return self._session.output.log_file(name, "image", pictures.png(image), ".png")
+        return self._output.log_file(name, "image", pictures.png(image), ".png")
 
     def log_confusion(
         self, name: str, labels: Any, predictions: Any, classes: Sequence[object]
@@ -311,60 +593,125 @@ class Run:
         """Logs a confusion matrix, from each sample's true and predicted index into `classes`."""
         if self._is_main:
             counts = pictures.confusion(labels, predictions, classes)
-            self._session.output.log_file(name, "confusion", counts, ".json")
+            self._output.log_file(name, "confusion", counts, ".json")
 
     def set_progress(self, *, total: int | None = None, unit: str | None = None) -> None:
         """Tells the bar the last step, and which metric of `fn` to count in place of samples."""
-        self._session.output.set_progress(total, unit)
+        self._output.set_progress(total, unit)
 
     def print(self, *values: object, **options: Any) -> None:
         """`print`, on the main process alone."""
         if self._is_main:
             builtins.print(*values, **{"flush": True, **options})
 
+    # Checkpoints, and values between the processes.
+
     def save(self) -> None:
         """Saves now. It counts the current step or epoch as done, so call it last in the body."""
-        checkpoints = self._open("save").checkpoints
+        self.require_open("save")
+        checkpoints = self._checkpoints
         if checkpoints is None:
             raise SamestepError("run.save() needs a folder, as in samestep.Run('runs/name').")
         checkpoints.save()
 
     def load(self, model: nn.Module, *, best: bool = False, name: str | None = None) -> int:
         """`samestep.load` from this run's folder, once all that it has saved is on the disk."""
-        checkpoints = self._open("load").checkpoints
-        if checkpoints is None or (store := self._session.options.store) is None:
+        self.require_open("load")
+        checkpoints = self._checkpoints
+        if checkpoints is None or (store := self.options.store) is None:
             raise SamestepError("run.load() needs a folder. For another, use samestep.load.")
         checkpoints.flush()
-        objects = self._session.tracked.objects
+        objects = self.engine.tracked.objects
         name = name or next((key for key, each in objects.items() if each is model), None)
         return reading.load(store, model, best=best, name=name)
 
     @contextmanager
     def main_first(self) -> Iterator[None]:
         """The main process runs the block, and then the others do: for a download or a cache."""
-        comm = self._open("main_first").comm
+        self.require_open("main_first")
+        comm = self._comm
         comm.all_gather("main_first")
         if not self._is_main:
             comm.all_gather("the end of main_first")
         yield
         if self._is_main:
             comm.all_gather("the end of main_first")
-        self._session.draws.follow_main()
+        self.engine.draws.follow_main()
 
     def gather(self, value: Any) -> list[Any]:
         """Every process's `value`, in order of rank. It takes what a checkpoint can store."""
-        return values.gather(self._open("gather").comm, value)
+        self.require_open("gather")
+        return values.gather(self._comm, value)
 
     def broadcast(self, value: Any) -> Any:
         """The main process's `value`."""
-        return values.broadcast(self._open("broadcast").comm, value)
+        self.require_open("broadcast")
+        return values.broadcast(self._comm, value)
 
     def reduce(self, value: Any, op: str = "sum") -> Any:
         """The sum, mean, max or min of every process's number or tensor."""
-        return values.reduce(self._open("reduce").comm, value, op)
+        self.require_open("reduce")
+        return values.reduce(self._comm, value, op)
+
+    # The end.
 
     def __enter__(self) -> "Run":
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, trace: object) -> None:
-        self._ending.after_block(error)
+        if isinstance(error, SystemExit) and not error.code:
+            error, self.position.failed = None, False
+        self._end(error, "the run's `with` block had ended", at_exit=False)
+
+    def _await_the_end(self) -> None:
+        """A run ends once: after its `with` block, before the next `Run`, or when Python exits."""
+        self._ended_because, self._pid = "", os.getpid()
+        self._earlier_error = getattr(sys, "last_value", None)
+        _open_runs.append(self)
+        atexit.register(self._at_exit)
+        if self._checkpoints:
+            self.cleanup.enter_context(patches.EXIT.apply(partial(self._exit, sys.exit)))
+
+    def _exit(self, plain: Callable[[Any], NoReturn], status: Any = None, /) -> NoReturn:
+        # Inside a loop, a plain exit is the script's way to leave it, as a `break` is.
+        self.position.exits_well = not status
+        self.position.failed |= bool(status)
+        plain(status)
+
+    def _uncaught(self) -> BaseException | None:
+        """In a notebook, that of a cell."""
+        error = getattr(sys, "last_value", None)
+        return None if error is self._earlier_error else error
+
+    def _at_exit(self) -> None:
+        try:
+            self._end(self._uncaught(), "the run had ended", at_exit=True)
+        except Exception as error:
+            fail_in_an_exit_handler(error)
+
+    def _end(self, error: BaseException | None, cause: str, at_exit: bool) -> None:
+        """`error` is what ends the script, if it doesn't end well."""
+        if self._ended_because or os.getpid() != self._pid:  # a forked child doesn't own the run
+            return
+        self._ended_because, self._earlier_error = cause, None
+        _open_runs.remove(self)
+        atexit.unregister(self._at_exit)
+        engine, checkpoints = self.engine, self._checkpoints
+        if error is not None:
+            if checkpoints and isinstance(error, Exception):
+                checkpoints.after_failure()
+            self.cleanup.__exit__(type(error), error, error.__traceback__)
+            return
+        with self.cleanup:
+            engine.loops.require_none_left_early()
+            if engine.signals.has_stopped:
+                return
+            self._comm.all_gather(END)
+            engine.settle()
+            if checkpoints:
+                checkpoints.finish()  # the last save
+            if not at_exit:
+                engine.make_optimizers_whole()
+            placement.mark_finished()
+        if not at_exit:
+            engine.signals.obey()

@@ -184,7 +184,7 @@ class Script:
         if self.stop == (how, self.calls):
             if how != "signal":
                 # Outside its loops, a script that catches an error has simply ended.
-                raise Caught if how == "caught" and self.run._session.train_state.open else Crash
+                raise Caught if how == "caught" and self.run.position.open else Crash
             os.kill(os.getpid(), signal.SIGTERM)
 
     def step(self, batch):

@@ -19,6 +19,7 @@ import samestep
 from samestep.base import partition
 from samestep.base.errors import PeerError
 from samestep.comm import shared
+from samestep.comm.membership import Membership
 from samestep.parallel import state
 from samestep.parallel.reducer import GradientReport, Reducer
 
@@ -34,12 +35,12 @@ def on_processes(script, name):
 def connect(name, per_host=None):
     if name in ("strict", "staged"):
         run = accelerator.start(kind="sim", per_host=per_host, shared=name == "staged", lanes=5)
-        assert run._session.comm.links.transfers.backend == {"staged": "gloo"}.get(name, name)
+        assert run.engine.comm.links.transfers.backend == {"staged": "gloo"}.get(name, name)
     else:
         accelerator.prepare("cpu", per_host)
         run = samestep.Run(lanes=5, transport="auto" if per_host and name == "shared" else name)
         assert run.transport.startswith(name)
-    return run._session.comm
+    return run.engine.comm
 
 
 def noise(size, *key):
@@ -120,7 +121,11 @@ def test_buckets_are_summed_in_the_trees_order_and_reach_everyone(name, count, p
 
     def script():
         comm = connect(name, per_host)
-        reducer = Reducer([torch.zeros(size, device=comm.device) for size in sizes], 5, comm)
+        reducer = Reducer(
+            [torch.zeros(size, device=comm.device) for size in sizes],
+            Membership(5, comm.hosts, comm.rank, comm.device),
+            comm,
+        )
         for turn in range(2):
             reducer.begin()
             for lane in partition.share(5, count, comm.rank):
@@ -226,7 +231,9 @@ def test_forced_shared_memory_does_not_fall_back():
 def test_shared_memory_is_private_and_has_no_name_that_could_outlive_a_kill(tmp_path):
     def script():
         comm = connect("shared")
-        reducer = Reducer([torch.zeros(32)], 2, comm)
+        reducer = Reducer(
+            [torch.zeros(32)], Membership(2, comm.hosts, comm.rank, comm.device), comm
+        )
         comm.all_gather("ready", None, [reducer.exchange.result, torch.zeros(100_000)])
         (tmp_path / str(comm.rank)).touch()
         time.sleep(60)

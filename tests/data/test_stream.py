@@ -10,12 +10,12 @@ from processes import results
 from torch import nn
 
 import samestep
-from samestep.data.batch import LaneAssignment
+from samestep.comm.membership import Membership
 from samestep.data.stream import Stream
 
 
 def stream(tokens, rows=2, block=3, lanes=2):
-    return Stream(tokens, LaneAssignment(lanes, range(lanes), torch.device("cpu")), rows, block)
+    return Stream(tokens, Membership(lanes, [range(1)], 0, torch.device("cpu")), rows, block)
 
 
 @given(st.integers(2, 90), st.integers(1, 100), st.integers(1, 12), st.integers(1, 7))

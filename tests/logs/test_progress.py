@@ -153,10 +153,10 @@ def unknown_length(s):
 
 def test_the_total_comes_from_the_loops_and_the_loader(tmp_path):
     def totals(s, shape):
-        session, found = s.run._session, set()
+        found = set()
         for batch in shape(s):
             s.step(batch)
-            found.add(output.last_step(session.train_state, session.output._loaders))
+            found.add(output.last_step(s.run.position, s.run._output._loaders))
         return found
 
     shapes = [epochs, steps, steps_in_epochs, two_phases, no_loop, unknown_length]
@@ -236,8 +236,8 @@ def test_a_process_is_blamed_only_if_the_others_wait_for_it(monkeypatch, busy_us
 
 def test_the_advice_names_uneven_lanes_only_where_they_are_the_cause():
     first, last = (stopwatch.Straggler(rank, 1.0, 3.0) for rank in (0, 2))
-    assert "hosts 2 lanes and another hosts 1" in wording.blame(first, lanes=4, processes=3)
-    assert "host's load" in wording.blame(last, lanes=4, processes=3)
+    assert "hosts 2 lanes and another hosts 1" in wording.blame(first, hosted=[2, 1, 1])
+    assert "host's load" in wording.blame(last, hosted=[2, 1, 1])
 
 
 def test_a_failure_keeps_the_last_word(tmp_path):

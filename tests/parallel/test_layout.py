@@ -10,9 +10,10 @@ from processes import results
 
 import samestep
 from samestep.base import partition
+from samestep.comm.membership import Membership
 from samestep.parallel import flat, layout
 from samestep.parallel.accumulator import Accumulator
-from samestep.parallel.topology import Topology
+from samestep.parallel.topology import levels_of
 
 quick = settings(derandomize=True, deadline=None, max_examples=60, database=None)
 # A lane count, and a process count that is no larger.
@@ -42,7 +43,7 @@ def test_every_process_count_builds_the_same_tree():
     for lanes, processes in itertools.combinations_with_replacement(range(33, 0, -1), 2):
         cover = list(itertools.chain(*blocks_of(lanes, processes)))
         sums = [tree(list(block), lambda *pair: pair) for block in cover]
-        for left, right in partition.merges(cover):
+        for left, right in partition.merges(cover, lanes)[0]:
             sums[left] = sums[left], sums[right]
         assert sums[0] == tree(list(range(lanes)), lambda *pair: pair), (lanes, processes)
 
@@ -90,7 +91,7 @@ def test_accumulators_sum_in_tree_order_however_lanes_arrive(counts, random):
             complete = [index for turn in turns for index in accumulator.add(*turn)]
             assert sorted(complete) == [0, 1]
         sums = [row.view(torch.float32) for row in itertools.chain(*rows)]
-        for left, right in partition.merges(list(itertools.chain(*by_process))):
+        for left, right in partition.merges(list(itertools.chain(*by_process)), lanes)[0]:
             sums[left] += sums[right]
         found = views(sums[0].view(torch.uint8))
         for index, total in enumerate(found):
@@ -142,8 +143,8 @@ def ranks_of(counts):
 @quick
 @given(hosts, st.integers(1, 100))
 def test_each_slice_has_one_owner_and_the_shares_are_even(counts, slices):
-    topology = Topology(sum(counts), ranks_of(counts), 0, mirrored=False)
-    owned = [topology.owned(rank, slices) for rank in range(sum(counts))]
+    membership = Membership(sum(counts), ranks_of(counts), 0, torch.device("cpu"))
+    owned = [membership.owned(rank, slices) for rank in range(sum(counts))]
     assert sorted(itertools.chain(*owned)) == list(range(slices))
     assert max(map(len, owned)) - min(map(len, owned)) <= 1
 
@@ -163,10 +164,10 @@ def test_summing_within_hosts_and_then_between_them_follows_the_one_tree(counts,
 
     between = []
     for host in ranks:
-        topology = Topology(lanes, ranks, host.start, mirrored=False)
-        terms = [subtree(block) for rank in host for block in topology.blocks[rank]]
-        between += summed(terms, topology.levels[0]) if len(host) > 1 else terms
-    total = summed(between, topology.levels[-1]) if len(ranks) > 1 else between
+        levels = levels_of(Membership(lanes, ranks, host.start, torch.device("cpu")))
+        terms = [subtree(block) for rank in host for block in blocks_of(lanes, sum(counts))[rank]]
+        between += summed(terms, levels[0]) if len(host) > 1 else terms
+    total = summed(between, levels[-1]) if len(ranks) > 1 else between
     assert total == [subtree(range(lanes))]
 
 

@@ -17,6 +17,7 @@ from processes import Job, results, same_everywhere
 import samestep
 from samestep.base import partition
 from samestep.comm.communicator import Communicator, Links
+from samestep.comm.membership import Membership
 from samestep.comm.transfers import Transfers
 from samestep.parallel import layout
 from samestep.parallel.reducer import Reducer
@@ -76,7 +77,10 @@ def test_on_gpus_a_host_sends_what_a_ring_would(hosts, each):
         transfers = FakeTransfers(Groups(rank=rank), torch.device("cpu"), "nccl")
         comm = Communicator("network", device, Links(ranks, network, transfers, None))
         weights = torch.empty(124_000_000, device=device)
-        reducer, (sent, _) = Reducer([weights], size, comm), count_sends()
+        reducer, (sent, _) = (
+            Reducer([weights], Membership(size, comm.hosts, comm.rank, comm.device), comm),
+            count_sends(),
+        )
         reducer.begin()
         reducer.add(rank, 0, weights)
         reducer.exchange.join()

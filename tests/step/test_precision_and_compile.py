@@ -63,11 +63,17 @@ def test_the_gradient_is_unscaled_and_a_tiny_one_survives(precision, lanes, fact
 
 def test_the_scale_grows_after_2000_good_steps_and_is_not_blamed_for_ever():
     precision = Precision("fp16", torch.device("cpu"))
-    assert not any(precision.update(True, False) for _ in range(1999))
+
+    def update(applies, overflowed):
+        absorbed, scale = precision.after(applies, overflowed)
+        precision.adopt(scale)
+        return absorbed
+
+    assert not any(update(True, False) for _ in range(1999))
     assert precision.scale == 2**16
-    precision.update(True, False)
+    update(True, False)
     assert precision.scale == 2**17
-    assert [precision.update(True, True) for _ in range(34)] == [True] * 33 + [False]
+    assert [update(True, True) for _ in range(34)] == [True] * 33 + [False]
 
 
 def test_an_unknown_precision_is_refused():

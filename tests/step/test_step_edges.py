@@ -81,7 +81,7 @@ def test_a_parameter_may_be_the_loss():
 
 def test_a_parameter_without_memory_of_its_own_is_not_read_by_address():
     def sign():
-        from samestep.engine.desync import DesyncCheck
+        from samestep.engine.agreement import DesyncCheck
 
         class Wrapper(torch.Tensor):
             @classmethod

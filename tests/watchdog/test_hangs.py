@@ -112,7 +112,7 @@ def test_a_killed_daemon_is_replaced_and_still_watches(start):
     def script(whose, freezes):
         run = samestep.Run(lanes=2, timeout_s=3)
         if run.rank == whose:
-            run._session._watchdog._daemon.kill()
+            run._watchdog._daemon.kill()
             while not os.fstat(sys.stderr.fileno()).st_size:  # until it has said so
                 time.sleep(0.01)
         run.reduce(1)
@@ -138,8 +138,8 @@ def test_a_process_that_dies_with_its_daemon_is_reported(start):
         run.reduce(1)
         if run.rank == whose:
             # On this lock the process can't start another daemon.
-            run._session._watchdog._sending.acquire()
-            run._session._watchdog._daemon.kill()
+            run._watchdog._sending.acquire()
+            run._watchdog._daemon.kill()
             os.kill(os.getpid(), signal.SIGKILL)
         time.sleep(60)
 

@@ -124,7 +124,7 @@ def test_a_skipped_step_is_counted_and_leaves_no_nan(name):
     def train():
         run = samestep.Run(lanes=4, skip_nonfinite=True)
         digest, skipped = mishaps.train(run, name, False)
-        model = run._session.tracked.objects["model"]
+        model = run.engine.tracked.objects["model"]
         assert all(torch.isfinite(each).all() for each in model.state_dict().values())
         return digest, skipped, run.steps
 

@@ -417,7 +417,6 @@ def abort_process_group(group: Any) -> None:
     torch.distributed.distributed_c10d._abort_process_group(group)
 
 
-# torch.distributed's record of its groups, and the function behind every form of `new_group`.
 _c10d: Any = torch.distributed.distributed_c10d
 # What earlier releases call a group's methods.
 OLDER_COLLECTIVES = {
@@ -425,18 +424,6 @@ OLDER_COLLECTIVES = {
     "_reduce_scatter_base": "reduce_scatter_single",
     "alltoall_base": "all_to_all_single",
 }
-
-
-def world() -> Any:
-    return _c10d._world
-
-
-def new_group_function() -> Any:
-    return _c10d._new_group_with_tag
-
-
-def set_new_group_function(function: Any) -> None:
-    _c10d._new_group_with_tag = function
 
 
 def register_group(group: Any) -> None:

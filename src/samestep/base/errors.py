@@ -1,7 +1,13 @@
 """The errors that samestep raises, and its one-line notices."""
 
+import ctypes
+import os
 import sys
+import threading
+import traceback
 from collections.abc import Iterable
+
+from samestep.base import statuses
 
 
 class SamestepError(RuntimeError):
@@ -41,6 +47,19 @@ def report(error: SamestepError) -> None:
         sys.excepthook(type(error), error, error.__traceback__)
     else:
         notice(str(error))
+
+
+def fail_in_an_exit_handler(error: Exception) -> None:
+    """Python would print the error and still exit with 0.
+
+    Its handlers can't set the status. One of the C library's runs after them, and can.
+    """
+    report(error if isinstance(error, SamestepError) else SamestepError(traceback.format_exc()))
+    sys.stdout.flush()
+    if threading.main_thread().is_alive():  # they are being run by hand, so no `exit` follows
+        os._exit(statuses.FAILED)
+    libc = ctypes.CDLL(None)
+    libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(statuses.FAILED), None)
 
 
 def numbered(noun: str, numbers: Iterable[int]) -> str:

@@ -5,7 +5,10 @@ lane count is not a power of two, the missing leaves are left out. A *block* is 
 under one node of that tree.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
 
 
 def share(total: int, parts: int, index: int) -> range:
@@ -27,34 +30,61 @@ def owners(costs: Sequence[int], processes: int) -> list[int]:
     return found
 
 
-def blocks(hosted: range, lanes: int) -> list[range]:
-    """The fewest blocks that cover the consecutive lanes `hosted`."""
-    found = []
-    start = hosted.start
-    while start < hosted.stop:
-        width = 1
-        while start % (2 * width) == 0 and start + width < lanes:
-            if min(start + 2 * width, lanes) > hosted.stop:
-                break
-            width *= 2
-        found.append(range(start, min(start + width, lanes)))
-        start += width
-    return found
+class TreeSum(Generic[T]):
+    """The one definition of the tree. It takes the blocks' terms in any order.
 
-
-def merges(cover: Sequence[range]) -> list[tuple[int, int]]:
-    """How to finish the tree from the sums of the blocks `cover`, which tile all lanes.
-
-    Each pair means `sums[left] += sums[right]`, and the total ends up in `sums[0]`.
+    Two terms are joined as soon as both are there, so in lane order it holds log2(lanes) at most.
+    The terms may be tensors, or stand for them, to plan a sum that is made later.
     """
 
-    def height(right: int) -> int:
-        # The node that joins a block to its left neighbour is as high as the lowest set bit.
-        return cover[right].start & -cover[right].start
+    def __init__(self, lanes: int, join: Callable[[T, T], T]) -> None:
+        """`join` gets the left term and the right one."""
+        self._lanes, self._join = lanes, join
+        # By first lane and width, the nodes that wait for their sibling; or the root.
+        self._nodes: dict[tuple[int, int], T] = {}
 
-    index = {block.start: position for position, block in enumerate(cover)}
-    rights = sorted(range(1, len(cover)), key=height)
-    return [(index[cover[right].start - height(right)], right) for right in rights]
+    def add(self, block: range, term: T) -> None:
+        start, width = block.start, 1 << (len(block) - 1).bit_length()
+        while width < self._lanes:
+            if (sibling := start ^ width) < self._lanes:
+                if (sibling, width) not in self._nodes:
+                    break
+                other = self._nodes.pop((sibling, width))
+                term = self._join(other, term) if sibling < start else self._join(term, other)
+            start, width = start & ~width, 2 * width
+        self._nodes[start, width] = term
+
+    def sums(self) -> dict[range, T]:
+        """Those of the fewest blocks that cover what was added, in lane order."""
+        return {
+            range(start, min(start + width, self._lanes)): self._nodes[start, width]
+            for start, width in sorted(self._nodes)
+        }
+
+
+def blocks(hosted: range, lanes: int) -> list[range]:
+    """The fewest blocks that cover the lanes `hosted`."""
+    tree = TreeSum[None](lanes, lambda left, right: None)
+    for lane in hosted:
+        tree.add(range(lane, lane + 1), None)
+    return list(tree.sums())
+
+
+def merges(cover: Sequence[range], lanes: int) -> tuple[list[tuple[int, int]], list[int]]:
+    """How to turn the sums of the blocks `cover` into the fewest, and where those then lie.
+
+    Each pair means `sums[left] += sums[right]`.
+    """
+    pairs = []
+
+    def join(left: int, right: int) -> int:
+        pairs.append((left, right))
+        return left
+
+    tree = TreeSum(lanes, join)
+    for position, block in enumerate(cover):
+        tree.add(block, position)
+    return pairs, list(tree.sums().values())
 
 
 def rails(hosts: Sequence[range]) -> list[Sequence[int]]:

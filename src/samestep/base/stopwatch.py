@@ -1,11 +1,10 @@
 """Where a process's time goes."""
 
-import functools
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from time import perf_counter
-from typing import NamedTuple, ParamSpec, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 
@@ -21,8 +20,7 @@ PHASES = DATA, COMPUTE, WAITING, EXCHANGE, UPDATE, SAVING, OTHER = (
     "saving",
     "other",
 )
-P = ParamSpec("P")
-R = TypeVar("R")
+NO_BLOCK = nullcontext()
 
 
 class Straggler(NamedTuple):
@@ -88,17 +86,6 @@ class Stopwatch:
         return found if found.share_of_calls >= 0.8 and costly else None
 
 
-def named(name: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
-    """Names a call in `torch.profiler`, at almost no cost while none is running."""
-
-    def decorate(function: Callable[P, R]) -> Callable[P, R]:
-        @functools.wraps(function)
-        def call(*arguments: P.args, **options: P.kwargs) -> R:
-            if not compat.is_profiling():
-                return function(*arguments, **options)
-            with torch.profiler.record_function(name):
-                return function(*arguments, **options)
-
-        return call
-
-    return decorate
+def profiled(name: str) -> AbstractContextManager[Any]:
+    """Names a block in `torch.profiler`, at almost no cost while none is running."""
+    return torch.profiler.record_function(name) if compat.is_profiling() else NO_BLOCK

@@ -7,11 +7,9 @@ import sys
 from pathlib import Path
 from typing import Any, NoReturn
 
-import safetensors.torch
-import torch
 from torch import nn
 
-from samestep.base import errors
+from samestep.base import errors, patches
 from samestep.base.digests import digest, entries_of
 from samestep.check.trials import Orders
 from samestep.comm.communicator import END
@@ -41,12 +39,12 @@ class ConfinedRun(Run):
         _spare_saved_weights(Path(orders.folder))
         self._first_call = _runs[-1]._call if _runs else 0
         _runs.append(self)
-        self._session.cleanup.callback(self._write_notices)
+        self.cleanup.callback(self._write_notices)
         self._write(kind="start", call=self._call, lanes=self.lanes, has_folder=dir is not None)
 
     @property
     def _call(self) -> int:
-        return self._first_call + self._session.train_state.calls
+        return self._first_call + self.position.calls
 
     def loader(self, dataset: Any, batch_size: int | None = None, **options: Any) -> Loader:
         return self._shortened(super().loader(dataset, batch_size, **options))
@@ -54,8 +52,8 @@ class ConfinedRun(Run):
     def stream(self, tokens: Any, rows: int, block: int) -> Loader:
         return self._shortened(super().stream(tokens, rows, block))
 
-    def _for_a_framework(self, lanes: int | None) -> tuple[int, Path | None, int | None]:
-        super()._for_a_framework(lanes)
+    def hand_over(self, lanes: int | None) -> tuple[int, Path | None, int | None]:
+        super().hand_over(lanes)
         orders = self._orders
         self._write(kind="framework")
         self._write(kind="loader", is_shortened=orders.batches is not None)
@@ -70,7 +68,7 @@ class ConfinedRun(Run):
         return loader
 
     def _write(self, **row: Any) -> None:
-        name = f"{self._session.comm.rank}-{os.getpid()}.jsonl"
+        name = f"{self.engine.comm.rank}-{os.getpid()}.jsonl"
         with Path(self._orders.folder, name).open("a") as file:
             file.write(json.dumps(row) + "\n")
 
@@ -79,7 +77,7 @@ class ConfinedRun(Run):
             self._write(kind="notice", topic=topic, text=text)
 
     def _models(self) -> dict[str, nn.Module]:
-        return {k: v for k, v in self._session.tracked.objects.items() if isinstance(v, nn.Module)}
+        return {k: v for k, v in self.engine.tracked.objects.items() if isinstance(v, nn.Module)}
 
     def _weights(self) -> dict[str, str]:
         return {
@@ -90,8 +88,8 @@ class ConfinedRun(Run):
 
     def _end_script(self) -> NoReturn:
         """Here none of its own code can write a file."""
-        self._session.comm.all_gather(END)
-        self._session.cleanup.close()
+        self.engine.comm.all_gather(END)
+        self.cleanup.close()
         sys.stdout.flush()
         os._exit(0)
 
@@ -109,5 +107,5 @@ def _spare_saved_weights(scratch: Path) -> None:
 
         return save_elsewhere
 
-    torch.save = diverted(torch.save)
-    vars(safetensors.torch)["serialize_file"] = diverted(safetensors.serialize_file)
+    for patch in (patches.TORCH_SAVE, patches.SAFETENSORS_SAVE):
+        patch.apply(diverted(patch.original()))

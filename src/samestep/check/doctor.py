@@ -34,7 +34,7 @@ def examine(device: str, transport: str) -> None:
         if run.world_size == 1:
             run.print("There is no link to measure. Use `samestep doctor -n 2`.")
             return
-        links = run._session.comm.links
+        links = run.engine.comm.links
         if links and run.transport != "shared":
             run.print(f"backend: {links.transfers.backend}")
         latency_us = _seconds(lambda: run.gather(0), 200) * 1e6

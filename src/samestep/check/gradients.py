@@ -21,11 +21,11 @@ from samestep.base import compat, seeds
 from samestep.base.digests import bytes_of
 from samestep.base.nests import map_leaves
 from samestep.check.confined import ConfinedRun, read_orders
+from samestep.checkpoint import pretrained
 from samestep.data.batch import parts_of
-from samestep.engine.forward_backward import Request
-from samestep.engine.result import Result
+from samestep.engine.passes import Request
+from samestep.engine.step import Step
 from samestep.lanes.lane import current
-from samestep.lanes.scheduler import Yielding
 from samestep.parallel.flat import as_real
 from samestep.parallel.sharded import model as sharded
 from samestep.run import Model
@@ -77,12 +77,15 @@ class GradientRun(ConfinedRun):
 
     def shard(self, model: Model, units: Any = None, weights: Any = None) -> Model:
         """These trials need whole gradients. The others shard."""
-        self._open("shard").shard(model, units, weights, sharded.fill)
+        self.require_open("shard")
+        stored = None if weights is None else pretrained.open_weights(weights)
+        self.engine.shard(model, units, stored, sharded.fill)
         return model
 
-    def _train(self, request: Request) -> Yielding[Result]:
+    @contextmanager
+    def _begin(self, request: Request) -> Iterator[Step]:
         trained = {id(p) for e in request.optimizers for g in e.param_groups for p in g["params"]}
-        call, evidence, tracked = self._call, _Evidence(), self._session.tracked
+        call, evidence, tracked = self._call, _Evidence(), self.engine.tracked
         if call >= (self._orders.calls or 0):
             self._end_script()
         self._start_afresh()
@@ -97,8 +100,8 @@ class GradientRun(ConfinedRun):
             evidence.has_collectives |= bool(current.running and current.running.has_collectives)
 
         request = request._replace(optimizers=(), clip=None, take=None, observe=observe)
-        with _WithoutDraws(evidence, self.device):
-            result = yield from super()._train(request)
+        with _WithoutDraws(evidence, self.device), super()._begin(request) as step:
+            yield step
         gradients = {
             name: as_real(each.grad.to_dense().cpu()).float().contiguous()
             for name, each in tracked.parameters().items()
@@ -110,7 +113,7 @@ class GradientRun(ConfinedRun):
                 kind="gradient",
                 call=call,
                 step=self.steps,
-                loss=result.loss,
+                loss=step.result.loss,
                 weights=weights,
                 layers=layers,
                 written=self._written(),
@@ -119,7 +122,6 @@ class GradientRun(ConfinedRun):
                 is_on_gpu=self.device.type != "cpu",
                 **vars(evidence),
             )
-        return result
 
     def _written(self) -> dict[str, float]:
         """How far the call has moved each buffer and frozen parameter that it has written."""
@@ -138,7 +140,7 @@ class GradientRun(ConfinedRun):
         }
 
     def _start_afresh(self) -> None:
-        if scale := self._session.tracked.objects.get("loss scale"):
+        if scale := self.engine.tracked.objects.get("loss scale"):
             scale.load_state_dict({"scale": _LOSS_SCALE, "good_steps": 0})
         for model in self._models().values():
             model.zero_grad()

@@ -23,11 +23,10 @@ from samestep.check.confined import ConfinedRun, read_orders
 from samestep.check.gradients import GradientRun
 from samestep.data.batch import Batch, index_of, pass_of
 from samestep.data.reachable import reachable
-from samestep.engine.forward_backward import Request
-from samestep.engine.result import Result
+from samestep.engine.evaluation import Score
+from samestep.engine.passes import Request
+from samestep.engine.step import Step
 from samestep.lanes.lane import Running, current
-from samestep.lanes.scheduler import Yielding
-from samestep.position.record import TRAIN
 
 # The first trial waits so long for an epoch's end and an evaluation, and then goes on a little.
 _FEWEST_CALLS, _MOST_CALLS, _MOST_S, _CALLS_AFTER = 8, 200, 10.0, 3
@@ -49,7 +48,7 @@ class ObservedRun(ConfinedRun):
         self._last_call = self._orders.calls
         self._began_s: float | None = None
         self._has_passes = self._epoch_has_ended = False
-        self._session.cleanup.push(self._write_end)
+        self.cleanup.push(self._write_end)
 
     @property
     def rank(self) -> int:
@@ -62,21 +61,26 @@ class ObservedRun(ConfinedRun):
         for name, value in values.items() if self._is_main else ():
             self._write(kind="logged", call=self._call, name=name, digest=_digest(value))
 
-    def _scored(self, scores: dict[str, Any]) -> dict[str, Any]:
-        self._evaluations[place := (self._call, self._session.train_state.context)] += 1
+    def score(self, fn: Score, batch: Batch, key: int) -> dict[str, Any]:
+        return self._write_scores(super().score(fn, batch, key))
+
+    def _evaluated(self, scores: dict[str, Any]) -> dict[str, Any]:
+        return self._write_scores(super()._evaluated(scores))
+
+    def _write_scores(self, scores: dict[str, Any]) -> dict[str, Any]:
+        self._evaluations[place := (self._call, self.position.context)] += 1
         self._write(
             kind="evaluation",
             call=self._call,
-            step=self._session.train_state.steps,
+            step=self.position.steps,
             place=f"{place[1]} {self._evaluations[place]}",
             scores={name: _digest(value) for name, value in scores.items()},
         )
         return scores
 
-    def _train(self, request: Request) -> Yielding[Result]:
-        if self._open(request.what).train_state.has_answer(TRAIN):
-            return (yield from super()._train(request))
-        optimizers = request.optimizers or self._session.tracked.optimizers().values()
+    @contextmanager
+    def _begin(self, request: Request) -> Iterator[Step]:
+        optimizers = request.optimizers or self.engine.tracked.optimizers().values()
         groups = [group for each in optimizers for group in each.param_groups]
         call = self._begin_call(groups, request.batch)
         rows: dict[int, _LaneRow] = {}
@@ -96,11 +100,12 @@ class ObservedRun(ConfinedRun):
 
         trained = {id(each) for group in groups for each in group["params"]}
         with ExitStack() as hooks:
-            for name, parameter in self._session.tracked.parameters().items():
+            for name, parameter in self.engine.tracked.parameters().items():
                 if parameter.requires_grad and (id(parameter) in trained or not request.optimizers):
                     hooks.callback(parameter.register_hook(partial(on_gradient, name)).remove)
             try:
-                return (yield from super()._train(request._replace(observe=observe)))
+                with super()._begin(request._replace(observe=observe)) as step:
+                    yield step
             finally:
                 for lane, (running, gradients) in rows.items():
                     if running.loss:
@@ -110,7 +115,7 @@ class ObservedRun(ConfinedRun):
                         self._write(kind="lane", call=call, lane=lane, **row)
 
     def _begin_call(self, groups: list[dict[str, Any]], batch: Batch) -> int:
-        self._session.train_state.before_training()
+        self.position.before_training()
         call = self._call
         self._write_state(groups)
         if self._began_s is None:
@@ -125,11 +130,11 @@ class ObservedRun(ConfinedRun):
             self._write(kind="end", is_in_first_epoch=self._is_in_first_epoch())
             self._end_script()
         if call + 1 == self._orders.stop_at:
-            self._session.signals.received = signal.SIGUSR1.value
+            self.engine.signals.received = signal.SIGUSR1.value
         return call
 
     def _is_in_first_epoch(self) -> bool:
-        state = self._session.train_state
+        state = self.position
         has_epochs = self._has_passes or state.epoch is not None
         return has_epochs and not (state.epochs or self._epoch_has_ended)
 
@@ -151,25 +156,25 @@ class ObservedRun(ConfinedRun):
             if key != "params"
         }
         weights = self._weights()
-        if self._session.comm.rank:
+        if self.engine.comm.rank:
             # The call gives all processes the main one's batch statistics, and compares the rest.
-            parameters = self._session.tracked.parameters()
+            parameters = self.engine.tracked.parameters()
             weights = {name: value for name, value in weights.items() if name in parameters}
         self._write(
             kind="state",
             call=self._call,
-            step=self._session.train_state.steps,
+            step=self.position.steps,
             weights=weights,
             settings=settings,
         )
 
     def _write_end(self, kind: object, error: BaseException | None, trace: object) -> None:
-        if error is None and not self._session.stopped:
+        if error is None and not self.engine.signals.has_stopped:
             self._write_state([])
 
     def _untracked(self) -> list[str]:
         """The optimizers and schedulers that a resume would start afresh."""
-        tracked = list(self._session.tracked.objects.values())
+        tracked = list(self.engine.tracked.objects.values())
         # One scheduler may hold others, and saves them.
         inner = reachable(each for each in tracked if isinstance(each, LRScheduler))
         tracked += [each for each in inner if isinstance(each, LRScheduler)]

@@ -210,10 +210,14 @@ class CheckpointManager(Observer):
     # Saving.
 
     @contextmanager
-    def training_call(self) -> Iterator[None]:
+    def training_call(self, optimizers: Sequence[object]) -> Iterator[None]:
         """Around step and backward, where the weights that were last evaluated are about to go."""
         state, best = self.train_state, self._best
-        state.before_training()
+        if not all(map(self._tracked.has, optimizers)):
+            self.say(
+                "this optimizer isn't tracked, so a resume would lose its state. Pass it to "
+                "run.track."
+            )
         self.busy(True)
         best.is_of_loaded_weights = False
         if best.is_pending and not self._updates.weights_were_edited():

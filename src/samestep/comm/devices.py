@@ -1,5 +1,6 @@
 """This process's devices and cores."""
 
+import ctypes
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
@@ -125,3 +126,22 @@ def make_deterministic(device: torch.device, stack: ExitStack) -> None:
     for module, name in switches:
         stack.callback(setattr, module, name, getattr(module, name))
         setattr(module, name, False)
+
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_KEPT_BYTES = 1 << 30
+_LARGEST_MMAP_THRESHOLD = 32 << 20
+
+
+def keep_freed_memory() -> None:
+    """Tells glibc's malloc to keep what each step frees, or the next would fault it in anew.
+
+    A user's own settings are left alone.
+    """
+    if any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ):
+        return
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "gnu_get_libc_version"):
+        # Setting either one stops glibc from adapting the other.
+        libc.mallopt(_M_MMAP_THRESHOLD, _LARGEST_MMAP_THRESHOLD)
+        libc.mallopt(_M_TRIM_THRESHOLD, _KEPT_BYTES)

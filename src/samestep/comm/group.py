@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from samestep.base import compat
+from samestep.base import compat, patches
 from samestep.base.errors import BackendError, PeerError, SamestepError
 from samestep.comm.devices import default_variable
 from samestep.comm.placement import Placement
@@ -59,8 +59,8 @@ class Groups:
             self.address = "127.0.0.1" if placement.one_host else _own_address(placement, store)
             if name := name_of(self.address):
                 default_variable("GLOO_SOCKET_IFNAME", name, stack)
-            hook = sys.excepthook
-            with _without_greeting():
+            # torch wraps the hook for each default group, and never unwraps it.
+            with _without_greeting(), patches.EXCEPTHOOK_KEPT.apply(sys.excepthook):
                 dist.init_process_group(
                     "cpu:gloo,cuda:nccl" if kind == "cuda" else "gloo",
                     store=store,
@@ -68,7 +68,6 @@ class Groups:
                     world_size=placement.size,
                     timeout=_WAIT_LIMIT,
                 )
-            sys.excepthook = hook  # torch wraps it for each default group, and never unwraps it
         # For the hosts' own messages, which must not queue behind the device's.
         self.control: Any = _new_group(self.everyone, "gloo")
 
@@ -105,7 +104,7 @@ def cut_connections() -> None:
 
     gloo can't cancel a call, but a timeout closes the connections of its group.
     """
-    for group in list(compat.world().pg_map):
+    for group in list(patches.WORLD.owner.pg_map):
         with contextlib.suppress(RuntimeError, ValueError):  # it has been destroyed meanwhile
             for peer in range(group.size()) if "gloo" in dist.get_backend(group) else ():
                 with contextlib.suppress(RuntimeError):

@@ -1,8 +1,11 @@
 """Values that pass between processes, outside the lanes."""
 
 import functools
+import json
+import zlib
 from collections.abc import Callable
-from typing import Any
+from itertools import chain
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -70,3 +73,30 @@ def from_main(comm: Communicator, operation: str, compute: Callable[[], Any]) ->
     if "error" in outcome:
         raise SamestepError(outcome["error"])
     return outcome["value"]
+
+
+class Difference(NamedTuple):
+    """An entry that process `rank` has otherwise than process 0. One that is missing is None."""
+
+    name: str
+    rank: int
+    first: Any
+    other: Any
+
+
+def differences(comm: Communicator, operation: str, table: dict[str, Any]) -> list[Difference]:
+    """Every process calls this with JSON data by name. All comparing of processes comes here.
+
+    Each entry that differs is given once, with the lowest rank, in the order of process 0's table.
+    """
+    if comm.size == 1:
+        return []
+    if len(set(comm.payloads(operation, zlib.crc32(json.dumps(table).encode())))) == 1:
+        return []
+    first, *others = comm.payloads(operation, table)
+    found: dict[str, Difference] = {}
+    for name in dict.fromkeys(chain(first, *others)):
+        for rank, theirs in enumerate(others, 1):
+            if json.dumps(first.get(name)) != json.dumps(theirs.get(name)):
+                found.setdefault(name, Difference(name, rank, first.get(name), theirs.get(name)))
+    return list(found.values())

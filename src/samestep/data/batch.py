@@ -1,9 +1,8 @@
 """Global batches, of which this process holds its own lanes' parts, and their sources."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from collections.abc import Callable, Generator, Iterable
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
@@ -13,56 +12,17 @@ from samestep.base.digests import checksum, row_sums
 from samestep.base.errors import SamestepError
 from samestep.base.nests import map_leaves
 from samestep.base.partition import share
+from samestep.comm.membership import Membership
 from samestep.data.memory import Memory
 
-T = TypeVar("T")
 
-
-@dataclass
-class LaneAssignment:
-    """The run's lanes, those of this process, and where their parts go."""
-
-    lanes: int
-    hosted: range
-    device: torch.device
-    in_turns: bool = False
-
-    def deal_in_turns(self, rank: int, processes: int) -> None:
-        """For sharding. The processes then run neighbouring lanes, whose gradients can be added."""
-        self.hosted, self.in_turns = range(rank, self.lanes, processes), True
-
-    def in_lane_order(self, by_rank: Sequence[Sequence[T]]) -> list[tuple[int, T]]:
-        """Given an item for each process's lanes that have samples, each item with its rank."""
-        items = [(turn, r, e) for r, each in enumerate(by_rank) for turn, e in enumerate(each)]
-        if self.in_turns:
-            items.sort(key=lambda item: item[:2])
-        return [item[1:] for item in items]
-
-    def require_as_before(self, in_turns: bool) -> None:
-        if in_turns != self.in_turns:
-            raise SamestepError(
-                "This batch, or the pass that it comes from, was begun before run.shard, which "
-                "deals the lanes out anew. Call run.shard first."
-            )
-
-    @property
-    def is_shared(self) -> bool:
-        """Whether there are other processes."""
-        return len(self.hosted) < self.lanes
-
-    def filled(self, size: int) -> range:
-        """The hosted lanes that get samples from a batch of `size`."""
-        return range(self.hosted.start, min(self.hosted.stop, size), self.hosted.step)
-
-    def place(self, part: Any) -> Any:
-        if self.device.type == "cpu":
-            return part
-        return map_leaves(self._copy, part)
-
-    def _copy(self, tensor: torch.Tensor) -> torch.Tensor:
+def _on_device(part: Any, device: torch.device) -> Any:
+    def copied(tensor: torch.Tensor) -> torch.Tensor:
         # Only a copy from pinned memory lets the host run ahead.
         pinned = tensor.pin_memory() if tensor.is_cpu and not tensor.is_sparse else tensor
-        return pinned.to(self.device, non_blocking=True)
+        return pinned.to(device, non_blocking=True)
+
+    return part if device.type == "cpu" else map_leaves(copied, part)
 
 
 class Parts(NamedTuple):
@@ -104,17 +64,17 @@ class Batch:
         made: Made,
         index: int,
         pass_name: str,
-        assignment: LaneAssignment,
+        membership: Membership,
         uses: Uses,
     ) -> None:
         self.size = made.size
         self._index = index
-        self._made, self._pass_name, self._assignment = made, pass_name, assignment
+        self._made, self._pass_name, self._membership = made, pass_name, membership
         self._on_trained, self._on_whole, self._on_index = uses
         self._parts: list[Any] | None = None
         self._content: dict[str, int] = {}
         self._sums: torch.Tensor | None = None
-        self._counted_in, self._in_turns = -1, assignment.in_turns
+        self._counted_in, self._generation = -1, membership.generation
 
     @property
     def index(self) -> int:
@@ -127,7 +87,7 @@ class Batch:
         if self._on_whole:
             self._on_whole()
         with seeds.preserved():
-            return self._assignment.place(self._made.read_whole())
+            return _on_device(self._made.read_whole(), self._membership.device)
 
     def __repr__(self) -> str:
         return f"Batch(size={self.size}, index={self._index})"
@@ -170,22 +130,22 @@ _WHOLE = (
 
 def parts_of(batch: Batch) -> list[Any]:
     """The parts of the hosted lanes that aren't empty. The first call may reseed the generators."""
-    batch._assignment.require_as_before(batch._in_turns)
+    batch._membership.require_generation(batch._generation)
     if batch._parts is None:
         parts, batch._content = batch._made.read_parts()
-        batch._parts = [batch._assignment.place(part) for part in parts]
+        batch._parts = [_on_device(part, batch._membership.device) for part in parts]
     return batch._parts
 
 
 def rows_of(batch: Batch, lane: int) -> range:
     if (sizes := batch._made.sizes) is None:
-        return share(batch.size, batch._assignment.lanes, lane)
+        return share(batch.size, batch._membership.lanes, lane)
     return range(start := sum(sizes[:lane]), start + sizes[lane])
 
 
 def filled_in(batch: Batch) -> int:
     """How many lanes have samples. They are the first ones."""
-    return len(batch._made.sizes or ()) or min(batch.size, batch._assignment.lanes)
+    return len(batch._made.sizes or ()) or min(batch.size, batch._membership.lanes)
 
 
 def content_of(batch: Batch) -> dict[str, int]:
@@ -285,18 +245,18 @@ def cut_transformed(whole: Any, size: int, lanes: int, hosted: Iterable[int]) ->
     return [cut(whole, share(size, lanes, lane)) for lane in hosted]
 
 
-def split(whole: Any, assignment: LaneAssignment, on_trained: Callable[[], None] | None) -> Batch:
+def split(whole: Any, membership: Membership, on_trained: Callable[[], None] | None) -> Batch:
     size = rows_in(whole, "run.split needs")
-    parts = [cut(whole, share(size, assignment.lanes, lane)) for lane in assignment.filled(size)]
+    parts = [cut(whole, share(size, membership.lanes, lane)) for lane in membership.filled(size)]
     read = Parts(parts, {})
-    batch = Batch(Made(size, lambda: read, lambda: whole), 0, "", assignment, Uses(on_trained))
-    if assignment.is_shared:
+    batch = Batch(Made(size, lambda: read, lambda: whole), 0, "", membership, Uses(on_trained))
+    if membership.is_shared:
         read.content["The content of the batch given to run.split"] = checksum(whole)
         leaves: list[torch.Tensor] = []
         map_leaves(leaves.append, whole)
         there = [each for each in leaves if not each.is_cpu and each.dim() and not each.is_sparse]
         if there:
-            batch._sums = torch.cat([row_sums(each).to(assignment.device) for each in there])
+            batch._sums = torch.cat([row_sums(each).to(membership.device) for each in there])
     return batch
 
 

@@ -19,7 +19,8 @@ from samestep.base import codec
 from samestep.base.errors import SamestepError
 from samestep.comm import values
 from samestep.comm.communicator import Communicator, NotJoinedError
-from samestep.data.batch import Keys, LaneAssignment, Made, Parts, Source
+from samestep.comm.membership import Membership
+from samestep.data.batch import Keys, Made, Parts, Source
 from samestep.data.indexed import WORKER_OPTIONS
 from samestep.data.iterable import check_stream, forget_old, mention_reading_again
 from samestep.data.owned import Part, Place, Plan, Turns, order_of
@@ -48,7 +49,7 @@ class ByLanes(Source):
     def __init__(
         self,
         dataset: Any,
-        assignment: LaneAssignment,
+        membership: Membership,
         comm: Communicator,
         batch_size: int | None,
         *,
@@ -58,12 +59,12 @@ class ByLanes(Source):
     ) -> None:
         if options.pop("transform", None):
             _refuse_whole()
-        size, lanes = check_stream(dataset, batch_size, options), assignment.lanes
+        size, lanes = check_stream(dataset, batch_size, options), membership.lanes
         if size % lanes:
             raise SamestepError(
                 f"With split='lanes', batch_size must be a multiple of {lanes}, not {size}."
             )
-        self._assignment, self._comm, self._thread = assignment, comm, threading.get_ident()
+        self._membership, self._comm, self._thread = membership, comm, threading.get_ident()
         collate = collate_fn or default_collate
         self._plan = partial(Plan, dataset, lanes, size // lanes, drop_last, collate)
         self._drop_last, self._workers = drop_last, options.pop("num_workers", 0)
@@ -80,7 +81,7 @@ class ByLanes(Source):
         }
 
     def batches(self, keys: Keys, number: int, start: int) -> Generator[Made, None, None]:
-        lanes, in_turns = self._assignment.lanes, self._assignment.in_turns
+        lanes, generation = self._membership.lanes, self._membership.generation
         saved = self._positions.get((number, start)) if start else None
         orders, can_seek = zip(*self._together((self.settings[_ORDER], bool(saved))), strict=True)
         if len(set(orders)) > 1:
@@ -93,12 +94,12 @@ class ByLanes(Source):
             if self._comm.rank == 0:
                 mention_reading_again(start)
         queue = deque(saved.queue if saved else range(lanes))
-        hosted = [lane for lane in queue if lane in self._assignment.hosted]
+        hosted = [lane for lane in queue if lane in self._membership.hosted]
         places = {lane: saved.places[lane] if saved else Place() for lane in hosted}
         with ExitStack() as stack:
             readers = self._open(self._plan(keys.draws, number), places, stack)
             for index in count(start if saved else 0):
-                self._assignment.require_as_before(in_turns)
+                self._membership.require_generation(generation)
                 taken = self._take(queue, readers, places, is_first=not index)
                 if len(taken) < (lanes if self._drop_last else 1):
                     return
@@ -141,7 +142,7 @@ class ByLanes(Source):
     ) -> list[_Taken]:
         """The next batch's parts. It takes one all-gather, unless some lane has run out."""
         taken: list[_Taken] = []
-        while asked := min(len(queue), self._assignment.lanes - len(taken)):
+        while asked := min(len(queue), self._membership.lanes - len(taken)):
             lanes = [queue.popleft() for _ in range(asked)]
             mine = {lane: next(readers[lane]) for lane in lanes if lane in readers}
             places |= {lane: part.after for lane, part in mine.items()}
@@ -163,14 +164,14 @@ class ByLanes(Source):
         slots: dict[int, _Taken] = {}
         spare = [e for e in taken if e.lane >= len(taken) or slots.setdefault(e.lane, e) is not e]
         free = [slot for slot in range(len(taken)) if slot not in slots]
-        moved, hosted = dict(zip(free, spare, strict=True)), self._assignment.hosted
+        moved, hosted = dict(zip(free, spare, strict=True)), self._membership.hosted
         parts = {slot: each.values for slot, each in slots.items()}
         if moved:  # also on one process, so that a part comes out the same on any number
             mine = {slot: each.values for slot, each in moved.items() if each.lane in hosted}
             for theirs in values.gather(self._comm, mine, "a stream's last parts"):
                 parts |= theirs
         sizes = [(slots | moved)[slot].size for slot in range(len(taken))]
-        return sizes, [parts[slot] for slot in self._assignment.filled(len(taken))]
+        return sizes, [parts[slot] for slot in self._membership.filled(len(taken))]
 
     def _together(self, payload: Any) -> list[Any]:
         try:

@@ -12,8 +12,9 @@ from torch.utils.data import BatchSampler, DistributedSampler
 from samestep.base import seeds
 from samestep.base.digests import checksum
 from samestep.base.errors import SamestepError, notice_once, require_count
+from samestep.comm.membership import Membership
 from samestep.data import order
-from samestep.data.batch import Keys, LaneAssignment, Made, Parts, Source
+from samestep.data.batch import Keys, Made, Parts, Source
 from samestep.data.memory import Memory
 from samestep.data.reader import Job, Read, Reader, from_start, unwrap
 from samestep.data.workers import Workers
@@ -38,7 +39,7 @@ class Indexed(Source):
     def __init__(
         self,
         dataset: Any,
-        assignment: LaneAssignment,
+        membership: Membership,
         batch_size: int | None,
         *,
         shuffle: bool = False,
@@ -52,7 +53,7 @@ class Indexed(Source):
         _check_arguments(dataset, batch_size, shuffle, sampler, batch_sampler, options)
         if drop_last and batch_sampler is not None:
             raise SamestepError("A batch_sampler sizes the batches itself. Leave drop_last out.")
-        self._assignment = assignment
+        self._membership = membership
         self._size, self._batch_size, self._shuffle = len(dataset), batch_size or 0, shuffle
         if sampler is not None:
             batch_sampler = BatchSampler(sampler, self._batch_size, drop_last)
@@ -64,7 +65,7 @@ class Indexed(Source):
         self._may_repeat = batch_sampler is not None or (
             self._subset is not None and not np.diff(np.sort(self._subset)).all()
         )
-        self._reader = Reader(inner, collate_fn, transform, assignment.lanes)
+        self._reader = Reader(inner, collate_fn, transform, membership.lanes)
         self._has_probed = False
         options = {name: value for name, value in options.items() if name in WORKER_OPTIONS}
         self._workers = Workers(self._reader, options) if options.get("num_workers") else None
@@ -88,10 +89,10 @@ class Indexed(Source):
         # Without workers a part is read when it is first needed, so a preview costs nothing.
         ahead: Iterable[tuple[Job, Read | None]] = ((job, None) for job in jobs)
         if self._workers:
-            ahead = self._workers.read(jobs, seeds.derive(keys.draws, self._assignment.hosted[0]))
-        in_turns = self._assignment.in_turns
+            ahead = self._workers.read(jobs, seeds.derive(keys.draws, self._membership.hosted[0]))
+        generation = self._membership.generation
         for job, read in ahead:
-            self._assignment.require_as_before(in_turns)  # workers have read ahead
+            self._membership.require_generation(generation)  # workers have read ahead
             samples = job.draw.samples
             yield Made(
                 len(samples), partial(self._parts, job, read), partial(reader.whole, job), samples
@@ -99,25 +100,25 @@ class Indexed(Source):
 
     def _job(self, key: int, draw: order.Draw, is_first: bool) -> Job:
         """A process reads only its own samples, so a few are read by all, to compare datasets."""
-        size, is_shared, twice = len(draw.samples), self._assignment.is_shared, False
+        size, is_shared, twice = len(draw.samples), self._membership.is_shared, False
         probes: list[int] = []
         if is_first and (is_shared or (self._workers and not self._has_probed)):
             probes, twice = sorted({0, size - 1}), not self._has_probed
         elif is_shared and draw.number % _PROBE_EVERY == 0:
             probes = [0]
-        return Job(key, draw, self._assignment.filled(size), probes, twice)
+        return Job(key, draw, self._membership.filled(size), probes, twice)
 
     def _parts(self, job: Job, read: Read | None) -> Parts:
         parts, checksums = read or self._reader.parts(job)
         self._has_probed |= job.probes_twice
-        if not self._assignment.hosted[0] and any(len(set(each)) > 1 for each in checksums):
+        if not self._membership.hosted[0] and any(len(set(each)) > 1 for each in checksums):
             notice_once(
                 "a dataset with state",
                 f"{type(self._reader.dataset).__name__} gave two values for one sample under one "
                 "seed. Its draws or its state will depend on the processes and workers, and may "
                 "repeat. Use the global generators, or keep its own in an attribute.",
             )
-        if not self._assignment.is_shared:
+        if not self._membership.is_shared:
             return Parts(list(parts), {})
         samples = job.draw.samples
         content = {"The choice of samples": zlib.crc32(samples.tobytes())}

@@ -17,7 +17,8 @@ from samestep.base import seeds
 from samestep.base.digests import checksum
 from samestep.base.errors import SamestepError, notice, require_count
 from samestep.base.partition import share
-from samestep.data.batch import Keys, LaneAssignment, Made, Parts, Source, cut_transformed
+from samestep.comm.membership import Membership
+from samestep.data.batch import Keys, Made, Parts, Source, cut_transformed
 from samestep.data.indexed import check_options
 from samestep.data.memory import Memory
 from samestep.data.reachable import Seeder
@@ -77,7 +78,7 @@ class Streamed(Source):
     def __init__(
         self,
         dataset: Any,
-        assignment: LaneAssignment,
+        membership: Membership,
         batch_size: int | None,
         *,
         drop_last: bool = False,
@@ -86,12 +87,12 @@ class Streamed(Source):
         **options: Any,
     ) -> None:
         batch_size = check_stream(dataset, batch_size, options)
-        if options.get("num_workers") and assignment.hosted.start == 0:
+        if options.get("num_workers") and membership.hosted.start == 0:
             notice(
                 "an IterableDataset is read without workers, which would change its order. With "
                 "split='lanes', each lane reads its own shards, in a worker."
             )
-        self._assignment = assignment
+        self._membership = membership
         self._batch_size, self._drop_last = batch_size, drop_last
         self._collate, self._transform = collate_fn or default_collate, transform
         self._seeder = Seeder(collate_fn, transform)
@@ -112,7 +113,7 @@ class Streamed(Source):
         saved = self.states.get((number, start))
         if saved and saved["ended"]:
             return  # a dataset that has run out may have gone back to its beginning
-        if start and not saved and self._assignment.hosted.start == 0:
+        if start and not saved and self._membership.hosted.start == 0:
             mention_reading_again(start)
         cursor = Cursor(self._dataset, key, number, saved["state"] if saved else self._first_state)
         for index in itertools.count(start if saved else 0):
@@ -126,15 +127,15 @@ class Streamed(Source):
                     self.states[number, index + 1] = {"state": cursor.state, "ended": ended}
                     forget_old(self.states, number, index + 1)
                 # Now, since collating may edit the samples.
-                content = {_CONTENT: checksum(batch)} if self._assignment.is_shared else {}
+                content = {_CONTENT: checksum(batch)} if self._membership.is_shared else {}
                 parts = partial(self._parts, batch, key, index, content)
                 yield Made(len(batch), parts, partial(self._whole, batch, key, index))
             if ended:
                 return
 
     def _parts(self, batch: list[Any], key: int, index: int, content: dict[str, int]) -> Parts:
-        size, lanes, parts = len(batch), self._assignment.lanes, []
-        hosted = self._assignment.filled(size)
+        size, lanes, parts = len(batch), self._membership.lanes, []
+        hosted = self._membership.filled(size)
         if self._transform:
             return Parts(
                 cut_transformed(self._whole(batch, key, index), size, lanes, hosted), content

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from samestep.base.digests import checksum
 from samestep.base.errors import SamestepError, require_count
 from samestep.base.partition import share
-from samestep.data.batch import Keys, LaneAssignment, Made, Parts, Source
+from samestep.comm.membership import Membership
+from samestep.data.batch import Keys, Made, Parts, Source
 
 # The target of a row that has ended. It is the default ignore_index of cross_entropy.
 IGNORE = -100
@@ -21,11 +22,11 @@ IGNORE = -100
 class Stream(Source):
     """Every token but the first is a target exactly once in a pass."""
 
-    def __init__(self, tokens: Any, assignment: LaneAssignment, rows: int, block: int) -> None:
+    def __init__(self, tokens: Any, membership: Membership, rows: int, block: int) -> None:
         require_count("rows", rows)
         require_count("block", block)
         self.tokens = _as_array(tokens)
-        self._assignment, self._block = assignment, int(block)
+        self._membership, self._block = membership, int(block)
         targets = len(self.tokens) - 1
         spans = [share(targets, min(rows, targets), row) for row in range(min(rows, targets))]
         self._starts = np.array([span.start for span in spans])
@@ -46,13 +47,13 @@ class Stream(Source):
             yield Made(size, partial(self._parts, index, index == start), whole)
 
     def _parts(self, index: int, is_first: bool) -> Parts:
-        size, lanes, content = len(self._starts), self._assignment.lanes, {}
-        if self._assignment.is_shared:
+        size, lanes, content = len(self._starts), self._membership.lanes, {}
+        if self._membership.is_shared:
             # The processes compare all rows of their first batch, and then one row of each.
             firsts = self._starts[slice(None) if is_first else [index % size]] + index * self._block
             rows = [self.tokens[first : first + self._block].astype(np.int64) for first in firsts]
             content["The content of the stream"] = checksum(rows)
-        hosted = self._assignment.filled(size)
+        hosted = self._membership.filled(size)
         return Parts([self._read(index, share(size, lanes, lane)) for lane in hosted], content)
 
     def _read(self, index: int, rows: range) -> tuple[torch.Tensor, torch.Tensor]:

@@ -4,23 +4,27 @@ The weights have a check of their own in `desync.py`, and so have the modules' o
 `lanes/modules/agreement.py`.
 """
 
-import json
 import zlib
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
 from samestep.base import compat, sites
+from samestep.base.digests import Heads
 from samestep.base.errors import SamestepError, notice_once
+from samestep.base.scalars import Scalar
+from samestep.comm.values import differences
 from samestep.data.batch import Batch, content_of, sums_on_device
+from samestep.parallel.sharded.shards import shard_of, signs_of
 from samestep.state.draws import Draws
 from samestep.state.tracked import Tracked
 
 _PLAIN = (bool, int, float, str, type(None))
 _OPERATION = "a comparison of the processes"
+_MODES = "eval", "train"
 _SAME_DATA = (
     "Every process must hold the same data, which samestep then shares among the lanes. Remove any "
     "sharding by rank and any unseeded generator, and make random splits below samestep.Run."
@@ -97,21 +101,17 @@ class Agreement:
 
     def explain(self) -> None:
         """Every process calls this if the checksums differ. It raises, unless no harm is done."""
-        name_of, modes = self._tracked.name_of, ["eval", "train"]
-        everyone = self._comm.payloads(_OPERATION, (self._facts, self._modes))
-        for rank, (_, theirs) in enumerate(everyone):
-            for module, first, other in zip(self._modules, everyone[0][1], theirs, strict=False):
-                if first != other:
-                    what = f"The mode of {name_of(module)}"
-                    raise self._error("modes", what, rank, modes[first], modes[other])
+        modes = {str(position): mode for position, mode in enumerate(self._modes)}
+        for position, rank, first, other in differences(self._comm, _OPERATION, modes):
+            if None not in (first, other):
+                what = f"The mode of {self._tracked.name_of(self._modules[int(position)])}"
+                raise self._error("modes", what, rank, _MODES[first], _MODES[other])
         shifted = self._draws.shifted()
-        for rank, (facts, _) in enumerate(everyone):
-            for topic, theirs in facts.items():
-                ours = everyone[0][0].get(topic, {})
-                for what in {**ours, **theirs}:
-                    if json.dumps(ours.get(what)) != json.dumps(theirs.get(what)):
-                        error = self._error(topic, what, rank, ours.get(what), theirs.get(what))
-                        self._refuse(error, topic, topic != "data" or self._deterministic, shifted)
+        table = {f"{topic}: {k}": v for topic, each in self._facts.items() for k, v in each.items()}
+        for name, rank, first, other in differences(self._comm, _OPERATION, table):
+            topic, _, what = name.partition(": ")
+            error = self._error(topic, what, rank, first, other)
+            self._refuse(error, topic, topic != "data" or self._deterministic, shifted)
         if shifted:
             name, rank, is_set_up = shifted
             error = SamestepError(
@@ -163,3 +163,49 @@ def _mention_benchmark() -> None:
             "cudnn.benchmark chooses kernels by timing them, so the bits may differ from run to "
             "run. Leave it off, or say so with samestep.Run(..., deterministic=False).",
         )
+
+
+# Catches an edit of the weights on one process, before a sharded update half keeps it.
+
+
+class Sign(NamedTuple):
+    """What the processes compare in each step."""
+
+    # The parameters that were written since the last update, by their version counters.
+    edited: list[int]
+    # On a CPU, that of the parameters' `Heads`.
+    checksum: int
+    # On a GPU, where the checksums of the edited parameters are among the step's tensors.
+    position: int | None
+
+
+class DesyncCheck:
+    def __init__(self, parameters: Sequence[torch.Tensor]) -> None:
+        self._parameters = parameters
+        self._versions = [-1] * len(parameters)
+        self._heads, self._whole = Heads(), [each for each in parameters if not shard_of(each)]
+
+    def note_update(self) -> None:
+        self._versions = list(map(compat.version, self._parameters))
+
+    def sign(self, tensors: list[torch.Tensor], device: torch.device) -> Sign:
+        before, now = self._versions, list(map(compat.version, self._parameters))
+        edited = [] if before == now else [i for i, each in enumerate(now) if each != before[i]]
+        if device.type != "cpu":
+            if edited:
+                tensors.append(signs_of([self._parameters[each] for each in edited], device))
+            return Sign(edited, 0, len(tensors) - 1 if edited else None)
+        return Sign(edited, zlib.crc32(b"".join(self._heads.read(self._whole))), None)
+
+
+def weights_differ(signs: Sequence[Sign], sent: Sequence[Sequence[torch.Tensor]]) -> Scalar:
+    """Whether the weights differ, on the device; or else whether the host must look."""
+    edited, checksums, positions = zip(*signs, strict=True)
+    if positions[0] is None or edited.count(edited[0]) < len(signs):
+        return any(edited) or len(set(checksums)) > 1
+    return tensors_differ(positions, sent)
+
+
+def tensors_differ(positions: Sequence[int], sent: Sequence[Sequence[torch.Tensor]]) -> Scalar:
+    sums = torch.stack([theirs[at] for at, theirs in zip(positions, sent, strict=True)])
+    return (sums != sums[0]).any()

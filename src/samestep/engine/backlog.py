@@ -9,10 +9,11 @@ from samestep.base.errors import SamestepError, notice_once, numbered
 from samestep.base.scalars import Scalar
 from samestep.data.batch import rows_of, samples_of
 from samestep.engine.agreement import different_split
-from samestep.engine.forward_backward import ForwardBackward, Task
-from samestep.engine.parts import UpdateGuard, are_finite
+from samestep.engine.call import Runner
+from samestep.engine.guards import UpdateGuard, are_finite
+from samestep.engine.hooks import Hooks
+from samestep.engine.passes import Passes, Task
 from samestep.engine.result import Figures, Unread
-from samestep.lanes.scheduler import finish
 from samestep.parallel.reducer import squared_norm
 
 
@@ -22,8 +23,12 @@ class Backlog:
     So the host is never more than one step ahead, and the device always has work.
     """
 
-    def __init__(self, passes: ForwardBackward, state: dict[str, Any]) -> None:
-        self._passes, self._state = passes, state
+    def __init__(
+        self, runner: Runner, hooks: Hooks, state: dict[str, Any], skips_nonfinite: bool
+    ) -> None:
+        """`state` is the script's `run.state`, where skipped steps are counted."""
+        self._runner, self._hooks, self._state = runner, hooks, state
+        self.skips_nonfinite = skips_nonfinite
         self._last: tuple[Task, Unread] | None = None
         self._is_counted, self.guard = False, UpdateGuard()
         # Whether the unsettled step will raise. The next one must then change nothing.
@@ -52,9 +57,9 @@ class Backlog:
     def conclude(self, task: Task, figures: Figures, is_counted: bool = False) -> None:
         """Every process calls this."""
         if figures.processes_differ:
-            self._passes.tracked.require_equal(task.request.what, task.step - 1)
+            self._runner.tracked.require_equal(task.request.what, task.step - 1)
             raise different_split(task.step)
-        if figures.lanes.remark and self._passes.runner.comm.rank == 0:
+        if figures.lanes.remark and self._runner.comm.rank == 0:
             notice_once("the objective", figures.lanes.remark)
         if figures.verdict.fails:
             raise self._nonfinite(task, figures.lanes.bad_lanes)
@@ -86,11 +91,14 @@ class Backlog:
 
     def _bad_gradients(self, task: Task) -> dict[int, str]:
         """A parameter's name, by lane. The lanes run again, since the sum hides the guilty one."""
-        finder, names = _Finder(), self._passes.tracked.names()
-        call = finish(self._passes.run(task, finder, []))
-        found, _ = self._passes.runner.all_gather(call, list(finder.first.items()), [])
-        self._passes.runner.modules.end(undo=True)
-        parameters = task.reducer.parameters
+        finder, names = _Finder(), self._runner.tracked.names()
+        passes = Passes(self._runner, self._hooks, task, finder)
+        try:
+            passes.run_lanes()
+            found, _ = passes.call.all_gather(list(finder.first.items()), [])
+        finally:
+            passes.call.drop()
+        parameters = task.plan.reducer.parameters
         return {lane: names[id(parameters[i])] for each in found for lane, i in each}
 
 

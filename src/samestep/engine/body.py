@@ -9,9 +9,8 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import nn
 
-from samestep.base import compat
+from samestep.base import compat, patches
 from samestep.base.errors import SamestepError
 from samestep.engine.losses import Loss, read_loss, with_targets
 from samestep.lanes.lane import Running, current
@@ -200,10 +199,5 @@ _GUARDED_GRAD = property(_get_grad, _set_grad, _GRAD.__delete__)
 @contextmanager
 def intercepting() -> Iterator[None]:
     """Around all hosted lanes of a call."""
-    before, torch.autograd.backward = torch.autograd.backward, _backward
-    nn.Parameter.grad = _GUARDED_GRAD  # type: ignore[assignment]
-    try:
+    with patches.BACKWARD.apply(_backward), patches.PARAMETER_GRAD.apply(_GUARDED_GRAD):
         yield
-    finally:
-        del nn.Parameter.grad
-        torch.autograd.backward = before

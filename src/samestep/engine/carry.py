@@ -11,7 +11,7 @@ from samestep.base.nests import map_leaves
 from samestep.base.scalars import Scalar
 from samestep.comm import values
 from samestep.comm.communicator import Communicator
-from samestep.data.batch import LaneAssignment
+from samestep.comm.membership import Membership
 from samestep.lanes.lane import Running, current
 
 
@@ -22,8 +22,8 @@ class Carry:
     training and evaluation.
     """
 
-    def __init__(self, comm: Communicator, assignment: LaneAssignment) -> None:
-        self._comm, self._assignment = comm, assignment
+    def __init__(self, comm: Communicator, membership: Membership) -> None:
+        self._comm, self._membership = comm, membership
         # For training and for evaluation, each lane's value with the name of its pass.
         self._kept: dict[bool, dict[int, tuple[str, Any]]] = {True: {}, False: {}}
         self._gathered: dict[int, Any] = {}
@@ -58,13 +58,13 @@ class Carry:
             self._gathered = dict(sorted(item for part in parts for item in part.items()))
 
     def state_dict(self) -> dict[str, Any]:
-        return {"lanes": self._assignment.lanes, "values": self._gathered}
+        return {"lanes": self._membership.lanes, "values": self._gathered}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state["lanes"] == self._assignment.lanes:
-            hosted = self._assignment.hosted
+        if state["lanes"] == self._membership.lanes:
+            hosted = self._membership.hosted
             self._kept[True] = {k: _typed(v) for k, v in state["values"].items() if k in hosted}
-        elif self._assignment.hosted.start == 0:
+        elif self._membership.hosted.start == 0:
             notice("the lanes have other rows now, so their carried state starts empty.")
 
 
@@ -77,7 +77,7 @@ def _running() -> Running:
     return current.running
 
 
-def keep_carried(lanes: list[Running], unless: Scalar = False) -> None:
+def keep_carried(lanes: Iterable[Running], unless: Scalar = False) -> None:
     """At the end of a call. The condition is read only if some lane carries something."""
     carried = [(carry, running) for running in lanes for carry in running.carried]
     if carried and not unless:

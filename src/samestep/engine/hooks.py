@@ -1,5 +1,6 @@
 """The only source of gradients: a hook on each tracked parameter, which empties its `.grad`."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 import torch
@@ -10,23 +11,17 @@ from samestep.base.scalars import Scalar
 from samestep.lanes.lane import current
 
 
-def hand_over(parameter: torch.Tensor) -> None:
-    running, gradient = current.running, parameter.grad
-    if running is None or gradient is None:
-        return
-    if running.take_gradient is None:
-        running.has_own_gradients = True
-    else:
-        parameter.grad = None
-        running.take_gradient(parameter, gradient)
-
-
 class Hooks:
+    """They stay from step to step, and so does what is known of the functions' graphs."""
+
     def __init__(self) -> None:
         self.parameters: Sequence[torch.Tensor] = ()
         self._handles: list[RemovableHandle] = []
         self._attached_for: object = None
         self._held: dict[torch.Tensor, torch.Tensor] = {}
+        # How often each function has run; and those whose graph ends in tracked parameters alone.
+        self.calls: Counter[object] = Counter()
+        self.plain: set[object] = set()
 
     def attach(self, parameters: Sequence[torch.Tensor]) -> None:
         """The script's own hooks come first, so that they find the lane's gradient in `.grad`."""
@@ -59,3 +54,14 @@ class Hooks:
         while self._held:
             parameter, gradient = self._held.popitem()
             parameter.grad = gradient
+
+
+def hand_over(parameter: torch.Tensor) -> None:
+    running, gradient = current.running, parameter.grad
+    if running is None or gradient is None:
+        return
+    if running.take_gradient is None:
+        running.has_own_gradients = True
+    else:
+        parameter.grad = None
+        running.take_gradient(parameter, gradient)

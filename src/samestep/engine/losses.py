@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 
-from samestep.base import compat
+from samestep.base import compat, patches
 from samestep.base.errors import SamestepError
 from samestep.base.scalars import Scalar
 from samestep.lanes.lane import Running
@@ -77,13 +77,12 @@ def _counting(input: Any, target: Any, *others: Any, **options: Any) -> Any:
 def counting_targets(always: bool = False) -> Iterator[None]:
     """For `averaging`. An evaluation builds no graph in which to find what a loss is a mean of."""
     global _cross_entropy
-    before = F.cross_entropy
-    if (always or "transformers" in sys.modules) and before is not _counting:
-        _cross_entropy, F.cross_entropy = before, _counting
-    try:
+    if F.cross_entropy is _counting or not (always or "transformers" in sys.modules):
         yield
-    finally:
-        F.cross_entropy = before
+        return
+    _cross_entropy = F.cross_entropy
+    with patches.CROSS_ENTROPY.apply(_counting):
+        yield
 
 
 @contextmanager

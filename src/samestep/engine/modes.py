@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from samestep.base import compat
+from samestep.base import compat, patches
 from samestep.base.errors import SamestepError
 from samestep.lanes import scheduler
 from samestep.lanes.lane import current
@@ -85,10 +85,12 @@ def evaluating(tracked: Sequence[nn.Module]) -> Iterator[None]:
     try:
         for root in (each for each in tracked if id(each) not in children):
             modes.switch(root)
-        nn.Module.train = _respecting(train, modes)  # type: ignore[method-assign]
-        with compat.hook_on_every_module(_before_forward), warnings.catch_warnings():
+        with (
+            patches.MODULE_TRAIN.apply(_respecting(train, modes)),
+            compat.hook_on_every_module(_before_forward),
+            warnings.catch_warnings(),
+        ):
             warnings.filterwarnings("ignore", "Using `torch.compile.module.` when there are global")
             yield
     finally:
-        nn.Module.train = train  # type: ignore[method-assign]
         _open.pop().restore()

@@ -2,37 +2,66 @@
 
 import gc
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from samestep.base.errors import SamestepError, notice_once
+from samestep.data.batch import Batch
+from samestep.engine.backlog import Backlog
 from samestep.engine.body import LOOP
+from samestep.engine.call import Runner
+from samestep.engine.guards import UpdateGuard
+from samestep.engine.passes import Request
+from samestep.engine.result import Result
 from samestep.metrics import Tally, Totals
 from samestep.state.tracked import Tracked
 
 # The key in `run.state` of what training has recorded, so that a resume goes on with it.
 _RECORDED = "run.figures"
 
-Parameters = Sequence[torch.Tensor]
 
+class PartsLoops:
+    """What is done around each `run.parts` loop, and what the loops have recorded."""
 
-class Recorded:
-    """What the loops have recorded since `run.figures` was last called."""
-
-    def __init__(self, state: dict[str, Any]) -> None:
+    def __init__(self, runner: Runner, backlog: Backlog, state: dict[str, Any]) -> None:
+        self._runner, self._tracked, self._backlog = runner, runner.tracked, backlog
         self._state, self._evaluated = state, Tally()
         self.is_evaluating = False
+        # It was found when a loop was closed, where nothing can be raised.
+        self._fault: SamestepError | None = None
 
-    def add_training(self, totals: Totals) -> None:
+    def require_none_left_early(self) -> None:
+        if self._fault:
+            raise self._fault
+
+    def note_left_early(self) -> SamestepError:
+        self._fault = _left_early()
+        self._backlog.guard.arm(self._fault, lambda _: False)
+        return self._fault
+
+    def request(self, batch: Batch) -> Request:
+        scaler, scale = _scaler_of(self._tracked), None
+        if scaler:  # this also starts it on a process whose lanes have no samples
+            scale = scaler.scale(torch.ones((), device=self._runner.comm.device))
+        skips = self._runner.precision.scales or (self._backlog.skips_nonfinite and not scaler)
+        return Request(
+            "parts", None, batch, calls_backward=True, loss_scale=scale, keeps_nonfinite=not skips
+        )
+
+    def add_training(self, request: Request, result: Result, is_repeat: bool) -> None:
+        """`is_repeat` says that a resume has run the body again, without training."""
         tally = Tally(self._state.get(_RECORDED))
-        tally.merge(totals)
+        tally.merge(result.metrics)
         self._state[_RECORDED] = tally.totals()
         self._evaluated, self.is_evaluating = Tally(), False
+        had_no_backward = result.skipped and not result.grad_norm and math.isnan(result.loss)
+        if had_no_backward and request.keeps_nonfinite and not is_repeat:
+            _after_no_backward(self._backlog.guard, self._tracked, bool(result.metrics))
+        if is_repeat and request.loss_scale is not None:
+            _overflow(self._tracked)
 
     def add_evaluation(self, totals: Totals) -> None:
         self._evaluated.merge(totals)
@@ -43,50 +72,14 @@ class Recorded:
         """A loop without autograd that records nothing, such as a teacher's, is no evaluation."""
         return bool(self._evaluated.totals())
 
-    def take(self) -> dict[str, Any]:
-        """An evaluation's figures come first, since it came last."""
+    def take_figures(self) -> dict[str, Any]:
+        """Those since the last call. An evaluation's come first, since it came last."""
         tally = self._evaluated if self.has_scores else Tally(self._state.pop(_RECORDED, None))
         self._evaluated, self.is_evaluating = Tally(), False
         return tally.result()
 
 
-class UpdateGuard:
-    """Keeps the script's optimizers from a gradient that isn't whole, or isn't finite.
-
-    The script may deal with a NaN itself, as a GradScaler does. So it is refused only here.
-    """
-
-    def __init__(self) -> None:
-        self._error: SamestepError | None = None
-
-    def arm(self, error: SamestepError, is_sound: Callable[[Parameters], bool]) -> None:
-        self.disarm()
-        self._error, self._is_sound = error, is_sound
-        self._handle = register_optimizer_step_pre_hook(self._before_step)
-
-    def review(self, parameters: Parameters) -> None:
-        if self._error and self._is_sound(parameters):
-            self.disarm()
-
-    def disarm(self) -> None:
-        if self._error:
-            self._error = None
-            self._handle.remove()
-
-    def _before_step(self, optimizer: Optimizer, *_: object) -> None:
-        assert self._error
-        is_from_scaler = getattr(optimizer, "found_inf", None) is not None
-        parameters = [each for group in optimizer.param_groups for each in group["params"]]
-        if not (self._is_sound(parameters) or (is_from_scaler and self._is_sound is are_finite)):
-            raise self._error
-
-
-def are_finite(parameters: Parameters) -> bool:
-    gradients = (each.grad for each in parameters if each.grad is not None)
-    return all((g.coalesce().values() if g.is_sparse else g).isfinite().all() for g in gradients)
-
-
-def left_early() -> SamestepError:
+def _left_early() -> SamestepError:
     return SamestepError(
         "A run.parts loop was left by `break` or `return`, so the batch's other lanes never ran. "
         "To leave out one part, use `continue`. To stop, decide below the inner loop:\n"
@@ -98,7 +91,7 @@ def left_early() -> SamestepError:
     )
 
 
-def after_no_backward(guard: UpdateGuard, tracked: Tracked, has_recorded: bool) -> None:
+def _after_no_backward(guard: UpdateGuard, tracked: Tracked, has_recorded: bool) -> None:
     """Every lane may have left its part out. But then no gradient may turn up afterwards."""
     empty = {id(each) for each in tracked.parameters().values() if each.grad is None}
     error = SamestepError(
@@ -118,7 +111,7 @@ def mention_untracked_scaler(tracked: Tracked) -> None:
     """The script only multiplies its loss, so nothing but the live objects shows a scaler."""
     kinds = torch.amp.GradScaler, *torch.amp.GradScaler.__subclasses__()
     found = [each for each in gc.get_referrers(*kinds) if type(each) in kinds]
-    if any(each.is_enabled() for each in found) and not scaler_of(tracked):
+    if any(each.is_enabled() for each in found) and not _scaler_of(tracked):
         notice_once(
             "an untracked scaler",
             "a GradScaler isn't tracked, so a resume would lose its scale, and the logged loss is "
@@ -126,12 +119,12 @@ def mention_untracked_scaler(tracked: Tracked) -> None:
         )
 
 
-def scaler_of(tracked: Tracked) -> torch.amp.GradScaler | None:
+def _scaler_of(tracked: Tracked) -> torch.amp.GradScaler | None:
     found = (e for e in tracked.objects.values() if isinstance(e, torch.amp.GradScaler))
     return next((each for each in found if each.is_enabled()), None)
 
 
-def overflow(tracked: Tracked) -> None:
+def _overflow(tracked: Tracked) -> None:
     """In a body that a resume runs again. A GradScaler fails if it finds no gradient at all."""
     for optimizer in tracked.optimizers().values():
         trained = [p for g in optimizer.param_groups for p in g["params"] if p.requires_grad]

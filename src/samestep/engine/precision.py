@@ -1,16 +1,20 @@
 """Mixed precision: autocast around `fn`, and a loss scale for fp16."""
 
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 
 from samestep.base.errors import SamestepError
 from samestep.base.scalars import Scalar, where
+from samestep.base.stopwatch import NO_BLOCK
 
 _DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 _FIRST_SCALE, _SMALLEST_SCALE = 2.0**16, 2.0**-16
 _STEPS_BEFORE_GROWTH = 2000
+
+# The scale, and the steps for which it has stood.
+LossScale = tuple[Scalar, Scalar]
 
 
 class Precision:
@@ -27,19 +31,21 @@ class Precision:
     def autocast(self, enabled: bool = True) -> AbstractContextManager[Any]:
         """With fp32 it leaves the script's own autocast as it is."""
         if self._dtype is None:
-            return nullcontext()
+            return NO_BLOCK
         return torch.autocast(self._device_type, self._dtype, enabled)
 
-    def update(self, applies: Scalar, overflowed: Scalar) -> Scalar:
-        """Adjusts the scale, and says whether it is to blame for a gradient that overflowed."""
+    def after(self, applies: Scalar, overflowed: Scalar) -> tuple[Scalar, LossScale]:
+        """Whether the scale is to blame for a gradient that overflowed, and the next step's."""
         if not self.scales:
-            return False
+            return False, (self.scale, self._good_steps)
         absorbed = overflowed & (self.scale > _SMALLEST_SCALE)
         good_steps = where(overflowed, 0, self._good_steps + applies)
         grows = good_steps == _STEPS_BEFORE_GROWTH
-        self.scale = self.scale * where(absorbed, 0.5, where(grows, 2.0, 1.0))
-        self._good_steps = where(grows, 0, good_steps)
-        return absorbed
+        scale = self.scale * where(absorbed, 0.5, where(grows, 2.0, 1.0))
+        return absorbed, (scale, where(grows, 0, good_steps))
+
+    def adopt(self, scale: LossScale) -> None:
+        self.scale, self._good_steps = scale
 
     def state_dict(self) -> dict[str, Any]:
         state = {"scale": float(self.scale), "good_steps": int(self._good_steps)}

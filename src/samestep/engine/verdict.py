@@ -7,9 +7,9 @@ import torch
 
 from samestep.base.errors import SamestepError
 from samestep.base.scalars import Scalar, is_finite, negate, sqrt, where
-from samestep.engine.forward_backward import LaneReport
 from samestep.engine.losses import SUMMED
-from samestep.engine.precision import Precision
+from samestep.engine.passes import LaneReport
+from samestep.engine.precision import LossScale, Precision
 
 # Each lane's report with its process's rank; and by rank, the tensors that the reports refer to.
 Lanes = Sequence[tuple[int, LaneReport]]
@@ -69,7 +69,7 @@ def decide(
     tolerates: bool,
     halted: Scalar,
     keeps_nonfinite: bool,
-) -> Verdict:
+) -> tuple[Verdict, LossScale]:
     """The sum weights a lane by its count over `unit`. A `halted` step does nothing at all."""
     has_loss, bad_loss = total.count > 0, negate(is_finite(total.weighted))
     count = where(has_loss, total.count, float("nan"))
@@ -78,11 +78,12 @@ def decide(
     norm = where(applies, factor * sqrt(squared_norm), 0.0)
     overflowed = negate(is_finite(norm))
     nonfinite = bad_loss | overflowed
-    absorbed = precision.update(applies, overflowed)
+    absorbed, scale = precision.after(applies, overflowed)
     if clip is not None:
         ratio = clip / (norm + 1e-6)
         factor = factor * where(ratio < 1.0, ratio, 1.0)
     skipped = negate(has_loss) | halted if keeps_nonfinite else overflowed | negate(applies)
     fails = False if tolerates or keeps_nonfinite else nonfinite & negate(absorbed)
     loss = total.weighted / count
-    return Verdict(loss, norm, where(skipped, 0.0, factor), skipped, bad_loss, nonfinite, fails)
+    factor = where(skipped, 0.0, factor)
+    return Verdict(loss, norm, factor, skipped, bad_loss, nonfinite, fails), scale

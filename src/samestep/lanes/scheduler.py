@@ -9,47 +9,19 @@ import functools
 import queue
 import threading
 from collections import deque
-from collections.abc import Callable, Generator
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, NoReturn, TypeVar
 
 import torch
 
 from samestep.base import compat, seeds
 from samestep.base.errors import SamestepError
-from samestep.lanes.lane import Running, current
+from samestep.lanes.lane import Running
 from samestep.lanes.rounds import Rounds
 from samestep.lanes.thread_modes import ThreadModes
-from samestep.state.modules import ModuleState
 
-T = TypeVar("T")
-# A call in progress. It yields the lanes' parts to a `run.parts` loop, and nothing with an `fn`.
-Yielding = Generator[Any, None, T]
-
-
-def finish(call: Yielding[T]) -> T:
-    """Carries out a call that has an `fn`."""
-    try:
-        next(call)
-    except StopIteration as end:
-        result: T = end.value
-        return result
-    except RuntimeError as error:
-        if type(error) is RuntimeError and isinstance(error.__cause__, StopIteration):
-            raise error.__cause__ from None  # it is `fn`'s own, and a generator has wrapped it
-        raise
-    raise AssertionError("only run.parts yields")
-
-
-def run_in_loop(lanes: list[Running], work: Callable[[Running], Yielding[None]]) -> Yielding[None]:
-    """A loop's body is one frame, so a lane can't wait in it while another runs."""
-    modes = compat.set_engine_modes(optimizes_scripts=False, uses_threads=False)
-    try:
-        for current.running in lanes:
-            assert current.running
-            yield from work(current.running)
-    finally:
-        current.running = None
-        compat.set_engine_modes(*modes)
+L = TypeVar("L", bound=Running)
 
 
 def refuse_to_wait(running: Running) -> NoReturn:
@@ -105,19 +77,25 @@ def _closed_gate() -> threading.Lock:
 class Scheduler:
     """One call's lanes. Only the thread that has the turn touches this."""
 
-    def __init__(self, rounds: Rounds, threads: Threads, modules: ModuleState) -> None:
+    def __init__(
+        self,
+        rounds: Rounds,
+        threads: Threads,
+        set_aside: Callable[[], AbstractContextManager[None]],
+    ) -> None:
+        """`set_aside` hides a waiting lane's writes to the modules from the others."""
         self._rounds = rounds
         self._threads = threads
-        self._modules = modules
+        self._set_aside = set_aside
         self._new: deque[Running] = deque()
         self._waiting: list[Running] = []
         self._ready: deque[Running] = deque()
         self._threads_used = 0
         self._error: BaseException | None = None
 
-    def run(self, lanes: list[Running], work: Callable[[Running], None]) -> None:
+    def run(self, lanes: list[L], work: Callable[[L], None]) -> None:
         """Calls `work` for each lane, and raises the first error once all have unwound."""
-        self._work = work
+        self._work: Callable[[Any], None] = work
         self._several = len(lanes) > 1
         if self._several:
             self._modes = ThreadModes(lanes[0].device)
@@ -142,12 +120,7 @@ class Scheduler:
         modes = compat.set_engine_modes(optimizes_scripts=False, uses_threads=False)
         try:
             while self._new and not self._error:
-                current.running = running = self._new.popleft()
-                try:
-                    self._work(running)
-                finally:
-                    current.running = None
-                    running.tokens.clear()
+                self._work(self._new.popleft())
         except BaseException as error:
             self._error = self._error or error
         finally:
@@ -206,7 +179,7 @@ class Scheduler:
         # The tensor may be a buffer, which the next lane overwrites before the round.
         running.request = running.request._replace(tensor=running.request.tensor.clone())
         running.gate = running.gate or _closed_gate()
-        with seeds.preserved(running.device), self._modules.set_aside():
+        with seeds.preserved(running.device), self._set_aside():
             self._waiting.append(running)
             if self._new and not self._error:
                 self._threads_used += 1

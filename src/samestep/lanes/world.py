@@ -6,20 +6,19 @@ answers for the running lane. Any other thread, and the loop's own code, see wha
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import product
 from typing import Any
 
 import torch.distributed as dist
 
-from samestep.base import compat
+from samestep.base import compat, patches
 from samestep.base.errors import SamestepError, numbered
 from samestep.comm.group import is_ours
 from samestep.lanes.lane import current
 from samestep.lanes.process_group import LaneGroup, View, building, group_of, view
 
-_REAL = compat.world()
+_REAL = patches.WORLD.owner
 _RealWorld: Any = type(_REAL)
-_real_new_group = compat.new_group_function()
+_real_new_group = patches.NEW_GROUP.original()
 
 
 def _as_lanes(group: Any) -> LaneGroup | None:
@@ -103,14 +102,8 @@ def _named(lanes: tuple[int, ...] | None) -> LaneGroup:
 @contextmanager
 def lanes_as_world() -> Iterator[None]:
     """In this block, a thread that has a `view` sees the lanes."""
-    before = type(_REAL), compat.new_group_function()
-    _REAL.__class__ = _World
-    compat.set_new_group_function(_new_group)
-    try:
+    with patches.WORLD.apply(_World), patches.NEW_GROUP.apply(_new_group):
         yield
-    finally:
-        _REAL.__class__ = before[0]
-        compat.set_new_group_function(before[1])
 
 
 @contextmanager
@@ -139,27 +132,12 @@ def _as_real(group: LaneGroup) -> Any:
     return dist.group.WORLD if group is group_of(None) and not view() else None
 
 
-_runs = 0
-
-
 @contextmanager
 def redirecting() -> Iterator[None]:
-    """For a run's life, a default group that was captured on one side of `fn` works on both.
-
-    A real group is a C++ object, so it is its class that has to pass the calls on.
-    """
-    global _runs
+    """For a run's life, a default group that was captured on one side of `fn` works on both."""
     names = [n for n in vars(LaneGroup) if n in vars(dist.ProcessGroup) and n[:2] != "__"]
     names.remove("group_name")
-    kinds: dict[type, Any] = {dist.ProcessGroup: _as_lanes, LaneGroup: _as_real}
-    if not _runs:
-        for kind, name in product(kinds, names):
-            setattr(kind, name, _Redirected(name, vars(kind)[name], kinds[kind]))
-    _runs += 1
-    try:
+    real = {name: _Redirected(name, vars(dist.ProcessGroup)[name], _as_lanes) for name in names}
+    ours = {name: _Redirected(name, vars(LaneGroup)[name], _as_real) for name in names}
+    with patches.GROUP_METHODS.apply(**real), patches.Applied(LaneGroup, ours, gives_way=False):
         yield
-    finally:
-        _runs -= 1
-        if not _runs:
-            for kind, name in product(kinds, names):
-                setattr(kind, name, vars(kind)[name].original)

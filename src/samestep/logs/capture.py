@@ -2,10 +2,10 @@
 
 import contextlib
 import faulthandler
-import sys
 from pathlib import Path
 from typing import Any, TextIO
 
+from samestep.base import patches
 from samestep.logs.progress import Progress
 
 
@@ -28,10 +28,11 @@ class Log:
     def __init__(self, folder: Path, rank: int, progress: Progress | None) -> None:
         self.progress = progress
         self.path = folder / f"process-{rank}.log"
-        self._tees = {name: _Tee(getattr(sys, name), self) for name in ("stdout", "stderr")}
-        for name, tee in self._tees.items():
-            if tee.stream is not None:
-                setattr(sys, name, tee)
+        self._tees = [
+            patch.apply(_Tee(patch.original(), self))
+            for patch in (patches.STDOUT, patches.STDERR)
+            if patch.original() is not None
+        ]
         self._crashes = None
         with contextlib.suppress(OSError):
             folder.mkdir(parents=True, exist_ok=True)
@@ -45,9 +46,8 @@ class Log:
             file.write(text)
 
     def close(self) -> None:
-        for name, tee in self._tees.items():
-            if getattr(sys, name) is tee:
-                setattr(sys, name, tee.stream)
+        for tee in self._tees:
+            tee.undo()
         if self._crashes:
             faulthandler.disable()
             self._crashes.close()

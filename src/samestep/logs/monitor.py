@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 import torch
 
 from samestep.base.errors import notice
+from samestep.comm.membership import Membership
 from samestep.logs import wording
 from samestep.logs.progress import Progress, Reading
 from samestep.logs.rows import Figures
@@ -30,10 +31,8 @@ _SAMPLE_EVERY_S = 0.25, 10.0
 
 
 class Layout(NamedTuple):
-    processes: int
-    lanes: int
+    membership: Membership
     transport: str
-    device: torch.device
 
 
 class Monitor:
@@ -62,7 +61,7 @@ class Monitor:
         """This is on every step's path."""
         self._amount += samples if self.unit is None else 0
         self._take_in(result)
-        if self._layout.device.type == "cpu":
+        if self._layout.membership.device.type == "cpu":
             self._take_in(None)
         if perf_counter() >= self._due or self._train_state.steps == self._bar_ends_at:
             self._tell()
@@ -85,7 +84,13 @@ class Monitor:
         total = self._forecast() if self.total is None else max(self.total, now.step)
         if self._first is None:
             self._first = now
-            facts = {**self._layout._asdict(), "device": self._layout.device.type}
+            membership, transport = self._layout
+            facts = {
+                "processes": membership.processes,
+                "lanes": membership.lanes,
+                "transport": transport,
+                "device": membership.device.type,
+            }
             _append(self._path, "start", step=self._start_step, **facts)
         if now.seconds >= self._sample_due_s:
             self._record("sample", now, total=total)
@@ -108,7 +113,7 @@ class Monitor:
             count=now.amount if math.isfinite(now.amount) else None,
             unit=self.unit or "samples",
             seconds={phase: round(spent, 6) for phase, spent in seconds.items()},
-            **_memory(self._layout.device),
+            **_memory(self._layout.membership.device),
         )
 
     def close(self, stopped: bool, error: BaseException | None) -> None:
@@ -128,7 +133,7 @@ class Monitor:
         speed = wording.rate(now.amount / now.seconds, self.unit or "samples")
         text = wording.time_split(now.step - self._start_step, speed, stopwatch.seconds())
         if slow:
-            text += " " + wording.blame(slow, self._layout.lanes, self._layout.processes)
+            text += " " + wording.blame(slow, list(map(len, self._layout.membership.lanes_by_rank)))
         with contextlib.suppress(OSError):  # the run is saved, whether or not anyone still reads
             notice(text)
 

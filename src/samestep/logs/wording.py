@@ -1,8 +1,7 @@
 """The progress line and the run's last line, as pure functions."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
-from samestep.base.partition import share
 from samestep.base.stopwatch import WAITING, Straggler
 
 
@@ -33,13 +32,13 @@ def time_split(steps: int, speed: str, seconds: Mapping[str, float]) -> str:
     return f"{counted} in {duration(total)}, {speed}: {', '.join(shares)}."
 
 
-def blame(slow: Straggler, lanes: int, processes: int) -> str:
-    hosted = [len(share(lanes, processes, rank)) for rank in range(processes)]
+def blame(slow: Straggler, hosted: Sequence[int]) -> str:
+    """`hosted` counts each process's lanes."""
     advice = "Look at its host's load and its lanes' samples."
     if hosted[slow.rank] > min(hosted):
         advice = (
             f"It hosts {hosted[slow.rank]} lanes and another hosts {min(hosted)}; use a process "
-            f"count that divides {lanes}."
+            f"count that divides {sum(hosted)}."
         )
     return (
         f"Process {slow.rank} was last in {slow.share_of_calls:.0%} of the calls, and the others "

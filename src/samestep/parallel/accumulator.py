@@ -6,6 +6,7 @@ from typing import NamedTuple, TypeGuard
 import torch
 
 from samestep.base import compat
+from samestep.base.partition import TreeSum
 from samestep.parallel.flat import as_real, in_memory_order
 
 Views = list[torch.Tensor]
@@ -40,18 +41,17 @@ class Accumulator:
         views: Callable[[torch.Tensor], Views],
     ) -> None:
         self.hosted = range(blocks[0].start, blocks[-1].stop)
-        depth = (max(map(len, blocks)) - 1).bit_length()
-        spare = [views(torch.empty_like(buffers[0])) for _ in range(depth - 1)]
+        planned = [_plan(len(block)) for block in blocks]
+        depth = max(place for turns in planned for place, _, _ in turns)
+        spare = [views(torch.empty_like(buffers[0])) for _ in range(depth)]
         self._turns: dict[int, _Turn] = {}
-        for block, buffer in zip(blocks, buffers, strict=True):
+        for block, buffer, turns in zip(blocks, buffers, planned, strict=True):
             stack = [views(buffer), *spare]
-            for offset, lane in enumerate(block):
-                top = (offset >> 1).bit_count()
-                complete = top if lane == block[-1] else (~offset & (offset + 1)).bit_length() - 2
-                carries = [(stack[k - 1], stack[k]) for k in range(top, top - complete, -1)]
+            for lane, (place, is_first, carries) in zip(block, turns, strict=True):
                 # That takes no memory but a spare buffer's, whose pages are then never touched.
                 parks = buffer.is_cpu and len(block) > 2 and lane != block[-1]
-                self._turns[lane] = _Turn(stack[top], offset % 2 == 0, parks, carries)
+                pairs = [(stack[total], stack[subtree]) for total, subtree in carries]
+                self._turns[lane] = _Turn(stack[place], is_first, parks, pairs)
         self._count = len(stack[0])
         self.begin()
 
@@ -101,6 +101,27 @@ class Accumulator:
             for total, subtree in carries if carried else ():
                 compat.foreach_add_([total[i] for i in carried], [subtree[i] for i in carried])
         return ready
+
+
+def _plan(lanes: int) -> list[tuple[int, bool, list[tuple[int, int]]]]:
+    """The tree over one block, on a stack of buffers.
+
+    For each lane: its buffer, whether it is the first there, and the buffers that are then added.
+    """
+    joins: list[tuple[int, int]] = []
+
+    def join(left: int, right: int) -> int:
+        joins.append((left, right))
+        return left
+
+    tree, turns = TreeSum(lanes, join), []
+    for lane in range(lanes):
+        top = len(tree.sums())
+        tree.add(range(lane, lane + 1), top)
+        # The second lane of a pair needs no buffer: it is added to the first's.
+        turns.append((top - 1, False, joins[1:]) if lane % 2 else (top, True, joins[:]))
+        joins.clear()
+    return turns
 
 
 def _is_like(gradient: torch.Tensor | None, place: torch.Tensor) -> TypeGuard[torch.Tensor]:

@@ -7,8 +7,9 @@ import torch
 
 from samestep.base import partition
 from samestep.comm.communicator import Communicator
+from samestep.comm.membership import Membership
 from samestep.parallel.layout import Bucket
-from samestep.parallel.topology import Level, Topology
+from samestep.parallel.topology import Level, levels_of
 
 # Two processes send the same bytes whether they swap halves twice or wholes once. Up to this size
 # the rounds saved are worth more than sharing the update.
@@ -36,15 +37,15 @@ class Exchange:
     """
 
     def __init__(
-        self, comm: Communicator, lanes: int, buckets: list[Bucket], compresses: bool
+        self, comm: Communicator, membership: Membership, buckets: list[Bucket], compresses: bool
     ) -> None:
-        self._comm, self._buckets = comm, buckets
+        self._comm, self._membership, self._buckets = comm, membership, buckets
         size = buckets[-1].slices[-1].stop if buckets else 0
         self._shared = shared = comm.links.shared if comm.links else None
         self._backend_sums = comm.transport == "backend"
         # Shared buffers have two readers, so there is no room in them for partial sums.
-        halves = [partition.blocks(partition.share(lanes, 2, each), lanes) for each in (0, 1)]
-        has_room = not shared or list(map(len, halves)) == [1, 1]
+        blocks = [partition.blocks(each, membership.lanes) for each in membership.lanes_by_rank]
+        has_room = not shared or list(map(len, blocks)) == [1, 1]
         is_small = size <= _MIRROR_BYTES.get(comm.transport, -1)
         mirrored = (
             comm.size == 2
@@ -56,13 +57,11 @@ class Exchange:
         self.shares_update = self.is_sharded and not compresses
         # On one host with shared memory a gradient has arrived once it is written.
         self.sends = comm.transport not in ("alone", "shared")
-        self._topology = topology = Topology(lanes, comm.hosts, comm.rank, not self.is_sharded)
-        self.blocks = topology.blocks[comm.rank]
-        if self._backend_sums:
-            self.blocks = [partition.share(lanes, comm.size, comm.rank)]
+        levels = levels_of(membership)
+        self.blocks = [membership.hosted] if self._backend_sums else blocks[comm.rank]
         zeros = partial(torch.zeros, size, dtype=torch.uint8, device=comm.device)
         if shared:
-            host = topology.levels[0]
+            host = levels[0]
             table = shared.allocate(sum(host.member_terms), size, self)
             first = sum(host.member_terms[: host.members.index(comm.rank)])
             self.buffers = table[first : first + len(self.blocks)]
@@ -72,9 +71,7 @@ class Exchange:
 
         self._terms = [[bucket.view(each) for each in self.buffers] for bucket in buckets]
         self.results = [bucket.view(self.result) for bucket in buckets]
-        self._hops = [
-            [self._hop(bucket, level, table) for level in topology.levels] for bucket in buckets
-        ]
+        self._hops = [[self._hop(bucket, level, table) for level in levels] for bucket in buckets]
         # This process's share of each bucket's sum.
         self.sums = [
             _cut(result, bucket.elements(self.owned(bucket, comm.rank)))
@@ -83,11 +80,18 @@ class Exchange:
 
     def owned(self, bucket: Bucket, rank: int) -> range:
         """The positions of the slices that process `rank` sums and updates."""
-        return self._topology.owned(rank, len(bucket.slices))
+        count = len(bucket.slices)
+        return self._membership.owned(rank, count) if self.is_sharded else range(count)
+
+    def _column(self, bucket: Bucket, rank: int) -> range:
+        """The elements that process `rank` sums over its own host."""
+        count = len(bucket.slices)
+        slices = self._membership.summed_for_host(rank, count) if self.is_sharded else range(count)
+        return bucket.elements(slices)
 
     def _hop(self, bucket: Bucket, level: Level, table: list[torch.Tensor]) -> _Hop:
         count, me = len(bucket.slices), level.members.index(self._comm.rank)
-        columns = [bucket.elements(self._topology.column(each, count)) for each in level.members]
+        columns = [self._column(bucket, each) for each in level.members]
         if level.within_host:
             before, after = [bucket.elements(range(count))] * len(columns), columns
         else:

@@ -3,7 +3,7 @@
 import os
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -17,14 +17,18 @@ from samestep.base.errors import SamestepError
 from samestep.base.scalars import Scalar
 from samestep.comm.communicator import Communicator
 from samestep.parallel import flat, kernels
-from samestep.parallel.kernels import Skip, Work
-from samestep.parallel.layout import Bucket
-from samestep.parallel.reducer import Reducer, ReducerBase, signature
+from samestep.parallel.kernels import Skip, State, Work
+from samestep.parallel.layout import Bucket, Piece
+from samestep.parallel.reducer import Reducer, ReducerBase
 from samestep.parallel.sharded.shards import shard_of
 from samestep.parallel.state import ShardedState, can_cut, sharded_state, unshard
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _Copies = tuple[list[torch.Tensor], list[torch.Tensor]]
+# A piece with its weights, its gradient and its optimizer state.
+PieceToUpdate = tuple[Piece, torch.Tensor, torch.Tensor, State]
+# By parameter group, dtype and device.
+_Works = dict[tuple[int, torch.dtype, torch.device], Work]
 R = TypeVar("R", bound=ReducerBase)
 
 
@@ -35,7 +39,7 @@ class _Stage(NamedTuple):
     sums: torch.Tensor
     # A kernel takes gradients of the parameters' dtype, so other sums are converted into this.
     gradients: torch.Tensor
-    work: dict[int, Work]  # by parameter group
+    works: _Works
     # The new weights take the sums' place, from where they are all-gathered.
     outgoing: _Copies
 
@@ -64,51 +68,65 @@ def is_observed(optimizer: Optimizer) -> bool:
 
 
 class Updater(ABC, Generic[R]):
-    """What is kept for one optimizer from step to step."""
+    """Applies a reducer's sum, in one of two ways.
 
-    reducer: R
+    *On slices*, each process runs our kernels on its own pieces, and the new weights are gathered.
+    That takes one optimizer of torch's own that works element by element. *On whole parameters*,
+    each optimizer's own `step` runs with the whole gradient in `.grad`.
+    """
 
-    def __init__(self, optimizer: Optimizer) -> None:
-        self._listed: object = None
-        if kernels.is_elementwise(optimizer) and unshard not in compat.step_hooks(optimizer):
-            optimizer.register_step_pre_hook(unshard)
-
-    def prepare(self, optimizer: Optimizer, new_reducer: Callable[[list[torch.Tensor]], Any]) -> R:
-        """Follows changes to the optimizer's parameters, such as an unfrozen layer."""
+    def __init__(self, optimizers: Sequence[Optimizer], reducer: R) -> None:
+        """It keeps no reference to the optimizers."""
+        self.reducer, optimizer = reducer, optimizers[0]
         groups = [[p for p in g["params"] if p.requires_grad] for g in optimizer.param_groups]
-        listed = [signature(parameters) for parameters in groups]
-        if listed != self._listed:
-            unshard(optimizer)
-            unique = list({id(p): p for parameters in groups for p in parameters}.values())
-            self.reducer, self._listed = new_reducer(unique), listed
-            self._group_of = {id(p): index for index, group in enumerate(groups) for p in group}
-            whole = [each for each in unique if not shard_of(each)]
-            self._is_elementwise = (
-                kernels.is_elementwise(optimizer)
-                and len(unique) == sum(map(len, groups))
-                and all(map(is_dense, whole))
-                and not flat.overlap(whole)
-            )
-        compat.mark_stepped(optimizer)
-        return self.reducer
+        self._group_of = {id(p): index for index, group in enumerate(groups) for p in group}
+        whole = [each for each in reducer.parameters if not shard_of(each)]
+        is_plain = len(optimizers) == 1 and kernels.is_elementwise(optimizer)
+        if is_plain and unshard not in compat.step_hooks(optimizer):
+            optimizer.register_step_pre_hook(unshard)
+        self._is_elementwise = (
+            is_plain
+            and len(reducer.parameters) == sum(map(len, groups))
+            and all(map(is_dense, whole))
+            and not flat.overlap(whole)
+        )
 
-    def update(self, optimizer: Optimizer, factor: Scalar, skips: Scalar, observed: bool) -> None:
+    def update(
+        self, optimizers: Sequence[Optimizer], factor: Scalar, skips: Scalar, observed: bool
+    ) -> None:
         """Every process calls this after `reducer.finish`, and then `all_gather_parameters`.
 
         The gradient is `factor` times the sum. `observed` must be the same on all processes.
         """
-        reducer, skip = self.reducer, Skip(skips)
-        if skip.on_device is None and skip:
+        reducer, skip, first = self.reducer, Skip(skips), optimizers[0]
+        for optimizer in optimizers:
+            compat.mark_stepped(optimizer)
+        if not isinstance(skips, torch.Tensor) and skips:
             return
         in_pieces = self._is_elementwise and not reducer.has_sparse
-        in_pieces = in_pieces and (sharded_state(optimizer) is not None or can_cut(optimizer.state))
+        in_pieces = in_pieces and (sharded_state(first) is not None or can_cut(first.state))
         if in_pieces and not observed and not reducer.spans_devices:
-            self._update_own_share(optimizer, factor, skip)
+            self._update_slices(first, factor, skip)
         elif not skip:
-            unshard(optimizer)
-            gradients = gradients_set(reducer.parameters, reducer.gradients(factor))
-            with gradients, self._with_our_kernels(optimizer) if in_pieces else nullcontext():
-                step_whole(optimizer, reducer.comm, observed)
+            with gradients_set(reducer.parameters, reducer.gradients(factor)):
+                for optimizer in optimizers:
+                    self._step_whole(optimizer, observed, in_pieces)
+
+    def _step_whole(self, optimizer: Optimizer, observed: bool, in_pieces: bool) -> None:
+        unshard(optimizer)
+        if not observed and self.reducer.comm.size > 1 and kernels.is_muon(optimizer):
+            _share_out_muon(optimizer, self.reducer.comm)
+            return
+        with self._with_our_kernels(optimizer) if in_pieces else nullcontext():
+            optimizer.step()
+
+    def _work_on(self, pieces: Iterable[PieceToUpdate]) -> _Works:
+        """Sorts the pieces by what one call of a kernel can take."""
+        works: _Works = defaultdict(Work.empty)
+        for piece, weight, gradient, state in pieces:
+            group = self._group_of[id(self.reducer.parameters[piece.parameter])]
+            works[group, weight.dtype, weight.device].add(weight, gradient, state)
+        return works
 
     @contextmanager
     def _with_our_kernels(self, optimizer: Optimizer) -> Iterator[None]:
@@ -136,13 +154,12 @@ class Updater(ABC, Generic[R]):
             for each in parameters
             if each.grad is not None and not each.grad.is_sparse
         }
-        work: dict[tuple[int, object], Work] = defaultdict(Work.empty)
-        for piece, own in state.states.items():
-            if (key := id(parameter := parameters[piece.parameter])) in gradients:
-                pieces = flat.piece_of(parameter, piece), flat.piece_of(gradients[key], piece)
-                work[self._group_of[key], (parameter.dtype, parameter.device)].add(*pieces, own)
-        for (group, _), each in work.items():
-            kernels.update(optimizer, optimizer.param_groups[group], each, Skip(False))
+        pieces = [
+            (piece, flat.piece_of(parameter, piece), flat.piece_of(gradient, piece), own)
+            for piece, own in state.states.items()
+            if (gradient := gradients.get(id(parameter := parameters[piece.parameter]))) is not None
+        ]
+        update_pieces(optimizer, self._work_on(pieces), Skip(False))
         state.restore()
         return set(gradients)
 
@@ -155,7 +172,7 @@ class Updater(ABC, Generic[R]):
         return state
 
     @abstractmethod
-    def _update_own_share(self, optimizer: Optimizer, factor: Scalar, skip: Skip) -> None: ...
+    def _update_slices(self, optimizer: Optimizer, factor: Scalar, skip: Skip) -> None: ...
 
     @abstractmethod
     def all_gather_parameters(self) -> None:
@@ -168,7 +185,7 @@ class FlatUpdater(Updater[Reducer]):
     _planned_for: object = None
     _gathers = False
 
-    def _update_own_share(self, optimizer: Optimizer, factor: Scalar, skip: Skip) -> None:
+    def _update_slices(self, optimizer: Optimizer, factor: Scalar, skip: Skip) -> None:
         reducer, exchange = self.reducer, self.reducer.exchange
         state = self._own_state(optimizer, exchange.shares_update)
         needs = id(state.states), reducer.unused, [each.data_ptr() for each in reducer.parameters]
@@ -177,10 +194,9 @@ class FlatUpdater(Updater[Reducer]):
             self._plan()
         if not exchange.shares_update:
             exchange.all_gather_sums()
-        for number, (bucket, sums, gradients, work, outgoing) in enumerate(self._stages):
+        for number, (bucket, sums, gradients, works, outgoing) in enumerate(self._stages):
             flat.scale(sums, factor, gradients)
-            for group, each in work.items():
-                kernels.update(optimizer, optimizer.param_groups[group], each, skip)
+            update_pieces(optimizer, works, skip)
             if exchange.shares_update:
                 compat.foreach_copy_(*outgoing)
                 exchange.start_all_gather(number, bucket.dtype)
@@ -207,22 +223,23 @@ class FlatUpdater(Updater[Reducer]):
         scratch = torch.empty(max(room, default=0), dtype=torch.uint8, device=reducer.comm.device)
         for (bucket, sums), size in zip(pairs, room, strict=True):
             gradients = scratch[:size].view(bucket.dtype) if size else sums
-            stage = _Stage(bucket, sums, gradients, defaultdict(Work.empty), ([], []))
-            self._stages.append(stage)
-            for piece in (piece for each in bucket.slices for piece in each.pieces):
+            outgoing: _Copies = ([], [])
+            pieces = []
+            for piece in reducer.pieces(bucket, None):
                 if piece.parameter in reducer.unused:
                     continue
                 parameter = reducer.parameters[piece.parameter]
-                weight, gradient = flat.piece_of(parameter, piece), reducer.result_of(piece)
+                weight, summed = flat.piece_of(parameter, piece), reducer.result_of(piece)
                 if piece not in self._states:
                     self._incoming[0].append(weight)
-                    self._incoming[1].append(gradient)
+                    self._incoming[1].append(summed)
                     continue
-                stage.outgoing[0].append(gradient)
-                stage.outgoing[1].append(weight)
-                first = gradient.storage_offset() - sums.storage_offset()
-                gradient = gradients[first : first + len(gradient)]
-                stage.work[self._group_of[id(parameter)]].add(weight, gradient, self._states[piece])
+                outgoing[0].append(summed)
+                outgoing[1].append(weight)
+                first = summed.storage_offset() - sums.storage_offset()
+                gradient = gradients[first : first + len(summed)]
+                pieces.append((piece, weight, gradient, self._states[piece]))
+            self._stages.append(_Stage(bucket, sums, gradients, self._work_on(pieces), outgoing))
 
 
 def require_no_gradients(parameters: list[torch.Tensor]) -> None:
@@ -237,20 +254,13 @@ def require_no_gradients(parameters: list[torch.Tensor]) -> None:
             parameter.grad = None
 
 
-def update_each(
-    optimizers: Sequence[Optimizer], reducer: ReducerBase, factor: Scalar, observed: bool
-) -> None:
-    """Every process calls this after `reducer.finish`, and makes the whole update itself."""
-    with gradients_set(reducer.parameters, reducer.gradients(factor)):
-        for optimizer in optimizers:
-            step_whole(optimizer, reducer.comm, observed)
+def update_pieces(optimizer: Optimizer, works: _Works, skip: Skip) -> None:
+    for (group, _, _), work in works.items():
+        kernels.update(optimizer, optimizer.param_groups[group], work, skip)
 
 
-def step_whole(optimizer: Optimizer, comm: Communicator, observed: bool) -> None:
-    """Every process calls this with all gradients. Muon's costly matrices get one owner each."""
-    if observed or comm.size == 1 or not kernels.is_muon(optimizer):
-        optimizer.step()
-        return
+def _share_out_muon(optimizer: Optimizer, comm: Communicator) -> None:
+    """Every process calls this with all gradients. The costly matrices get one owner each."""
     matrices = [
         p for group in optimizer.param_groups for p in group["params"] if p.grad is not None
     ]

@@ -1,5 +1,6 @@
 """The gradient of the whole batch: every lane's, summed in one tree, each process doing a share."""
 
+import copy
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -11,6 +12,7 @@ import torch
 from samestep.base import compat, scalars
 from samestep.base.scalars import Scalar
 from samestep.comm.communicator import Communicator
+from samestep.comm.membership import Membership
 from samestep.parallel import flat, layout, sparse
 from samestep.parallel.accumulator import Accumulator
 from samestep.parallel.exchange import Exchange
@@ -45,10 +47,16 @@ class ReducerBase(ABC):
     has_sparse: bool
 
     def __init__(
-        self, parameters: list[torch.Tensor], lanes: int, comm: Communicator, compresses: bool
+        self,
+        parameters: list[torch.Tensor],
+        membership: Membership,
+        comm: Communicator,
+        compresses: bool,
     ) -> None:
         """If it `compresses`, each lane's gradient and each node of the tree is rounded to bf16."""
-        self.parameters, self.comm, self.lanes = parameters, comm, lanes
+        self.parameters, self.comm, self.lanes = parameters, comm, (lanes := membership.lanes)
+        # As it is now: optimizer state that was cut by it must be found after it is replaced.
+        self.membership = copy.copy(membership)
         self.compresses = compresses and lanes > 1
         self.signature = signature(parameters)
         self.name = f"{zlib.crc32(repr([each[1:4] for each in self.signature]).encode()):08x}"
@@ -119,13 +127,13 @@ class Reducer(ReducerBase):
     def __init__(
         self,
         parameters: list[torch.Tensor],
-        lanes: int,
+        membership: Membership,
         comm: Communicator,
         compresses: bool = False,
     ) -> None:
-        super().__init__(parameters, lanes, comm, compresses)
+        super().__init__(parameters, membership, comm, compresses)
         self._most_held_bytes = _CPU_HELD_BYTES if self._on_cpu else _GPU_HELD_BYTES
-        self.exchange = exchange = Exchange(comm, lanes, self.buckets, self.compresses)
+        self.exchange = exchange = Exchange(comm, self.membership, self.buckets, self.compresses)
 
         def views(buffer: torch.Tensor) -> list[torch.Tensor]:
             return flat.shaped_views(buffer, self._offsets, parameters, self.items)
@@ -249,7 +257,7 @@ class Reducer(ReducerBase):
         """
         parameters = [self.parameters[index] for index in indices]
         if self._second is None or self._second.signature != signature(parameters):
-            self._second = Reducer(parameters, self.lanes, self.comm, self.compresses)
+            self._second = Reducer(parameters, self.membership, self.comm, self.compresses)
         second = self._second
         second.begin()
         while self._repeats:

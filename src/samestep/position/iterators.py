@@ -8,26 +8,25 @@ trained on. Its requests end a body, as a loop's next iteration does, and only t
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from samestep.base import seeds
 from samestep.base.errors import SamestepError
 from samestep.data.memory import Memory
-from samestep.position import doubts
 from samestep.position.guards import Counters
 from samestep.position.loops import Point
 from samestep.position.passes import LoaderState, Pass, Scope, Spot, boundary
+from samestep.position.position import Position
 from samestep.position.record import BATCH, ITER, MOST_EVENTS, Event
 
-if TYPE_CHECKING:
-    from samestep.position.state import TrainState
+_BY_INDEX = "Count with batch.index, as in `if batch.index == 100: break`"
 
 # A pass that hasn't been trained on after so many batches is hardly going to lead.
 _FIRST_FEW = 8
 
 
 class Iterators:
-    def __init__(self, state: "TrainState") -> None:
+    def __init__(self, state: Position) -> None:
         self._state, self._record = state, state.record
         self.places: defaultdict[str, LoaderState] = defaultdict(LoaderState)
         self.counters, self.memories = Counters(), dict[str, Memory]()
@@ -146,7 +145,7 @@ class Iterators:
                     state.reach_pass()
             elif leads and current.index and state.has_trained and state.may_save_in_pass(at_end):
                 upcoming = (*state.scope, (current.loader, -1))
-                doubt = doubts.of_lead(state, current) or doubts.at_end_of_body(state, upcoming)
+                doubt = self.doubt_in_pass(current) or self.doubt_after_body(upcoming)
                 state.observer.save_point(here, False, doubt)
             self._seed(current, current.spot, not state.catching_up and (leads or not at_end))
         return current.spot
@@ -297,7 +296,7 @@ class Iterators:
             for each in self._record.events
         )
         if not is_look and not (answer and answer["ended"]):
-            doubts.note_end(state, current, place, f"{[name for name, _ in state.scope]} {ended}")
+            self._note_end(current, place, f"{[name for name, _ in state.scope]} {ended}")
         if state.context:
             # What follows a pass draws the same if the pass is skipped.
             key = seeds.named(state.seed, state.context + current.loader)
@@ -370,3 +369,59 @@ class Iterators:
             if name.startswith(context) and not (place.held or (place.last and place.last.alive)):
                 del self.places[name]
                 self.memories.pop(name, None)
+
+    # Why a resume from some point might go wrong. A save waits until there is no such doubt.
+
+    def _note_end(self, lead: Pass, place: LoaderState, role: str) -> None:
+        """A count of the script's own, as enumerate's, starts from 0 where a resume has jumped."""
+        place.cut = not (lead.exhausted or lead.asked or self.is_zipped())
+        if not lead.exhausted:
+            if not self._state.context:
+                self._state.note_leaving()
+            self._state.observer.left("pass")
+        is_wrong, count = False, place.position
+        if lead.answer and lead.start and not lead.asked:
+            place.jumped = [role, lead.start, count]
+            is_wrong = place.cut and lead.counter == "enumerate"
+        elif place.jumped and place.jumped[0] == role:
+            _, start, end = place.jumped
+            is_wrong = place.cut and count != end == min(start + count, lead.length or math.inf)
+            place.jumped = place.jumped if is_wrong else None
+        if is_wrong and self._state.context and self._state.observer.is_main:
+            self._state.fault = SamestepError(
+                f"The script ends its passes over {lead.loader} by a count of its own, which "
+                f"began at 0 again when the run was resumed in mid-pass. {_BY_INDEX}. That pass "
+                "ran too long, so pass resume= with a checkpoint from before it."
+            )
+
+    def doubt_in_pass(self, lead: Pass) -> str:
+        """Why a resume may go wrong in the middle of this pass."""
+        what = "the script" if lead.counter in ("", "enumerate") else lead.counter
+        if what != "the script" or self.places[lead.loader].cut:
+            return (
+                f"{what} counts the batches of {lead.loader}, and would start from 0. {_BY_INDEX}"
+            )
+        return ""
+
+    def doubt_after_body(self, upcoming: Scope) -> str:
+        """Why a resume may go wrong from here, where a body ends and `upcoming` is to begin."""
+        if self._state.context and self._state.record.is_blocked(self._state.context):
+            return "this iteration has trained outside a `for` over a loader, and would do so again"
+        for place in self.places.values():
+            if not (last := place.last) or not last.alive:
+                continue
+            if last.pending and last.pending != last.ahead:
+                requests = sum(each.subject is last for each in self._state.record.events) - 1
+                if last is self.lead() or last.pending > requests:
+                    return f"a batch of {last.loader} was fetched and not trained on"
+            name = None if last.is_recorded or last.is_spent else boundary(last.scope, upcoming)
+            if name and place.carries.get(name) is None:
+                return (
+                    f"the script holds an unfinished pass over {last.loader} from an earlier "
+                    "iteration. Call loader.forever() above the loop, or `del` the iterator"
+                )
+        return ""
+
+    def holds_a_pass(self) -> bool:
+        lasts = self.last_passes()
+        return any(each.alive and not (each.is_recorded or each.is_spent) for each in lasts)

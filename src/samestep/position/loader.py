@@ -7,28 +7,33 @@ from contextlib import ExitStack, closing
 from functools import partial
 from typing import Any, NoReturn
 
+from torch.utils.data import IterableDataset
+
 from samestep.base import seeds
 from samestep.base.errors import SamestepError
 from samestep.base.stopwatch import DATA
-from samestep.data.batch import Batch, Keys, LaneAssignment, Made, Source, Uses
+from samestep.comm.communicator import Communicator
+from samestep.comm.membership import Membership
+from samestep.data.batch import Batch, Keys, Made, Source, Uses
 from samestep.data.by_lanes import ByLanes
-from samestep.data.indexed import SUBSET
+from samestep.data.indexed import SUBSET, Indexed
 from samestep.data.iterable import Streamed
 from samestep.data.order import batch_count
 from samestep.position.passes import LoaderState, Pass, Spot
 from samestep.position.state import TrainState
+from samestep.state.tracked import BatchSequence
 
 
-class Loader:
+class Loader(BatchSequence):
     """What `run.loader` returns. Each `iter` is a pass, and only training moves `position`."""
 
     def __init__(
-        self, source: Source, dataset: Any, train_state: TrainState, assignment: LaneAssignment
+        self, source: Source, dataset: Any, train_state: TrainState, membership: Membership
     ) -> None:
         self.dataset = dataset
         self._source = source
         self._train_state, self._iterators = train_state, train_state.iterators
-        self._assignment = assignment
+        self._membership = membership
         self._most_batches: int | None = None
         self._name = self._iterators.new_name()
         self._is_checked = False
@@ -126,7 +131,7 @@ class Loader:
         trained = partial(self._trained, current, spot, *self._iterators.hand_out(current, spot))
         whole = partial(self._iterators.note_whole, current, spot[1], trained)
         uses = Uses(trained, whole, partial(setattr, current, "asked", True))
-        return Batch(made, spot[1], self._pass_name(spot[0]), self._assignment, uses)
+        return Batch(made, spot[1], self._pass_name(spot[0]), self._membership, uses)
 
     def _trained(self, current: Pass, *request: Any) -> None:
         self._place.settings = self._source.settings
@@ -170,7 +175,7 @@ def evaluation_pass(loader: Loader, key: int) -> Generator[Batch, None, None]:
     """A whole pass that leaves the loader's place as it is. `key` seeds its augmentation."""
     with closing(loader._read(loader._place.passes, 0, None, key)) as batches:
         for index, made in enumerate(batches):
-            yield Batch(made, index, loader._pass_name(None), loader._assignment, Uses())
+            yield Batch(made, index, loader._pass_name(None), loader._membership, Uses())
 
 
 def shorten(loader: Loader, batches: int | None) -> bool:
@@ -190,9 +195,9 @@ class StreamedLoader(_OfAStream):
     """When tracked, it saves the dataset's own state, so that a resume needn't replay the pass."""
 
     def __init__(
-        self, source: Streamed, dataset: Any, train_state: TrainState, assignment: LaneAssignment
+        self, source: Streamed, dataset: Any, train_state: TrainState, membership: Membership
     ) -> None:
-        super().__init__(source, dataset, train_state, assignment)
+        super().__init__(source, dataset, train_state, membership)
         self._streamed = source
 
     def state_dict(self) -> dict[str, Any]:
@@ -209,9 +214,9 @@ class ByLanesLoader(_OfAStream):
     """When tracked, it saves each lane's place in its own shards."""
 
     def __init__(
-        self, source: ByLanes, dataset: Any, train_state: TrainState, assignment: LaneAssignment
+        self, source: ByLanes, dataset: Any, train_state: TrainState, membership: Membership
     ) -> None:
-        super().__init__(source, dataset, train_state, assignment)
+        super().__init__(source, dataset, train_state, membership)
         self._by_lanes, self._gathered = source, dict[tuple[int, int], Any]()
 
     def gather_state(self) -> None:
@@ -231,3 +236,28 @@ class ByLanesLoader(_OfAStream):
 
 def _where(state: dict[str, Any]) -> tuple[int, int]:
     return state["place"]["passes"] - 1, state["place"]["position"]
+
+
+def loader_for(
+    dataset: Any,
+    batch_size: int | None,
+    options: dict[str, Any],
+    train_state: TrainState,
+    membership: Membership,
+    comm: Communicator,
+) -> Loader:
+    """For `run.loader`, whose other arguments are the `options`."""
+    shared = dataset, train_state, membership
+    if (split := options.pop("split", None)) is not None:
+        if split != "lanes" or not isinstance(dataset, IterableDataset):
+            raise SamestepError(
+                f"split takes 'lanes', for an IterableDataset; not {split!r} for a "
+                f"{type(dataset).__name__}. One that is read by index needs no split."
+            )
+        by_lanes = ByLanes(dataset, membership, comm, batch_size, **options)
+        return ByLanesLoader(by_lanes, *shared)
+    if isinstance(dataset, IterableDataset):
+        streamed = Streamed(dataset, membership, batch_size, **options)
+        return StreamedLoader(streamed, *shared)
+    source = Indexed(dataset, membership, batch_size, **options)
+    return Loader(source, *shared)

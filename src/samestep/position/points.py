@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from samestep.position import doubts
 from samestep.position.loops import Point
 from samestep.position.record import ITER
 from samestep.position.state import TrainState
@@ -25,7 +24,7 @@ def of_call(state: TrainState) -> tuple[Point, str]:
         state.iterators.count_whole_passes(state.context)
     if state.failed:
         return point, _FAILED
-    return point, doubts.of_lead(state, lead) if lead else ""
+    return point, state.iterators.doubt_in_pass(lead) if lead else ""
 
 
 def in_body(state: TrainState) -> Point:
@@ -38,7 +37,7 @@ def of_evaluation(state: TrainState) -> Point | None:
     lead = state.iterators.lead()
     if not (state.open or lead) or state.record.full_since is not None or state.failed:
         return None
-    if lead and (lead.counter or doubts.of_lead(state, lead)):
+    if lead and (lead.counter or state.iterators.doubt_in_pass(lead)):
         return None
     # A pass that fetches ahead can't begin with its last batch.
     passes = [

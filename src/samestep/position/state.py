@@ -3,120 +3,35 @@
 import json
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 from samestep.base import seeds
 from samestep.base.errors import SamestepError, require_count
 from samestep.base.stopwatch import Stopwatch
-from samestep.position import doubts
-from samestep.position.guards import is_failing
+from samestep.data.batch import Batch, is_from_split, mark_trained
 from samestep.position.iterators import Iterators
 from samestep.position.loops import Iteration, Loop, Numbers, Observer, Point
-from samestep.position.passes import Scope
-from samestep.position.record import EVALUATE, ITERATION, TRAIN, Event, Record, Replay
+from samestep.position.position import Position
+from samestep.position.record import EVALUATE, ITERATION, TRAIN
 from samestep.position.splits import Splits
 from samestep.state.draws import Draws
 
 
-class TrainState:
+class TrainState(Position):
+    """Moves the position: by the script's calls, by its loops, and by its loaders' iterators."""
+
     def __init__(self, seed: int, draws: Draws, stopwatch: Stopwatch, observer: Observer) -> None:
-        self.seed, self.draws, self.stopwatch, self.observer = seed, draws, stopwatch, observer
-        self.steps = 0
-        self.calls = 0  # to step and backward
-        self.epochs = 0  # finished, in all loops
-        self.context = ""
-        self.scope: Scope = ()
-        self.iterations = 0  # begun by this process; it tells one from the next
-        self.has_trained = self.just_evaluated = False
-        # What the script has asked for since its last `iter` or call: "rank", "steps", "position".
-        self.asked = ""
-        # Since the last training: whether an exception has left a loop; and whether the script has
-        # called sys.exit with a status of 0, which leaves the loops as `break` does.
-        self.failed = self.exits_well = False
-        # An error that was found while an iterator was closed, where none can be raised.
-        self.fault: SamestepError | None = None
-        self.record, self.replay = Record(), Replay()
+        super().__init__(seed, draws, stopwatch, observer)
         self.iterators, self.splits = Iterators(self), Splits(draws, observer)
-        # The checkpoint's point, until the first step, and whether the script has yet to reach it.
-        self.target: Point | None = None
-        self.catching_up = False
-        # Whether it is, or has been, in a body that runs again with its recorded results.
-        self.repeating = self.has_repeated = False
-        self.saved_counts = 0, 0
-        # A signal came below a loop that was left by `break`. Then the next start stays below it,
-        # and saves that checkpoint's clock again, so that the start after may take the pause up.
-        self.has_left_for_now = False
-        self.paused_clock: dict[str, Any] | None = None
-        self._after_key = seeds.named(seed, "after a call")
-        self.loops: dict[str, Loop] = {}
-        self._begun: set[str] = set()
-        self.open: list[Iteration] = []
-        # Since the last training: the iterations that were left, and the loops that have ended.
-        self.left: list[Iteration] = []
-        self.ended: list[str] = []
-        # For a loop that draws its batches ahead, the events of the iteration that drew the next.
-        self.previous: dict[str, list[Event]] = {}
-        self.saves = 0  # calls to run.save since the last training, or a loop's last turn
-        self._thread = threading.get_ident()
-        self._paused = self._just_trained = self._skipped_loops = False
-
-    @property
-    def counts(self) -> tuple[int, int]:
-        return self.steps, self.calls
-
-    @property
-    def now(self) -> tuple[int, int]:
-        return self.calls, self.iterations
-
-    @property
-    def iteration(self) -> Iteration | None:
-        """The innermost open one."""
-        return self.open[-1] if self.open else None
-
-    @property
-    def epoch(self) -> int | None:
-        """The innermost open epoch."""
-        return next((each.number for each in self.open[::-1] if each.is_epoch), None)
-
-    def open_loops(self) -> list[tuple[Loop, bool]]:
-        """From the outermost in, each with whether it counts epochs."""
-        return [(self.loops[each.key], each.is_epoch) for each in self.open]
-
-    @property
-    def was_left(self) -> bool:
-        """Whether the script has left a loop since it last trained."""
-        return self.has_trained and bool(self.left)
-
-    @property
-    def has_looped(self) -> bool:
-        return bool(self._begun)
+        # Where the last call failed, and the seed that followed it.
+        self._failure = "", 0
 
     @property
     def is_between_phases(self) -> bool:
         """Whether a loop has ended with a pass in hand. Only the next can show what it is for."""
         is_over = not self.context and all(each.over for each in self.loops.values())
-        return is_over and self.has_looped and doubts.holds_a_pass(self)
-
-    def note_question(self, what: str) -> None:
-        if what == "position" and self.open:
-            self.open[-1].is_guarded = True
-        if self.asked != "position" and (what, self.asked) != ("rank", "steps"):
-            self.asked = what
-
-    @property
-    def is_paused(self) -> bool:
-        """A request inside an evaluation, or from a thread that reads ahead, marks no place."""
-        return self._paused or threading.get_ident() != self._thread
-
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        was, self._paused = self._paused, True
-        try:
-            yield
-        finally:
-            self._paused = was
+        return is_over and self.has_looped and self.iterators.holds_a_pass()
 
     # Calls.
 
@@ -148,8 +63,10 @@ class TrainState:
         """In a body that runs again: what this call gave the first time, or else None."""
         return self.replay.take((kind, self.context, self.calls)) if self.repeating else None
 
-    def trained(self, new_batch: bool, result: Any, from_loader: bool) -> None:
+    def trained(self, batch: Batch, result: Any) -> None:
         """Counts a call to step or backward, and seeds the user's code that follows it."""
+        from_loader = not is_from_split(batch)
+        new_batch = mark_trained(batch, self.iterations)
         if self.observer.saves:
             self.record.add(TRAIN, self.context, self.calls, result, self.counts, needed=False)
             if from_loader and self.open and not self.open[-1].is_guarded:
@@ -176,6 +93,18 @@ class TrainState:
                     self.record.repeat(each.tick, each.context)
             self.ended, self.left = [], []
         self.draws.seed(seeds.derive(self._after_key, self.calls))
+
+    def after_failed_call(self) -> None:
+        """Or a script that goes on would draw from the generators of whichever lane ran last.
+
+        Each error in a row gets a new seed, so that a retry doesn't draw the same batch.
+        """
+        place = f"after an error in {self.context} call {self.calls}"
+        last_place, key = self._failure
+        key = seeds.named(key if place == last_place else self.seed, place)
+        self._failure = place, key
+        self.draws.seed(key)
+        self.record.leave_out()
 
     def go_to(self, steps: int, calls: int) -> None:
         """For a framework, which has restored all else from a checkpoint of its own."""
@@ -223,57 +152,6 @@ class TrainState:
     def train_on_split(self, checksum: Callable[[], int]) -> None:
         if iteration := self.iteration:
             self.splits.note_call(self.loops[iteration.key], iteration, checksum)
-
-    def may_save_in_pass(self, at_end: bool) -> bool:
-        # An iteration of run.range is one step, however many batches it takes. At the end of an
-        # epoch's pass, the epoch's own save is about to come.
-        return not self.open or (self.open[-1].is_epoch and not at_end)
-
-    # The way back to the checkpoint's point.
-
-    @property
-    def repeats_iteration(self) -> bool:
-        return any(each.is_answered for each in self.open)
-
-    def rewind(self, steps: int, calls: int, small_state: Any = None) -> None:
-        if small_state:
-            self.observer.rewind(small_state)
-        self.steps, self.calls = steps, calls
-        self.repeating = self.has_repeated = True
-
-    def leave_repeat(self) -> None:
-        self.observer.rewind(None)
-        (self.steps, self.calls), self.repeating = self.saved_counts, False
-
-    def reach_pass(self) -> None:
-        for iteration in self.open:
-            iteration.trained = True
-        self._catch_up()
-
-    def _catch_up(self) -> None:
-        if self.catching_up and not self._begun:
-            self.observer.set_up()
-        if self.repeating:
-            self.leave_repeat()
-            self._skipped_loops = True
-        for iteration in self.open:
-            iteration.is_answered = False
-        self.catching_up = False
-        self.observer.caught_up(self._skipped_loops)
-
-    def mention_form(self, where: str) -> None:
-        if self.record.full_since is not None:
-            advice = (
-                "which is too long to run again, or has a failed step. Make that change at the top "
-                "of every iteration that finds it undone, or between two loops."
-            )
-        else:
-            advice = (
-                "so a resume runs that code again, without training. Files that it writes there "
-                "would get later weights: write them `if not run.replaying`."
-            )
-        if self.has_trained:
-            self.observer.say(f"the script changed a tracked object's form in {where}, {advice}")
 
     def detach(self) -> None:
         """After the run's end, a loop that is still open must not save."""
@@ -367,9 +245,6 @@ class TrainState:
             self.iterators.counters.mark()
         self.draws.seed(seeds.named(self.seed, self.context))
 
-    def note_leaving(self) -> None:
-        self.failed |= self.observer.saves and not self.exits_well and is_failing()
-
     def _leave(self, iteration: Iteration, loop: Loop) -> None:
         """By `break`, `return` or an exception."""
         self.note_leaving()
@@ -421,7 +296,9 @@ class TrainState:
             upcoming = (*self.scope, (iteration.name, loop.done))
             is_last = loop.over and not self.context
             doubt = (
-                "" if is_last or not self.observer.saves else doubts.at_end_of_body(self, upcoming)
+                ""
+                if is_last or not self.observer.saves
+                else self.iterators.doubt_after_body(upcoming)
             )
             if has_drawn_ahead and not is_last:
                 doubt = doubt or "an inner loop may have drawn the next batch already"

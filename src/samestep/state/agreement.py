@@ -78,15 +78,14 @@ class Comparison:
         """
         state, modules = self._state, self._state.attributes.modules
         written = [state.written.has(modules[position], path) for position, path in self._places]
-        mine = self._before, [self._sign(each) for each in self._places], written
-        before, after, (written, *_) = zip(*state.comm.payloads(_OPERATION, mine), strict=True)
+        written = values.broadcast(state.comm, written, _OPERATION)
+        after = [self._sign(each) for each in self._places]
+        first_after = values.broadcast(state.comm, after, _OPERATION)
         differing, own = {}, set()
-        for index, place in enumerate(self._places):
-            signs = [each[index] for each in before]
-            if rank := next((r for r, sign in enumerate(signs) if sign != signs[0]), 0):
-                differing[place] = signs[0], rank, signs[rank]
-                if written[index] or after[0][index] != signs[0] or signs[0][0] != signs[rank][0]:
-                    own.add(place[0])
+        for index, rank, first, other in self._differences(self._before):
+            differing[place := self._places[index]] = first, rank, other
+            if written[index] or first_after[index] != first or first[0] != other[0]:
+                own.add(place[0])
         for (position, path), (first, rank, other) in differing.items() if has_run else ():
             module, name = modules[position], state.name(position, path)
             if isinstance(module, compat.BatchNorm) and module.training and len(path) == 2:
@@ -101,9 +100,12 @@ class Comparison:
                     f"{text}, as after a forward pass on some of them. If the loss depends on it, "
                     f"this step's bits depend on the process count. Run the pass on all.{where}",
                 )
-        self._adopt(
-            [p for i, p in enumerate(self._places) if any(e[i] != after[0][i] for e in after)]
-        )
+        self._adopt([self._places[index] for index, *_ in self._differences(after)])
+
+    def _differences(self, signs: list[list[Any]]) -> list[tuple[int, int, Any, Any]]:
+        table = {str(index): sign for index, sign in enumerate(signs)}
+        found = values.differences(self._state.comm, _OPERATION, table)
+        return [(int(index), rank, first, other) for index, rank, first, other in found]
 
     def _adopt(self, places: list[Place]) -> None:
         first = values.broadcast(self._state.comm, list(map(self._value, places)), _OPERATION)

@@ -94,7 +94,7 @@ def _is_whole() -> bool:
 
 
 class Meters:
-    """A call is `begin`, each lane's `end_lane`, `keep` and `end`."""
+    """A call is `begin`, each lane's `end_lane`, `keep`, `commit` and `end`."""
 
     def __init__(self) -> None:
         self._known: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -102,6 +102,8 @@ class Meters:
         self._outer: list[tuple[int, Any, State]] = []
         self._wrappers: list[tuple[Any, list[Any]]] = []
         self.shares: list[Share] = []
+        # Each updated metric's state from before the call, and with the batch added.
+        self._added: list[tuple[State, State]] = []
 
     def adopt(self, objects: Iterable[Any]) -> None:
         """Every process calls this, with the metrics in one order."""
@@ -166,11 +168,17 @@ class Meters:
         values = {number: outer[number][0].compute() for number in asked}
         for number, state in batch.items():
             meter, before = outer[number]
-            before |= _joined(meter, [before, state]) if before[_COUNT] else state
-            before |= {_BATCH_VALUE: values.get(number), "_computed": None}
+            after = _joined(meter, [before, state]) if before[_COUNT] else state
+            self._added.append(
+                (before, after | {_BATCH_VALUE: values.get(number), "_computed": None})
+            )
+
+    def commit(self) -> None:
+        for before, after in self._added:
+            before |= after
 
     def end(self) -> None:
         while self._outer:
             _, meter, state = self._outer.pop()
             vars(meter).update(state)
-        self.shares, self._wrappers = [], []
+        self.shares, self._wrappers, self._added = [], [], []

@@ -17,8 +17,13 @@ from samestep.comm.communicator import Communicator
 from samestep.parallel.sharded.model import outline, require_uncompiled
 from samestep.parallel.sharded.shards import shard_of, shards_of, signs_of
 from samestep.parallel.sharded.updates import shards_in
-from samestep.position.loader import Loader
 from samestep.state.edits import Written
+
+_ORDER = "the order"
+
+
+class BatchSequence:
+    """The base of a run's loaders. Processes that differ in one can't take process 0's state."""
 
 
 class Tracked:
@@ -64,21 +69,15 @@ class Tracked:
 
     def require_alike(self, operation: str, tensors: dict[str, torch.Tensor]) -> None:
         mine = {name: _shape_and_dtype(each) for name, each in tensors.items()}
-        checksums = self.comm.payloads(operation, zlib.crc32(repr(mine).encode()))
-        if len(set(checksums)) == 1:
+        mine[_ORDER] = str(zlib.crc32(repr(list(mine)).encode()))
+        if not (found := values.differences(self.comm, operation, mine)):
             return
-        listings = self.comm.payloads(operation, mine)
-        rank, other = next(
-            (r, n) for r, n in enumerate(listings) if list(n.items()) != list(listings[0].items())
-        )
-        name = next(
-            (key for key in listings[0] | other if listings[0].get(key) != other.get(key)), None
-        )
+        name, rank, first, other = min(found, key=lambda each: each.name == _ORDER)
         difference = (
-            f"{name} is {listings[0].get(name, 'missing')} on process 0 and "
-            f"{other.get(name, 'missing')} on process {rank}"
-            if name
-            else f"the tensors of processes 0 and {rank} come in different orders"
+            f"the tensors of processes 0 and {rank} come in different orders"
+            if name == _ORDER
+            else f"{name} is {first or 'missing'} on process 0 and {other or 'missing'} on "
+            f"process {rank}"
         )
         raise SamestepError(
             f"The processes built different models: {difference}. Build the same model on each, "
@@ -93,10 +92,9 @@ class Tracked:
         except SamestepError:
             # Sharded state is one whole already, and what can't be stored can't be sent.
             return
-        checksums = self.comm.payloads(operation, mine)
-        if len(set(checksums)) == 1:
+        if not values.differences(self.comm, operation, {name: mine}):
             return
-        if isinstance(value, Loader):
+        if isinstance(value, BatchSequence):
             all_settings = values.gather(self.comm, state["place"]["settings"])
             table = "".join(f"\n  process {r}: {each}" for r, each in enumerate(all_settings))
             raise SamestepError(
@@ -113,16 +111,12 @@ class Tracked:
         if self.comm.size == 1:
             return
         named = self.parameters()
-        mine = signs_of(named.values(), self.comm.device).tolist()
-        everyone = self.comm.payloads(operation, mine)
-        for rank, sums in enumerate(everyone):
-            for name, ours, theirs in zip(named, everyone[0], sums, strict=False):
-                if ours != theirs:
-                    raise SamestepError(
-                        f"{name} differs between processes 0 and {rank} after step "
-                        f"{steps}. Make any edit to the weights on every process, and "
-                        "not under `if run.is_main`."
-                    )
+        mine = dict(zip(named, signs_of(named.values(), self.comm.device).tolist(), strict=True))
+        for name, rank, _, _ in values.differences(self.comm, operation, mine):
+            raise SamestepError(
+                f"{name} differs between processes 0 and {rank} after step {steps}. Make any edit "
+                "to the weights on every process, and not under `if run.is_main`."
+            )
 
     def parameters(self) -> dict[str, torch.Tensor]:
         return {
@@ -152,6 +146,9 @@ class Tracked:
             for key, each in model.named_modules(prefix=name)
             if each is module
         )
+
+    def has(self, value: object) -> bool:
+        return any(value is each for each in self.objects.values())
 
     def optimizers(self) -> dict[str, Optimizer]:
         return {name: each for name, each in self.objects.items() if isinstance(each, Optimizer)}

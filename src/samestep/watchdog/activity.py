@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from samestep.base import sites
+from samestep.base import patches, sites
 from samestep.watchdog import probe
 
 _COMM = Path(__file__).parents[1] / "comm"
@@ -36,17 +36,13 @@ class WaitCounter:
 
     def __init__(self) -> None:
         self.count = 0
-        self._original = vars(dist.Work)["wait"]
         original, counter = dist.Work.wait, self
 
         def wait(self: dist.Work, *arguments: Any, **options: Any) -> bool:
             counter.count += 1
             return original(self, *arguments, **options)
 
-        dist.Work.wait = wait  # type: ignore[method-assign]
-
-    def close(self) -> None:
-        dist.Work.wait = self._original  # type: ignore[method-assign]
+        self.close = patches.WORK_WAIT.apply(wait).undo
 
 
 def look(main: int) -> Activity:

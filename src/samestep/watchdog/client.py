@@ -18,7 +18,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, NoReturn
 
-from samestep.base import statuses
+from samestep.base import patches, statuses
 from samestep.base.errors import BackendError, PeerError, notice
 from samestep.comm.clock import RunningClock
 from samestep.comm.communicator import Communicator
@@ -71,7 +71,8 @@ class Watchdog:
         self._start_daemon(is_replacement=False)
         self._probe = None if comm.device.type == "cpu" else probe.Probe(comm)
         self._waits = activity.WaitCounter()
-        self._earlier_hook, sys.excepthook = sys.excepthook, self._on_uncaught
+        self._earlier_hook = sys.excepthook
+        self._hook = patches.EXCEPTHOOK.apply(self._on_uncaught)
         if _on_main_thread() and signal.getsignal(_WAKE) == signal.SIG_DFL:
             signal.signal(_WAKE, self._on_wake)
         _handle_forks()
@@ -261,8 +262,7 @@ class Watchdog:
         _open.remove(self)
         self._waits.close()
         atexit.unregister(self._at_exit)
-        if sys.excepthook == self._on_uncaught:
-            sys.excepthook = self._earlier_hook
+        self._hook.undo()
         if _on_main_thread() and signal.getsignal(_WAKE) == self._on_wake:
             signal.signal(_WAKE, signal.SIG_DFL)
 

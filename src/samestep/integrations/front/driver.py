@@ -15,16 +15,13 @@ from samestep.base.errors import SamestepError, notice, notice_once
 from samestep.checkpoint import entries, restoring
 from samestep.comm.values import from_main
 from samestep.data.batch import index_of, parts_of
-from samestep.engine.forward_backward import Gradients, Request
 from samestep.engine.losses import counting_targets
+from samestep.engine.passes import Gradients, Request
 from samestep.engine.result import Result
 from samestep.integrations.front.feeds import Feed
 from samestep.integrations.front.folders import Folders
 from samestep.integrations.front.lazy import LazyBatch
-from samestep.lanes.scheduler import finish
-from samestep.metrics import Tally
 from samestep.run import Run
-from samestep.session import Session
 from samestep.state import additions
 from samestep.state.draws import LARGEST_CHOSEN_SEED
 
@@ -44,9 +41,9 @@ def check_options(options: Mapping[str, Any]) -> None:
         )
 
 
-def _conditions(session: Session) -> dict[str, Any]:
+def _conditions(run: Run) -> dict[str, Any]:
     """The precision is the framework's."""
-    return restoring.conditions(session.settings, session.comm.device, "", session.options.compress)
+    return restoring.conditions(run.settings, run.device, "", run.options.compress)
 
 
 class Front:
@@ -65,41 +62,35 @@ class Front:
         self._evaluation, self._next_evaluation = 0, (-1, 0)
         self.device, self.folders = self._run.device, Folders()
         # Under `samestep check` the framework's files go to `scratch`, and it resumes from there.
-        self.lanes, self.scratch, self._most_batches = self._run._for_a_framework(lanes)
+        self.lanes, self.scratch, self._most_batches = self._run.hand_over(lanes)
 
     def _new_run(self) -> Run:
         torch.default_generator.manual_seed(self.seed)  # or `Run` would ask for the script's seed
         run: Run = samestep.Run(seed=self.seed, **self._options)
-        run._session.draws.is_quiet = True
         return run
 
     @property
     def is_open(self) -> bool:
-        return not self._run._ending.has_come
+        return self._run.is_open
 
     @property
     def run(self) -> Run:
         """Another trainer's run ends this one, which then begins again where it was."""
         if not self.is_open:
-            old = self._run._session
+            old = self._run
             with seeds.preserved(self.device):
-                self._run = self._new_run()
-                new = self._run._session
-                new.train_state.go_to(*old.train_state.counts)
-            new.stock_loops.speaks = False
-            vars(new.tracked.written).update(vars(old.tracked.written))
+                self._run = new = self._new_run()
+                new.hand_over(self.lanes)
+                new.position.go_to(*old.position.counts)
+            vars(new.engine.tracked.written).update(vars(old.engine.tracked.written))
             self._run.track(**self._objects)
             for set_up in self._set_ups.values():
                 set_up()
         return self._run
 
     @property
-    def _session(self) -> Session:
-        return self.run._session
-
-    @property
     def rank(self) -> int:
-        return self._run._session.comm.rank
+        return self._run.engine.comm.rank
 
     def set_up(self, name: str, set_up: Callable[[], object]) -> None:
         """Calls it now, and whenever the run begins again."""
@@ -109,7 +100,7 @@ class Front:
         set_up()
 
     def on_close(self, undo: Callable[[], object]) -> None:
-        self._session.cleanup.callback(undo)
+        self.run.cleanup.callback(undo)
 
     def close(self, error: BaseException | None) -> None:
         self._run.__exit__(None, error, None)
@@ -127,12 +118,12 @@ class Front:
 
     def barrier(self, name: str) -> None:
         if self.is_open:
-            self._session.comm.all_gather(name)
+            self.run.engine.comm.all_gather(name)
 
     def track(self, **objects: Any) -> None:
         """These take the place of all that was tracked."""
         self._objects = {}
-        self._session.tracked.objects.clear()
+        self.run.engine.tracked.objects.clear()
         self._objects = objects
         self.run.track(**objects)
 
@@ -142,23 +133,23 @@ class Front:
             return loader
         order = self.seed if order_seed is None else order_seed
         key = seeds.named(self.seed, f"the {name} loader")
-        where = self._session.assignment, self.lanes, order, key, self._most_batches
+        where = self.run.engine.membership, self.lanes, order, key, self._most_batches
         if name.startswith("train"):
-            return Feed(loader, name, *where, lambda key: self._session.draws.seed(key), None)
+            return Feed(loader, name, *where, lambda key: self.run.engine.draws.seed(key), None)
         return Feed(loader, name, *where, None, self._evaluation_key)
 
     def _evaluation_key(self) -> int:
         """It is new for each evaluation, the same after a resume, and follows the script's seed."""
         if (chosen := torch.initial_seed()) < LARGEST_CHOSEN_SEED:
             return seeds.named(chosen, "evaluate")
-        calls, (after, key) = self._run._session.train_state.calls, self._next_evaluation
+        calls, (after, key) = self._run.position.calls, self._next_evaluation
         return key if after == calls else seeds.derive(seeds.named(self.seed, "evaluate"), calls)
 
     def parts(self, batch: LazyBatch) -> dict[int, Any]:
         """Those of the hosted lanes that have samples, by lane."""
-        session, inner = self._session, batch.samestep_batch
-        with seeds.preserved(session.comm.device):
-            return dict(zip(session.assignment.filled(inner.size), parts_of(inner), strict=True))
+        membership, inner = self.run.engine.membership, batch.samestep_batch
+        with seeds.preserved(self.device):
+            return dict(zip(membership.filled(inner.size), parts_of(inner), strict=True))
 
     def train(
         self,
@@ -177,29 +168,27 @@ class Front:
         if scaler is not None and scaler.is_enabled():
             scale = scaler.scale(torch.ones((), device=self.run.device))
             request = request._replace(loss_scale=scale, keeps_nonfinite=True)
-        return finish(
-            self.run._train(request._replace(counts_targets=True, takes_owned=takes_owned))
-        )
+        return self.run.train_on(request._replace(counts_targets=True, takes_owned=takes_owned))
 
     def score(self, code: Code, batch: LazyBatch) -> dict[str, Any]:
         """One batch of an evaluation. It changes nothing that is trained."""
         batch.samestep_require_unchanged()
-        session, inner = self.run._open("evaluate"), batch.samestep_batch
+        run, inner = self.run, batch.samestep_batch
         if index_of(inner) == 0:
             self._evaluation = self._evaluation_key()
-            self._next_evaluation = session.train_state.calls, seeds.named(self._evaluation, "next")
+            self._next_evaluation = run.position.calls, seeds.named(self._evaluation, "next")
             if torch.initial_seed() < LARGEST_CHOSEN_SEED:  # that seed has been used
-                session.draws.seed(seeds.named(self._evaluation, "the loop"))
+                run.engine.draws.seed(seeds.named(self._evaluation, "the loop"))
         key = seeds.derive(self._evaluation, index_of(inner))
         with counting_targets(always=True):
-            return self.run._scored(Tally(finish(session.score(code, inner, key))).result())
+            return run.score(code, inner, key)
 
     def take_additions(self, of_first: bool) -> tuple[list[Any], list[str]]:
         """In a lane: see `additions.take`."""
-        return additions.take(self._session.module_state, of_first)
+        return additions.take(self.run.engine.modules, of_first)
 
     def add(self, taken: list[Any]) -> None:
-        additions.put(self._session.module_state, taken)
+        additions.put(self.run.engine.modules, taken)
 
     # Stopping.
 
@@ -208,36 +197,36 @@ class Front:
         """In this block a signal to any process only sets `signal`, on all, with the next batch."""
 
         def listen() -> None:
-            session = self._session
-            signals, timeout_s = session.signals, session.options.timeout_s
-            session.tracked.written.begin_loop(session.settle)
+            run = self.run
+            signals, timeout_s = run.engine.signals, run.options.timeout_s
+            run.engine.tracked.written.begin_loop(run.engine.settle_for_a_save)
             signals.is_busy = signals.training = True
-            signals.install(self.rank == 0, timeout_s, lambda: session.comm.calls)
+            signals.install(self.rank == 0, timeout_s, lambda: run.engine.comm.calls)
             self.on_close(signals.restore)
 
         self.set_up("signals", listen)
         try:
             yield
-            signals = self._run._session.signals
+            signals = self._run.engine.signals
             signals.is_busy, signals.agreed = False, 0
             signals.obey()
         finally:
             del self._set_ups["signals"]
-            self._run._session.signals.is_busy = False
-            self._run._session.signals.restore()
+            self._run.engine.signals.is_busy = False
+            self._run.engine.signals.restore()
 
     @property
     def signal(self) -> int:
-        return self._run._session.signals.agreed
+        return self._run.engine.signals.agreed
 
     def pass_signal_on(self) -> None:
         """Calls the handler that was there before."""
-        signals = self._session.signals
+        signals = self.run.engine.signals
         signals.received, signals.agreed = signals.agreed, 0
         signals.obey()
 
     def stop(self, save: Callable[[], object], step: int, how: str) -> NoReturn:
-        with (signals := self._session.signals).saving():
+        with (signals := self.run.engine.signals).saving():
             save()
             self.barrier("save")
         if self.rank == 0:
@@ -251,26 +240,26 @@ class Front:
 
     def from_main(self, name: str, compute: Callable[[], Any]) -> Any:
         """The main process computes, and all get its JSON data or its error."""
-        return from_main(self._session.comm, name, compute)
+        return from_main(self.run.engine.comm, name, compute)
 
     def claim(self, folder: str, file_system: Any = None) -> None:
         """Keeps other runs out of `folder` until `folders.release`. A URL has a `file_system`."""
-        timeout_s = self._session.options.timeout_s
+        timeout_s = self.run.options.timeout_s
         self.from_main("the lock", lambda: self.folders.claim(folder, timeout_s, file_system))
 
     def module_states(self) -> dict[str, dict[str, Any]]:
         """What the tracked modules' state dicts leave out, such as modes and metrics."""
-        session = self._run._session
-        session.settle()
-        tracked = session.tracked
+        run = self._run
+        run.engine.settle_for_a_save()
+        tracked = run.engine.tracked
         modules = {k: v for k, v in tracked.objects.items() if isinstance(v, nn.Module)}
         return {name: entries.capture_module(each, tracked) for name, each in modules.items()}
 
     def state_dict(self, **own: Any) -> tuple[str, dict[str, torch.Tensor]]:
         """JSON, and the tensors that it names. They are the same on every process."""
-        session, encoder = self._run._session, codec.Encoder()
-        conditions = _conditions(session)
-        state = {"format": _FORMAT, "counts": session.train_state.counts, "settings": conditions}
+        run, encoder = self._run, codec.Encoder()
+        conditions = _conditions(run)
+        state = {"format": _FORMAT, "counts": run.position.counts, "settings": conditions}
         limits.require_shallow(data := encoder.encode({**state, **own}, "samestep"), _STATE)
         limits.require_size(len(text := json.dumps(data)), limits.STATE_BYTES, _STATE)
         return text, {k: v.to("cpu", copy=True).contiguous() for k, v in encoder.tensors.items()}
@@ -285,17 +274,17 @@ class Front:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """It loads the `modules` among what `decode` gives, and goes to that place in the run."""
-        session = self._session
-        now = _conditions(session)
+        run = self.run
+        now = _conditions(run)
         for name, old in state["settings"].items():
             if old != now.get(name, old):
                 self.say(name, f"{name} was {old} and is now {now[name]}, so the bits will differ.")
         for name, extra in state["modules"].items():
-            if (module := session.tracked.objects.get(name)) is not None:
+            if (module := run.engine.tracked.objects.get(name)) is not None:
                 extra["written"] = [e for e in extra.get("written", []) if self._fits(module, *e)]
-                entries.load_written(module, extra, session.tracked)
+                entries.load_written(module, extra, run.engine.tracked)
                 entries.load_module_extras(module, extra)
-        session.train_state.go_to(*state["counts"])
+        run.position.go_to(*state["counts"])
         self._next_evaluation = -1, 0
 
     def mention_recast(self, names: list[str]) -> None:
@@ -320,7 +309,7 @@ class Front:
 
     def start_at(self, calls: int) -> None:
         """For a new run, or from a checkpoint that the framework alone has written."""
-        self._session.train_state.go_to(calls, calls)
+        self.run.position.go_to(calls, calls)
         if calls:
             self.say(
                 "a foreign checkpoint",

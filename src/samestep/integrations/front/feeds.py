@@ -8,7 +8,8 @@ from typing import Any
 
 from samestep.base import seeds
 from samestep.base.errors import SamestepError
-from samestep.data.batch import Batch, Keys, LaneAssignment, Uses, samples_of
+from samestep.comm.membership import Membership
+from samestep.data.batch import Batch, Keys, Uses, samples_of
 from samestep.data.indexed import WORKER_OPTIONS
 from samestep.data.iterable import Streamed
 from samestep.data.order import batch_count
@@ -28,7 +29,7 @@ class Feed:
         self,
         loader: Any,
         name: str,
-        assignment: LaneAssignment,
+        membership: Membership,
         lanes: int,
         order_seed: int,
         key: int,
@@ -42,8 +43,8 @@ class Feed:
         """
         self.dataset, self.name = getattr(loader, "dataset", loader), name
         self._loader, self._is_by_item, self._draws = loader, is_by_item(loader), draws
-        self._source = source_of(loader, assignment, lanes, order_seed)
-        self._assignment, self._key, self._most = assignment, key, most_batches
+        self._source = source_of(loader, membership, lanes, order_seed)
+        self._membership, self._key, self._most = membership, key, most_batches
         self._reseed, self._memory = reseed, None
         self.number = self.start = 0
         # The pass, and how many of its batches have been trained on.
@@ -92,7 +93,7 @@ class Feed:
             most = self._most and max(0, self._most - start)
             for index, made in enumerate(itertools.islice(batches, most), start):
                 uses = Uses(trained=partial(setattr, self, "trained", (number, index + 1)))
-                batch = Batch(made, index, name, self._assignment, uses)
+                batch = Batch(made, index, name, self._membership, uses)
                 if self.samples is not None:
                     items = samples_of(batch, range(batch.size))
                     self.samples.append(

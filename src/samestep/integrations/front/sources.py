@@ -9,10 +9,10 @@ import torch
 from torch.utils import data
 
 from samestep.base.errors import SamestepError
+from samestep.comm.membership import Membership
 from samestep.data import order
 from samestep.data.batch import (
     Keys,
-    LaneAssignment,
     Made,
     Source,
 )
@@ -58,8 +58,8 @@ class _Picked:
 class ByItem(Source):
     """Each lane takes one of a batch sampler's batches, as a rank does, whatever their sizes."""
 
-    def __init__(self, loader: Any, assignment: LaneAssignment, lanes: int) -> None:
-        self._loader, self._assignment, self._lanes = loader, assignment, lanes
+    def __init__(self, loader: Any, membership: Membership, lanes: int) -> None:
+        self._loader, self._membership, self._lanes = loader, membership, lanes
         sampler = loader.batch_sampler
         self.settings = {"dataset length": len(loader.dataset), "lanes": lanes}
         self.length = (
@@ -79,7 +79,7 @@ class ByItem(Source):
         options = {name: getattr(loader, name) for name in WORKER_OPTIONS - {"persistent_workers"}}
         dataset = _Picked(loader.dataset, loader.collate_fn, self._picked)
         source = Indexed(
-            dataset, self._assignment, self._lanes, collate_fn=partial(_only, None), **options
+            dataset, self._membership, self._lanes, collate_fn=partial(_only, None), **options
         )
         yield from source.batches(keys, number, start)
 
@@ -119,7 +119,7 @@ def is_by_item(loader: Any) -> bool:
     return type(getattr(loader, "batch_sampler", None)) is not data.BatchSampler
 
 
-def source_of(loader: Any, assignment: LaneAssignment, lanes: int, seed: int) -> Source:
+def source_of(loader: Any, membership: Membership, lanes: int, seed: int) -> Source:
     if not isinstance(loader, data.DataLoader):
         is_list = isinstance(loader, list | tuple)
         loader = data.DataLoader(loader if is_list else _Items(loader), None)
@@ -136,10 +136,10 @@ def source_of(loader: Any, assignment: LaneAssignment, lanes: int, seed: int) ->
                 f"{type(batches).__name__} draws from one process's share, and samestep shares "
                 "the samples among the lanes itself. Give it a sampler over the whole dataset."
             )
-        return ByItem(loader, assignment, lanes)
+        return ByItem(loader, membership, lanes)
     assert size
     if isinstance(dataset, data.IterableDataset):
-        return Streamed(dataset, assignment, size * lanes, **options)
+        return Streamed(dataset, membership, size * lanes, **options)
     assert isinstance(dataset, Sized)
     sampler = _sampler(sampler, len(dataset), seed)
-    return Indexed(dataset, assignment, size * lanes, sampler=sampler, **options)
+    return Indexed(dataset, membership, size * lanes, sampler=sampler, **options)

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 from accelerate import DistributedType
-from accelerate.state import AcceleratorState, PartialState
+from accelerate.state import PartialState
 
-from samestep.base import seeds
+from samestep.base import patches, seeds
 from samestep.comm import placement
 from samestep.integrations.front import Front
 from samestep.lanes.process_group import View, view
@@ -54,12 +54,11 @@ def show(front: Front, args: Any) -> None:
     args.distributed_state = PartialState(cpu=args.use_cpu)
     # With several GPUs in sight, one process would use DataParallel.
     vars(args).update(_setup_devices=run.device, _n_gpu=min(args.n_gpu, 1))
-    for kind in (PartialState, AcceleratorState):
-        if kind._shared_state:
-            kind._shared_state.update(facts)
-        for name in _IN_A_LANE.keys() - vars(kind).keys():
-            setattr(kind, name, _by_lane(name))
-            front.on_close(lambda kind=kind, name=name: delattr(kind, name))  # type: ignore[misc]
+    for patch in patches.ACCELERATE_STATES:
+        if patch.owner._shared_state:
+            patch.owner._shared_state.update(facts)
+        names = _IN_A_LANE.keys() - vars(patch.owner).keys()
+        front.on_close(patch.apply(**{name: _by_lane(name) for name in names}).undo)
 
 
 def prepare_loader(plain: Callable[..., Any], loader: Any, **options: Any) -> Any:

@@ -14,6 +14,7 @@ from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
+from samestep.base import patches
 from samestep.base.errors import SamestepError
 from samestep.checkpoint import files, stores
 from samestep.integrations.front import Front
@@ -107,11 +108,7 @@ def path_for_a_stop(trainer: Any) -> str:
 
 @cache
 def find_last_in_stores() -> None:
-    """Lightning drops the scheme from what it lists, so ckpt_path="last" finds nothing in a store.
-
-    It looks before a strategy is called. So this stays in place, and acts only for samestep's.
-    """
-    plain = ModelCheckpoint._find_last_checkpoints
+    plain = patches.FIND_LAST.original()
 
     def find(saver: Any, trainer: Any) -> Any:
         folder = saver._ModelCheckpoint__resolve_ckpt_dir(trainer)
@@ -124,4 +121,4 @@ def find_last_in_stores() -> None:
         names = (each.rpartition("/")[2] for each in listed)
         return {os.path.join(folder, name) for name in names if re.fullmatch(last, name)}
 
-    ModelCheckpoint._find_last_checkpoints = find
+    patches.FIND_LAST.apply(find)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningModule
 
+from samestep.base import patches
 from samestep.integrations.front import Front
 from samestep.integrations.front.lazy import lazy_ones
 from samestep.lanes.lane import current
@@ -42,10 +43,5 @@ def _before_transfer(module: Any, batch: Any, dataloader_idx: int = 0) -> Any:
 
 
 def install(front: Front) -> None:
-    def undo() -> None:
-        LightningModule.log = plain_log
-        LightningModule._on_before_batch_transfer = plain_before_transfer
-
     if LightningModule.log is not log:
-        LightningModule.log, LightningModule._on_before_batch_transfer = log, _before_transfer
-        front.on_close(undo)
+        front.on_close(patches.LIGHTNING_MODULE.apply(log, _before_transfer).undo)

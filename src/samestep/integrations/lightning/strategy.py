@@ -20,8 +20,8 @@ from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signatu
 
 from samestep.base.errors import SamestepError
 from samestep.engine.body import declare
-from samestep.engine.forward_backward import Gradients
-from samestep.engine.training import add_to_grad
+from samestep.engine.passes import Gradients
+from samestep.engine.step import add_to_grad
 from samestep.integrations.front import Front, checksums
 from samestep.integrations.front.driver import check_options
 from samestep.integrations.front.folders import Folders

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from samestep.base import partition
 from samestep.base.errors import SamestepError
+from samestep.base.partition import TreeSum
 from samestep.base.scalars import Scalar
+from samestep.comm.membership import Membership
 from samestep.parallel import flat, layout
 from samestep.parallel.reducer import GradientReport, Gradients, ReducerBase, squares_of
 from samestep.parallel.sharded import moves
@@ -33,33 +34,21 @@ class _Offer(NamedTuple):
     has_values: bool
 
 
-class _Tree:
-    """Takes lanes in any order. In their own order it holds log2(lanes) sums at most."""
+# None stands for the lanes that have no gradient.
+_Tree = TreeSum[torch.Tensor | None]
 
-    def __init__(self, lanes: int) -> None:
-        self._lanes, self._nodes = lanes, dict[tuple[int, int], torch.Tensor | None]()
-        self._missing = set(range(lanes))
 
-    def add(self, lane: int, term: torch.Tensor | None) -> None:
-        self._missing.remove(lane)
-        start, width = lane, 1
-        while width < self._lanes:
-            if (sibling := start ^ width) < self._lanes:
-                if (sibling, width) not in self._nodes:
-                    break
-                other = self._nodes.pop((sibling, width))
-                if other is not None:
-                    term = other if term is None else other.add_(term)
-            start, width = start & ~width, 2 * width
-        self._nodes[start, width] = term
+def _join(left: torch.Tensor | None, right: torch.Tensor | None) -> torch.Tensor | None:
+    return right if left is None else left if right is None else left.add_(right)
 
-    def total(self) -> torch.Tensor:
-        """Some lane must have had a term."""
-        for lane in sorted(self._missing):
-            self.add(lane, None)
-        _, total = self._nodes.popitem()
-        assert total is not None
-        return total
+
+def _total(tree: _Tree, lanes: int) -> torch.Tensor:
+    """Some lane must have had a term."""
+    for lane in sorted(set(range(lanes)).difference(*tree.sums())):
+        tree.add(range(lane, lane + 1), None)
+    (total,) = tree.sums().values()
+    assert total is not None
+    return total
 
 
 class ShardedReducer(ReducerBase):
@@ -68,9 +57,13 @@ class ShardedReducer(ReducerBase):
     has_sparse = False
 
     def __init__(
-        self, parameters: list[torch.Tensor], lanes: int, gatherer: Gatherer, compresses: bool
+        self,
+        parameters: list[torch.Tensor],
+        membership: Membership,
+        gatherer: Gatherer,
+        compresses: bool,
     ) -> None:
-        super().__init__(parameters, lanes, comm := gatherer.comm, compresses)
+        super().__init__(parameters, membership, comm := gatherer.comm, compresses)
         self._gatherer, self.shards = gatherer, list(map(shard_of, parameters))
         self._likes = [torch.empty_like(each, device="meta") for each in parameters]
         self._nothing = [torch.empty(0, dtype=e.sum_dtype, device=comm.device) for e in self.items]
@@ -85,7 +78,7 @@ class ShardedReducer(ReducerBase):
         self.sums: dict[int, Tensors] = {}
 
     def owned(self, bucket: layout.Bucket, rank: int) -> range:
-        return partition.share(len(bucket.slices), self.comm.size, rank)
+        return self.membership.owned(rank, len(bucket.slices))
 
     def begin(self) -> None:
         super().begin()
@@ -161,10 +154,12 @@ class ShardedReducer(ReducerBase):
             mine = held.pop(offers[comm.rank]) if comm.rank in offers else None
             cut, nothing = self.cuts[index], self._nothing[index]
             for key in {(index, each.is_repeat) for each in offers.values()} - trees.keys():
-                trees[key] = [_Tree(self.lanes) for _ in cut[comm.rank]]
+                trees[key] = [_Tree(self.lanes, _join) for _ in cut[comm.rank]]
             for run, terms in enumerate(moves.scatter(comm, cut, mine, givers, nothing)):
                 for rank, (_, lane, is_repeat, has_values) in offers.items():
-                    trees[index, is_repeat][run].add(lane, terms[rank] if has_values else None)
+                    trees[index, is_repeat][run].add(
+                        range(lane, lane + 1), terms[rank] if has_values else None
+                    )
 
     def flush(self) -> GradientReport:
         """Every process has heard of every gradient, so there is nothing to report."""
@@ -178,10 +173,10 @@ class ShardedReducer(ReducerBase):
     def finish(self, reports: Sequence[GradientReport]) -> Scalar:
         self._gatherer.join()
         for index in self._used:
-            self.sums[index] = [each.total() for each in self._trees[index, False]]
+            self.sums[index] = [_total(each, self.lanes) for each in self._trees[index, False]]
             repeats = self._trees.get((index, True), ())
             for total, tree in zip(self.sums[index], repeats, strict=False):
-                total.add_(tree.total())
+                total.add_(_total(tree, self.lanes))
         self._trees = {}
         self.unused = set(range(len(self.parameters))) - self.sums.keys()
         by_bucket: list[Any] = [

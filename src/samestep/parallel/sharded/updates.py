@@ -1,6 +1,5 @@
 """Updates sharded weights: in pieces if the optimizer allows, or else each on its owner."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -12,9 +11,9 @@ from samestep.base.errors import SamestepError
 from samestep.base.scalars import Scalar
 from samestep.comm.communicator import Communicator
 from samestep.parallel import flat, kernels
-from samestep.parallel.kernels import SCALAR_KEYS, Skip, Work
+from samestep.parallel.kernels import SCALAR_KEYS, Skip
 from samestep.parallel.layout import Piece
-from samestep.parallel.optimizer import Updater, gradients_set, is_observed, step_whole
+from samestep.parallel.optimizer import Updater, is_observed, update_pieces
 from samestep.parallel.reducer import signature
 from samestep.parallel.sharded import moves
 from samestep.parallel.sharded.reducer import ShardedReducer
@@ -55,35 +54,36 @@ def require_supported(optimizer: Optimizer) -> None:
 class ShardedUpdater(Updater[ShardedReducer]):
     _updated: Sequence[int] = ()
 
-    def update(self, optimizer: Optimizer, factor: Scalar, skips: Scalar, observed: bool) -> None:
-        if self._is_elementwise or not any(self.reducer.shards):
-            super().update(optimizer, factor, skips, observed)
-        elif not skips:
-            update_on_owners([optimizer], self.reducer, factor, observed)
-        self.reducer.sums = {}
+    def _step_whole(self, optimizer: Optimizer, observed: bool, in_pieces: bool) -> None:
+        """Its own `step` runs everywhere, and skips the weights that have no gradient here."""
+        if shards := shards_in(optimizer):
+            with _whole_state(optimizer, shards, self.reducer.comm), on_their_owners(shards):
+                optimizer.step()
+        else:
+            super()._step_whole(optimizer, observed, in_pieces)
 
-    def _update_own_share(self, optimizer: Optimizer, factor: Scalar, skip: Skip) -> None:
+    def _update_slices(self, optimizer: Optimizer, factor: Scalar, skip: Skip) -> None:
         reducer, comm = self.reducer, self.reducer.comm
         for shard, cut in zip(reducer.shards, reducer.cuts, strict=True):
             if shard:
                 shard.recut(cut)
         state = self._own_state(optimizer, is_sharded=True)
         for bucket in reducer.buckets:
-            work: dict[int, Work] = defaultdict(Work.empty)
+            pieces = []
             for piece in reducer.pieces(bucket, comm.rank):
                 if piece.parameter not in reducer.unused:
                     parameter = reducer.parameters[piece.parameter]
                     gradient = flat.scaled(reducer.result_of(piece), factor, bucket.dtype)
                     shard = reducer.shards[piece.parameter]
                     weight = shard.span(*piece[1:3]) if shard else flat.piece_of(parameter, piece)
-                    work[self._group_of[id(parameter)]].add(weight, gradient, state.states[piece])
-            for group, each in work.items():
-                kernels.update(optimizer, optimizer.param_groups[group], each, skip)
+                    pieces.append((piece, weight, gradient, state.states[piece]))
+            update_pieces(optimizer, self._work_on(pieces), skip)
         self._updated = sorted(reducer.sums)
 
     def all_gather_parameters(self) -> None:
         """Those that aren't sharded."""
         reducer, comm, updated, self._updated = self.reducer, self.reducer.comm, self._updated, []
+        reducer.sums = {}
         for index in updated:
             if not reducer.shards[index]:
                 whole, cut = flat.in_memory_order(reducer.parameters[index]), reducer.cuts[index]
@@ -115,19 +115,6 @@ def on_their_owners(shards: Iterable[Shard]) -> Iterator[None]:
                 shard.materialize(shard.shaped(shard.runs[0]))
                 stack.callback(shard.release)
         yield
-
-
-def update_on_owners(
-    optimizers: Sequence[Optimizer], reducer: ShardedReducer, factor: Scalar, observed: bool
-) -> None:
-    """Each optimizer's own `step` runs everywhere, and skips the weights that have no gradient."""
-    with gradients_set(reducer.parameters, reducer.gradients(factor)):
-        for optimizer in optimizers:
-            if shards := shards_in(optimizer):
-                with _whole_state(optimizer, shards, reducer.comm), on_their_owners(shards):
-                    optimizer.step()
-            else:
-                step_whole(optimizer, reducer.comm, observed)
 
 
 @contextmanager

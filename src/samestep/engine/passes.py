@@ -3,9 +3,8 @@
 # Or the annotations of the inner functions would be evaluated in every step.
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -16,18 +15,16 @@ from samestep import metrics
 from samestep.base import compat, scalars
 from samestep.base.errors import SamestepError, notice_once
 from samestep.base.scalars import Scalar
+from samestep.base.stopwatch import NO_BLOCK
 from samestep.data.batch import Batch, filled_in
-from samestep.engine import body, losses, untracked
+from samestep.engine import body, guards, losses
+from samestep.engine.call import Call, HostedLane, Runner
 from samestep.engine.hooks import Hooks, hand_over
 from samestep.engine.losses import Loss, read_loss
-from samestep.engine.precision import Precision
-from samestep.engine.runner import Call, Runner
+from samestep.engine.plan import Plan
 from samestep.lanes.lane import Running
-from samestep.lanes.scheduler import Yielding
 from samestep.parallel import flat
-from samestep.parallel.reducer import ReducerBase
 from samestep.state.modules import written_parameter
-from samestep.state.tracked import Tracked
 
 _LARGEST_HALF_SEED = 2.0**15
 
@@ -61,11 +58,11 @@ class Request(NamedTuple):
 
 
 class Task(NamedTuple):
-    """A request, with what the run has for it."""
+    """A request, with what the engine has for it."""
 
     request: Request
     modules: list[nn.Module]
-    reducer: ReducerBase
+    plan: Plan
     key: int
     # These count from 1.
     call: int
@@ -93,112 +90,126 @@ class Sink(Protocol):
     def end_lane(self, lane: int) -> None: ...
 
 
-class ForwardBackward:
-    def __init__(self, runner: Runner, tracked: Tracked, precision: Precision) -> None:
-        self.runner, self.tracked, self.precision = runner, tracked, precision
-        self.hooks = Hooks()
-        self._calls: Counter[object] = Counter()
-        # The functions whose graph was found to end in tracked parameters alone.
-        self._plain: set[object] = set()
+class Passes:
+    """The forward and backward passes of one batch. Each gradient goes to `sink` as it appears."""
 
-    def run(self, task: Task, sink: Sink, tensors: list[torch.Tensor]) -> Yielding[Call]:
-        """Its reports are `LaneReport`s, which refer to what it appends to `tensors`."""
-        request, parameters = task.request, task.reducer.parameters
-        versions = list(map(compat.version, parameters))
-        lanes, device = self.runner.assignment.lanes, self.runner.comm.device
-        is_inspected = lanes > 1 and losses.is_inspected(task.call)
+    def __init__(self, runner: Runner, hooks: Hooks, task: Task, sink: Sink) -> None:
+        self.runner, self.hooks, self.task, self._sink = runner, hooks, task, sink
+        self.request, reducer = task.request, task.plan.reducer
+        self._parameters, self._positions = reducer.parameters, reducer.positions
+        operation = f"{self.request.what} (call {task.call}, parameters {reducer.name})"
+        self.call = Call(runner, operation, task.modules)
+        # By lane. They refer to `tensors` by position, and travel with them.
+        self.reports: dict[int, LaneReport] = {}
+        self.tensors: list[torch.Tensor] = []
+        # By lane, what its loss is a mean over, if this call looks into that.
+        self._denominators: dict[int, list[Any]] = {}
+        self._with_graph: set[int] = set()
 
-        def forward_backward(running: Running, part: Any) -> Yielding[LaneReport]:
-            index, _, _, size = running.lane
-            counts, has_graph = None, False
+    def run_lanes(self) -> None:
+        """Calls the request's `fn` on each hosted lane's part."""
+        with self._collecting():
+            self.call.run(self._run_lane)
 
-            def differentiate(loss: Loss, retain_graph: bool, inputs: Tensors) -> None:
-                nonlocal counts, has_graph
-                self._refuse_writes(parameters, versions)
-                if is_inspected and counts is None:
-                    counts = losses.denominators(loss, running, tensors)
-                has_graph |= self._backward(task, running, loss, sink, retain_graph, inputs)
+    def _run_lane(self, lane: HostedLane) -> None:
+        fn = self.request.fn
+        assert fn
+        with lane:
+            if self.request.calls_backward:
+                with self._as_body(lane) as own:
+                    own.record(fn(lane.part))
+                return
+            with _observed(self.request, lane.part), self.runner.precision.autocast():
+                returned = fn(lane.part)
+            loss = read_loss(returned, lane.lane.size)
+            packed = metrics.pack(loss.metrics, lane.lane.size, self.tensors)
+            self._differentiate(lane, loss, False, ())
+            self._end_lane(lane, loss, packed)
 
-            if request.calls_backward:
-                loss = yield from self._body(task, running, part, differentiate)
-                packed = metrics.pack(loss.metrics, size, tensors)
-            else:
-                assert request.fn
-                with _observed(request, part), self.precision.autocast():
-                    returned = request.fn(part)
-                loss = read_loss(returned, size)
-                packed = metrics.pack(loss.metrics, size, tensors)
-                differentiate(loss, False, ())
-            self._refuse_writes(parameters, versions)
-            sink.end_lane(index)
-            value = loss.value
-            if request.observe:
-                running.loss = loss
-            if value is not None and device.type != "cpu":
-                value = value.detach().to(device)
-            entry = metrics.mean(value, loss.count, tensors)
-            return LaneReport(index, entry, has_graph, packed, loss.kind, counts)
+    def parts(self) -> Iterator[Any]:
+        """In place of `run_lanes`, for a loop whose body stands for `fn`."""
+        with self._collecting(), self.call.one_by_one():
+            for lane in self.call.lanes:
+                with lane, self._as_body(lane):
+                    yield lane.part
 
-        fn, trained = request.fn, task.reducer.positions
-        operation = f"{request.what} (call {task.call}, parameters {task.reducer.name})"
-        self._calls[code := getattr(fn, "__code__", None)] += 1
-        watching: AbstractContextManager[None] = nullcontext()
-        if fn and not request.calls_backward and self._calls[code] <= untracked.CALLS:
+    @contextmanager
+    def _collecting(self) -> Iterator[None]:
+        """Around all lanes."""
+        task, request, hooks, fn = self.task, self.request, self.hooks, self.request.fn
+        self._versions = list(map(compat.version, self._parameters))
+        hooks.calls[code := getattr(fn, "__code__", None)] += 1
+        guard: AbstractContextManager[None] = NO_BLOCK
+        if request.calls_backward:
+            guard = body.intercepting()
+        elif fn and hooks.calls[code] <= guards.WATCHED_CALLS:
             self.runner.adopt_meters(fn)
-            watching = watching if self.runner.comm.rank else untracked.watching(fn, task.modules)
-        self.hooks.attach(compat.trainable(task.modules))
-        self.hooks.set_aside()
+            if self.runner.comm.rank == 0:
+                guard = guards.watching_untracked(fn, task.modules)
+        hooks.attach(compat.trainable(task.modules))
+        hooks.set_aside()
         try:
-            with body.intercepting() if request.calls_backward else watching:
-                work = task.key, task.modules, forward_backward, trained
-                return (yield from self.runner.run(operation, request.batch, *work, fn is None))
+            with guard:
+                self.call.start(request.batch, task.key, self._positions, in_loop=fn is None)
+                yield
         except BaseException:
-            self.hooks.discard()
+            hooks.discard()
             raise
         finally:
-            self.hooks.put_back()
+            hooks.put_back()
 
-    def _body(
-        self, task: Task, running: Running, part: Any, differentiate: body.Differentiate
-    ) -> Yielding[Loss]:
-        """Runs code that calls `backward` itself. Its loss is the sum over those calls."""
-        request, precision = task.request, self.precision
+    @contextmanager
+    def _as_body(self, lane: HostedLane) -> Iterator[body.Body]:
+        """Around code that calls `backward` itself. Its loss is the sum over those calls."""
+        request, precision = self.request, self.runner.precision
 
         def without_autocast(loss: Loss, retain_graph: bool, inputs: Tensors) -> None:
             with precision.autocast(enabled=False):
-                differentiate(loss, retain_graph, inputs)
+                self._differentiate(lane, loss, retain_graph, inputs)
 
-        own = body.Body(running, without_autocast, task.reducer.positions, request.counts_targets)
-        with _observed(request, part), precision.autocast(), own.running():
-            if request.fn:
-                own.record(request.fn(part))
-            else:
-                yield part
+        own = body.Body(lane, without_autocast, self._positions, request.counts_targets)
+        with _observed(request, lane.part), precision.autocast(), own.running():
+            yield own
         loss = own.loss
-        if loss.value is None and running.has_own_gradients:
-            loss = Loss(torch.zeros((), device=running.device), float(running.lane.size), {})
-        if running.tokens or running.has_own_gradients:
-            differentiate(loss, False, ())  # what no intercepted call has passed on
+        if loss.value is None and lane.has_own_gradients:
+            loss = Loss(torch.zeros((), device=lane.device), float(lane.lane.size), {})
+        if lane.tokens or lane.has_own_gradients:
+            self._differentiate(lane, loss, False, ())  # what no intercepted call has passed on
         if loss.value is not None and request.loss_scale is not None:
             loss = loss._replace(value=loss.value / request.loss_scale.to(loss.value.device))
         if loss.value is not None and not request.fn and "loss" not in own.recorded:
-            times = running.filled if loss.kind == losses.SUMMED else 1
+            times = lane.filled if loss.kind == losses.SUMMED else 1
             own.recorded["loss"] = metrics.Mean(loss.value * times, loss.count)
-        return loss._replace(metrics=own.recorded)
+        self._end_lane(lane, loss, metrics.pack(own.recorded, lane.lane.size, self.tensors))
 
-    def _backward(
-        self,
-        task: Task,
-        running: Running,
-        loss: Loss,
-        sink: Sink,
-        retain_graph: bool,
-        inputs: Tensors,
-    ) -> bool:
+    def _differentiate(
+        self, lane: HostedLane, loss: Loss, retain_graph: bool, inputs: Tensors
+    ) -> None:
+        index, count, _, _ = lane.lane
+        self._refuse_writes()
+        if count > 1 and losses.is_inspected(self.task.call) and index not in self._denominators:
+            self._denominators[index] = losses.denominators(loss, lane, self.tensors)
+        if self._backward(lane, loss, retain_graph, inputs):
+            self._with_graph.add(index)
+
+    def _end_lane(self, lane: HostedLane, loss: Loss, packed: metrics.Packed) -> None:
+        index, value = lane.lane.index, loss.value
+        self._refuse_writes()
+        self._sink.end_lane(index)
+        if self.request.observe:
+            lane.loss = loss
+        if value is not None and lane.device.type != "cpu":
+            value = value.detach().to(lane.device)
+        entry, has_graph = metrics.mean(value, loss.count, self.tensors), index in self._with_graph
+        self.reports[index] = LaneReport(
+            index, entry, has_graph, packed, loss.kind, self._denominators.get(index)
+        )
+
+    def _backward(self, running: Running, loss: Loss, retain_graph: bool, inputs: Tensors) -> bool:
         """Also from the tokens, for what other lanes' losses send this way through collectives."""
         roots = list(running.tokens.values())
         seeds = [torch.empty_like(token) for token in roots]
-        size = task.request.batch.size
+        size = self.request.batch.size
         has_graph = loss.value is not None and loss.value.requires_grad
         count = float(loss.count) if roots else loss.count  # without a loss it passes on others'
         counts = loss.value is not None and (isinstance(count, torch.Tensor) or bool(count))
@@ -213,7 +224,7 @@ class ForwardBackward:
             self.hooks.discard()
         if not roots and not running.has_own_gradients:
             return False
-        lane, positions = running.lane.index, task.reducer.positions
+        lane, positions = running.lane.index, self._positions
         weight = running.weight
         is_weighted = isinstance(weight, torch.Tensor) or weight != 1
         is_empty = count == 0 if isinstance(count, torch.Tensor) else None
@@ -223,12 +234,12 @@ class ForwardBackward:
             if (index := positions.get(id(parameter))) is not None:
                 has_graph = True
                 weighted = _weighted(gradient, weight, is_empty) if is_weighted else gradient
-                sink.add(lane, index, weighted)
+                self._sink.add(lane, index, weighted)
 
         running.take_gradient = take
         try:
             if roots:
-                compat.backward(roots, seeds, inputs or self._inputs(task, roots), retain_graph)
+                compat.backward(roots, seeds, inputs or self._inputs(roots), retain_graph)
             for parameter in self.hooks.parameters:
                 # From `fn`'s own backward call; or torch.utils.swap_tensors has taken its hook.
                 if parameter.grad is not None:
@@ -243,7 +254,7 @@ class ForwardBackward:
         Together they weight a lane by its count over `unit_of`. Equal lanes start from 1, as ranks
         do. Whether a Mean's are equal is known only later, so they always start from 1.
         """
-        seed, weight, count = self.precision.scale, 1.0, loss.count
+        seed, weight, count = self.runner.precision.scale, 1.0, loss.count
         if running.filled > 1 and loss.kind != losses.SUMMED:
             weight = count * running.filled / batch_size
             # torch.distributed may pass gradients between lanes, which must have their weight then.
@@ -251,39 +262,45 @@ class ForwardBackward:
                 isinstance(count, float) and count == running.lane.size
             ):
                 seed, weight = seed * weight, 1.0
-        if self.precision.scales and loss.value is not None and loss.value.dtype is torch.half:
+        if (
+            self.runner.precision.scales
+            and loss.value is not None
+            and loss.value.dtype is torch.half
+        ):
             fitting = scalars.where(seed > _LARGEST_HALF_SEED, _LARGEST_HALF_SEED, seed)
             seed, weight = fitting, weight * seed / fitting
         return seed, weight
 
-    def _inputs(self, task: Task, roots: list[torch.Tensor]) -> Tensors:
+    def _inputs(self, roots: list[torch.Tensor]) -> Tensors:
         """The leaves to which backward is confined, if the graph has others; it changes no bit.
 
         To search a graph is slow, so that is done once for a function that has shown none.
         """
-        parameters = task.reducer.parameters
-        key = getattr(task.request.fn, "__code__", None), task.reducer.name
+        task, parameters = self.task, self._parameters
+        key = getattr(task.request.fn, "__code__", None), task.plan.reducer.name
         # A loop's body has no name by which to know it again.
-        is_known = key in self._plain and bool(
+        is_known = key in self.hooks.plain and bool(
             task.request.fn or not losses.is_inspected(task.call)
         )
         if is_known and len(self.hooks.parameters) == len(parameters):
             return ()
         leaves, may_reenter = compat.search_graph(roots)
-        wanted = task.reducer.positions
+        wanted = self._positions
         # Only parameters are left out: an input may need its gradient, for a hook or a `.grad`.
         others = [leaf for leaf in leaves if id(leaf) not in wanted]
         if others and not task.request.optimizers:
             self._mention_untracked(others, refuses=task.request.calls_backward)
         inputs = [leaf for leaf in others if not isinstance(leaf, nn.Parameter)]
         if len(inputs) == len(others):
-            self._plain.add(key)
+            self.hooks.plain.add(key)
             return ()
         # A reentrant function hides its parameters from the search, so all of the graph must run.
         return () if may_reenter else [*parameters, *inputs]
 
     def _mention_untracked(self, leaves: list[torch.Tensor], refuses: bool) -> None:
-        groups = [g for each in self.tracked.optimizers().values() for g in each.param_groups]
+        groups = [
+            g for each in self.runner.tracked.optimizers().values() for g in each.param_groups
+        ]
         held = {id(parameter) for group in groups for parameter in group["params"]}
         for leaf in (each for each in leaves if id(each) in held):
             text = (
@@ -295,14 +312,15 @@ class ForwardBackward:
                 raise SamestepError(text[0].upper() + text[1:])
             notice_once("an untracked parameter", text)
 
-    def _refuse_writes(self, parameters: list[torch.Tensor], versions: list[int]) -> None:
+    def _refuse_writes(self) -> None:
+        parameters, versions = self._parameters, self._versions
         if versions != (now := list(map(compat.version, parameters))):
             changed = next(p for p, a, b in zip(parameters, versions, now, strict=True) if a != b)
-            raise written_parameter(self.tracked.names()[id(changed)])
+            raise written_parameter(self.runner.tracked.names()[id(changed)])
 
 
 def _observed(request: Request, part: Any) -> AbstractContextManager[None]:
-    return request.observe(part) if request.observe else nullcontext()
+    return request.observe(part) if request.observe else NO_BLOCK
 
 
 def unit_of(batch: Batch, count: Scalar, is_sum: bool) -> Scalar:

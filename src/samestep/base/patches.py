@@ -1,0 +1,111 @@
+"""Every global of Python or of a library that samestep replaces, with the reason.
+
+The replacement lives beside the code that needs it. `tests/test_patches.py` holds that nothing
+else is patched, and that a run puts all of these back.
+"""
+
+import importlib
+from functools import cached_property, reduce
+from typing import Any
+
+_INHERITED = object()
+
+
+class Applied:
+    """A patch that is in place, until `undo` or the end of its `with` block."""
+
+    def __init__(self, owner: Any, replacements: dict[str, Any], gives_way: bool) -> None:
+        self._owner, self._replacements, self._gives_way = owner, replacements, gives_way
+        self._before = {"__class__": type(owner)} if "__class__" in replacements else {}
+        for name, replacement in replacements.items():
+            self._before.setdefault(name, vars(owner).get(name, _INHERITED))
+            setattr(owner, name, replacement)
+
+    def undo(self) -> None:
+        while self._before:
+            name, before = self._before.popitem()
+            if self._gives_way and vars(self._owner).get(name) is not self._replacements[name]:
+                continue
+            if before is _INHERITED:
+                delattr(self._owner, name)
+            else:
+                setattr(self._owner, name, before)
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: object) -> None:
+        self.undo()
+
+
+class Patch:
+    """Attributes of the object at "module:path". Without `names`, the caller chooses them.
+
+    One that `gives_way` isn't undone if the script has since put its own replacement on top.
+    """
+
+    def __init__(self, path: str, *names: str, gives_way: bool = False) -> None:
+        self.path, self.names, self._gives_way = path, names, gives_way
+
+    @cached_property
+    def owner(self) -> Any:
+        module, _, attributes = self.path.partition(":")
+        return reduce(getattr, attributes.split(), importlib.import_module(module))
+
+    def original(self) -> Any:
+        """What the first name stands for now."""
+        return getattr(self.owner, self.names[0])
+
+    def apply(self, *replacements: Any, **by_name: Any) -> Applied:
+        by_name.update(zip(self.names, replacements, strict=True))
+        return Applied(self.owner, by_name, self._gives_way)
+
+
+# While lanes run.
+
+# torch keeps its default group and its tables in this object. In a lane they are the lanes'.
+WORLD = Patch("torch.distributed.distributed_c10d:_world", "__class__")
+# Behind every form of `new_group`. In a lane it makes a group of lanes.
+NEW_GROUP = Patch("torch.distributed.distributed_c10d", "_new_group_with_tag")
+# In a `run.parts` body or a framework's step, `loss.backward()` is the lane's backward pass.
+BACKWARD = Patch("torch.autograd", "backward")
+# And there `.grad` isn't the whole batch's yet, so a use of it is refused.
+PARAMETER_GRAD = Patch("torch.nn:Parameter", "grad")
+
+# During an evaluation.
+
+# `fn` may ask for training mode, as Monte Carlo dropout does, and must keep it.
+MODULE_TRAIN = Patch("torch.nn:Module", "train")
+# There is no graph in which to find how many targets a loss is a mean of.
+CROSS_ENTROPY = Patch("torch.nn.functional", "cross_entropy")
+
+# For a run's life.
+
+# A group that was captured outside `fn` has to work inside it. It is a C++ object, so it is its
+# class that passes the calls on.
+GROUP_METHODS = Patch("torch.distributed:ProcessGroup")
+# Gives a wait in the script's own collective a Python frame, so that the watchdog can name it.
+WORK_WAIT = Patch("torch.distributed:Work", "wait")
+# The watchdog reports an uncaught error once for all processes.
+EXCEPTHOOK = Patch("sys", "excepthook", gives_way=True)
+# Around `init_process_group`, whose own wrapper is dropped.
+EXCEPTHOOK_KEPT = Patch("sys", "excepthook")
+# Python doesn't tell an exit handler the status, and a failed script must not save its end.
+EXIT = Patch("sys", "exit", gives_way=True)
+# What a process prints goes to its log too.
+STDOUT, STDERR = Patch("sys", "stdout", gives_way=True), Patch("sys", "stderr", gives_way=True)
+
+# For a front's life.
+
+# In a lane, Accelerate's count and index of processes are the lanes'.
+ACCELERATE_STATES = [Patch(f"accelerate.state:{each}State") for each in ("Partial", "Accelerator")]
+# The lanes' calls of `self.log` are joined, and each lane transfers its own part of a batch.
+LIGHTNING_MODULE = Patch("lightning.pytorch:LightningModule", "log", "_on_before_batch_transfer")
+
+# For the process's life.
+
+# Lightning drops the scheme from what it lists, so ckpt_path="last" finds nothing in a store. It
+# looks before a strategy is called, so this stays in place, and acts only for samestep's.
+FIND_LAST = Patch("lightning.pytorch.callbacks:ModelCheckpoint", "_find_last_checkpoints")
+# A trial of `samestep check` must not replace a trained model's file.
+TORCH_SAVE, SAFETENSORS_SAVE = Patch("torch", "save"), Patch("safetensors.torch", "serialize_file")

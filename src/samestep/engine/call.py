@@ -1,0 +1,269 @@
+"""One batch on every lane: what a training step and an evaluation have in common."""
+
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from samestep.base import codec, compat, seeds
+from samestep.base.errors import SamestepError
+from samestep.base.scalars import Scalar
+from samestep.base.stopwatch import COMPUTE, DATA, OTHER, WAITING, Stopwatch
+from samestep.comm.membership import Membership
+from samestep.data.batch import Batch, describe, filled_in, parts_of, pass_of, rows_of
+from samestep.data.reachable import reachable
+from samestep.engine.agreement import Agreement
+from samestep.engine.guards import StockLoops
+from samestep.engine.precision import Precision
+from samestep.lanes.lane import Lane, Running, current
+from samestep.lanes.rounds import Gathered, Rounds
+from samestep.lanes.scheduler import Scheduler, Threads, refuse_to_wait
+from samestep.lanes.world import lanes_as_world
+from samestep.parallel.sharded.gatherer import Gatherer
+from samestep.state import meters
+from samestep.state.agreement import Comparison, edited_places
+from samestep.state.modules import ModuleState, StateReport
+from samestep.state.tracked import Tracked
+from samestep.watchdog.signals import Signals
+
+
+class Runner:
+    """What all of a run's calls share."""
+
+    def __init__(
+        self, tracked: Tracked, membership: Membership, agreement: Agreement, precision: Precision
+    ) -> None:
+        self.tracked, self.comm, self.membership = tracked, tracked.comm, membership
+        self.agreement, self.precision = agreement, precision
+        self.stopwatch, self.signals = Stopwatch(), Signals()
+        self.stock_loops = StockLoops(speaks=self.comm.rank == 0)
+        self.threads, self.gatherer = Threads(), Gatherer(self.comm)
+        self.modules = ModuleState(self.comm, membership.lanes, tracked.written, tracked.name_of)
+
+    def adopt_meters(self, fn: object) -> None:
+        """Every process calls this. A torchmetrics object that `fn` names needn't be tracked."""
+        if fn is not None and self.membership.lanes > 1 and meters.is_in_use():
+            self.modules.meters.adopt(reachable([fn]))
+
+
+class HostedLane(Running):
+    """In its `with` block a lane has its seeds, the step's module state and its own rank."""
+
+    runner: Runner
+    part: Any
+    seed: int
+    batch_size: int
+
+    def __enter__(self) -> None:
+        self.runner.modules.start_lane()
+        seeds.seed_all(self.seed, self.device)
+        compat.use_static_shapes()
+        current.running = self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        runner, index = self.runner, self.lane.index
+        try:
+            if error is None:
+                runner.gatherer.refuse_writes()
+                runner.modules.end_lane(index, is_first_here=index == runner.membership.hosted[0])
+        except Exception as refusal:
+            error = refusal
+            raise
+        finally:
+            # Or a cast made under the caller's autocast would outlive the weight's update.
+            torch.clear_autocast_cache()
+            runner.gatherer.end_lane()
+            current.running = None
+            self.tokens.clear()
+            if isinstance(error, Exception):
+                _explain(error, index, self.batch_size)
+                # For the report, which is written when the lane is long gone.
+                vars(error).update(samestep_lane=index, samestep_evaluating=not self.training)
+
+
+class _Envelope(NamedTuple):
+    payload: Any
+    # Checksums of what must be the same everywhere.
+    facts: int
+    edits: int
+    buffer_layout: int
+    # What lane 0 has left in the modules. Its tensors are the last so many.
+    modules: StateReport | None
+    module_tensors: int
+    # The lanes' shares of torchmetrics objects. Their tensors come before those.
+    meters: codec.Packet | None
+    stop_signal: int
+    busy_us: int
+
+
+class Call:
+    """It is `start`; `run`, or a loop in `one_by_one`; `all_gather`; and `keep` or `drop`.
+
+    One that isn't started runs no lane, and only gives all processes the same module state.
+    """
+
+    def __init__(self, runner: Runner, operation: str, modules: list[nn.Module]) -> None:
+        """`operation` names it in messages, and must be the same on every process."""
+        self._runner, self._operation, self._modules = runner, operation, modules
+        self._batch: Batch | None = None
+        self.lanes: list[HostedLane] = []
+
+    def start(self, batch: Batch, key: int, trained: Iterable[int] | None, in_loop: bool) -> None:
+        """Reads the parts, and makes the lanes, which are seeded from `key`.
+
+        `trained` has the ids of the parameters that get gradients, and is None in an evaluation.
+        """
+        runner, training = self._runner, trained is not None
+        if not isinstance(batch, Batch):
+            raise SamestepError(
+                f"run.{self._operation.split()[0]} needs a batch from run.loader or run.split, not "
+                f"a {type(batch).__name__}. For tensors that every process holds, pass "
+                "run.split(batch)."
+            )
+        runner.stopwatch.switch(DATA)
+        parts = parts_of(batch)
+        runner.stopwatch.switch(COMPUTE)
+        self._batch, filled = batch, filled_in(batch)
+        self._open(f"{self._operation} on {describe(batch)}", filled, trained or ())
+        runner.gatherer.begin(self._rounds)
+        runner.agreement.note_call(batch, self._modules if training else [])
+        self._scheduler = Scheduler(self._rounds, runner.threads, runner.modules.set_aside)
+        wait = refuse_to_wait if in_loop else self._scheduler.wait
+        for index, part in zip(runner.membership.filled(filled), parts, strict=False):
+            rows = rows_of(batch, index)
+            lane = Lane(index, runner.membership.lanes, rows.start, len(rows))
+            hosted = HostedLane(lane, filled, runner.comm.device, training, pass_of(batch), wait)
+            hosted.runner, hosted.part, hosted.batch_size = runner, part, batch.size
+            hosted.seed = seeds.derive(key, index)
+            self.lanes.append(hosted)
+
+    def _open(self, operation: str, filled: int, trained: Iterable[int]) -> None:
+        runner, modules = self._runner, self._modules
+        self._rounds = Rounds(runner.comm, operation, filled, runner.gatherer.serve)
+        groups = [g for each in runner.tracked.optimizers().values() for g in each.param_groups]
+        trained = {*trained, *(id(p) for g in groups for p in g["params"] if p.requires_grad)}
+        changes, tensors = runner.modules.look(modules)
+        runner.tracked.written.note_from_script(changes, modules)
+        self._edited = edited_places(changes, tensors, trained)
+        runner.modules.begin(trained)
+
+    def align(self) -> None:
+        """Every process calls this, and gets what the loop has done to process 0's modules."""
+        if self._runner.comm.size > 1:
+            self._open(self._operation, 0, ())
+            self.all_gather(None, [])
+            self._runner.modules.end()
+
+    def run(self, work: Callable[[HostedLane], None]) -> None:
+        """Calls `work` for each lane. One that waits in a collective lets the next one run."""
+        with self._world():
+            self._scheduler.run(self.lanes, work)
+
+    @contextmanager
+    def one_by_one(self) -> Iterator[None]:
+        """Around a loop over `lanes` whose body is the script's, in which no lane can wait."""
+        modes = compat.set_engine_modes(optimizes_scripts=False, uses_threads=False)
+        try:
+            with self._world():
+                yield
+        finally:
+            compat.set_engine_modes(*modes)
+
+    def _world(self) -> AbstractContextManager[None]:
+        """On a CPU, torch's SyncBatchNorm runs only without a group. One lane needs none."""
+        is_alone = self._runner.membership.lanes == 1 and self._runner.comm.device.type == "cpu"
+        if is_alone and any(isinstance(each, nn.SyncBatchNorm) for each in self._modules):
+            return nullcontext()
+        return lanes_as_world()
+
+    def all_gather(self, payload: Any, tensors: Sequence[torch.Tensor]) -> Gathered:
+        """Every process calls this. It compares them, and leaves lane 0's module state in all."""
+        runner, has_run = self._runner, self._batch is not None
+        modules, agreement, stopwatch = runner.modules, runner.agreement, runner.stopwatch
+        report, own = modules.report()
+        edits = zlib.crc32(repr(sorted(self._edited.items())).encode(), modules.heads)
+        checksums = agreement.checksum() if has_run else 0, edits, modules.tensors.flat.layout
+        tensors, shares = [*tensors], modules.meters.shares
+        packet = codec.pack(shares, "A metric's state", tensors) if shares else None
+        busy = stopwatch.busy_us() if has_run else 0
+        mine = _Envelope(
+            payload, *checksums, report, len(own), packet, runner.signals.received, busy
+        )
+        try:
+            stopwatch.switch(WAITING)
+            envelopes, sent = self._rounds.finish(mine, [*tensors, *own])
+            runner.gatherer.end()
+            stopwatch.switch(OTHER)
+            fields = zip(*envelopes, strict=True)
+            payloads, facts, all_edits, layouts, reports, counts, packets, signals, busy_us = fields
+            if any(packets):
+                pairs = [pair for pair in zip(packets, sent, strict=True) if pair[0]]
+                lists = [codec.unpack(*pair, runner.comm.device) for pair in pairs]
+                modules.meters.keep([share for each in lists for share in each])
+            if has_run:
+                stopwatch.met(busy_us)
+            runner.signals.agreed = max(signals)
+            alike, comparison = len(set(layouts)) == 1, None
+            if len({*zip(facts, all_edits, layouts, strict=True)}) > 1:
+                sent = [[each.clone() for each in theirs] for theirs in sent]  # all-gathers follow
+                if len(set(facts)) > 1:
+                    agreement.explain()
+                if len(set(all_edits)) > 1 or not alike:
+                    comparison = Comparison(modules, list(self._edited))
+            modules.keep(reports[0], sent[0][len(sent[0]) - counts[0] :], alike)
+            if comparison:
+                comparison.settle(has_run, agreement.where())
+        except BaseException:
+            modules.end(undo=True)
+            raise
+        finally:
+            if has_run:
+                agreement.forget()
+        return payloads, sent
+
+    def keep(self, undo: Scalar = False) -> None:
+        """With `undo` the metrics are kept, and the modules' other state isn't."""
+        self._runner.modules.meters.commit()
+        self._runner.modules.end(undo)
+
+    def drop(self) -> None:
+        """Puts the modules back as the call found them. After `keep` it does nothing."""
+        self._runner.modules.end(undo=True)
+        self._runner.stopwatch.switch(OTHER)
+        if self._batch is not None:
+            self._runner.agreement.forget()
+
+
+def _explain(error: Exception, lane: int, batch_size: int) -> None:
+    if "SyncBatchNorm expected input tensor to be on" in str(error):
+        raise SamestepError(
+            "torch's SyncBatchNorm doesn't run on a CPU. Call "
+            "samestep.nn.convert_sync_batchnorm(model), whose layers run anywhere."
+        ) from error
+    if "Expected more than 1 value per channel" in str(error):
+        raise SamestepError(
+            f"Batch norm sees one lane at a time, and lane {lane} has one sample of this batch's "
+            f"{batch_size}. Use samestep.nn.SyncBatchNorm, through "
+            "samestep.nn.convert_sync_batchnorm(model); or drop_last=True, with at least two "
+            "samples a lane."
+        ) from error
+    if "impl/COW.cpp" in str(error) or "Materializing a storage" in str(error):
+        raise SamestepError(
+            "torch failed on a model's tensor that samestep had made copy-on-write, to see whether "
+            "fn writes it. If fn calls resize_ on a tensor of the model, assign a new one instead."
+        ) from error
+    if "does not have a deterministic implementation" in str(error):
+        raise SamestepError(
+            f"{str(error).split()[0]} has no deterministic kernel on this GPU. Use another "
+            "operation, or give up equal bits with samestep.Run(..., deterministic=False)."
+        ) from error
+    if "backward through the graph a second time" in str(error):
+        raise SamestepError(
+            "The loss's graph was already used. If fn calls loss.backward(), remove that and "
+            "return the loss: run.step(fn, batch, optimizer) differentiates it. If fn uses a "
+            "tensor that was computed outside it, compute it inside or detach it. If it calls "
+            "autograd.grad, pass retain_graph=True."
+        ) from error

@@ -1,0 +1,161 @@
+"""Where a run stands: its counts, its open loops, and the way back to a checkpoint's point."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from samestep.base import seeds
+from samestep.base.errors import SamestepError
+from samestep.base.stopwatch import Stopwatch
+from samestep.position.guards import is_failing
+from samestep.position.loops import Iteration, Loop, Observer, Point
+from samestep.position.passes import Scope
+from samestep.position.record import Event, Record, Replay
+from samestep.state.draws import Draws
+
+
+class Position:
+    def __init__(self, seed: int, draws: Draws, stopwatch: Stopwatch, observer: Observer) -> None:
+        self.seed, self.draws, self.stopwatch, self.observer = seed, draws, stopwatch, observer
+        self.steps = 0
+        self.calls = 0  # to step and backward
+        self.epochs = 0  # finished, in all loops
+        self.context = ""
+        self.scope: Scope = ()
+        self.iterations = 0  # begun by this process; it tells one from the next
+        self.has_trained = self.just_evaluated = False
+        # What the script has asked for since its last `iter` or call: "rank", "steps", "position".
+        self.asked = ""
+        # Since the last training: whether an exception has left a loop; and whether the script has
+        # called sys.exit with a status of 0, which leaves the loops as `break` does.
+        self.failed = self.exits_well = False
+        # An error that was found while an iterator was closed, where none can be raised.
+        self.fault: SamestepError | None = None
+        self.record, self.replay = Record(), Replay()
+        # The checkpoint's point, until the first step, and whether the script has yet to reach it.
+        self.target: Point | None = None
+        self.catching_up = False
+        # Whether it is, or has been, in a body that runs again with its recorded results.
+        self.repeating = self.has_repeated = False
+        self.saved_counts = 0, 0
+        # A signal came below a loop that was left by `break`. Then the next start stays below it,
+        # and saves that checkpoint's clock again, so that the start after may take the pause up.
+        self.has_left_for_now = False
+        self.paused_clock: dict[str, Any] | None = None
+        self._after_key = seeds.named(seed, "after a call")
+        self.loops: dict[str, Loop] = {}
+        self._begun: set[str] = set()
+        self.open: list[Iteration] = []
+        # Since the last training: the iterations that were left, and the loops that have ended.
+        self.left: list[Iteration] = []
+        self.ended: list[str] = []
+        # For a loop that draws its batches ahead, the events of the iteration that drew the next.
+        self.previous: dict[str, list[Event]] = {}
+        self.saves = 0  # calls to run.save since the last training, or a loop's last turn
+        self._thread = threading.get_ident()
+        self._paused = self._just_trained = self._skipped_loops = False
+
+    @property
+    def counts(self) -> tuple[int, int]:
+        return self.steps, self.calls
+
+    @property
+    def now(self) -> tuple[int, int]:
+        return self.calls, self.iterations
+
+    @property
+    def iteration(self) -> Iteration | None:
+        """The innermost open one."""
+        return self.open[-1] if self.open else None
+
+    @property
+    def epoch(self) -> int | None:
+        """The innermost open epoch."""
+        return next((each.number for each in self.open[::-1] if each.is_epoch), None)
+
+    def open_loops(self) -> list[tuple[Loop, bool]]:
+        """From the outermost in, each with whether it counts epochs."""
+        return [(self.loops[each.key], each.is_epoch) for each in self.open]
+
+    @property
+    def was_left(self) -> bool:
+        """Whether the script has left a loop since it last trained."""
+        return self.has_trained and bool(self.left)
+
+    @property
+    def has_looped(self) -> bool:
+        return bool(self._begun)
+
+    def note_question(self, what: str) -> None:
+        if what == "position" and self.open:
+            self.open[-1].is_guarded = True
+        if self.asked != "position" and (what, self.asked) != ("rank", "steps"):
+            self.asked = what
+
+    @property
+    def is_paused(self) -> bool:
+        """A request inside an evaluation, or from a thread that reads ahead, marks no place."""
+        return self._paused or threading.get_ident() != self._thread
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        was, self._paused = self._paused, True
+        try:
+            yield
+        finally:
+            self._paused = was
+
+    def note_leaving(self) -> None:
+        self.failed |= self.observer.saves and not self.exits_well and is_failing()
+
+    def may_save_in_pass(self, at_end: bool) -> bool:
+        # An iteration of run.range is one step, however many batches it takes. At the end of an
+        # epoch's pass, the epoch's own save is about to come.
+        return not self.open or (self.open[-1].is_epoch and not at_end)
+
+    # The way back to the checkpoint's point.
+
+    @property
+    def repeats_iteration(self) -> bool:
+        return any(each.is_answered for each in self.open)
+
+    def rewind(self, steps: int, calls: int, small_state: Any = None) -> None:
+        if small_state:
+            self.observer.rewind(small_state)
+        self.steps, self.calls = steps, calls
+        self.repeating = self.has_repeated = True
+
+    def leave_repeat(self) -> None:
+        self.observer.rewind(None)
+        (self.steps, self.calls), self.repeating = self.saved_counts, False
+
+    def reach_pass(self) -> None:
+        for iteration in self.open:
+            iteration.trained = True
+        self._catch_up()
+
+    def _catch_up(self) -> None:
+        if self.catching_up and not self._begun:
+            self.observer.set_up()
+        if self.repeating:
+            self.leave_repeat()
+            self._skipped_loops = True
+        for iteration in self.open:
+            iteration.is_answered = False
+        self.catching_up = False
+        self.observer.caught_up(self._skipped_loops)
+
+    def mention_form(self, where: str) -> None:
+        if self.record.full_since is not None:
+            advice = (
+                "which is too long to run again, or has a failed step. Make that change at the top "
+                "of every iteration that finds it undone, or between two loops."
+            )
+        else:
+            advice = (
+                "so a resume runs that code again, without training. Files that it writes there "
+                "would get later weights: write them `if not run.replaying`."
+            )
+        if self.has_trained:
+            self.observer.say(f"the script changed a tracked object's form in {where}, {advice}")
