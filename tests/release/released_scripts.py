@@ -16,30 +16,33 @@ import samestep
 SCRIPTS = {}
 
 
-def script(name=None, rounding=None, **options):
+def script(name=None, rounding=None, scripts=SCRIPTS, **options):
     def register(function):
-        SCRIPTS[name or function.__name__] = function, {"lanes": 4, **options}, rounding
+        scripts[name or function.__name__] = function, {"lanes": 4, **options}, rounding
         return function
 
     return register
 
 
-def play(name, folder, stop_at=None):
-    """The script's weights and logged rows, or None if it saved and stopped after `stop_at`."""
-    function, options, _ = SCRIPTS[name]
+def play(name, folder, stop_at=None, scripts=SCRIPTS):
+    """What the script gave, or None if it saved and stopped after `stop_at`."""
+    function, options, _ = scripts[name]
+    steps = []
     try:
         with samestep.Run(folder, threads=1, progress=False, **options) as run:
 
             def log(result):
+                steps.append(run.steps)
                 run.log({"loss": result.loss}, show=False)
                 if run.steps + 1 == stop_at:
                     os.kill(os.getpid(), signal.SIGTERM)
 
-            model = function(run, log)
+            weights = dict(function(run, log).state_dict())
     except SystemExit as stop:
         assert stop.code == 75
         return None
-    return {"weights": dict(model.state_dict()), "rows": (folder / "metrics.jsonl").read_text()}
+    rows = (folder / "metrics.jsonl").read_text()
+    return {"weights": weights, "rows": rows, "steps": steps, "transport": run.transport}
 
 
 def mlp(width=33):

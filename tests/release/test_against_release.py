@@ -6,13 +6,11 @@ As a script, this file is one side. It runs on whichever samestep and harness it
 import contextlib
 import json
 import os
-import subprocess
-import sys
-from pathlib import Path
 
 import loop_shapes
 import pytest
 import torch
+from earlier_commits import running_on, side_folder
 from loop_checks import stop
 from processes import Job, results
 from released_scripts import SCRIPTS, play
@@ -22,7 +20,6 @@ import samestep
 from samestep import cli
 
 RELEASE = "2e0373b"
-ROOT = Path(__file__).parents[2]
 
 
 def play_all(folder, stop_at=None):
@@ -57,8 +54,7 @@ def recipe(name, folder):
     return load_file(folder / name / "model.safetensors")
 
 
-def one_side(folder, source):
-    assert Path(samestep.__file__).is_relative_to(source)
+def one_side(folder):
     torch.save(results(1, play_all, folder / "unbroken")[0], folder / "unbroken.pt")
     assert not any(results(1, play_all, folder / "stopped", 5)[0].values())
     torch.save(results(1, play_shapes, folder / "shapes")[0], folder / "shapes.pt")
@@ -75,17 +71,8 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def sides(folder):
-    archive = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, capture_output=True)
-    if archive.returncode:
-        pytest.skip(f"this copy's history doesn't reach the release, {RELEASE}")
-    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
-    released = [folder / each for each in ("src", "tests", "tests/loops")]
-    places = *released, ROOT / "tests/checkpoint", os.environ["PYTHONPATH"]
-    path = os.pathsep.join(map(str, places))
-    command = [sys.executable, __file__, folder]
-    with subprocess.Popen(command, env={**os.environ, "PYTHONPATH": path}) as release:
+    with running_on(RELEASE, __file__, folder, ["tests", "tests/loops"], ["tests/checkpoint"]):
         today = results(1, play_all, folder / "today")[0]
-    assert release.returncode == 0
     several = Job(3, play_all, folder / "stopped").wait()[0]
     assert several.status == 0, several.output
     resumed = {"one lane": results(1, play, "one lane", folder / "stopped/one lane")[0]}
@@ -135,4 +122,4 @@ def test_a_recipe_goes_on_from_the_release_s_checkpoint(sides, folder, name):
 
 
 if __name__ == "__main__":
-    one_side(Path(sys.argv[1]), sys.argv[1])
+    one_side(side_folder())
