@@ -30,8 +30,8 @@ def test_no_other_module_assigns_to_what_it_has_imported():
         targets = [n for n in nodes if isinstance(n, ast.Attribute) and type(n.ctx) is not ast.Load]
         calls = [n for n in nodes if isinstance(n, ast.Call) and ast.unparse(n.func) == "setattr"]
         texts = map(ast.unparse, [*targets, *(call.args[0] for call in calls)])
-        found += [(path.name, text) for text in texts if text.partition(".")[0] in imported]
-    assert found == []
+        found += [text for text in texts if text.partition(".")[0] in imported and "(" not in text]
+    assert found == ["rank_zero_only.rank"]  # which Lightning asks a strategy to set
 
 
 def test_each_is_used():

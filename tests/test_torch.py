@@ -21,7 +21,7 @@ OTHERS = {"_exit", "_getframe", "_current_frames", "_replace", "_asdict", "_make
 OTHERS |= {"_actions", "_option_string_actions", "_group_actions", "_mutually_exclusive_groups"}
 OTHERS |= {"_ex_iterable"}
 # The launcher subclasses torchelastic's agent, which names the members for subclasses so.
-OTHERS |= {"_start_workers", "_monitor_workers", "_pcontext"}
+OTHERS |= {"_start_workers", "_monitor_workers", "_pcontext", "_worker_group"}
 
 
 def test_no_other_module_uses_a_private_name_of_torch():
@@ -231,6 +231,11 @@ def test_devices_and_process_groups():
         return dist.is_initialized(), compat.plugged_in_device_type()
 
     assert results(1, abort) == [(False, "ours")]
+
+
+def test_only_an_optimizer_that_was_built_takes_load_hooks():
+    assert compat.takes_load_hooks(torch.optim.SGD([torch.zeros(1)]))
+    assert not compat.takes_load_hooks(object.__new__(torch.optim.SGD))
 
 
 def test_the_record_of_process_groups():
