@@ -23,7 +23,7 @@ def test_augmenting_gives_every_shift_and_mirror_image_and_nothing_else(flip):
 def test_the_first_layer_whitens_patches():
     torch.manual_seed(0)
     images = F.avg_pool2d(torch.randn(200, 3, 18, 18), 3, stride=1)
-    model = fast.Network(3, 16, 16, 10, widths=(32, 32, 32))
+    model = fast.FastNetwork(3, 16, 16, 10, widths=(32, 32, 32))
     model.fit_whitening(images)
     outputs = model.whiten(images).transpose(0, 1).flatten(1)
     torch.testing.assert_close(outputs[:12].cov(), torch.eye(12), atol=0.05, rtol=0)
@@ -31,7 +31,7 @@ def test_the_first_layer_whitens_patches():
 
 
 def test_the_rate_rises_to_its_peak_and_falls_to_nothing():
-    optimizer, rates = fast.make_optimizer(fast.Network(1, 16, 16, 2, widths=(8,)), 0.5), []
+    optimizer, rates = fast.make_optimizer(fast.FastNetwork(1, 16, 16, 2, widths=(8,)), 0.5), []
     for done in (0, 0.2, 0.6, 1):
         fast.set_rate(optimizer, done)
         rates.append(optimizer.param_groups[0]["lr"])

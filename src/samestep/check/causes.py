@@ -1,6 +1,6 @@
 """What a difference between two trials means. A cause is named only where a trial shows it."""
 
-from samestep.check.trials import Difference, Script, Trial, first_difference
+from samestep.check.trials import Parting, Script, Trial, first_difference
 
 _OWN_GENERATOR = "a generator of your own (torch.Generator, default_rng, random.Random)"
 _OUTSIDE = f"a module that isn't tracked, a global counter or cache, or {_OWN_GENERATOR}"
@@ -29,7 +29,7 @@ _ON_RESUME = {
 }
 
 
-def explain(script: Script, alone: Trial, difference: Difference, resumed: bool) -> str:
+def explain(script: Script, alone: Trial, difference: Parting, resumed: bool) -> str:
     """Tries one process again, to tell plain irreproducibility from what the trial changed."""
     calls = difference.call + 1
 

@@ -89,7 +89,7 @@ class Fact(NamedTuple):
     place: str = ""
 
 
-class Difference(NamedTuple):
+class Parting(NamedTuple):
     call: int
     step: int
     kind: str
@@ -115,7 +115,7 @@ def _facts(trial: Trial) -> Iterator[tuple[Fact, Any]]:
                 yield Fact(call, 5, lane, "gradient", f"lane {lane}'s gradient of {name}"), value
 
 
-def first_difference(reference: Trial, other: Trial) -> Difference | None:
+def first_difference(reference: Trial, other: Trial) -> Parting | None:
     """A value that only one has differs too; but a resumed script may evaluate above its loop."""
     found: list[dict[Fact, set[Any]]] = [{}, {}]
     for values, trial in zip(found, (reference, other), strict=True):
@@ -128,7 +128,7 @@ def first_difference(reference: Trial, other: Trial) -> Difference | None:
             call, step = fact.call, steps[fact.call]
             if fact in found[0] and fact in found[1]:
                 # The weights at the start of a step are the outcome of the one before.
-                return Difference(call, step + (fact.stage > 1), fact.kind, fact.what)
+                return Parting(call, step + (fact.stage > 1), fact.kind, fact.what)
             if fact.kind != "score":
-                return Difference(call, step + 1, "missing", f"{fact.what}, which only one run has")
+                return Parting(call, step + 1, "missing", f"{fact.what}, which only one run has")
     return None

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from samestep.base import statuses
 from samestep.check import causes, objective
-from samestep.check.trials import Difference, Orders, Script, Trial, first_difference
+from samestep.check.trials import Orders, Parting, Script, Trial, first_difference
 from samestep.checkpoint import copies
 
 # Of a pass, unless the steps are given; and before the first stop.
@@ -122,7 +122,7 @@ def _differs(
     return bool(difference or trial.status)
 
 
-def _where(difference: Difference) -> str:
+def _where(difference: Parting) -> str:
     word = "after" if difference.kind == "score" else "in"
     when = f"{word} step {difference.step}" if difference.step else "before the first step"
     return f"{when}. The first thing to differ is {difference.what}"

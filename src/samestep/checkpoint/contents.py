@@ -44,7 +44,7 @@ def read_into(data: torch.Tensor, file: Any, offset: int, name: object) -> None:
         left = left[count:]
 
 
-class Parts:
+class PartsReader:
     """Reads any run of a source's elements, whichever processes have written them."""
 
     def __init__(self, folder: Path, opener: Opener) -> None:
@@ -86,7 +86,7 @@ class Parts:
 class Stored:
     """A tensor that lies in a checkpoint's parts, and is read when it is needed."""
 
-    def __init__(self, parts: Parts, entry: dict[str, Any]) -> None:
+    def __init__(self, parts: PartsReader, entry: dict[str, Any]) -> None:
         self._parts, self._source = parts, entry["source"]
         self.dtype, self.shape = BY_NAME[entry["dtype"]], torch.Size(entry["shape"])
         self.strides: Sequence[int] = entry["strides"]
@@ -125,7 +125,7 @@ class Checkpoint:
         self._close = weakref.finalize(self, self._file.close)
         self._header, self._start = read_header(self._file)
         self._spread: dict[str, Any] = self.state.get("spread", {})
-        self._parts = Parts(folder, opener) if self._spread else None
+        self._parts = PartsReader(folder, opener) if self._spread else None
 
     def close(self) -> None:
         """A `Stored` tensor can still be read."""

@@ -67,7 +67,7 @@ class CheckpointManager(Observer):
         script_wins = options.hyperparameters == "script"
         self._hyperparameters = Hyperparameters(tracked, script_wins, self._say)
         self._restorer: restoring.Restorer | None = None
-        self._unread = restoring.Unread()
+        self._unread = restoring.UnreadOptimizers()
         self._departures: dict[str, changes.Departure] = {}
         self._is_owed = False  # a save is waiting for a sure point
         kept_bytes = self._resume(directory.checkpoint) if directory.checkpoint else 0

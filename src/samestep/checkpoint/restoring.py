@@ -64,7 +64,7 @@ def compare(saved: dict[str, Any], now: dict[str, Any], speak: bool) -> None:
             )
 
 
-class Unread(weakref.WeakSet[Optimizer]):
+class UnreadOptimizers(weakref.WeakSet[Optimizer]):
     """The optimizers whose state is still in the checkpoint, which may be pruned or moved."""
 
     def read(self) -> None:
@@ -98,7 +98,7 @@ class Restorer:
         # The fingerprint of each object, as it was just after it was restored.
         self._restored: dict[str, str | None] = {}
         self._has_applied = False
-        self.unread = Unread()
+        self.unread = UnreadOptimizers()
 
     def restore_state(self, state: dict[str, Any]) -> list[str]:
         """Puts the saved values into `run.state`, and names those that it had to replace."""

@@ -17,7 +17,7 @@ from samestep.checkpoint.directory import LAST_PATIENCE_S, RunDirectory
 from samestep.checkpoint.image import Image
 from samestep.checkpoint.outage import AbandonedError
 from samestep.checkpoint.share_writer import Share
-from samestep.checkpoint.shares import Plan
+from samestep.checkpoint.shares import Shares
 from samestep.logs.rows import MetricsLogger
 from samestep.state.tracked import Tracked
 
@@ -89,7 +89,7 @@ class Saver:
         self._updates, self._say = updates, say
         self._image = None if tracked.comm.rank else Image()
         self.writer, self._share = Writer(directory.store), Share(tracked.comm, directory)
-        self._plan: Plan | None = None
+        self._plan: Shares | None = None
         self._copies: Copies | None = None
         # The newest checkpoint that a resume would take, and whether there is a later one.
         self.sure: str | None = None
@@ -195,7 +195,7 @@ class Saver:
 
         self.writer.start(write_checkpoint, background=not wait)
 
-    def _write_share(self, plan: Plan, name: str, wait: bool) -> Callable[[], files.Listing]:
+    def _write_share(self, plan: Shares, name: str, wait: bool) -> Callable[[], files.Listing]:
         """It gives what is left to do. Without a staging copy, the parts are written at once."""
         comm, share, store = self._tracked.comm, self._share, self._directory.store
         # The others write nothing unless the run is still this one's. In a store each write looks.

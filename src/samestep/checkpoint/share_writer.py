@@ -20,7 +20,7 @@ from samestep.checkpoint.files import Listing
 from samestep.checkpoint.folder import tidying
 from samestep.checkpoint.image import Image
 from samestep.checkpoint.outage import AbandonedError
-from samestep.checkpoint.shares import Part
+from samestep.checkpoint.shares import PartFile
 from samestep.comm.communicator import Communicator
 
 # The main process waits so long for a share.
@@ -33,7 +33,7 @@ class Share:
         self._images: list[Image] = []
         self._deadline = 0.0
 
-    def stage(self, parts: list[Part]) -> list[Image] | None:
+    def stage(self, parts: list[PartFile]) -> list[Image] | None:
         """Copies the parts, so that training can go on; unless that takes half of what is free."""
         size = sum(each.nbytes for part in parts for each in part.runs.values())
         held = sum(len(each.data()) for each in self._images)
@@ -47,12 +47,12 @@ class Share:
         self.release()
         return None
 
-    def one_at_a_time(self, parts: list[Part]) -> Iterator[Image]:
+    def one_at_a_time(self, parts: list[PartFile]) -> Iterator[Image]:
         image = self._images[0] if self._images else Image()
         return (image.fill(part.runs) for part in parts)
 
     def write(
-        self, folder: Path, parts: list[Part], images: Iterable[Image], token: str
+        self, folder: Path, parts: list[PartFile], images: Iterable[Image], token: str
     ) -> Listing:
         listing, directory, rank = Listing(), self._directory, self._comm.rank
         try:

@@ -31,14 +31,14 @@ Runs = dict[str, torch.Tensor]
 Run = tuple[str, torch.Tensor]
 
 
-class Part(NamedTuple):
+class PartFile(NamedTuple):
     runs: Runs
     # It is named by its content, so that checkpoints share it for as long as that stays.
     is_frozen: bool
 
 
-class Plan(NamedTuple):
-    mine: list[Part]
+class Shares(NamedTuple):
+    mine: list[PartFile]
     # The sources, by `identity` of the tensors in a state dict; and the optimizers that are in it.
     sources: dict[Any, str]
     spread: set[str]
@@ -100,7 +100,7 @@ def _piece_runs(name: str, shards: ShardedState, most: int) -> Iterator[Run]:
                 yield from _bounded(_source(name, piece.parameter, key), piece.start, values, most)
 
 
-def plan(tracked: Tracked, outlines: dict[str, WholeState], lanes: int) -> Plan | None:
+def plan(tracked: Tracked, outlines: dict[str, WholeState], lanes: int) -> Shares | None:
     """Every process calls this. `outlines` has the states that are in pieces, without values."""
     comm, replicated, frozen = tracked.comm, dict[str, torch.Tensor](), dict[str, torch.Tensor]()
     unique = {identity(p): (name, p) for name, p in tracked.parameters().items() if _can_spread(p)}
@@ -142,14 +142,16 @@ def plan(tracked: Tracked, outlines: dict[str, WholeState], lanes: int) -> Plan 
     # What every process holds is cut by the lanes, so its parts are the same on any count.
     total = sum(each.nbytes for each in sources.values())
     most = min(PART_BYTES, max(1 << 20, total // (2 * lanes) // 64 * 64))
-    common = [Part(runs, False) for runs in _packed(_whole_runs(replicated, most), most)]
-    own: list[Part] = []
+    common = [PartFile(runs, False) for runs in _packed(_whole_runs(replicated, most), most)]
+    own: list[PartFile] = []
     for is_frozen in (False, True):
         packed = _packed(_shard_runs(sharded, comm.rank, is_frozen, most), most)
-        own += [Part(runs, is_frozen) for runs in packed]
+        own += [PartFile(runs, is_frozen) for runs in packed]
     for name, shards in in_pieces.items():
-        parts = [Part(runs, False) for runs in _packed(_piece_runs(name, shards, most), most)]
+        parts = [PartFile(runs, False) for runs in _packed(_piece_runs(name, shards, most), most)]
         (own if shards.is_sharded else common).extend(parts)
-    common += [Part(runs, True) for runs in _packed(_whole_runs(frozen, PART_BYTES), PART_BYTES)]
+    common += [
+        PartFile(runs, True) for runs in _packed(_whole_runs(frozen, PART_BYTES), PART_BYTES)
+    ]
     by_identity = {identity(tensor): name for name, tensor in sources.items()}
-    return Plan(own + common[comm.rank :: comm.size], by_identity, set(in_pieces))
+    return Shares(own + common[comm.rank :: comm.size], by_identity, set(in_pieces))

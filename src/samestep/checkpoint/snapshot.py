@@ -23,7 +23,7 @@ def take(
     encoder: Encoder,
     by_lanes: set[str],
     lanes: int,
-) -> tuple[dict[str, Any], shares.Plan | None]:
+) -> tuple[dict[str, Any], shares.Shares | None]:
     """Every process calls this. The one with an `image` gets the JSON, and the tensors in there.
 
     That is all but those of the plan, of which each process writes its own share.

@@ -19,7 +19,7 @@ class Network:
 
     def exchange(self, message: Message) -> list[Message]:
         """Bruck's all-gather: in round k a process passes all that it has to the one 2**k back."""
-        parcel = wire.Parcel(message)
+        parcel = wire.Encoded(message)
         held = [bytearray(parcel.size)]
         parcel.write(held[0])
         while len(held) < self.size:

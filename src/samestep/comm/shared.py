@@ -147,7 +147,7 @@ class SharedMemory:
         if not (slots := self._slots):
             raise SamestepError("The run has ended, so its processes can't exchange anything.")
         self._slots, self._other_slots = self._other_slots, slots
-        parcel = wire.Parcel(message)
+        parcel = wire.Encoded(message)
         mine = slots[self._local_rank]
         parcel.write(mine.holding(parcel.size), mine.views)
         self.barrier.wait()
@@ -182,7 +182,7 @@ class SharedMemory:
             raise SamestepError(f"This process has waited {waited_s:.0f} s for the others.")
 
 
-class _Offer(NamedTuple):
+class _Invitation(NamedTuple):
     pid: int
     arena: list[Any] | None
 
@@ -204,7 +204,8 @@ def connect(network: Network, host: range) -> SharedMemory | str | None:
         except OSError as error:
             made = str(error)
     offers = [
-        _Offer(*each) for each in all_gather(_Offer(os.getpid(), arena.address if arena else None))
+        _Invitation(*each)
+        for each in all_gather(_Invitation(os.getpid(), arena.address if arena else None))
     ]
     if address := offers[host.start].arena:
         try:

@@ -100,7 +100,7 @@ def _padding(device: torch.device) -> torch.Tensor:
     return torch.zeros(64, dtype=torch.uint8, device=device)
 
 
-class Parcel:
+class Encoded:
     """A message that is ready to be written into `size` bytes."""
 
     def __init__(self, message: Message) -> None:

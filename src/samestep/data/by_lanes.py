@@ -23,7 +23,7 @@ from samestep.comm.membership import Membership
 from samestep.data.batch import Keys, Made, Parts, Source
 from samestep.data.indexed import WORKER_OPTIONS
 from samestep.data.iterable import check_stream, forget_old, mention_reading_again
-from samestep.data.owned import Part, Place, Plan, Turns, order_of
+from samestep.data.owned import LanePart, PassSettings, Place, Turns, order_of
 from samestep.data.workers import follow_parent, unchanged, with_context
 
 _ORDER = "the checksum of the shards' order and the shuffle's seed"
@@ -66,7 +66,7 @@ class ByLanes(Source):
             )
         self._membership, self._comm, self._thread = membership, comm, threading.get_ident()
         collate = collate_fn or default_collate
-        self._plan = partial(Plan, dataset, lanes, size // lanes, drop_last, collate)
+        self._plan = partial(PassSettings, dataset, lanes, size // lanes, drop_last, collate)
         self._drop_last, self._workers = drop_last, options.pop("num_workers", 0)
         self._start_worker = partial(_start_worker, options.pop("worker_init_fn", None))
         kept = WORKER_OPTIONS - {"persistent_workers"}
@@ -109,10 +109,10 @@ class ByLanes(Source):
                     yield Made(sum(sizes), partial(Parts, parts, {}), _refuse_whole, None, sizes)
 
     def _open(
-        self, plan: Plan, places: dict[int, Place], stack: ExitStack
-    ) -> dict[int, Iterator[Part]]:
+        self, plan: PassSettings, places: dict[int, Place], stack: ExitStack
+    ) -> dict[int, Iterator[LanePart]]:
         """By lane. Lanes that share a worker share its iterator, which serves them in turn."""
-        readers: dict[int, Iterator[Part]] = {}
+        readers: dict[int, Iterator[LanePart]] = {}
         for worker in range(groups := min(len(places), self._workers or 1)):
             turns = Turns(plan, own := list(places.items())[worker::groups])
             reader = stack.enter_context(closing(self._read(turns)))
@@ -136,7 +136,7 @@ class ByLanes(Source):
     def _take(
         self,
         queue: deque[int],
-        readers: dict[int, Iterator[Part]],
+        readers: dict[int, Iterator[LanePart]],
         places: dict[int, Place],
         is_first: bool,
     ) -> list[_Taken]:

@@ -34,7 +34,7 @@ class Place(NamedTuple):
     has_ended: bool = False
 
 
-class Part(NamedTuple):
+class LanePart(NamedTuple):
     """`size` is 0 after the lane's last."""
 
     size: int
@@ -44,7 +44,7 @@ class Part(NamedTuple):
     suspect: int = 0
 
 
-class Plan(NamedTuple):
+class PassSettings(NamedTuple):
     """What all lanes of a pass have in common."""
 
     dataset: Any
@@ -56,13 +56,13 @@ class Plan(NamedTuple):
     number: int
 
 
-class Turns(IterableDataset[Part]):
+class Turns(IterableDataset[LanePart]):
     """These lanes' parts in turn, until each has ended. It runs in a worker, or in the process."""
 
-    def __init__(self, plan: Plan, places: Sequence[tuple[int, Place]]) -> None:
+    def __init__(self, plan: PassSettings, places: Sequence[tuple[int, Place]]) -> None:
         self._plan, self._places = plan, places
 
-    def __iter__(self) -> Iterator[Part]:
+    def __iter__(self) -> Iterator[LanePart]:
         readers = deque(_parts(self._plan, lane, place) for lane, place in self._places)
         while readers:
             part = next(reader := readers.popleft())
@@ -81,7 +81,7 @@ class _Own(NamedTuple):
     chooses: bool = False
 
 
-def _parts(plan: Plan, lane: int, place: Place) -> Iterator[Part]:
+def _parts(plan: PassSettings, lane: int, place: Place) -> Iterator[LanePart]:
     seeder, (dataset, sharers, steps, chooses) = Seeder(plan.collate), _own(plan, lane)
     key, count = seeds.derive(plan.key, -5, sharers[0]), plan.rows * len(sharers)
     reading = partial(_reading_as, lane, plan.lanes, is_rank=chooses)
@@ -116,8 +116,8 @@ def _parts(plan: Plan, lane: int, place: Place) -> Iterator[Part]:
         place = Place(
             place.parts + 1, None if cursor.has_drawn else cursor.state, len(read) < count
         )
-        yield Part(len(samples), values, place, suspect)
-    yield Part(0, None, place)
+        yield LanePart(len(samples), values, place, suspect)
+    yield LanePart(0, None, place)
 
 
 @contextmanager
@@ -141,7 +141,7 @@ def _reading_as(lane: int, lanes: int, is_rank: bool) -> Iterator[None]:
             os.environ.update({} if value is None else {name: value})
 
 
-def _own(plan: Plan, lane: int) -> _Own:
+def _own(plan: PassSettings, lane: int) -> _Own:
     dataset, lanes = plan.dataset, plan.lanes
     if hasattr(dataset, "_ex_iterable"):
         groups = min(lanes, dataset.num_shards)

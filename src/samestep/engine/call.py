@@ -84,7 +84,7 @@ class HostedLane(Running):
                 vars(error).update(samestep_lane=index, samestep_evaluating=not self.training)
 
 
-class _Envelope(NamedTuple):
+class _CallReport(NamedTuple):
     payload: Any
     # Checksums of what must be the same everywhere.
     facts: int
@@ -189,7 +189,7 @@ class Call:
         tensors, shares = [*tensors], modules.meters.shares
         packet = codec.pack(shares, "A metric's state", tensors) if shares else None
         busy = stopwatch.busy_us() if has_run else 0
-        mine = _Envelope(
+        mine = _CallReport(
             payload, *checksums, report, len(own), packet, runner.signals.received, busy
         )
         try:

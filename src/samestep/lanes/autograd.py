@@ -12,21 +12,21 @@ import torch
 from samestep.base import compat, scalars
 from samestep.base.errors import SamestepError
 from samestep.base.sites import Site
-from samestep.lanes.lane import Request, Running, current
+from samestep.lanes.lane import LaneRequest, Running, current
 from samestep.lanes.operations import Operation
 
 # A request's `grad`: its tensor needs no gradient, needs one, or stands in for a missing gradient.
 _PLAIN, _NEEDED, _ABSENT = range(3)
 
 
-class Call(NamedTuple):
+class Collective(NamedTuple):
     name: str
     operation: Operation
     members: list[int]
     site: Site | None
 
 
-def perform(running: Running, call: Call, tensor: torch.Tensor) -> torch.Tensor:
+def perform(running: Running, call: Collective, tensor: torch.Tensor) -> torch.Tensor:
     # A forward call during a backward pass is activation checkpointing's second run.
     result = _perform(running, call, tensor, False, not compat.in_backward())
     assert result is not None
@@ -34,13 +34,13 @@ def perform(running: Running, call: Call, tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _perform(
-    running: Running, call: Call, tensor: torch.Tensor, absent: bool, leaves_token: bool
+    running: Running, call: Collective, tensor: torch.Tensor, absent: bool, leaves_token: bool
 ) -> torch.Tensor | None:
     recording = torch.is_grad_enabled()
     grad = _ABSENT if absent else _NEEDED if recording and tensor.requires_grad else _PLAIN
     operation = call.operation
 
-    def combine(requests: list[Request], positions: list[int]) -> list[Any]:
+    def combine(requests: list[LaneRequest], positions: list[int]) -> list[Any]:
         tensors = [request.tensor for request in requests]
         if not tensor.is_cpu:
             tensors = [each.to(tensor.device) for each in tensors]
@@ -51,7 +51,7 @@ def _perform(
         return [(result, grads, rows, details) for result in results]
 
     sent = _row_major(tensor.detach() if tensor.requires_grad else tensor)
-    request = Request(
+    request = LaneRequest(
         running.lane.index, call.name, tuple(call.members), grad, operation.detail, sent
     )
     result, grads, rows, details = running.exchange(request, combine, call.site)
@@ -60,7 +60,7 @@ def _perform(
 
     position = call.members.index(running.lane.index)
     adjoint = operation.adjoint(rows, details, position)
-    backward = Call(f"the backward of {call.name}", adjoint, call.members, call.site)
+    backward = Collective(f"the backward of {call.name}", adjoint, call.members, call.site)
     if running.anchor is None:
         running.anchor = torch.empty(0, device=tensor.device, requires_grad=True)
     source = tensor if grad == _NEEDED else None

@@ -15,7 +15,7 @@ import torch
 from samestep.base import sites
 from samestep.base.errors import SamestepError
 from samestep.lanes import scheduler
-from samestep.lanes.autograd import Call, perform
+from samestep.lanes.autograd import Collective, perform
 from samestep.lanes.lane import current
 from samestep.lanes.operations import GATHER, SUM, Operation, even_sizes
 
@@ -117,7 +117,7 @@ def _members(name: str, x: torch.Tensor, group: Group, needs_rows: bool = False)
 def _call(name: str, operation: Operation, members: list[int], x: torch.Tensor) -> torch.Tensor:
     if len(members) == 1 or current.running is None:
         return x.clone()
-    return perform(current.running, Call(name, operation, members, call_site()), x)
+    return perform(current.running, Collective(name, operation, members, call_site()), x)
 
 
 def call_site() -> sites.Site | None:

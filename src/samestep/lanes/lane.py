@@ -19,7 +19,7 @@ class Lane(NamedTuple):
     size: int
 
 
-class Request(NamedTuple):
+class LaneRequest(NamedTuple):
     """One lane's call to a collective. It goes to every process."""
 
     lane: int
@@ -31,7 +31,7 @@ class Request(NamedTuple):
 
 
 # Given the requests of all members, and the positions of those hosted here, it gives their results.
-Combine = Callable[[list[Request], list[int]], list[Any]]
+Combine = Callable[[list[LaneRequest], list[int]], list[Any]]
 
 
 class Running:
@@ -55,7 +55,7 @@ class Running:
         # By carry, the value that this lane has set or read.
         self.carried: dict[Any, Any] = {}
         self._wait = wait
-        self.request: Request | None = None
+        self.request: LaneRequest | None = None
         self.combine: Combine | None = None
         self.site: Any = None
         self.has_collectives = False
@@ -75,7 +75,7 @@ class Running:
         self.body: Any = None
         self.loss: Any = None
 
-    def exchange(self, request: Request, combine: Combine, site: Any) -> Any:
+    def exchange(self, request: LaneRequest, combine: Combine, site: Any) -> Any:
         """Waits until all members have made their request, and returns this lane's result."""
         self.request, self.combine, self.site = request, combine, site
         self.has_collectives = True

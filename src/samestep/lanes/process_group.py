@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from samestep.base import compat, sites
 from samestep.base.errors import SamestepError, notice_once
-from samestep.lanes.autograd import Call, perform
+from samestep.lanes.autograd import Collective, perform
 from samestep.lanes.collectives import call_site
 from samestep.lanes.lane import Running, current
 from samestep.lanes.operations import GATHER, SUM, Operation
@@ -100,7 +100,7 @@ class LaneGroup(dist.ProcessGroup):
         elif current.running and compat.is_folding_a_constant():
             raise SamestepError(
                 "torch.compile would take this lane's rank for a constant, and use it for every "
-                "lane of the process. Call get_rank in a function marked @torch.compiler.disable."
+                "lane of the process. Collective get_rank in a function marked @torch.compiler.disable."
             )
         seen, members = view(), self.members()
         rank = seen.rank if seen else 0
@@ -142,7 +142,9 @@ class LaneGroup(dist.ProcessGroup):
         if len(members) == 1:
             return tensor.detach()
         with torch.no_grad():
-            return perform(running, Call(f"dist.{name}", operation, members, call_site()), tensor)
+            return perform(
+                running, Collective(f"dist.{name}", operation, members, call_site()), tensor
+            )
 
     def _reduced(self, name: str, tensor: torch.Tensor, options: Any) -> torch.Tensor:
         op = getattr(options, "reduceOp", options or dist.ReduceOp.SUM)
@@ -248,7 +250,7 @@ class LaneGroup(dist.ProcessGroup):
         route = (self.group_name, tag, *((lane, other) if kind == SEND else (other, lane)))
         running.letters[route] += 1
         operation = Operation("broadcast", detail=(*route, running.letters[route]))
-        call = Call(kind, operation, [lane], call_site())
+        call = Collective(kind, operation, [lane], call_site())
         return lambda: perform(running, call, (tensor if kind == SEND else tensor[None][:0]).data)
 
     def _is(self, rank: int) -> bool:

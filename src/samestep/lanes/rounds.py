@@ -18,7 +18,7 @@ from samestep.base import sites
 from samestep.base.errors import SamestepError, numbered
 from samestep.comm.communicator import Communicator
 from samestep.comm.wire import Message, Repeated
-from samestep.lanes.lane import Request, Running
+from samestep.lanes.lane import LaneRequest, Running
 
 _SAME_CALLS = (
     "Every lane of a group must make the same calls in the same order. Under an autograd.grad in "
@@ -95,14 +95,14 @@ class Rounds:
             else:
                 return outcomes, sent
 
-    def _complete(self, messages: list[Message], waiting: list[Running]) -> list[list[Request]]:
+    def _complete(self, messages: list[Message], waiting: list[Running]) -> list[list[LaneRequest]]:
         """The requests of each collective whose members are all there. All processes agree."""
-        groups: dict[tuple[int, ...], list[Request]] = {}
+        groups: dict[tuple[int, ...], list[LaneRequest]] = {}
         for message in messages:
             for fields, tensor in zip(
                 _Round(*message.payload).requests, message.tensors, strict=False
             ):
-                request = Request._make([*fields, tensor])
+                request = LaneRequest._make([*fields, tensor])
                 groups.setdefault(tuple(request.members), []).append(request)
         for requests in groups.values():
             requests.sort(key=lambda request: request.lane)
@@ -126,7 +126,7 @@ class Rounds:
         return complete
 
     def _fail(
-        self, fix: str, groups: dict[tuple[int, ...], list[Request]], waiting: list[Running]
+        self, fix: str, groups: dict[tuple[int, ...], list[LaneRequest]], waiting: list[Running]
     ) -> NoReturn:
         mine = [
             [each.lane.index, each.site and f", at {sites.describe(each.site)}"] for each in waiting
@@ -145,7 +145,7 @@ class Rounds:
         raise SamestepError(f"The lanes' collectives don't match:{table}\n{fix}")
 
 
-def _disagreement(requests: list[Request]) -> str | None:
+def _disagreement(requests: list[LaneRequest]) -> str | None:
     """The fix, if these requests for one group can't be one collective."""
     first = requests[0]
     for other in requests[1:]:

@@ -22,7 +22,7 @@ from samestep.base.errors import notice
 from samestep.comm.membership import Membership
 from samestep.logs import wording
 from samestep.logs.progress import Progress, Reading
-from samestep.logs.rows import Figures
+from samestep.logs.rows import Loggable
 from samestep.position.state import TrainState
 
 _LOSS_KEPT = 0.98
@@ -55,9 +55,9 @@ class Monitor:
         self._amount = self._loss_sum = self._loss_weight = 0.0
         self._due = self._sample_due_s = 0.0
         self._bar_ends_at: int | None = None
-        self._unread: Figures | None = None
+        self._unread: Loggable | None = None
 
-    def after_call(self, result: Figures, samples: int) -> None:
+    def after_call(self, result: Loggable, samples: int) -> None:
         """This is on every step's path."""
         self._amount += samples if self.unit is None else 0
         self._take_in(result)
@@ -66,7 +66,7 @@ class Monitor:
         if perf_counter() >= self._due or self._train_state.steps == self._bar_ends_at:
             self._tell()
 
-    def _take_in(self, result: Figures | None) -> None:
+    def _take_in(self, result: Loggable | None) -> None:
         last, self._unread = self._unread, result
         if last is not None and not last.skipped:
             self._loss_sum = _LOSS_KEPT * self._loss_sum + last.loss

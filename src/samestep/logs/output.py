@@ -10,7 +10,7 @@ from samestep.base.errors import require_count
 from samestep.logs import pictures, rows
 from samestep.logs.monitor import Layout, Monitor
 from samestep.logs.progress import Progress
-from samestep.logs.rows import Figures, LossWindow
+from samestep.logs.rows import Loggable, LossWindow
 from samestep.position.loader import Loader
 from samestep.position.state import TrainState
 
@@ -46,7 +46,7 @@ class Output:
         self._loaders.add(loader)
         return loader
 
-    def after_call(self, result: Figures, new_samples: int) -> None:
+    def after_call(self, result: Loggable, new_samples: int) -> None:
         if self._recording and self._log_every:
             self._recording.window.add(result)
             if new_samples and self._train_state.steps % self._log_every == 0:

@@ -167,7 +167,7 @@ class MetricsLogger:
                 self._copy.close()
 
 
-class Figures(Protocol):
+class Loggable(Protocol):
     """A step's result. From a GPU, only that of the step before can be read without a wait."""
 
     @property
@@ -183,9 +183,9 @@ class LossWindow:
 
     def __init__(self) -> None:
         self._sum, self._calls = 0.0, 0
-        self._unread: Figures | None = None
+        self._unread: Loggable | None = None
 
-    def add(self, result: Figures | None) -> None:
+    def add(self, result: Loggable | None) -> None:
         last, self._unread = self._unread, result
         if last is not None and not last.skipped:
             self._sum += last.loss

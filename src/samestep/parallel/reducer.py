@@ -174,12 +174,12 @@ class Reducer(ReducerBase):
         self._absent = {lane: set(everything) for lane in hosted}
         self._held: dict[int, dict[int, torch.Tensor | None]] = {lane: {} for lane in hosted}
         self._held_bytes = 0
-        self._sparse: list[sparse.Term] = []
+        self._sparse: list[sparse.SparseTerm] = []
         self._whole: Gradients | None = None
 
     def add(self, lane: int, index: int, gradient: torch.Tensor) -> None:
         if gradient.is_sparse:
-            self._sparse.append(sparse.Term(lane, index, gradient))
+            self._sparse.append(sparse.SparseTerm(lane, index, gradient))
         elif index in self._absent[lane]:
             self._absent[lane].remove(index)
             moved = gradient.to(self.comm.device) if self.spans_devices else gradient
@@ -244,7 +244,7 @@ class Reducer(ReducerBase):
         if repeated:
             self._sum_repeats(repeated)
         if self.has_sparse:
-            self._whole = sparse.add_to(self._sums(), self._sparse, self.parameters, self.comm)
+            self._whole = sparse.add_sparse(self._sums(), self._sparse, self.parameters, self.comm)
             return squared_norm(self._whole, self.comm.device)
         if repeated or not self._on_cpu:
             squares = squares_of([*chain(*self._slices)], self.comm.device)

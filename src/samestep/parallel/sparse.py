@@ -9,15 +9,15 @@ from samestep.comm.communicator import Communicator
 from samestep.parallel.flat import wide
 
 
-class Term(NamedTuple):
+class SparseTerm(NamedTuple):
     lane: int
     parameter: int
     gradient: torch.Tensor
 
 
-def add_to(
+def add_sparse(
     gradients: list[torch.Tensor | None],
-    hosted: list[Term],
+    hosted: list[SparseTerm],
     parameters: Sequence[torch.Tensor],
     comm: Communicator,
 ) -> list[torch.Tensor | None]:

@@ -21,7 +21,7 @@ from typing import Any
 from samestep.base import statuses
 from samestep.base.errors import notice
 from samestep.comm.clock import RunningClock
-from samestep.watchdog.detector import NOTICE_AFTER_S, FailureDetector, Verdict
+from samestep.watchdog.detector import NOTICE_AFTER_S, Diagnosis, FailureDetector
 
 _PULSE_S = 0.5
 # After the report, a process gets this long to answer, and then this long for its exit handlers.
@@ -231,10 +231,10 @@ class Daemon:
 
     def _end_without_hub(self, report: str) -> None:
         if self._settings["speaks"]:
-            self._report(Verdict(report))
+            self._report(Diagnosis(report))
         self._end(statuses.FAILED)
 
-    def _report(self, verdict: Verdict) -> None:
+    def _report(self, verdict: Diagnosis) -> None:
         report, failed = verdict.report, verdict.status == statuses.FAILED
         folder = self._settings.get("logs") if failed else None
         pointer = f"\nEach process's full log is in {folder}." if folder and "\n" in report else ""

@@ -27,7 +27,7 @@ def signal_name(number: int) -> str:
         return f"signal {number}"
 
 
-class Verdict(NamedTuple):
+class Diagnosis(NamedTuple):
     """How the run ends: what is printed, and the processes' exit status."""
 
     report: str
@@ -135,14 +135,14 @@ class FailureDetector:
             advice = _ADVICE.get(-status, "Native code crashed, or the signal came from outside.")
         return f"process {rank} on {process.host} {how}.\nIt {process.where}.\n{advice}"
 
-    def verdict(self, now: float) -> Verdict | None:
+    def verdict(self, now: float) -> Diagnosis | None:
         """How the run must end, if it must."""
         if self._failed_at is not None:
             weight, report = max(self._causes, key=lambda cause: cause[0])
             if now - self._failed_at < (_GATHER_S if weight == 2 else 4 * _GATHER_S):
                 return None
             if self._stop is None or weight == 2:
-                return Verdict(report)
+                return Diagnosis(report)
             return self._stopped(self._stop)
         if self._stop is not None and any(
             each.waiting_since is not None and each.spoke_at - each.waiting_since >= _IN_VAIN_S
@@ -150,14 +150,14 @@ class FailureDetector:
         ):
             return self._stopped(self._stop)
         if frozen := self._frozen(now, self._timeout_s):
-            return Verdict(
+            return Diagnosis(
                 f"{self._describe(frozen, now)}.\nThe run ends. Check that host and its "
                 "network, then run the same command again. To wait longer, pass timeout_s to Run."
             )
         return self._stuck(now)
 
-    def _stopped(self, rank: int) -> Verdict:
-        return Verdict(
+    def _stopped(self, rank: int) -> Diagnosis:
+        return Diagnosis(
             f"process {rank} stopped on a signal after step {self._processes[rank].step}, so the "
             "others stop too. Run the same command to go on.",
             statuses.STOPPED,
@@ -181,7 +181,7 @@ class FailureDetector:
             if each.waiting_since is not None and now - each.spoke_at < _STALE_S
         }
 
-    def _stuck(self, now: float) -> Verdict | None:
+    def _stuck(self, now: float) -> Diagnosis | None:
         """Where all wait, nobody is merely slow."""
         waits, active = self._waits(now), self._active().values()
         if not waits or len(waits) < len(active) or min(waits.values()) < self._timeout_s:
@@ -189,14 +189,14 @@ class FailureDetector:
         facts = f"no process has got further for {min(waits.values()):.0f} s.{self._table(now)}"
         calls = {each.call for each in active}
         if any(calls) and len(calls) > 1:
-            return Verdict(
+            return Diagnosis(
                 f"the processes wait in different calls: {facts}\nThe run ends. Every process "
                 "must make the same torch.distributed calls, also those inside a library, such as "
                 "a metric's compute(). Move the call out of any `if run.is_main`."
             )
         what = "kernel or transfer" if any(each.stalled for each in active) else "transfer"
         advice = "that the calls match, and " if any(calls) else ""
-        return Verdict(
+        return Diagnosis(
             f"a {what} is stuck: {facts}\nThe run ends. Check {advice}the devices and the network "
             "(NCCL_DEBUG=INFO shows more), then run the same command again. To wait longer, pass "
             "timeout_s to Run."

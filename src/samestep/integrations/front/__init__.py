@@ -1,11 +1,34 @@
-"""What a framework needs that has its own loop and checkpoints. `hf` and `lightning` stand on it.
+"""All that a framework with its own loop and checkpoints needs. docs/fronts.md explains it.
 
 It gives each DataLoader to `Front.feed`, and each batch of that to `Front.train` or `Front.score`.
 Its checkpoints take `Front.state_dict()` along.
 """
 
+from samestep.comm.placement import detect as detect_placement
+from samestep.engine.body import declare
+from samestep.engine.losses import Averaged, averaging, with_targets
+from samestep.engine.passes import Gradients
+from samestep.engine.step import add_to_grad
 from samestep.integrations.front.driver import Front
 from samestep.integrations.front.feeds import Feed
 from samestep.integrations.front.lazy import LazyBatch
+from samestep.lanes.lane import current, lane
+from samestep.lanes.process_group import View, view
+from samestep.lanes.world import lanes_as_ranks
+from samestep.parallel.kernels import is_elementwise, is_muon
+from samestep.parallel.sharded.model import gathered, outline
+from samestep.parallel.sharded.shards import Shard, shard_of, shards_of
+from samestep.parallel.sharded.updates import on_their_owners, shards_in
+from samestep.state.draws import LARGEST_CHOSEN_SEED
+from samestep.state.meters import is_meter
 
-__all__ = ["Feed", "Front", "LazyBatch"]
+__all__ = [  # noqa: RUF022  (by topic)
+    "Front", "Feed", "LazyBatch", "LARGEST_CHOSEN_SEED",
+    # Which process or lane this is.
+    "detect_placement", "current", "lane", "View", "view", "lanes_as_ranks",
+    # Losses, metrics and gradients.
+    "declare", "averaging", "Averaged", "with_targets", "is_meter", "Gradients", "add_to_grad",
+    # Only for a front that shards.
+    "Shard", "shard_of", "shards_of", "shards_in", "on_their_owners", "gathered", "outline",
+    "is_elementwise", "is_muon",
+]  # fmt: skip

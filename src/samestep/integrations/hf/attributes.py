@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from samestep.lanes.lane import current
+from samestep.integrations.front import current
 
 
 class Kept(nn.Module):

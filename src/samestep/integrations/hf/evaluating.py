@@ -7,11 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from transformers.trainer_pt_utils import nested_concat
 
-from samestep.engine.losses import averaging
-from samestep.integrations.front import Feed, Front, LazyBatch
+from samestep.integrations.front import Feed, Front, LazyBatch, averaging, lane
 from samestep.integrations.hf.ranks import unprepared
 from samestep.integrations.hf.saving import Base
-from samestep.lanes.lane import lane
 from samestep.metrics import Each, Mean, Sum
 
 _IGNORED = -100

@@ -8,9 +8,7 @@ from accelerate import DistributedType
 from accelerate.state import PartialState
 
 from samestep.base import patches, seeds
-from samestep.comm import placement
-from samestep.integrations.front import Front
-from samestep.lanes.process_group import View, view
+from samestep.integrations.front import Front, View, detect_placement, view
 
 _UNPREPARED = "samestep_unprepared"
 
@@ -46,7 +44,7 @@ def show(front: Front, args: Any) -> None:
     facts = {
         "num_processes": run.world_size,
         "process_index": front.rank,
-        "local_process_index": placement.detect().local_rank,
+        "local_process_index": detect_placement().local_rank,
         "distributed_type": _kind(run.world_size, run.device.type),
         "backend": None if run.world_size == 1 else "gloo" if run.device.type == "cpu" else "nccl",
         "device": run.device,

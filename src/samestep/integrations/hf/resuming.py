@@ -43,7 +43,7 @@ class Resuming(Saving):
     _tr_loss: Any
     # What the checkpoint has, until training begins.
     _saved: Any = None
-    _stored: weights.Stored
+    _stored: weights.KeptTensors
 
     def _listen(self) -> None:
         self.callback_handler.callbacks.insert(0, _Events(self))
@@ -60,7 +60,7 @@ class Resuming(Saving):
         return weights.converting(self.model, plain, checkpoint)
 
     def _load_from_checkpoint(self, checkpoint: str, *others: Any, **options: Any) -> None:
-        self._stored = weights.Stored(self.model)
+        self._stored = weights.KeptTensors(self.model)
         with self._converting(checkpoint):
             super()._load_from_checkpoint(checkpoint, *others, **options)
 
@@ -116,7 +116,7 @@ class Resuming(Saving):
         front, feed, saved = self._front, self._feed, self._saved
         self._in_stream = 0, 0
         if not checkpoint:
-            self._stored = weights.Stored(self.model)
+            self._stored = weights.KeptTensors(self.model)
         if not saved:
             front.start_at(self.state.global_step * self.args.gradient_accumulation_steps)
             return

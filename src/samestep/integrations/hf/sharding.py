@@ -16,12 +16,19 @@ from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
 from samestep.base.errors import SamestepError
 from samestep.base.nests import map_leaves
-from samestep.integrations.front import Front
+from samestep.integrations.front import (
+    Front,
+    Shard,
+    gathered,
+    is_elementwise,
+    is_muon,
+    on_their_owners,
+    outline,
+    shard_of,
+    shards_in,
+    shards_of,
+)
 from samestep.integrations.hf.saving import Base
-from samestep.parallel import kernels
-from samestep.parallel.sharded.model import gathered, outline
-from samestep.parallel.sharded.shards import Shard, shard_of, shards_of
-from samestep.parallel.sharded.updates import on_their_owners, shards_in
 
 
 def options_of(shard: bool | Mapping[str, Any]) -> dict[str, Any] | None:
@@ -69,7 +76,7 @@ class Sharding(Base):
         """Once Trainer has its optimizer."""
         if not shards_in(optimizer := self._plain_optimizer):
             return
-        is_known = kernels.is_elementwise(optimizer) or kernels.is_muon(optimizer)
+        is_known = is_elementwise(optimizer) or is_muon(optimizer)
         if not (is_known or type(optimizer) in (Adafactor, torch.optim.Adafactor)):
             raise SamestepError(
                 f"shard doesn't work with {type(optimizer).__name__}, whose step may read any "

@@ -8,19 +8,24 @@ import torch
 import transformers
 
 from samestep.base.errors import SamestepError
-from samestep.engine.body import declare
-from samestep.integrations.front import Feed, Front, LazyBatch
+from samestep.integrations.front import (
+    LARGEST_CHOSEN_SEED,
+    Feed,
+    Front,
+    LazyBatch,
+    View,
+    current,
+    declare,
+    lane,
+    lanes_as_ranks,
+)
 from samestep.integrations.hf import ranks
 from samestep.integrations.hf.arguments import refuse_breaking, refuse_kept_batches
 from samestep.integrations.hf.attributes import LaneAttributes
 from samestep.integrations.hf.evaluating import Count, Evaluating, counted
 from samestep.integrations.hf.resuming import Resuming
 from samestep.integrations.hf.sharding import Sharding, options_of
-from samestep.lanes.lane import current, lane
-from samestep.lanes.process_group import View
-from samestep.lanes.world import lanes_as_ranks
 from samestep.metrics import Mean, Sum
-from samestep.state.draws import LARGEST_CHOSEN_SEED
 
 
 class TrainerMixin(LaneAttributes, Evaluating, Resuming, Sharding):

@@ -15,7 +15,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 
 from samestep.base.digests import entries_of, word_sums
 from samestep.checkpoint.pretrained import weight_files
-from samestep.parallel.sharded.shards import shard_of
+from samestep.integrations.front import shard_of
 
 
 @contextmanager
@@ -74,7 +74,7 @@ def _converted(
     return found
 
 
-class Stored:
+class KeptTensors:
     """Which of a model's tensors a checkpoint has to bring back."""
 
     def __init__(self, model: Any) -> None:

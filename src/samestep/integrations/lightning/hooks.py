@@ -7,9 +7,8 @@ import torch
 from lightning.pytorch import LightningModule
 
 from samestep.base import patches
-from samestep.integrations.front import Front
+from samestep.integrations.front import Front, current
 from samestep.integrations.front.lazy import lazy_ones
-from samestep.lanes.lane import current
 
 # By running lane, what takes the name, the value and the options that it gives to `self.log`.
 log_of: dict[int, Callable[[str, Any, dict[str, Any]], None]] = {}

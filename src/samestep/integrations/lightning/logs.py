@@ -7,11 +7,9 @@ from typing import Any
 import torch
 
 from samestep.base.errors import SamestepError
-from samestep.engine.losses import Averaged, with_targets
+from samestep.integrations.front import Averaged, is_meter, lane, with_targets
 from samestep.integrations.lightning import hooks
-from samestep.lanes.lane import lane
 from samestep.metrics import Max, Mean, Min, Sum
-from samestep.state.meters import is_meter
 
 _REDUCTIONS = {"sum": Sum, "max": Max, "min": Min}
 _OF_BATCH = "the batch's value of"

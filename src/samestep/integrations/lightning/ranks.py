@@ -7,14 +7,13 @@ import torch
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities.rank_zero import rank_zero_only
 
-from samestep.comm import placement
-from samestep.lanes.lane import current, lane
+from samestep.integrations.front import current, detect_placement, lane
 
 
 class Ranks(DDPStrategy):
     def __init__(self, lanes: int | None, start_method: str) -> None:
         super().__init__(start_method=start_method)
-        self._lanes, self._place = lanes, placement.detect()
+        self._lanes, self._place = lanes, detect_placement()
         self._front: Any = None
 
     @property
@@ -71,7 +70,7 @@ class Ranks(DDPStrategy):
                 MASTER_ADDR=environment.main_address,
                 MASTER_PORT=str(environment.main_port),
             )
-            self._place = placement.detect()
+            self._place = detect_placement()
 
     def barrier(self, name: str | None = None) -> None:
         if self._front and not current.running:

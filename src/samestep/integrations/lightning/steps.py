@@ -9,17 +9,15 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from samestep.base import codec, compat
 from samestep.base.errors import SamestepError, notice_once
 from samestep.base.nests import map_leaves
-from samestep.engine.losses import averaging
-from samestep.integrations.front import Front, LazyBatch
+from samestep.integrations.front import Front, LazyBatch, averaging, current, lane
 from samestep.integrations.front.lazy import is_lazy, lazy_ones
 from samestep.integrations.front.outputs import joined
 from samestep.integrations.lightning import hooks
 from samestep.integrations.lightning.logs import Logs, log_once
-from samestep.lanes.lane import current, lane
 from samestep.metrics import Each
 
 
-class Step:
+class ModuleStep:
     """One call of `training_step`, or of one of its kin, on one global batch."""
 
     def __init__(self, front: Front, module: Any, batch: Any, stage: str, index: int) -> None:

@@ -19,20 +19,23 @@ from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 
 from samestep.base.errors import SamestepError
-from samestep.engine.body import declare
-from samestep.engine.passes import Gradients
-from samestep.engine.step import add_to_grad
-from samestep.integrations.front import Front, checksums
+from samestep.integrations.front import (
+    LARGEST_CHOSEN_SEED,
+    Front,
+    Gradients,
+    add_to_grad,
+    checksums,
+    declare,
+    is_meter,
+)
 from samestep.integrations.front.driver import check_options
 from samestep.integrations.front.folders import Folders
 from samestep.integrations.front.lazy import lazy_ones
 from samestep.integrations.lightning import files, hooks, resuming
 from samestep.integrations.lightning.ranks import Ranks
-from samestep.integrations.lightning.steps import Step
+from samestep.integrations.lightning.steps import ModuleStep
 from samestep.metrics import Mean, Sum
 from samestep.nn import convert_sync_batchnorm
-from samestep.state.draws import LARGEST_CHOSEN_SEED
-from samestep.state.meters import is_meter
 
 _KEY = "samestep"
 _UNCHECKED = f"To take the checkpoint as it is, delete its key {_KEY!r}."
@@ -200,7 +203,7 @@ class Strategy(Ranks):
                 else None
             )
 
-        step, self._gradients = Step(self._front, module, batch, "train", 0), []
+        step, self._gradients = ModuleStep(self._front, module, batch, "train", 0), []
         result = self._front.train(
             lambda part: step.in_lane(part, train), step.lead, scaler, self._gradients.extend
         )
@@ -216,7 +219,7 @@ class Strategy(Ranks):
         return self.precision_plugin.post_backward(closure_loss, self.lightning_module)
 
     def _evaluate(self, stage: str, plain: Callable[..., Any], batch: Any, *others: Any) -> Any:
-        step = Step(self._front, self.lightning_module, batch, stage, self._loader_index)
+        step = ModuleStep(self._front, self.lightning_module, batch, stage, self._loader_index)
         scores = self._front.score(
             lambda part: step.in_lane(part, lambda each: plain(each, *others)), step.lead
         )

@@ -14,7 +14,7 @@ _BIAS_RATE = 64
 _PEAK_AT = 0.2
 
 
-class Network(nn.Module):
+class FastNetwork(nn.Module):
     """A fixed layer that whitens 2×2 patches, then blocks of two convolutions and a pooling."""
 
     def __init__(

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import samestep
 
 
-class Plan:
+class Duration:
     """`adopted` counts the batches that a .pth file has behind it, which `run.steps` leaves out."""
 
     def __init__(

@@ -16,7 +16,7 @@ import samestep
 import samestep.nn
 from samestep.recipes import foreign, outputs
 from samestep.recipes.images import data, fast, models
-from samestep.recipes.images.plan import Plan
+from samestep.recipes.images.plan import Duration
 from samestep.recipes.images.scoreboard import Scoreboard
 from samestep.recipes.terminal import harmless
 
@@ -33,8 +33,8 @@ class Preset(NamedTuple):
 PRESETS = {
     "lenet": Preset(models.TunedLeNet, 16, 0.001, 10),
     "small": Preset(models.small, 64, 0.02, 10),
-    "fast": Preset(partial(fast.Network, widths=(32, 64, 128)), 256, 0.4, 12),
-    "fast-large": Preset(partial(fast.Network, widths=(128, 384, 512)), 512, 0.6, 30),
+    "fast": Preset(partial(fast.FastNetwork, widths=(32, 64, 128)), 256, 0.4, 12),
+    "fast-large": Preset(partial(fast.FastNetwork, widths=(128, 384, 512)), 512, 0.6, 30),
 }
 _WHITENING_PIXELS = 2_000_000
 
@@ -55,7 +55,7 @@ def train_on(run: samestep.Run, images: data.ImageSet, options: argparse.Namespa
     has_typed_lr = options.lr is not None
     preset = fill_in_defaults(options, images)
     model, optimizer = build(preset, images, options, run.device)
-    is_fast = isinstance(model, fast.Network)
+    is_fast = isinstance(model, fast.FastNetwork)
     # A few samples at the peak rate would undo much, and leave batch norm too little to go by.
     drop_last = is_fast and len(images.train.labels) >= options.batch_size
     train_set, test_set = TensorDataset(*images.train), TensorDataset(*images.test)
@@ -66,7 +66,7 @@ def train_on(run: samestep.Run, images: data.ImageSet, options: argparse.Namespa
 
     adopted = foreign.adopt(run, options.resume, model, optimizer, len(train), has_typed_lr)
     introduce(run, images, model, train, options)
-    plan = Plan(options.epochs, options.steps, preset.epochs, len(train), adopted)
+    plan = Duration(options.epochs, options.steps, preset.epochs, len(train), adopted)
     if is_fast:
         plan.note_new_schedule(run)
     run.set_progress(total=plan.last_step)
@@ -131,7 +131,7 @@ def build(
     model = preset.build(channels, height, width, len(images.classes)).to(device)
     if options.sync_batchnorm:
         samestep.nn.convert_sync_batchnorm(model)
-    if not isinstance(model, fast.Network):
+    if not isinstance(model, fast.FastNetwork):
         return model, torch.optim.SGD(model.parameters(), lr=options.lr, momentum=0.9)
     spread = images.train.images[:: max(1, count * height * width // _WHITENING_PIXELS)]
     model.fit_whitening(normalised(spread))

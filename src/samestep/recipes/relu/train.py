@@ -12,7 +12,7 @@ from samestep.nn import AllReduceReLU
 from samestep.recipes import outputs
 
 
-class Network(nn.Module):
+class TwoLayers(nn.Module):
     def __init__(self, use_first_sum: bool) -> None:
         super().__init__()
         self.use_first_sum = use_first_sum
@@ -49,7 +49,7 @@ def train(run: samestep.Run, options: argparse.Namespace) -> None:
         raise samestep.SamestepError(
             f"The sums need lanes of equal size. Make --batch-size a multiple of {run.lanes}."
         )
-    model = Network(options.first_sum == "used").to(run.device)
+    model = TwoLayers(options.first_sum == "used").to(run.device)
     optimizer = torch.optim.SGD(model.parameters(), lr=options.lr)
     inputs = torch.ones(rows, 10) if options.inputs == "ones" else torch.randn(rows, 10)
     inputs, targets = inputs.to(run.device), torch.randn(rows, 5).to(run.device)
@@ -83,7 +83,7 @@ def train(run: samestep.Run, options: argparse.Namespace) -> None:
     outputs.save_weights(run, model, Path(options.out))
 
 
-def show_sums(run: samestep.Run, model: Network, batch: samestep.Batch) -> None:
+def show_sums(run: samestep.Run, model: TwoLayers, batch: samestep.Batch) -> None:
     def first_rows(part: tuple[torch.Tensor, torch.Tensor]) -> dict[str, samestep.Cat]:
         seen = model(part[0])[1]
         return {str(i): samestep.Cat(F.relu(each[:1, :5])) for i, each in enumerate(seen)}
@@ -99,7 +99,7 @@ def show_sums(run: samestep.Run, model: Network, batch: samestep.Batch) -> None:
             run.print(f"  lane {lane}  before {before}   after {after}")
 
 
-def report_error(run: samestep.Run, model: Network, expected: tuple[torch.Tensor, ...]) -> None:
+def report_error(run: samestep.Run, model: TwoLayers, expected: tuple[torch.Tensor, ...]) -> None:
     got = torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
     wanted = torch.cat([gradient.flatten() for gradient in expected])
     error = float((got - wanted).norm() / wanted.norm())
