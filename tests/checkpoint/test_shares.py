@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 from torch.optim import Adagrad
 
 import samestep
-from samestep.checkpoint import contents, exporting, files, folder, share_writer
+from samestep.checkpoint import contents, exporting, files, folder, saver
 from samestep.cli import main
 
 
@@ -112,7 +112,7 @@ def test_the_folder_of_checkpoints_may_be_a_link(tmp_path):
 
 def test_without_room_for_a_copy_the_shares_are_written_at_once(tmp_path):
     def script():
-        share_writer.free_bytes = lambda _: 0
+        saver.free_bytes = lambda _: 0
         seen = []
 
         def look(run, step, _):
@@ -130,9 +130,9 @@ def test_room_is_what_a_limit_leaves_beside_the_peak():
         Path("/proc/self/clear_refs").write_text("5")
         used = int(re.search(r"VmData:\s*(\d+)", Path("/proc/self/status").read_text())[1]) << 10
         resource.setrlimit(resource.RLIMIT_DATA, (used + (300 << 20),) * 2)
-        before = share_writer.free_bytes(1)
+        before = saver.free_bytes(1)
         torch.ones(100 << 20, dtype=torch.uint8)
-        return before / 2**20, share_writer.free_bytes(1) / 2**20
+        return before / 2**20, saver.free_bytes(1) / 2**20
 
     assert results(1, script)[0] == pytest.approx((300, 200), abs=40)
 

@@ -19,7 +19,7 @@ from watched import play, rows
 
 import samestep
 from samestep.base import stopwatch
-from samestep.logs import output, progress, wording
+from samestep.logs import output, progress
 
 COLUMNS = 90
 
@@ -236,8 +236,8 @@ def test_a_process_is_blamed_only_if_the_others_wait_for_it(monkeypatch, busy_us
 
 def test_the_advice_names_uneven_lanes_only_where_they_are_the_cause():
     first, last = (stopwatch.Straggler(rank, 1.0, 3.0) for rank in (0, 2))
-    assert "hosts 2 lanes and another hosts 1" in wording.blame(first, hosted=[2, 1, 1])
-    assert "host's load" in wording.blame(last, hosted=[2, 1, 1])
+    assert "hosts 2 lanes and another hosts 1" in progress.blame(first, hosted=[2, 1, 1])
+    assert "host's load" in progress.blame(last, hosted=[2, 1, 1])
 
 
 def test_a_failure_keeps_the_last_word(tmp_path):

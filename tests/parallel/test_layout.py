@@ -13,7 +13,7 @@ from samestep.base import partition
 from samestep.comm.membership import Membership
 from samestep.parallel import flat, layout
 from samestep.parallel.accumulator import Accumulator
-from samestep.parallel.topology import levels_of
+from samestep.parallel.exchange import levels_of
 
 quick = settings(derandomize=True, deadline=None, max_examples=60, database=None)
 # A lane count, and a process count that is no larger.

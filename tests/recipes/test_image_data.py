@@ -18,7 +18,7 @@ import numpy as np
 import pytest
 import torch
 
-from samestep.recipes.images.data import DataError, cache, download, load, named
+from samestep.recipes.images.data import DataError, cache, load, named
 
 FASHION = Path("/usr/share/datasets/fashion-mnist")
 PIXELS = np.random.RandomState(1).randint(0, 256, (12, 3, 32, 32), np.uint8)
@@ -286,7 +286,7 @@ def test_named_sets_are_downloaded_once(server, cache_dir, capsys):
 def test_a_failed_download_leaves_nothing(server, cache_dir, monkeypatch, fault, cause):
     server.fault = fault
     with monkeypatch.context() as patch:
-        patch.setattr(download, "STALL_TIMEOUT_S", 0.2 if fault == "stall" else 10)
+        patch.setattr(named, "STALL_TIMEOUT_S", 0.2 if fault == "stall" else 10)
         with pytest.raises(DataError, match=f"train-images-idx3-ubyte.gz .*{cause}.*MIRROR"):
             load("mnist")
     assert list((cache_dir / "downloads/mnist").iterdir()) == []

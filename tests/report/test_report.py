@@ -21,7 +21,7 @@ from processes import Job, results
 from watched import play, signal_after
 
 from samestep import cli
-from samestep.report.thinning import thin
+from samestep.report.logged import thin
 
 MARKUP = "</script><b id=x>$data &amp; <!--"
 

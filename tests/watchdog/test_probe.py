@@ -6,7 +6,7 @@ import threading
 import pytest
 from processes import Job
 
-from samestep.watchdog import probe
+from samestep.watchdog import activity
 
 
 def test_a_collection_during_the_look_is_no_deadlock():
@@ -17,7 +17,7 @@ def test_a_collection_during_the_look_is_no_deadlock():
                 cycle = [threading.local()]  # to free it takes the lock that the look holds
                 cycle.append(cycle)
                 del cycle
-                probe.stacks()
+                activity.stacks()
 
     assert Job(1, look_amid_garbage).wait(20)[0].status == 0
 
@@ -26,7 +26,7 @@ def test_a_collection_during_the_look_is_no_deadlock():
 def test_the_look_leaves_the_collector_as_it_was(is_enabled):
     (gc.enable if is_enabled else gc.disable)()
     try:
-        probe.stacks()
+        activity.stacks()
         assert gc.isenabled() == is_enabled
     finally:
         gc.enable()

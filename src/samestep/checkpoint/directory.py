@@ -15,8 +15,7 @@ import torch
 
 from samestep.base.errors import PeerError, SamestepError, numbered
 from samestep.checkpoint import constants, contents, files, folder, stores
-from samestep.checkpoint.lease import Lease
-from samestep.checkpoint.lock import Lock
+from samestep.checkpoint.lock import Lease, Lock
 from samestep.checkpoint.mirror import Mirror
 from samestep.checkpoint.outage import Outage
 from samestep.comm.communicator import Communicator

@@ -12,8 +12,8 @@ from samestep.base.errors import notice
 from samestep.base.stopwatch import SAVING, Stopwatch
 from samestep.checkpoint import changes, contents, folder, format1, restoring, snapshot
 from samestep.checkpoint.best import Best
+from samestep.checkpoint.changes import Form
 from samestep.checkpoint.directory import RunDirectory, is_in
-from samestep.checkpoint.forms import Form
 from samestep.checkpoint.hyperparameters import Hyperparameters
 from samestep.checkpoint.saver import Saver
 from samestep.checkpoint.small_state import SmallState

@@ -17,7 +17,7 @@ from typing import IO
 
 from samestep.base import limits
 from samestep.checkpoint import constants, folder, stores
-from samestep.checkpoint.lease import LEASE
+from samestep.checkpoint.lock import LEASE
 
 _PIECES = ".appended"
 # A file is sent whole again when it has doubled, or has so many pieces.

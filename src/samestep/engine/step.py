@@ -10,8 +10,7 @@ from samestep.engine.call import Runner
 from samestep.engine.carry import keep_carried
 from samestep.engine.hooks import Hooks
 from samestep.engine.passes import Gradients, LaneReport, Passes, Task, unit_of
-from samestep.engine.result import Figures, Result, Unread, read_lanes
-from samestep.engine.verdict import decide, total_of
+from samestep.engine.result import Figures, Result, Unread, decide, read_lanes, total_of
 from samestep.parallel.optimizer import is_observed
 from samestep.parallel.reducer import GradientReport
 

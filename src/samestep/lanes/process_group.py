@@ -14,8 +14,7 @@ import torch.distributed as dist
 
 from samestep.base import compat, sites
 from samestep.base.errors import SamestepError, notice_once
-from samestep.lanes.autograd import Collective, perform
-from samestep.lanes.collectives import call_site
+from samestep.lanes.collectives import Collective, call_site, perform
 from samestep.lanes.lane import Running, current
 from samestep.lanes.operations import GATHER, SUM, Operation
 from samestep.lanes.rounds import RECEIVE, SEND
@@ -100,7 +99,7 @@ class LaneGroup(dist.ProcessGroup):
         elif current.running and compat.is_folding_a_constant():
             raise SamestepError(
                 "torch.compile would take this lane's rank for a constant, and use it for every "
-                "lane of the process. Collective get_rank in a function marked @torch.compiler.disable."
+                "lane of the process. Call get_rank in a function marked @torch.compiler.disable."
             )
         seen, members = view(), self.members()
         rank = seen.rank if seen else 0

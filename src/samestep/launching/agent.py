@@ -22,8 +22,7 @@ from samestep.base.errors import SamestepError, notice
 from samestep.comm.clock import RunningClock
 from samestep.comm.devices import usable_cores
 from samestep.comm.placement import TAKEN, signal_at_parents_death
-from samestep.launching.asking import SilenceError
-from samestep.launching.rendezvous import Rendezvous
+from samestep.launching.rendezvous import Rendezvous, SilenceError
 from samestep.watchdog.daemon import EXIT_S
 from samestep.watchdog.detector import signal_name
 

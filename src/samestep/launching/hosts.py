@@ -19,8 +19,7 @@ from torch.distributed.elastic.rendezvous import RendezvousInfo, RendezvousStore
 
 from samestep.base.errors import SamestepError, notice
 from samestep.comm.store import name_of, open_store, own_address
-from samestep.launching.asking import SilenceError
-from samestep.launching.rendezvous import Rendezvous
+from samestep.launching.rendezvous import Rendezvous, SilenceError
 
 _STALE_S = 3.0
 # How long the store may take over one call: in a rendezvous, and while processes run or end.

@@ -20,7 +20,7 @@ import torch
 
 from samestep.base.errors import notice
 from samestep.comm.membership import Membership
-from samestep.logs import wording
+from samestep.logs import progress
 from samestep.logs.progress import Progress, Reading
 from samestep.logs.rows import Loggable
 from samestep.position.state import TrainState
@@ -130,10 +130,12 @@ class Monitor:
         slow = stopwatch.straggler()
         how = "stopped" if stopped else "finished"
         self._record("end", now, how=how, straggler=slow and slow._asdict())
-        speed = wording.rate(now.amount / now.seconds, self.unit or "samples")
-        text = wording.time_split(now.step - self._start_step, speed, stopwatch.seconds())
+        speed = progress.rate(now.amount / now.seconds, self.unit or "samples")
+        text = progress.time_split(now.step - self._start_step, speed, stopwatch.seconds())
         if slow:
-            text += " " + wording.blame(slow, list(map(len, self._layout.membership.lanes_by_rank)))
+            text += " " + progress.blame(
+                slow, list(map(len, self._layout.membership.lanes_by_rank))
+            )
         with contextlib.suppress(OSError):  # the run is saved, whether or not anyone still reads
             notice(text)
 

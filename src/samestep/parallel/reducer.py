@@ -13,9 +13,10 @@ from samestep.base import compat, scalars
 from samestep.base.scalars import Scalar
 from samestep.comm.communicator import Communicator
 from samestep.comm.membership import Membership
-from samestep.parallel import flat, layout, sparse
+from samestep.parallel import flat, layout
 from samestep.parallel.accumulator import Accumulator
 from samestep.parallel.exchange import Exchange
+from samestep.parallel.flat import wide
 
 Gradients = list[torch.Tensor | None]
 
@@ -174,12 +175,12 @@ class Reducer(ReducerBase):
         self._absent = {lane: set(everything) for lane in hosted}
         self._held: dict[int, dict[int, torch.Tensor | None]] = {lane: {} for lane in hosted}
         self._held_bytes = 0
-        self._sparse: list[sparse.SparseTerm] = []
+        self._sparse: list[SparseTerm] = []
         self._whole: Gradients | None = None
 
     def add(self, lane: int, index: int, gradient: torch.Tensor) -> None:
         if gradient.is_sparse:
-            self._sparse.append(sparse.SparseTerm(lane, index, gradient))
+            self._sparse.append(SparseTerm(lane, index, gradient))
         elif index in self._absent[lane]:
             self._absent[lane].remove(index)
             moved = gradient.to(self.comm.device) if self.spans_devices else gradient
@@ -244,7 +245,7 @@ class Reducer(ReducerBase):
         if repeated:
             self._sum_repeats(repeated)
         if self.has_sparse:
-            self._whole = sparse.add_sparse(self._sums(), self._sparse, self.parameters, self.comm)
+            self._whole = add_sparse(self._sums(), self._sparse, self.parameters, self.comm)
             return squared_norm(self._whole, self.comm.device)
         if repeated or not self._on_cpu:
             squares = squares_of([*chain(*self._slices)], self.comm.device)
@@ -311,3 +312,37 @@ def squared_norm(gradients: Gradients, device: torch.device) -> Scalar:
     dense = [each.coalesce().values() if each.is_sparse else each for each in present]
     flats = [flat.as_real(each).reshape(-1).to(device) for each in dense]
     return scalars.sorted_sum(squares_of(flats, device))
+
+
+# Sparse gradients travel lane by lane, and every process adds them in lane order.
+
+
+class SparseTerm(NamedTuple):
+    lane: int
+    parameter: int
+    gradient: torch.Tensor
+
+
+def add_sparse(
+    gradients: list[torch.Tensor | None],
+    hosted: list[SparseTerm],
+    parameters: Sequence[torch.Tensor],
+    comm: Communicator,
+) -> list[torch.Tensor | None]:
+    """Every process calls this with the dense sums, and its own lanes' sparse gradients."""
+    hosted = sorted(hosted, key=lambda term: term.lane)
+    mine = [wide(term.gradient).coalesce() for term in hosted]
+    tensors = [part for each in mine for part in (each.indices(), each.values())]
+    found: dict[int, tuple[list[torch.Tensor], list[torch.Tensor]]] = {}
+    for message in comm.all_gather("sparse gradients", [t.parameter for t in hosted], tensors):
+        arrived = iter(message.tensors)
+        for index in message.payload:
+            for parts in found.setdefault(index, ([], [])):
+                parts.append(next(arrived).to(parameters[index].device))
+    for index, (indices, values) in found.items():
+        total = torch.sparse_coo_tensor(
+            torch.cat(indices, 1), torch.cat(values), parameters[index].shape, check_invariants=True
+        ).coalesce()
+        dense = gradients[index]
+        gradients[index] = total if dense is None else dense.add_(total)
+    return gradients

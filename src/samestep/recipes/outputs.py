@@ -1,13 +1,15 @@
 """How every recipe opens its run, what it prints first, and what it leaves behind."""
 
 import argparse
+import json
+import os
+import re
 from pathlib import Path
 
 from safetensors.torch import save_file
 from torch import nn
 
 import samestep
-from samestep.recipes import settings
 
 
 def open_run(
@@ -49,7 +51,7 @@ def keep_flags(run: samestep.Run, options: argparse.Namespace, *names: str) -> N
 
 def introduce(run: samestep.Run, options: argparse.Namespace, name: str, model: nn.Module) -> None:
     """Call it after `run.track`, so that a resume that is refused leaves settings.toml alone."""
-    settings.write(run, options)
+    write(run, options)
     run.print(f"model: {name}, {sum(p.numel() for p in model.parameters()):,} parameters")
     run.print(
         f"device: {run.device.type}, processes: {run.world_size}, lanes: {run.lanes}, "
@@ -65,3 +67,33 @@ def save_weights(run: samestep.Run, model: nn.Module, out: Path) -> None:
         unfinished.replace(path)
     run.print(f"weights: {path}")
     run.print(f"digest: {samestep.digest(weights)}")
+
+
+# settings.toml in a run's folder: all of a recipe's flags, in the form that `--config` takes.
+
+
+FILE = "settings.toml"
+# Control characters, and the stand-ins for a path's bytes that aren't UTF-8.
+_UNWRITABLE = re.compile("[\x00-\x1f\x7f\ud800-\udfff]")
+
+
+def write(run: samestep.Run, options: argparse.Namespace) -> None:
+    """The flags as the recipe has resolved them."""
+    if run.is_main and run.dir:
+        values = {**vars(options), "lanes": run.lanes, "threads": run.threads}
+        lines = [
+            f"# samestep train {options.recipe} --config {FILE}",
+            f"# Relative paths start from {_UNWRITABLE.sub('?', os.getcwd())}",
+            *(_line(key, values[key], meaning) for key, meaning in options.settings.items()),
+        ]
+        unfinished = run.dir / ".settings.partial"
+        unfinished.write_text("\n".join(lines) + "\n", encoding="utf-8")
+        unfinished.replace(run.dir / FILE)
+
+
+def _line(key: str, value: object, meaning: str) -> str:
+    if value is None:
+        return f"# {key} is not set: {meaning}"
+    if _UNWRITABLE.search(str(value)):
+        return f"# {key} needs its flag: {value!a}"
+    return f"{key} = {json.dumps(value, ensure_ascii=False)}"

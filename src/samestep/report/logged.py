@@ -7,11 +7,9 @@ from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from samestep.base import limits
-from samestep.report.lines import is_number, rows
-from samestep.report.thinning import spread, thin
 
 MOST_POINTS = 500
 _MOST_PICTURES = 8
@@ -88,3 +86,47 @@ def _matrix(classes: list[str], cells: list[list[int]]) -> dict[str, Any]:
         "counts": [[counts.get((true, predicted), 0) for predicted in kept] for true in kept],
         "totals": [totals[index] for index in kept],
     }
+
+
+# Reads files that a run may be writing, or that a kill has cut short.
+
+
+def rows(path: Path) -> Iterator[dict[str, Any]]:
+    """The whole rows that have a step."""
+    if path.exists():
+        yield from (row for row in limits.json_rows(path) if is_number(row.get("step")))
+
+
+def is_number(value: Any) -> bool:
+    """Whether a chart can place it."""
+    return isinstance(value, int | float) and abs(value) < 1e300
+
+
+# Keeps the page light, however long the run.
+
+
+T = TypeVar("T")
+
+
+def thin(xs: Sequence[float], ys: Sequence[float], most: int) -> list[list[float | None]]:
+    """At most `most` points: [x, y], or [x, mean, least, largest] for several, so spikes show.
+
+    A y of NaN is left out of its group, and a group of nothing else has the y None.
+    """
+    groups = min(len(xs), most)
+    points: list[list[float | None]] = []
+    for group in range(groups):
+        start, end = len(xs) * group // groups, len(xs) * (group + 1) // groups
+        values = [y for y in ys[start:end] if not math.isnan(y)]
+        x = round((xs[start] + xs[end - 1]) / 2, 3)
+        if len(values) > 1:
+            values = [math.fsum(values) / len(values), min(values), max(values)]
+        points.append([x, *(float(f"{y:.6g}") for y in values)] if values else [x, None])
+    return points
+
+
+def spread(items: Sequence[T], most: int) -> list[T]:
+    """At most `most` items, evenly spaced, with the first and the last."""
+    if len(items) <= most:
+        return list(items)
+    return [items[round(i * (len(items) - 1) / (most - 1))] for i in range(most)]

@@ -10,7 +10,7 @@ from samestep.base.errors import notice
 from samestep.comm.clock import RunningClock
 from samestep.comm.communicator import Communicator
 from samestep.watchdog import activity
-from samestep.watchdog.probe import Probe
+from samestep.watchdog.activity import Probe
 
 _EVERY_S = 0.5
 

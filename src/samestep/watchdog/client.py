@@ -6,6 +6,7 @@ import functools
 import json
 import mmap
 import os
+import secrets
 import signal
 import socket
 import subprocess
@@ -16,14 +17,15 @@ import time
 import traceback
 from pathlib import Path
 from types import TracebackType
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from samestep.base import patches, statuses
-from samestep.base.errors import BackendError, PeerError, notice
+from samestep.base.errors import BackendError, PeerError, SamestepError, notice, numbered
 from samestep.comm.clock import RunningClock
 from samestep.comm.communicator import Communicator
+from samestep.comm.connect import host_name
 from samestep.comm.group import cut_connections
-from samestep.watchdog import activity, probe, reports, wiring
+from samestep.watchdog import activity, reports
 from samestep.watchdog.daemon import EXIT_S, Link
 
 _START = (
@@ -63,13 +65,13 @@ class Watchdog:
         self._sending = threading.RLock()
         # A thread that is inside torch while Python shuts down aborts the process.
         self._cutting = threading.Lock()
-        self._wiring = wiring.connect(comm, address)
+        self._wiring = connect(comm, address)
         # The daemon reads the step from here, so it is exact even after SIGKILL.
         self._cell = tempfile.TemporaryFile()  # noqa: SIM115
         self._cell.truncate(8)
         self._steps = memoryview(mmap.mmap(self._cell.fileno(), 8)).cast("q")
         self._start_daemon(is_replacement=False)
-        self._probe = None if comm.device.type == "cpu" else probe.Probe(comm)
+        self._probe = None if comm.device.type == "cpu" else activity.Probe(comm)
         self._waits = activity.WaitCounter()
         self._earlier_hook = sys.excepthook
         self._hook = patches.EXCEPTHOOK.apply(self._on_uncaught)
@@ -284,3 +286,65 @@ def _leave_at_once(status: int) -> NoReturn:
         with contextlib.suppress(Exception):
             stream.flush()
     os._exit(status)
+
+
+# Connects each process to process 0, for their daemons to talk over.
+
+
+_CONNECT_LIMIT_S = 30.0
+_HELLO_LIMIT_S = 5.0
+
+
+class Wiring(NamedTuple):
+    # Process 0 has one for each other process, in order of rank. The others have one.
+    connections: list[socket.socket]
+    hosts: list[str]
+    # Whether this process's daemon speaks for its host when process 0's can't.
+    speaks: bool
+
+
+def connect(comm: Communicator, address: str) -> Wiring:
+    """Every process calls this. Process 0's port is open only until all have connected."""
+    places, hosts = zip(*comm.payloads("Run()", [host_name(), socket.gethostname()]), strict=True)
+    if comm.rank == 0:
+        address, token = "127.0.0.1" if len(set(places)) == 1 else address, secrets.token_hex(16)
+        with socket.create_server((address, 0), backlog=1024) as listener:
+            comm.payloads("Run()", [*listener.getsockname(), token])
+            return Wiring(_accept(listener, token, comm.size), list(hosts), True)
+    address, port, token = comm.payloads("Run()", None)[0]
+    if address == "0.0.0.0":
+        address = os.environ.get("MASTER_ADDR") or hosts[0]
+    try:
+        connection = socket.create_connection((address, port), _CONNECT_LIMIT_S)
+        connection.sendall(_hello(token, comm.rank))
+    except OSError as error:
+        raise SamestepError(
+            f"Process {comm.rank} can't reach the watchdog of process 0 at {address}:{port} "
+            f"({error}). Let the hosts reach each other on any port."
+        ) from error
+    return Wiring([connection], list(hosts), places.index(places[comm.rank], 1) == comm.rank)
+
+
+def _hello(token: str, rank: int) -> bytes:
+    return f"{token}{rank:08}".encode()
+
+
+def _accept(listener: socket.socket, token: str, size: int) -> list[socket.socket]:
+    expected = {_hello(token, rank): rank for rank in range(1, size)}
+    found: dict[int, socket.socket] = {}
+    clock = RunningClock()
+    listener.settimeout(0.5)
+    while expected and clock.now() < _CONNECT_LIMIT_S:
+        with contextlib.suppress(OSError), listener.accept()[0] as connection:
+            connection.settimeout(_HELLO_LIMIT_S)
+            # Unbuffered, since all that follows is for the daemon.
+            if rank := expected.pop(connection.recv(len(_hello(token, 0))), None):
+                found[rank] = connection.dup()
+    if expected:
+        for connection in found.values():
+            connection.close()
+        raise PeerError(
+            f"{numbered('Process', list(expected.values())[:32])} didn't reach the watchdog of "
+            "process 0. See their output, and let the hosts reach each other on any port."
+        )
+    return [found[rank] for rank in sorted(found)]

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 from samestep.base import sites, statuses
 from samestep.base.errors import notice
-from samestep.watchdog.probe import stacks
+from samestep.watchdog.activity import stacks
 
 _OURS = signal.SIGTERM, signal.SIGUSR1, signal.SIGINT
 # The run whose handlers are in place, and each forking thread's mask.

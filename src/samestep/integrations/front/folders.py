@@ -6,8 +6,7 @@ from typing import Any
 
 from samestep.base.errors import SamestepError
 from samestep.checkpoint import stores
-from samestep.checkpoint.lease import Lease
-from samestep.checkpoint.lock import Lock
+from samestep.checkpoint.lock import Lease, Lock
 
 
 class Folders:

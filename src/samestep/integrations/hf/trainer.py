@@ -1,13 +1,16 @@
 """Trainer keeps its loop, which sees one global batch. `training_step` runs once for each lane."""
 
+from collections import deque
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 import torch
 import transformers
+from torch import nn
 
 from samestep.base.errors import SamestepError
+from samestep.checkpoint import stores
 from samestep.integrations.front import (
     LARGEST_CHOSEN_SEED,
     Feed,
@@ -20,12 +23,49 @@ from samestep.integrations.front import (
     lanes_as_ranks,
 )
 from samestep.integrations.hf import ranks
-from samestep.integrations.hf.arguments import refuse_breaking, refuse_kept_batches
-from samestep.integrations.hf.attributes import LaneAttributes
 from samestep.integrations.hf.evaluating import Count, Evaluating, counted
 from samestep.integrations.hf.resuming import Resuming
 from samestep.integrations.hf.sharding import Sharding, options_of
 from samestep.metrics import Mean, Sum
+
+# A trainer's own attributes follow the rule for a model's.
+# Each lane starts from the step's values, and lane 0's stay. So `self.tokens += n` in
+# `compute_loss` counts as it does on rank 0, and a checkpoint has it.
+
+
+class Kept(nn.Module):
+    """It is tracked, and so are the attributes that lie in it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.values: dict[str, Any] = {}
+
+
+class LaneAttributes:
+    """Lists and dicts lie in `_kept` from the start, and anything else once a lane has set it."""
+
+    _kept: Kept
+
+    def __new__(cls, *_: Any, **__: Any) -> Any:
+        self = super().__new__(cls)
+        object.__setattr__(self, "_kept", Kept())
+        return self
+
+    def __getattribute__(self, name: str) -> Any:
+        values = object.__getattribute__(self, "_kept").values
+        return values[name] if name in values else super().__getattribute__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_container = isinstance(value, dict | list | deque) and not name.endswith("dataset")
+        is_kept = current.running or is_container or name in self._kept.values
+        if is_kept and not isinstance(getattr(type(self), name, None), property):
+            self._kept.values[name] = value
+        else:
+            super().__setattr__(name, value)
+
+    def __delattr__(self, name: str) -> None:
+        if self._kept.values.pop(name, self) is self or name in self.__dict__:
+            super().__delattr__(name)
 
 
 class TrainerMixin(LaneAttributes, Evaluating, Resuming, Sharding):
@@ -225,3 +265,56 @@ class TrainerMixin(LaneAttributes, Evaluating, Resuming, Sharding):
 
 class Trainer(TrainerMixin, transformers.Trainer):
     """`transformers.Trainer` with the same bits on any number of processes. See `TrainerMixin`."""
+
+
+# The training arguments, and the trainers, that would break the promise.
+
+
+_SHARDS = "It sums the gradients in an order of its own, where shard=True keeps the bits."
+
+
+def refuse_breaking(args: Any) -> None:
+    stores.local_place(args.output_dir, "Trainer's output_dir")
+    optimizer = getattr(args.optim, "value", args.optim)
+    refused = {
+        "deepspeed": (args.deepspeed or args.deepspeed_plugin, _SHARDS),
+        "fsdp": (args.fsdp, _SHARDS),
+        "parallelism_config": (args.parallelism_config, _SHARDS),
+        "auto_find_batch_size": (
+            args.auto_find_batch_size,
+            "The batch would depend on the machine. Set per_device_train_batch_size.",
+        ),
+        "split_batches": (
+            args.accelerator_config.split_batches,
+            "per_device_train_batch_size is a lane's, so divide it by `lanes`.",
+        ),
+        "train_sampling_strategy='batch_rebalance'": (
+            args.train_sampling_strategy == "batch_rebalance",
+            "It deals the samples by process. Use 'group_by_length'.",
+        ),
+        "ignore_data_skip": (
+            args.ignore_data_skip,
+            "A resume would repeat samples, and here it jumps to its place without reading them.",
+        ),
+        "enable_jit_checkpoint": (
+            args.enable_jit_checkpoint,
+            "samestep itself saves on SIGTERM, after the same step on every process.",
+        ),
+        f"optim={optimizer!r}": (
+            "lomo" in optimizer or "layerwise" in optimizer,
+            "It updates the weights during backward, from one lane's gradient.",
+        ),
+    }
+    for name, (is_set, why) in refused.items():
+        if is_set:
+            raise SamestepError(f"samestep.hf can't keep its promise with {name}. {why} Remove it.")
+
+
+def refuse_kept_batches(trainer: Any) -> None:
+    """TRL's GRPO, RLOO and distillation generate once, and train on that in the next steps."""
+    if hasattr(trainer, "_buffered_inputs"):
+        raise SamestepError(
+            f"samestep.hf can't run {type(trainer).__name__}. It keeps each rank's generated "
+            "batches for later steps, and only lane 0's would be kept, so every lane would train "
+            "on those. Use it without TrainerMixin, on as many processes as it has ranks."
+        )

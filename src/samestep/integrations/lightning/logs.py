@@ -1,14 +1,16 @@
 """`self.log` in a step: the lanes' values become the whole batch's figure, which is logged once."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+from lightning.pytorch import LightningModule
 
+from samestep.base import patches
 from samestep.base.errors import SamestepError
-from samestep.integrations.front import Averaged, is_meter, lane, with_targets
-from samestep.integrations.lightning import hooks
+from samestep.integrations.front import Averaged, Front, current, is_meter, lane, with_targets
+from samestep.integrations.front.lazy import lazy_ones
 from samestep.metrics import Max, Mean, Min, Sum
 
 _REDUCTIONS = {"sum": Sum, "max": Max, "min": Min}
@@ -27,11 +29,11 @@ class Logs:
         self.figures: dict[str, Any] = {}
 
     def __enter__(self) -> "Logs":
-        hooks.log_of[lane().index] = self._log
+        log_of[lane().index] = self._log
         return self
 
     def __exit__(self, *_: object) -> None:
-        del hooks.log_of[lane().index]
+        del log_of[lane().index]
 
     def _log(self, name: str, value: Any, options: dict[str, Any]) -> None:
         self._times[name] += 1
@@ -45,7 +47,7 @@ class Logs:
         elif source := self._source_of(value):
             options[_OF_BATCH] = source
         elif isinstance(value, Mapping) or (torch.is_tensor(value) and value.numel() != 1):
-            hooks.plain_log(self._module, name, value)  # for Lightning's own error
+            plain_log(self._module, name, value)  # for Lightning's own error
         else:
             copy = value.detach().clone() if torch.is_tensor(value) else value
             count = self._targets(value, options["batch_size"])
@@ -83,4 +85,43 @@ def log_once(module: Any, lanes: Sequence[Calls], figures: Mapping[str, Any]) ->
             value = module.get_submodule(source)._forward_cache
         else:
             value = module.get_submodule(options["metric_attribute"])
-        hooks.log(module, name, value, **options | {"batch_size": samples})
+        log(module, name, value, **options | {"batch_size": samples})
+
+
+# The two methods of every LightningModule that have to know of lanes.
+
+
+# By running lane, what takes the name, the value and the options that it gives to `self.log`.
+log_of: dict[int, Callable[[str, Any, dict[str, Any]], None]] = {}
+
+plain_log: Callable[..., None] = LightningModule.log
+plain_before_transfer: Callable[..., Any] = LightningModule._on_before_batch_transfer
+_LOG_OPTIONS = (
+    *("prog_bar", "logger", "on_step", "on_epoch", "reduce_fx", "enable_graph", "sync_dist"),
+    *("sync_dist_group", "add_dataloader_idx", "batch_size", "metric_attribute", "rank_zero_only"),
+)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def log(module: Any, name: str, value: Any, *arguments: Any, **options: Any) -> None:
+    options |= dict(zip(_LOG_OPTIONS, arguments, strict=False))
+    if current.running:
+        log_of[current.running.lane.index](name, value, options)
+        return
+    results = module._trainer and module._trainer._results
+    if options.get("batch_size") is None and (
+        batches := lazy_ones(getattr(results, "batch", None))
+    ):
+        options["batch_size"] = batches[0].samestep_batch.size
+    # Every process has the whole figure, and Lightning needn't warn that it might not.
+    plain_log(module, name, value, **options | {"sync_dist": True})
+
+
+def _before_transfer(module: Any, batch: Any, dataloader_idx: int = 0) -> Any:
+    """The lanes call it, each for its part."""
+    return batch if lazy_ones(batch) else plain_before_transfer(module, batch, dataloader_idx)
+
+
+def install(front: Front) -> None:
+    if LightningModule.log is not log:
+        front.on_close(patches.LIGHTNING_MODULE.apply(log, _before_transfer).undo)

@@ -10,10 +10,8 @@ from samestep.base import codec, compat
 from samestep.base.errors import SamestepError, notice_once
 from samestep.base.nests import map_leaves
 from samestep.integrations.front import Front, LazyBatch, averaging, current, lane
-from samestep.integrations.front.lazy import is_lazy, lazy_ones
-from samestep.integrations.front.outputs import joined
-from samestep.integrations.lightning import hooks
-from samestep.integrations.lightning.logs import Logs, log_once
+from samestep.integrations.front.lazy import is_lazy, joined, lazy_ones
+from samestep.integrations.lightning.logs import Logs, log_once, plain_before_transfer
 from samestep.metrics import Each
 
 
@@ -58,7 +56,7 @@ class ModuleStep:
         with averaging() as averaged, Logs(module, size, averaged) as logs:
             part = map_leaves(part_of, self._batch, is_lazy)
             part = module.trainer.precision_plugin.convert_input(part)
-            part = hooks.plain_before_transfer(module, part, self._index)
+            part = plain_before_transfer(module, part, self._index)
             output = step(module._apply_batch_transfer_handler(part, None, self._index))
         added, changed = self._front.take_additions(of_first=self._stage == "train")
         changed += [f"model.{k}" for k, v in self._versions().items() if versions.get(k, v) != v]

@@ -31,7 +31,7 @@ from samestep.integrations.front import (
 from samestep.integrations.front.driver import check_options
 from samestep.integrations.front.folders import Folders
 from samestep.integrations.front.lazy import lazy_ones
-from samestep.integrations.lightning import files, hooks, resuming
+from samestep.integrations.lightning import files, logs, resuming
 from samestep.integrations.lightning.ranks import Ranks
 from samestep.integrations.lightning.steps import ModuleStep
 from samestep.metrics import Mean, Sum
@@ -110,7 +110,7 @@ class Strategy(Ranks):
                 self._front.mention_no_seed("lightning.seed_everything(0)")
             if self._start_method != "popen":  # such a child runs no exit handlers
                 Finalize(None, lambda: self._front.close(self._error), exitpriority=0)
-        self._front.set_up("hooks", partial(hooks.install, self._front))
+        self._front.set_up("hooks", partial(logs.install, self._front))
         if self._front.scratch:
             self._confine(self.lightning_module.trainer, self._front.scratch)
 

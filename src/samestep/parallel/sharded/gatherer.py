@@ -9,13 +9,14 @@ import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.autograd.graph import saved_tensors_hooks
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from samestep.base import compat
@@ -24,7 +25,7 @@ from samestep.base.nests import map_leaves
 from samestep.comm.communicator import Communicator, NotJoinedError
 from samestep.lanes.lane import current
 from samestep.lanes.rounds import Rounds
-from samestep.parallel.sharded import moves, narrow, saved
+from samestep.parallel.sharded import moves, narrow
 from samestep.parallel.sharded.shards import Absent, Shard, ended, shard_of
 
 _FORWARD, _BACKWARD, _NO_GRAD = range(3)
@@ -255,7 +256,7 @@ class Gatherer:
         undo.callback(_watch(here))
         undo.callback(stay.cast.clear)
         if torch.is_grad_enabled():
-            undo.enter_context(saved.without_weights(self._recall))
+            undo.enter_context(without_weights(self._recall))
 
     def _leave(self) -> None:
         self._thread.stays.pop().undo.close()
@@ -343,3 +344,38 @@ def _watch(shards: Iterable[Shard]) -> Callable[[], None]:
                 raise shard.written()
 
     return refuse_writes
+
+
+# Keeps gathered weights out of what autograd saves for the backward pass.
+
+
+Again = Callable[[], torch.Tensor]
+
+
+def without_weights(recall: Callable[[torch.Tensor], Again | None]) -> AbstractContextManager[Any]:
+    """In this block, what `recall` gives for a tensor is saved in its place."""
+
+    def pack(tensor: torch.Tensor) -> Any:
+        tensor = tensor.detach()
+        return recall(tensor) or (tensor, compat.version(tensor))
+
+    outer = compat.saved_tensors_hooks()
+    if outer is None or outer[1] is _unpack:
+        return saved_tensors_hooks(pack, _unpack)
+    # Activation checkpointing decides what to keep. That must not be the parameter itself.
+    return saved_tensors_hooks(lambda e: outer[0](e.detach() if shard_of(e) else e), outer[1])
+
+
+def _unpack(saved: Again | tuple[torch.Tensor, int]) -> torch.Tensor:
+    if callable(saved):
+        return saved()
+    tensor, version = saved
+    if compat.version(tensor) != version:  # under hooks, autograd doesn't check this itself
+        raise RuntimeError(
+            "one of the variables needed for gradient computation has been modified by an inplace "
+            f"operation: a tensor of shape {list(tensor.shape)}."
+        )
+    return tensor
+
+
+setattr(_unpack, compat.KEEPS_ACTIVATIONS, True)

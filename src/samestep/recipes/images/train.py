@@ -1,8 +1,9 @@
 """The image recipe. Its loop is `fit`, and the run itself writes the rows of train/loss."""
 
 import argparse
+import math
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,8 +17,6 @@ import samestep
 import samestep.nn
 from samestep.recipes import foreign, outputs
 from samestep.recipes.images import data, fast, models
-from samestep.recipes.images.plan import Duration
-from samestep.recipes.images.scoreboard import Scoreboard
 from samestep.recipes.terminal import harmless
 
 
@@ -155,3 +154,74 @@ def introduce(
         grid = run.log_image("train/batch", next(iter(train)).whole()[0])
         assert grid, "a recipe's run has a folder"
         shutil.copyfile(grid, Path(options.out, "batch.png"))
+
+
+# What --epochs, --steps and a .pth file mean for the loop.
+
+
+class Duration:
+    """`adopted` counts the batches that a .pth file has behind it, which `run.steps` leaves out."""
+
+    def __init__(
+        self, epochs: int | None, steps: int | None, usual_epochs: int, per_epoch: int, adopted: int
+    ) -> None:
+        self._per_epoch, self._adopted = per_epoch, adopted
+        self.epochs = epochs or (
+            math.ceil((adopted + steps) / per_epoch) if steps else usual_epochs
+        )
+        steps_in_epochs = max(0, self.epochs * per_epoch - adopted)
+        self.last_step = min(steps, steps_in_epochs) if steps else steps_in_epochs
+        # --steps stops a run and doesn't shorten its schedule, so the rest can be trained later.
+        self.schedule_steps = max(epochs or usual_epochs, self.epochs) * per_epoch
+
+    def unseen(self, train: samestep.Loader, epoch: int) -> Iterator[samestep.Batch]:
+        """The epoch's batches, without those that the .pth file was trained on."""
+        return (batch for batch in train if epoch * self._per_epoch + batch.index >= self._adopted)
+
+    def fraction_done(self, steps: int) -> float:
+        """Of the rate's schedule."""
+        return (self._adopted + steps) / self.schedule_steps
+
+    def note_new_schedule(self, run: samestep.Run) -> None:
+        steps = self.schedule_steps
+        if run.state.setdefault("planned steps", steps) != steps:
+            run.print(
+                f"note: the rate's schedule now spans {steps:,} steps, so the rate jumps here"
+            )
+            run.state["planned steps"] = steps
+
+
+# What becomes of an evaluation: rows in metrics.jsonl, and the accuracy by class at the end.
+
+
+class Scoreboard:
+    def __init__(self, run: samestep.Run, classes: tuple[str, ...]) -> None:
+        self._run, self._classes = run, classes
+        self._scores: dict[str, Any] = {}
+        self._scored_at: int | None = None
+
+    @property
+    def is_current(self) -> bool:
+        return self._scored_at == self._run.steps
+
+    def log(self, scores: dict[str, Any]) -> None:
+        run = self._run
+        self._scores, self._scored_at = scores, run.steps
+        # A finished run that is started again evaluates for its report, and has these rows already.
+        if run.state.get("evaluated at") != run.steps:
+            run.state["evaluated at"] = run.steps
+            labels, predictions = scores["labels"], scores["predictions"]
+            run.log_confusion("test/confusion", labels, predictions, self._classes)
+            run.log({name: value for name, value in scores.items() if name.startswith("test/")})
+
+    def report(self) -> None:
+        names = [harmless(name) for name in self._classes]
+        width = max(map(len, names))
+        labels = self._scores["labels"]
+        hits = labels[labels == self._scores["predictions"]]
+        counts = (each.bincount(minlength=len(names)) for each in (hits, labels))
+        self._run.print("accuracy by class:")
+        for name, right, seen in zip(names, *counts, strict=True):
+            accuracy = f"{right / seen:6.1%}" if seen else "no test images"
+            self._run.print(f"  {name:<{width}}  {accuracy}")
+        self._run.print(f"test accuracy: {self._scores['test/accuracy']:.2%}")
