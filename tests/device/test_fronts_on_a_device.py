@@ -1,0 +1,147 @@
+"""Trainer and Lightning on the simulated device, which neither framework knows of."""
+
+import accelerator
+import pytest
+import torch
+import torch.nn.functional as F
+from loop_checks import points
+from processes import results
+from torch import nn
+from torch.utils.data import DataLoader
+
+import samestep
+
+pytestmark = accelerator.needs_simulation
+
+
+def layers(dropout):
+    return nn.Sequential(nn.Linear(6, 8), nn.Dropout(dropout), nn.Tanh(), nn.Linear(8, 3))
+
+
+def outcome(model, kind, figures):
+    assert {each.device.type for each in model.parameters()} == {kind}
+    return {name: each.cpu() for name, each in model.state_dict().items()}, figures
+
+
+def take_the_simulation_for_a_gpu():
+    """Trainer's front leaves the choice to `Run`, whose "auto" looks for CUDA alone."""
+    plain = samestep.Run.__init__
+
+    def start(run, *arguments, device="auto", **options):
+        plain(run, *arguments, device="sim" if device == "auto" else device, **options)
+
+    samestep.Run.__init__ = start
+    torch.accelerator.empty_cache = lambda: None  # Accelerate calls it, and there is no such cache
+
+
+def trainer(folder, kind, dropout, resume=None):
+    import transformers
+
+    import samestep.hf
+
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = layers(dropout)
+
+        def forward(self, x, labels):
+            logits = self.layers(x)
+            return {"loss": F.cross_entropy(logits, labels), "logits": logits}
+
+    def right(predictions):
+        return {"right": (predictions.predictions.argmax(1) == predictions.label_ids).mean()}
+
+    transformers.set_seed(0)
+    arguments = transformers.TrainingArguments(
+        str(folder),
+        per_device_train_batch_size=2,
+        per_device_eval_batch_size=2,
+        gradient_accumulation_steps=2,
+        num_train_epochs=2,
+        learning_rate=0.03,
+        optim="adamw_torch",
+        logging_steps=3,
+        save_steps=4,
+        disable_tqdm=True,
+        dataloader_pin_memory=False,
+        use_cpu=kind == "cpu",
+    )
+    rows = [{"x": x, "labels": y} for x, y in points(26)]
+    ours = samestep.hf.Trainer(
+        Model(), arguments, train_dataset=rows, eval_dataset=rows, compute_metrics=right, lanes=3
+    )
+    ours.train(resume and str(resume / "checkpoint-4"))
+    figures = [row["loss"] for row in ours.state.log_history if "loss" in row]
+    scores = ours.evaluate()
+    return outcome(ours.model, kind, [*figures, scores["eval_loss"], scores["eval_right"]])
+
+
+def lightning(folder, kind, dropout, resume=None):
+    import lightning as L
+
+    import samestep.lightning
+
+    class Simulated(L.pytorch.accelerators.CPUAccelerator):
+        def setup_device(self, device):
+            torch.sim.set_device(device)
+
+        @staticmethod
+        def get_parallel_devices(devices):
+            return [torch.device("sim", 0)]
+
+    class Module(L.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layers = layers(dropout)
+
+        def training_step(self, batch, _):
+            loss = F.cross_entropy(self.layers(batch[0]), batch[1])
+            self.log("loss", loss, on_step=False, on_epoch=True)
+            return loss
+
+        def validation_step(self, batch, _):
+            self.log("val", F.cross_entropy(self.layers(batch[0]), batch[1]))
+
+        def configure_optimizers(self):
+            return torch.optim.AdamW(self.parameters(), 0.03)
+
+        def on_train_end(self):  # Lightning then moves the module to the CPU
+            figures = [self.trainer.callback_metrics[name].item() for name in ("loss", "val")]
+            self.outcome = outcome(self, kind, figures)
+
+    L.seed_everything(0, verbose=False)
+    saver = L.pytorch.callbacks.ModelCheckpoint(
+        folder, "{step}", every_n_train_steps=7, save_top_k=-1
+    )
+    ours = L.Trainer(
+        strategy=samestep.lightning.Strategy(lanes=3),
+        accelerator=Simulated() if kind == "sim" else "cpu",
+        devices=1,
+        max_epochs=2,
+        gradient_clip_val=0.5,
+        callbacks=[saver],
+        logger=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+    )
+    module, loaders = Module(), [DataLoader(points(26), 2, shuffle) for shuffle in (True, False)]
+    ours.fit(module, *loaders, ckpt_path=resume and resume / "step=7.ckpt")
+    return module.outcome
+
+
+@pytest.mark.parametrize("front", [trainer, lightning])
+def test_a_front_is_close_to_the_cpu_and_has_one_result_on_any_count_and_resume(front, tmp_path):
+    def job(cases):
+        accelerator.prepare("sim")
+        take_the_simulation_for_a_gpu()
+        return [front(tmp_path / name, *rest) for name, *rest in cases]
+
+    cases = [("exact", "sim", 0.0), ("alone", "sim", 0.2), ("cpu", "cpu", 0.0)]
+    [[without_dropout, alone, on_the_cpu]] = results(1, job, cases)
+    torch.testing.assert_close(without_dropout, on_the_cpu, rtol=0, atol=1e-5)
+
+    cases = [("several", "sim", 0.2), ("resumed", "sim", 0.2, tmp_path / "alone")]
+    torch.testing.assert_close(results(2, job, cases), [[alone] * 2] * 2, rtol=0, atol=0)
+    # A run that began anew would have written the first checkpoint too.
+    [first] = [*tmp_path.glob("several/checkpoint-4"), *tmp_path.glob("several/step=7.ckpt")]
+    assert not (tmp_path / "resumed" / first.name).exists()
