@@ -71,3 +71,4 @@ nav:
   - Developing:
       - contributing.md
       - architecture.md
+      - fronts.md
