@@ -68,6 +68,7 @@ nav:
       - command.md
       - checkpoint-format.md
       - compatibility.md
+      - CHANGELOG.md
   - Developing:
       - contributing.md
       - architecture.md

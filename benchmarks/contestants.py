@@ -164,13 +164,15 @@ class Contestant(NamedTuple):
     kind: str
     prepare: Callable
     imports: tuple[str, ...] = ()
+    commit: str | None = None
 
 
 SAMESTEP = ("samestep.run",)
 CONTESTANTS = {
     "samestep": Contestant("samestep", "ours", with_samestep, SAMESTEP),
     "lanes": Contestant("8 lanes", "ours", partial(with_samestep, lanes=MANY_LANES), SAMESTEP),
-    "released": Contestant("Release", "released", with_samestep, SAMESTEP),
+    "0.1.0": Contestant("0.1.0", "released", with_samestep, SAMESTEP, "2e0373b"),
+    "0.2.0": Contestant("0.2.0", "released", with_samestep, SAMESTEP, "2c76b41"),
     "ddp": Contestant("DDP", "peer", with_ddp),
     "tuned": Contestant("Tuned DDP", "peer", with_tuned_ddp),
     "accelerate": Contestant("Accelerate", "peer", with_accelerate, ("accelerate",)),

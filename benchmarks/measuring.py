@@ -19,7 +19,6 @@ from workloads import loss
 sys.path.append(str(Path(__file__).parents[1] / "tests/support"))
 import namespaces
 
-RELEASE = "2e0373b"
 _ROOT = Path(__file__).parents[1]
 # Training must lower the loss by this share of it, and all must agree to this share of the fall.
 _LEAST_FALL = 0.01
@@ -87,16 +86,16 @@ def _train(pause, prepare, workload, steps, hosts):
 def start(contestant, workload, steps, hosts=None):
     """The contestant's processes, warmed up. Each `stretch` of theirs trains `steps` steps."""
     processes, hosts = (1, None) if contestant.kind == "alone" else (2, hosts)
-    source = _released_source() if contestant.kind == "released" else None
+    source = _source_at(contestant.commit) if contestant.commit else None
     arguments = contestant.prepare, workload, steps, hosts
     return Team(processes, contestant.imports, _train, *arguments, source=source)
 
 
 @functools.cache
-def _released_source():
+def _source_at(commit):
     folder = tempfile.mkdtemp(prefix="samestep-release-")
     atexit.register(shutil.rmtree, folder)
-    archive = subprocess.check_output(["git", "archive", RELEASE, "src"], cwd=_ROOT)
+    archive = subprocess.check_output(["git", "archive", commit, "src"], cwd=_ROOT)
     subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
     return f"{folder}/src"
 

@@ -1,4 +1,4 @@
-"""For MkDocs: the README is the site's first page, and the examples lie inside the site."""
+"""For MkDocs: the README is the site's first page, and the changelog and examples lie inside the site."""
 
 from pathlib import Path
 
@@ -8,12 +8,13 @@ ROOT = Path(__file__).parents[1]
 
 
 def on_files(files, config):
-    readme = (ROOT / "README.md").read_text().replace("](docs/", "](")
-    files.append(File.generated(config, "index.md", content=readme))
+    for source, page in (("README.md", "index.md"), ("CHANGELOG.md", "CHANGELOG.md")):
+        text = (ROOT / source).read_text().replace("](docs/", "](")
+        files.append(File.generated(config, page, content=text))
     for path in filter(Path.is_file, (ROOT / "examples").iterdir()):
         files.append(File.generated(config, f"examples/{path.name}", abs_src_path=str(path)))
     return files
 
 
 def on_page_markdown(markdown, **_):
-    return markdown.replace("](../examples/", "](examples/")
+    return markdown.replace("](../examples/", "](examples/").replace("](../CHANGELOG", "](CHANGELOG")
