@@ -2,7 +2,6 @@
 
 import atexit
 import contextlib
-import gc
 import multiprocessing
 import os
 import pickle
@@ -48,7 +47,6 @@ class Outcome:
 
 
 def _child(folder, environment, payload):
-    gc.freeze()  # samestep's guards search the live objects, and torch's modules are most of them
     os.environ.update(environment)
     rank = environment["RANK"]
     log = os.open(f"{folder}/{rank}.txt", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
