@@ -17,4 +17,6 @@ def on_files(files, config):
 
 
 def on_page_markdown(markdown, **_):
-    return markdown.replace("](../examples/", "](examples/").replace("](../CHANGELOG", "](CHANGELOG")
+    return markdown.replace("](../examples/", "](examples/").replace(
+        "](../CHANGELOG", "](CHANGELOG"
+    )

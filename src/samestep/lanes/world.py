@@ -55,6 +55,17 @@ class _Table:
     def get(self, group: Any, default: Any = None) -> Any:
         return self[group] if group in self else default  # noqa: SIM401
 
+    def __iter__(self) -> Iterator[Any]:
+        """The real groups, as from `keys` and `items`. Inductor's cache goes through them."""
+        return iter(self._real)
+
+    def __len__(self) -> int:
+        return len(self._real)
+
+    def __setitem__(self, group: Any, value: Any) -> None:
+        if _as_lanes(group) is None:
+            self._real[group] = value
+
     def __delitem__(self, group: Any) -> None:
         """To destroy a group of lanes is to do nothing."""
 
