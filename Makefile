@@ -5,7 +5,7 @@ DEVICE ?= cuda
 QUICK := $(addprefix tests/, device/test_budgets.py step/test_backward.py step/test_parity.py \
 	step/test_step_edges.py parallel/test_hooks_on_the_step.py parallel/test_layout.py)
 
-.PHONY: demo test quick lint docs bench chart gpu launchers
+.PHONY: demo test test-all quick lint docs bench chart gpu launchers
 
 .venv/installed: requirements.txt pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -42,7 +42,10 @@ demo: .venv/installed
 
 test: .venv/installed
 	$(BIN)/python -m compileall -q src
-	$(BIN)/pytest -q -n 3 --dist loadfile --no-loadscope-reorder
+	$(BIN)/pytest -q -n 3 --dist loadfile --no-loadscope-reorder -m "not slow"
+
+test-all: test
+	$(BIN)/pytest -q -n 3 --dist loadfile --no-loadscope-reorder -m slow
 
 # The step: its arithmetic, the reducer, and its budgets on a simulated device.
 quick: .venv/installed

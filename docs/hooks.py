@@ -1,4 +1,4 @@
-"""For MkDocs: the README is the site's first page, and the changelog and examples lie inside the site."""
+"""For MkDocs: the README is the first page, and the changelog and examples lie inside the site."""
 
 from pathlib import Path
 

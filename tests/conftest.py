@@ -12,9 +12,23 @@ if os.environ.get("TEST_DEVICE") != "cuda":
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
+# What `make test` leaves to `make test-all`.
+SLOW = (
+    *("launching/", "comm/test_across_hosts", "release/test_installing"),
+    *("fronts/", "device/test_fronts", "release/test_fronts", "data/test_hugging_face"),
+    *("checkpoint/test_names", "checkpoint/test_object_store", "checkpoint/test_outages"),
+    *("checkpoint/test_resume_anywhere", "checkpoint/test_soak", "release/test_against_release"),
+    *("check/", "manual/", "recipes/test_images_command", "recipes/test_text_recipe"),
+    *("device/test_on_a_device", "step/test_inductor", "watchdog/test_reports"),
+)
+
+
 def pytest_collection_modifyitems(items):
-    """The watchdog's tests mostly wait for time-outs. Run last, they would leave the cores idle."""
-    items.sort(key=lambda item: item.path.parent.name != "watchdog")
+    for item in items:
+        if item.path.relative_to(Path(__file__).parent).as_posix().startswith(SLOW):
+            item.add_marker("slow")
+    # The watchdog's tests mostly wait, and the fronts' are long. Run last, they'd idle the cores.
+    items.sort(key=lambda item: item.path.parent.name not in ("watchdog", "fronts"))
 
 
 @pytest.fixture

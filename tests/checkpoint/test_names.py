@@ -120,5 +120,5 @@ def test_a_delete_that_is_denied_is_reported_and_the_run_goes_on(store):
         1, lambda: train("s3://runs/kept", 6, keep=1), environment=store.environment
     ).wait()
     assert end.status == 0, end.output
-    assert end.output.count("can't remove s3://runs/kept/checkpoints") == 1
+    assert end.output.count("can't remove the old checkpoint s3://runs/kept/checkpoints") == 1
     assert len(kept(store.keys("kept/"))) == 3

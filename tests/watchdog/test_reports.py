@@ -115,7 +115,7 @@ def test_a_process_that_dies_before_its_watcher_is_up_has_its_signal_named():
 def test_each_process_keeps_its_full_log(tmp_path):
     report = report_of(Job(3, mishaps.main, "exception", tmp_path).wait(30))
     log = (tmp_path / "logs/process-1.log").read_text()
-    assert "forward_backward.py" in log and "forward_backward.py" not in report
+    assert "engine/passes.py" in log and "passes.py" not in report
     assert "ValueError: bad sample" in (tmp_path / "logs/failure.txt").read_text()
 
 

@@ -118,7 +118,8 @@ def tidying(path: Path) -> Iterator[None]:
     except OSError as error:
         if is_remote(path) and not isinstance(error, PermissionError):
             raise  # an outage
-        notice_once("pruning", f"can't remove {path} ({error.strerror or error}); the run goes on.")
+        what = f"the old checkpoint {path}" if NAME.search(path.name) else path
+        notice_once("pruning", f"can't remove {what} ({error.strerror or error}); the run goes on.")
 
 
 def sweep(run: Path, require_lock: Callable[[], None]) -> None:

@@ -1,5 +1,6 @@
 """The engine's interface. `Run`, `samestep check` and the fronts use nothing else of it."""
 
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -50,9 +51,11 @@ class Engine(Runner):
         super().__init__(tracked, membership, agreement, Precision(options.precision, comm.device))
         # The script's `run.state`.
         self.state: dict[str, Any] = {}
-        self._hooks, self._plans = Hooks(), Plans(self, options.compress is not None)
-        self._backlog = Backlog(self, self._hooks, self.state, options.skip_nonfinite)
-        self.loops = PartsLoops(self, self._backlog, self.state)
+        # Without a cycle of references, the models of a run that has ended are freed at once.
+        runner: Runner = weakref.proxy(self)
+        self._hooks, self._plans = Hooks(), Plans(runner, options.compress is not None)
+        self._backlog = Backlog(runner, self._hooks, self.state, options.skip_nonfinite)
+        self.loops = PartsLoops(runner, self._backlog, self.state)
         self._listener = StepListener(self.stock_loops)
         self._seed, self._key = settings.seed, seeds.named(settings.seed, "train")
         self._steps_begun = self._models_sharded = 0
