@@ -1,9 +1,11 @@
 """Each private name of torch that samestep relies on does what it is used for."""
 
 import ast
+import random
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -13,7 +15,7 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.checkpoint import checkpoint
 
-from samestep.base import compat
+from samestep.base import compat, seeds
 
 SOURCE = Path(compat.__file__).parents[1]
 # Private by their look, and not torch's: Python's own, and Hugging Face's.
@@ -343,3 +345,18 @@ def test_a_worker_can_be_hidden():
         return list(torch.utils.data.DataLoader([0], num_workers=1, collate_fn=look))
 
     assert results(1, read) == [[(None, 0)]]
+
+
+@pytest.mark.parametrize("drawn", range(3))
+def test_a_generator_s_checksum_follows_its_state_alone(drawn):
+    draw = (lambda: torch.rand(1), np.random.rand, random.random)[drawn]
+    seeds.seed_all(5)
+    seen = [seeds.checksums(seeds.CPU)]
+    for _ in range(700):  # past the end of the twister's words
+        draw()
+        seen.append(seeds.checksums(seeds.CPU))
+    assert [len(set(each)) for each in zip(*seen, strict=True)] == [
+        701 if each == drawn else 1 for each in range(3)
+    ]
+    seeds.seed_all(5)
+    assert seeds.checksums(seeds.CPU) == seen[0]

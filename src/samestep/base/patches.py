@@ -16,9 +16,10 @@ class Applied:
 
     def __init__(self, owner: Any, replacements: dict[str, Any], gives_way: bool) -> None:
         self._owner, self._replacements, self._gives_way = owner, replacements, gives_way
-        self._before = {"__class__": type(owner)} if "__class__" in replacements else {}
+        self._before: dict[str, Any] = {}
         for name, replacement in replacements.items():
-            self._before.setdefault(name, vars(owner).get(name, _INHERITED))
+            is_class = name == "__class__"
+            self._before[name] = type(owner) if is_class else vars(owner).get(name, _INHERITED)
             setattr(owner, name, replacement)
 
     def undo(self) -> None:

@@ -1,6 +1,7 @@
 """Randomness as a function of position, so that no generator's state has to be saved."""
 
 import ctypes
+import functools
 import hashlib
 import random
 import zlib
@@ -76,17 +77,25 @@ class RandomState:
         self._torch, self._on_device, self._numpy, self._python = state
 
 
+# The words of Python's generator, which follow the object's header. `getstate` makes 625 integers.
+_PYTHON = vars(random)["seed"].__self__
+_PYTHON_WORDS = (ctypes.c_uint32 * 625).from_address(id(_PYTHON) + object.__basicsize__)
+
+
+@functools.lru_cache(maxsize=1)
+def _words_of(source: np.random.MT19937) -> Any:
+    """`get_state` is fifty times as slow."""
+    return (ctypes.c_uint32 * 625).from_address(source.ctypes.state_address)
+
+
 def checksums(device: torch.device) -> list[int]:
     """One for each generator in `GENERATORS` that this device has."""
-    source = np.random.get_bit_generator()  # type: ignore[attr-defined]
-    if isinstance(source, np.random.MT19937):  # `get_state` is fifty times as slow
-        words = ctypes.string_at(source.ctypes.state_address, 625 * 4)
-    else:
-        words = repr(source.state).encode()
+    source, state = np.random.get_bit_generator(), torch.default_generator.get_state()  # type: ignore[attr-defined]
+    is_twister = isinstance(source, np.random.MT19937)
     found = [
-        zlib.crc32(torch.default_generator.get_state().numpy().data),
-        zlib.crc32(words),
-        hash(random.getstate()[1]),
+        zlib.crc32((ctypes.c_char * state.nbytes).from_address(state.data_ptr())),
+        zlib.crc32(_words_of(source) if is_twister else repr(source.state).encode()),
+        zlib.crc32(_PYTHON_WORDS),
     ]
     if device.type != "cpu":
         found.append(zlib.crc32(torch.get_device_module(device).get_rng_state(device).numpy()))

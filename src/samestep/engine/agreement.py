@@ -1,9 +1,9 @@
 """What all processes must share is compared in each call: one checksum, and details if it differs.
 
-The weights have a check of their own in `desync.py`, and so have the modules' other values in
-`lanes/modules/agreement.py`.
+The weights have a check of their own below, and the modules' other values in `state/agreement.py`.
 """
 
+import marshal
 import zlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -22,7 +22,7 @@ from samestep.parallel.sharded.shards import shard_of, signs_of
 from samestep.state.draws import Draws
 from samestep.state.tracked import Tracked
 
-_PLAIN = (bool, int, float, str, type(None))
+_PLAIN = (bool, int, float, str)
 _OPERATION = "a comparison of the processes"
 _MODES = "eval", "train"
 _SAME_DATA = (
@@ -87,7 +87,8 @@ class Agreement:
         if self._comm.size == 1:
             return 0
         values = [[*each.values()] for each in self._facts.values()]
-        return zlib.crc32(repr((values, self._draws.ends())).encode() + bytes(self._modes))
+        # Unlike later ones, this version gives equal values equal bytes, whoever else holds them.
+        return zlib.crc32(marshal.dumps((values, self._draws.ends(), bytes(self._modes)), 2))
 
     def forget(self) -> None:
         self._facts, self._modules = {}, []
@@ -149,8 +150,10 @@ def different_split(step: int) -> SamestepError:
 
 def _plain(value: Any) -> Any:
     """To read a tensor on a GPU the host would have to wait, and an object's text may be its id."""
-    if isinstance(value, _PLAIN):
+    if value is None or type(value) in _PLAIN:
         return value
+    if isinstance(value, _PLAIN):  # such as NumPy's float64
+        return next(kind(value) for kind in _PLAIN if isinstance(value, kind))
     if isinstance(value, tuple):
         return [_plain(each) for each in value]
     return value.tolist() if isinstance(value, torch.Tensor) and value.is_cpu else None

@@ -144,7 +144,7 @@ class Call:
         runner, modules = self._runner, self._modules
         self._rounds = Rounds(runner.comm, operation, filled, runner.gatherer.serve)
         groups = [g for each in runner.tracked.optimizers().values() for g in each.param_groups]
-        trained = {*trained, *(id(p) for g in groups for p in g["params"] if p.requires_grad)}
+        trained = {id(p) for g in groups for p in g["params"] if p.requires_grad}.union(trained)
         changes, tensors = runner.modules.look(modules)
         runner.tracked.written.note_from_script(changes, modules)
         self._edited = edited_places(changes, tensors, trained)
@@ -184,7 +184,9 @@ class Call:
         runner, has_run = self._runner, self._batch is not None
         modules, agreement, stopwatch = runner.modules, runner.agreement, runner.stopwatch
         report, own = modules.report()
-        edits = zlib.crc32(repr(sorted(self._edited.items())).encode(), modules.heads)
+        edits = modules.heads
+        if self._edited:
+            edits = zlib.crc32(repr(sorted(self._edited.items())).encode(), edits)
         checksums = agreement.checksum() if has_run else 0, edits, modules.tensors.flat.layout
         tensors, shares = [*tensors], modules.meters.shares
         packet = codec.pack(shares, "A metric's state", tensors) if shares else None

@@ -214,7 +214,7 @@ class Passes:
         count = float(loss.count) if roots else loss.count  # without a loss it passes on others'
         counts = loss.value is not None and (isinstance(count, torch.Tensor) or bool(count))
         if counts and loss.value is not None and (has_graph or running.has_own_gradients):
-            seed, running.weight = self._weigh(size, running, loss._replace(count=count))
+            seed, running.weight = self._weigh(size, running, loss, count)
             if running.has_own_gradients:
                 self.hooks.scale(seed)
             if has_graph:
@@ -248,13 +248,15 @@ class Passes:
             running.take_gradient, running.has_own_gradients = None, False
         return has_graph
 
-    def _weigh(self, batch_size: int, running: Running, loss: Loss) -> tuple[Scalar, Scalar]:
+    def _weigh(
+        self, batch_size: int, running: Running, loss: Loss, count: Scalar
+    ) -> tuple[Scalar, Scalar]:
         """The seed of the backward pass, and what its gradients are then multiplied by.
 
         Together they weight a lane by its count over `unit_of`. Equal lanes start from 1, as ranks
         do. Whether a Mean's are equal is known only later, so they always start from 1.
         """
-        seed, weight, count = self.runner.precision.scale, 1.0, loss.count
+        seed, weight = self.runner.precision.scale, 1.0
         if running.filled > 1 and loss.kind != losses.SUMMED:
             weight = count * running.filled / batch_size
             # torch.distributed may pass gradients between lanes, which must have their weight then.

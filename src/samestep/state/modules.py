@@ -115,6 +115,10 @@ class ModuleState:
     def end_lane(self, index: int, is_first_here: bool) -> None:
         self.meters.end_lane(index)
         changes = self.attributes.changes()
+        if not changes and self.tensors.are_untouched():
+            if index == 0:
+                self._make_report([])
+            return
         if index == 0 and self._lanes > 1:
             self.tensors.move_home()
             changes = self._put_buffers_back(changes)
@@ -196,8 +200,10 @@ class ModuleState:
                 self._local.append(edit)
                 if is_lane_0:
                     self._mention(edit, error.args[0])
-        if not is_lane_0:
-            return
+        if is_lane_0:
+            self._make_report(data)
+
+    def _make_report(self, data: list[Edit]) -> None:
         flat = self._flat_after = self.tensors.flat.read() if self._lanes > 1 else None
         changed = flat is not None
         if flat is not None and flat.is_cpu and self.tensors.flat_before is not None:

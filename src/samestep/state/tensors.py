@@ -79,19 +79,23 @@ class Watched:
     def begin(self, is_trained: bool, is_audit: bool) -> None:
         self.home = home = self.tensor.data
         self._calls += 1
-        is_cheap = home.is_cpu and home.nbytes <= _SMALL_BYTES
         patience = _PATIENCE if self._can_be_lazy and not is_trained else _SHORT_PATIENCE
-        self.is_seldom_copied = self.copies_in_vain >= patience and not is_cheap
+        self.is_seldom_copied = self.copies_in_vain >= patience and not self._is_cheap()
         if self.is_seldom_copied and not is_audit:
             return
         if not self.fits or (is_trained and not (self._can_be_lazy or home.is_cpu)):
             return
-        is_safe = self.is_parameter or not (is_cheap or self.may_be_resized or self._calls == 1)
+        is_safe = self.is_parameter or not (
+            self._is_cheap() or self.may_be_resized or self._calls == 1
+        )
         if self._can_be_lazy and is_safe:
             self.before = compat.lazy_clone(home)
             self._can_be_lazy = self.is_lazy = self.before is not None
         if self.before is None:
             self.before = home.clone()
+
+    def _is_cheap(self) -> bool:
+        return self.home.is_cpu and self.home.nbytes <= _SMALL_BYTES
 
     def has_moved(self) -> bool:
         return _form(self.tensor) != _form(self.home)
@@ -237,6 +241,13 @@ class Tensors:
 
     def _address_list(self) -> list[int]:
         return list(map(compat.data_address, self._tensors))
+
+    def are_untouched(self) -> bool:
+        """So far in this call, apart from the values of the flat ones."""
+        return not self._suspects and (self._address_list(), self.versions()) == (
+            self._addresses,
+            self._versions,
+        )
 
     def _flagged(self) -> tuple[list[Watched], list[Watched]]:
         """All that may have been written, in order; and those whose version counter says so."""
