@@ -80,6 +80,15 @@ def test_resume_rewinds_and_sets_newer_checkpoints_aside(tmp_path):
     assert "after step 7" in output
 
 
+def test_the_tenth_checkpoint_of_a_step_is_newer_than_the_ninth(tmp_path):
+    played(epochs, tmp_path)
+    folder = tmp_path / "checkpoints"
+    chosen = (folder / "step-000000003").rename(folder / "step-000000003.9")
+    stopped(epochs, tmp_path, 4, resume=chosen)
+    (folder / "step-000000004").rename(folder / "step-000000003.10")
+    assert "after step 4" in played(epochs, tmp_path, resume=chosen)[1]
+
+
 def test_resume_branches_into_a_new_folder_but_not_into_a_used_one(tmp_path):
     expected, _ = played(epochs, tmp_path / "a")
     chosen = tmp_path / "a" / "checkpoints" / "step-000000006"

@@ -3,9 +3,12 @@
 import errno
 import functools
 import json
+import os
 import re
 import resource
 import shutil
+import signal
+import time
 from pathlib import Path
 
 import pytest
@@ -232,3 +235,35 @@ def test_from_pretrained_opens_an_exported_folder(tmp_path):
     assert results(1, script) == [True]
     index = json.loads((tmp_path / "out/model.safetensors.index.json").read_text())
     assert len(set(index["weight_map"].values())) > 1
+
+
+@pytest.mark.parametrize("dies", [False, True])
+def test_a_stop_that_needs_no_new_save_waits_for_the_one_being_written(dies, tmp_path):
+    def script():
+        write, saver.LAST_PATIENCE_S = saver.ShareWriter.write, 0.1
+
+        def slowly(*arguments):
+            time.sleep(2 * rank)
+            if dies and rank:
+                os.kill(os.getpid(), signal.SIGKILL)
+            return write(*arguments)
+
+        def score(part):
+            os.kill(os.getpid(), signal.SIGTERM)
+            return {"seen": samestep.Sum(len(part))}
+
+        saver.ShareWriter.write = slowly
+        with samestep.Run(tmp_path, lanes=2, threads=1, save_every=2) as run:
+            model, rank = torch.nn.Linear(1200, 1200), int(os.environ["RANK"])
+            optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+            data, test = (run.loader(torch.randn(12, 1200), 2) for _ in range(2))
+            run.track(model=model, optimizer=optimizer, data=data)
+            batches = data.forever()
+            for phase in "first", "second":
+                for _ in run.range(2, name=phase):
+                    run.step(lambda part: model(part).square().mean(), next(batches), optimizer)
+                run.evaluate(score, test)
+
+    outcomes = Job(2, script).wait()
+    assert [each.status for each in outcomes] == ([1, -9] if dies else [75, 75]), outcomes[0].output
+    assert [folder.order(each)[0] for each in folder.listed(tmp_path)] == ([] if dies else [2])

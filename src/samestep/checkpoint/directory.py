@@ -250,7 +250,7 @@ def _choose(
     newest = next((each for each in reversed(own) if damage(each) is None), None)
     if newest and files.state_of(newest, opener)["origin"] == origin:
         # The same command again, after a stop or a restart.
-        since = [each for each in own if not is_in(chosen, run) or each.name > chosen.name]
+        since = folder.newer_than(own, chosen.resolve().name if is_in(chosen, run) else None)
         return folder.newest_sure(since, damage, opener) or chosen, origin
     if own and not is_in(chosen, run):
         # With none whole, they may lack no more than their constants.

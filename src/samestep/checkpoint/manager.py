@@ -451,7 +451,7 @@ class CheckpointManager(Observer):
         self._updates.close()
         try:
             with self._signals.saving():
-                self._saver.close()
+                self._saver.close(is_stop=self._signals.has_stopped)
             with suppress(OSError):  # it is said if the script comes to need the state
                 self._unread.read()
         finally:

@@ -95,8 +95,8 @@ class Saver:
         self._directory, self._keep, self._tracked = directory, keep, tracked
         self._updates, self._say = updates, say
         self._image = None if tracked.comm.rank else Image()
-        self.writer, self._share = Writer(directory.store), Share(tracked.comm, directory)
-        self._plan: Shares | None = None
+        self.writer, self._share = Writer(directory.store), ShareWriter(tracked.comm, directory)
+        self._shares: Shares | None = None
         self._copies: Copies | None = None
         # The newest checkpoint that a resume would take, and whether there is a later one.
         self.sure: str | None = None
@@ -137,7 +137,9 @@ class Saver:
         self._tracked.require_equal("save", steps)
         encoder = Encoder()
         by_lanes = self._updates.by_lanes
-        data, self._plan = snapshot.take(self._tracked, own, self._image, encoder, by_lanes, lanes)
+        data, self._shares = snapshot.take(
+            self._tracked, own, self._image, encoder, by_lanes, lanes
+        )
         if self._image:
             self._mention(data, encoder)
         return data
@@ -166,7 +168,7 @@ class Saver:
         """After `copy`."""
         self.newest_is_doubted = bool(data["doubt"])
         self.sure = sure = self.sure if data["doubt"] else name
-        directory, plan, self._plan = self._directory, self._plan, None
+        directory, plan, self._shares = self._directory, self._shares, None
         directory.outage.save_is_unstored = True
         directory.downloads.clear()  # by now all have read what they needed of those
         parts = self._write_share(plan, name, wait) if plan else dict
@@ -227,8 +229,10 @@ class Saver:
             self.writer.start(write, background=False)
         return finish
 
-    def close(self) -> None:
-        self._share.hurry()
+    def close(self, is_stop: bool) -> None:
+        """After a failure, a share may never come. At a stop, the run relies on the last write."""
+        if not is_stop:
+            self._share.hurry()
         if self.writer.is_busy():
             self._directory.outage.hurry(LAST_PATIENCE_S)
         try:
@@ -246,7 +250,7 @@ class Saver:
 _PATIENCE_S = 3600.0
 
 
-class Share:
+class ShareWriter:
     def __init__(self, comm: Communicator, directory: RunDirectory) -> None:
         self._comm, self._directory = comm, directory
         self._images: list[Image] = []

@@ -28,7 +28,7 @@ _LEAST_TENSOR_BYTES = 4096
 
 # By "SOURCE@FIRST ELEMENT", flat views of the live tensors.
 Runs = dict[str, torch.Tensor]
-Run = tuple[str, torch.Tensor]
+NamedRun = tuple[str, torch.Tensor]
 
 
 class PartFile(NamedTuple):
@@ -61,24 +61,26 @@ def _can_spread(value: Any) -> bool:
     )
 
 
-def _whole_runs(tensors: dict[str, torch.Tensor], most: int) -> Iterator[Run]:
+def _whole_runs(tensors: dict[str, torch.Tensor], most: int) -> Iterator[NamedRun]:
     for source, tensor in tensors.items():
         yield from _bounded(source, 0, in_memory_order(tensor), most)
 
 
-def _bounded(source: str, first: int, flat: torch.Tensor, most: int) -> Iterator[Run]:
+def _bounded(source: str, first: int, flat: torch.Tensor, most: int) -> Iterator[NamedRun]:
     for start in range(0, len(flat), length := most // flat.itemsize):
         yield f"{source}@{first + start}", flat[start : start + length]
 
 
-def _shard_runs(shards: dict[str, Shard], rank: int, is_frozen: bool, most: int) -> Iterator[Run]:
+def _shard_runs(
+    shards: dict[str, Shard], rank: int, is_frozen: bool, most: int
+) -> Iterator[NamedRun]:
     for source, shard in shards.items():
         if shard.parameter.requires_grad != is_frozen:
             for run, values in zip(shard.cut[rank], shard.runs, strict=True):
                 yield from _bounded(source, run.start, values, most)
 
 
-def _packed(runs: Iterator[Run], most: int) -> list[Runs]:
+def _packed(runs: Iterator[NamedRun], most: int) -> list[Runs]:
     parts: list[Runs] = []
     size = most
     for name, values in runs:
@@ -93,7 +95,7 @@ def _source(optimizer: str, parameter: int, key: str) -> str:
     return f"{optimizer}:{parameter}:{key}"
 
 
-def _piece_runs(name: str, shards: ShardedState, most: int) -> Iterator[Run]:
+def _piece_runs(name: str, shards: ShardedState, most: int) -> Iterator[NamedRun]:
     for piece, state in shards.states.items():
         for key, values in state.items():
             if key not in SCALAR_KEYS and values is not None:
