@@ -223,7 +223,7 @@ class Run:
                 engine.settle_for_a_save,
             )
             stack.callback(manager.close)
-            self.position = manager.train_state
+            self.position = manager.position
             if self._is_main:
                 layout = Layout(engine.membership, self.transport)
                 recording = Recording(directory.path, manager.log, policy.window, layout, progress)

@@ -39,7 +39,7 @@ class Policy:
 
 
 class CheckpointManager(Observer):
-    """It owns the run's `train_state`. `settle` brings the last step and the modules up to date."""
+    """It owns the run's `position`. `settle` brings the last step and the modules up to date."""
 
     saves = True
 
@@ -58,7 +58,7 @@ class CheckpointManager(Observer):
         self._policy, self._best = policy, policy.best
         self._tracked, self._comm = tracked, tracked.comm
         self._state, self._signals, self._settle = state, signals, settle
-        self.train_state = TrainState(policy.conditions["seed"], draws, stopwatch, self)
+        self.position = TrainState(policy.conditions["seed"], draws, stopwatch, self)
         self.is_main = self._comm.rank == 0
         self._say = partial(_say_once, set[str]() if self.is_main else None)
         self._form, self._updates = Form(tracked), changes.Updates(tracked)
@@ -79,7 +79,7 @@ class CheckpointManager(Observer):
         directory.outage.loss = self._loss
         signals.install(self.is_main, options.timeout_s, lambda: self._comm.calls)
 
-    # What the train state asks, and tells.
+    # What the position asks, and tells.
 
     def say(self, text: str) -> None:
         self._say(text)
@@ -101,20 +101,20 @@ class CheckpointManager(Observer):
             self._signals.obey()
 
     def left(self, kind: str) -> None:
-        calls, size = self.train_state.calls, self._rows.size
+        calls, size = self.position.calls, self._rows.size
         self._departures[kind] = changes.Departure(self._tracked, self._state, calls, size)
 
     # Resuming.
 
     def _resume(self, checkpoint: contents.Checkpoint) -> int:
         """It gives how many bytes of metrics.jsonl had been written at the checkpoint."""
-        saved, train_state, kept_bytes = checkpoint.state, self.train_state, 0
+        saved, position, kept_bytes = checkpoint.state, self.position, 0
         restoring.compare(saved["settings"], self._policy.conditions, self.is_main)
         if "places" in saved["clock"]:
-            format1.load(saved["clock"], train_state)
+            format1.load(saved["clock"], position)
             saved = format1.recipe_s_window(saved["state"]) | saved
         else:
-            clock.load(train_state, checkpoint.decode(saved["clock"], self._comm.device))
+            clock.load(position, checkpoint.decode(saved["clock"], self._comm.device))
         self._policy.window.restore(saved)
         self._form.renewed.update(saved.get("tracked_anew", ()))
         self._restorer = restoring.Restorer(
@@ -126,13 +126,13 @@ class CheckpointManager(Observer):
             self._saver.sure, kept_bytes = checkpoint.folder.name, saved["metrics_bytes"]
             self._saver.stored = self._saver.sure
             self._best.restore(saved["best"])
-            self._best.saved(self._saver.sure, train_state.calls)
+            self._best.saved(self._saver.sure, position.calls)
         hint = ""
-        if train_state.target and train_state.target.kind == "pass":
+        if position.target and position.target.kind == "pass":
             hint = " That is in mid-pass, where enumerate and islice count from 0 again."
-            if not train_state.target.context:
+            if not position.target.context:
                 hint += " So does `for epoch in range(n)`: write run.epochs(n) in its place."
-        self.say(f"resuming from {checkpoint.folder}, after step {train_state.steps}.{hint}")
+        self.say(f"resuming from {checkpoint.folder}, after step {position.steps}.{hint}")
         if doubt := saved.get("doubt"):
             self.say(f"training from it may give other bits than an unbroken run: {doubt}.")
         return kept_bytes
@@ -144,19 +144,19 @@ class CheckpointManager(Observer):
                 snapshot.encode(name, value, self._tracked, Encoder())  # to refuse it now
             self._hyperparameters.on_track(name)
         Encoder().encode(self._state, "run.state")
-        scope = self.train_state.scope
+        scope = self.position.scope
         self._form.on_track(names, in_first_iteration=bool(scope) and scope[0][1] == 0)
         if self._restorer:
             self._directory.mend_constants(self._tracked.parameters())
             with self._form.ignoring_changes():
-                self._restorer.on_track(names, self.train_state.catching_up)
+                self._restorer.on_track(names, self.position.catching_up)
 
     def log(self, row: dict[str, Any]) -> None:
-        self._best.observe(row, self.train_state.calls, is_logged=True)
+        self._best.observe(row, self.position.calls, is_logged=True)
         is_repeat = bool(self._restorer and self._restorer.awaits_save)
         if not self._restorer and not self._directory.has_newer:
             self._take_over()
-        self._rows.add(row, may_be_known=self.train_state.catching_up or is_repeat)
+        self._rows.add(row, may_be_known=self.position.catching_up or is_repeat)
 
     def set_up(self) -> None:
         if self._restorer:
@@ -167,7 +167,7 @@ class CheckpointManager(Observer):
         self._best.forget_unsaved()
         if self._restorer:
             with self._form.ignoring_changes():
-                self._restorer.put_back(self._state, self.train_state.context, skipped_loops)
+                self._restorer.put_back(self._state, self.position.context, skipped_loops)
         self._updates.note()
 
     def first_step(self) -> None:
@@ -187,11 +187,11 @@ class CheckpointManager(Observer):
             self._directory.set_aside_after(self._saver.sure, self._rows.path)
         self._directory.has_newer = False
         if self.is_main:
-            self._rows.open(self.train_state.steps)
+            self._rows.open(self.position.steps)
 
     def after_failure(self) -> None:
         """On its way back to an evaluation, a script may lack a variable of the epoch."""
-        state, target = self.train_state, self.train_state.target
+        state, target = self.position, self.position.target
         is_on_its_way = state.catching_up and state.has_repeated and not self._directory.named
         if (
             self.is_main
@@ -212,7 +212,7 @@ class CheckpointManager(Observer):
     @contextmanager
     def training_call(self, optimizers: Sequence[object]) -> Iterator[None]:
         """Around step and backward, where the weights that were last evaluated are about to go."""
-        state, best = self.train_state, self._best
+        state, best = self.position, self._best
         if not all(map(self._tracked.has, optimizers)):
             self.say(
                 "this optimizer isn't tracked, so a resume would lose its state. Pass it to "
@@ -230,15 +230,15 @@ class CheckpointManager(Observer):
 
     def _save_if_best(self) -> None:
         """Every process calls this before the present weights change."""
-        if self._best.is_due(self.train_state.calls, self._comm) and self._make_way(is_best=True):
-            self._save(points.in_body(self.train_state), wait=False, doubt=_FOR_BEST)
+        if self._best.is_due(self.position.calls, self._comm) and self._make_way(is_best=True):
+            self._save(points.in_body(self.position), wait=False, doubt=_FOR_BEST)
 
     def save_point(self, point: Point, due: bool, doubt: str = "") -> None:
         if self._saver.writer.error:
             self._saver.writer.wait()
         if not self._restorer:  # those that step in each iteration have read their pieces
             self._unread.read()
-        state, signals = self.train_state, self._signals
+        state, signals = self.position, self._signals
         every, is_best = self._policy.options.save_every, self._best.is_due(state.calls, self._comm)
         due |= bool(every and state.steps // every > self._saved_steps // every)
         if not (due or signals.agreed or self._is_owed or is_best):
@@ -268,7 +268,7 @@ class CheckpointManager(Observer):
 
     def _loss(self) -> str:
         """What an end without another save would lose."""
-        steps, stored = self.train_state.steps, self._saver.stored
+        steps, stored = self.position.steps, self._saver.stored
         kept = folder.order(self._path / stored)[0] if stored else None
         if kept is None:
             return f"The store has no checkpoint, so all {steps:,} steps are lost. "
@@ -280,7 +280,7 @@ class CheckpointManager(Observer):
         is_wanted = due or self._signals.agreed
         if is_wanted and (self._is_owed or point.kind == "pass"):
             self.say(f"a save has to wait, since {doubt}.")
-        if self._signals.agreed and not self.train_state.context and point.kind == "pass":
+        if self._signals.agreed and not self.position.context and point.kind == "pass":
             self.say("stopped without a save. The same command goes on from the last checkpoint.")
             self._signals.stop()
         if due and point.kind == "loop" and self._make_way(is_best=False):
@@ -289,7 +289,7 @@ class CheckpointManager(Observer):
 
     def may_stop_evaluation(self) -> bool:
         """Every process calls this. A script may have swapped other weights in, to score them."""
-        state = self.train_state
+        state = self.position
         can_return = points.of_evaluation(state) or (
             not state.context and (state.was_left or state.is_between_phases)
         )
@@ -297,9 +297,9 @@ class CheckpointManager(Observer):
         return bool(self._comm.payloads("save", bool(is_sure and not state.failed))[0])
 
     def stop_evaluation(self) -> NoReturn:
-        if point := points.of_evaluation(self.train_state):
+        if point := points.of_evaluation(self.position):
             self._stop(point)
-        if self.train_state.was_left:
+        if self.position.was_left:
             self._save_the_end()
         self._stop(None)
 
@@ -308,7 +308,7 @@ class CheckpointManager(Observer):
             self._save(point, wait=True)
         self.say(
             f"stopped by {signal.Signals(self._signals.agreed).name} after step "
-            f"{self.train_state.steps}, and saved in {self._path}. Run the same command to go on, "
+            f"{self.position.steps}, and saved in {self._path}. Run the same command to go on, "
             f"on any number of processes up to {self._policy.conditions['lanes']}."
         )
         self._signals.stop()
@@ -317,21 +317,21 @@ class CheckpointManager(Observer):
         """`run.save`. Every process calls this."""
         if self._signals.has_stopped:
             return  # from a `finally`
-        (point, doubt), target = points.of_call(self.train_state), self.train_state.target
+        (point, doubt), target = points.of_call(self.position), self.position.target
         if self._restorer and target and point.saves and point[:3] == target[:3]:
             if point.saves == target.saves:  # the call that wrote the checkpoint, once more
                 self.caught_up(skipped_loops=True)
                 self._restorer.awaits_save, self._restorer.edited_after_loop = False, []
             if point.saves <= target.saves:
                 return
-        if self._restorer and self._restorer.waiting and not self.train_state.catching_up:
+        if self._restorer and self._restorer.waiting and not self.position.catching_up:
             lacking = ", ".join(map(repr, sorted(self._restorer.waiting)))
             self.say(f"run.save() wrote nothing, since the checkpoint's {lacking} would be lost.")
         if self._directory.has_newer:
             self.say("run.save() wrote nothing, since only training replaces newer checkpoints.")
         if doubt:
             self.say(f"a resume will pass over this run.save(), since {doubt}.")
-        departure = self._departure(point) if point.saves and not self.train_state.context else None
+        departure = self._departure(point) if point.saves and not self.position.context else None
         self._save(point, wait=True, edited=departure.edited() if departure else [], doubt=doubt)
         if departure:
             departure.metrics_bytes = self._rows.size
@@ -340,7 +340,7 @@ class CheckpointManager(Observer):
 
     def flush(self) -> None:
         """Every process calls this before it loads weights. Then the disk has all, the best too."""
-        state, best = self.train_state, self._best
+        state, best = self.position, self._best
         if not state.context and state.was_left and not best.is_of_loaded_weights:
             with points.tentatively(state):
                 self._save_the_end(may_go_on=True)
@@ -351,7 +351,7 @@ class CheckpointManager(Observer):
 
     def _departure(self, point: Point) -> changes.Departure | None:
         found = self._departures.get(point.kind)
-        return found if found and found.calls == self.train_state.calls else None
+        return found if found and found.calls == self.position.calls else None
 
     def _save(
         self,
@@ -365,20 +365,20 @@ class CheckpointManager(Observer):
 
         The rows after `metrics_bytes` are those that a resumed script will log again.
         """
-        train_state, best = self.train_state, self._best
-        on_its_way = train_state.catching_up and train_state.target != Point("none")
+        position, best = self.position, self._best
+        on_its_way = position.catching_up and position.target != Point("none")
         if self._directory.has_newer or (self._restorer and (self._restorer.waiting or on_its_way)):
             return  # the checkpoint that is being restored has more than this one would
-        with train_state.stopwatch.timing(SAVING), self._signals.saving():
+        with position.stopwatch.timing(SAVING), self._signals.saving():
             self._settle()
             self._unread.read()
-            own = {"state": self._state, "clock": clock.saved(train_state, point)}
-            data = self._saver.copy(own, train_state.steps, self._policy.conditions["lanes"])
+            own = {"state": self._state, "clock": clock.saved(position, point)}
+            data = self._saver.copy(own, position.steps, self._policy.conditions["lanes"])
             self._note_saved()
             if metrics_bytes is None or not self._restorer:
                 self._take_over()
-            best.saved(name := self._saver.next_name(train_state.steps), train_state.calls)
-            self._is_owed = self._is_owed if doubt else train_state.is_between_phases
+            best.saved(name := self._saver.next_name(position.steps), position.calls)
+            self._is_owed = self._is_owed if doubt else position.is_between_phases
             data |= {
                 "settings": self._policy.conditions,
                 "tracked_anew": sorted(self._form.renewed),
@@ -394,12 +394,12 @@ class CheckpointManager(Observer):
                 self._comm.all_gather("save")
 
     def _note_saved(self) -> None:
-        self._saved_steps, self._saved_calls = self.train_state.steps, self.train_state.calls
+        self._saved_steps, self._saved_calls = self.position.steps, self.position.calls
         self._saved_state = changes.fingerprint(self._state, "run.state")
 
     def finish(self) -> None:
         """Every process calls this when the script has ended without an uncaught error."""
-        state = self.train_state
+        state = self.position
         if state.fault and (state.catching_up or not state.was_left):
             self.after_failure()
             raise state.fault
@@ -426,7 +426,7 @@ class CheckpointManager(Observer):
             self._rows.append_held(state.steps)
 
     def _save_the_end(self, may_go_on: bool = False) -> None:
-        state = self.train_state
+        state = self.position
         state.failed = any(self._comm.payloads("the end of the script", state.failed))
         point, doubt = points.of_end(state)
         departure = self._departure(point)
@@ -447,7 +447,7 @@ class CheckpointManager(Observer):
             self._save(point, wait=True, doubt=doubt)
 
     def close(self) -> None:
-        self.train_state.detach()
+        self.position.detach()
         self._updates.close()
         try:
             with self._signals.saving():

@@ -1,4 +1,4 @@
-"""The engine's interface. `Run`, `samestep check` and the fronts use nothing else of it."""
+"""The engine's interface: a `Request` goes in, and a `Step` comes out."""
 
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence

@@ -44,7 +44,7 @@ class Step(Passes):
         self._sums_at = runner.agreement.note_step(
             request.batch, request.optimizers, request.clip, self.tensors
         )
-        # From now on each lane's gradients go to the reducer, and full buckets leave at once.
+        # From now on each lane's gradients go to the reducer, which may send full buckets.
         reducer.begin()
         self._is_summing = True
 

@@ -39,7 +39,7 @@ class Monitor:
     def __init__(
         self,
         folder: Path,
-        train_state: TrainState,
+        position: TrainState,
         layout: Layout,
         progress: Progress | None,
         forecast: Callable[[], int | None],
@@ -48,9 +48,9 @@ class Monitor:
         self.total: int | None = None
         self.unit: str | None = None
         self._path = folder / "timeline.jsonl"
-        self._train_state, self._layout = train_state, layout
+        self._position, self._layout = position, layout
         self._progress, self._forecast = progress, forecast
-        self._start_step = train_state.steps
+        self._start_step = position.steps
         self._first: Reading | None = None
         self._amount = self._loss_sum = self._loss_weight = 0.0
         self._due = self._sample_due_s = 0.0
@@ -63,7 +63,7 @@ class Monitor:
         self._take_in(result)
         if self._layout.membership.device.type == "cpu":
             self._take_in(None)
-        if perf_counter() >= self._due or self._train_state.steps == self._bar_ends_at:
+        if perf_counter() >= self._due or self._position.steps == self._bar_ends_at:
             self._tell()
 
     def _take_in(self, result: Loggable | None) -> None:
@@ -76,8 +76,8 @@ class Monitor:
 
     def _read(self) -> Reading:
         loss = self._loss_sum / self._loss_weight if self._loss_weight else math.nan
-        seconds = perf_counter() - self._train_state.stopwatch.started
-        return Reading(seconds, self._train_state.steps, self._amount, loss)
+        seconds = perf_counter() - self._position.stopwatch.started
+        return Reading(seconds, self._position.steps, self._amount, loss)
 
     def _tell(self) -> None:
         now, progress = self._read(), self._progress
@@ -100,10 +100,10 @@ class Monitor:
             progress.show(self._first, now, total, self.unit or "samples")
             self._bar_ends_at = total if progress.is_bar and total != now.step else None
         due_s = min(self._sample_due_s, progress.due_s if progress else math.inf)
-        self._due = self._train_state.stopwatch.started + due_s
+        self._due = self._position.stopwatch.started + due_s
 
     def _record(self, event: str, now: Reading, **more: Any) -> None:
-        seconds = self._train_state.stopwatch.seconds()
+        seconds = self._position.stopwatch.seconds()
         _append(
             self._path,
             event,
@@ -123,7 +123,7 @@ class Monitor:
             return
         if error is None or stopped:
             self._take_in(None)
-        now, stopwatch = self._read(), self._train_state.stopwatch
+        now, stopwatch = self._read(), self._position.stopwatch
         if error is not None and not stopped:
             self._record("end", now, how="failed", error=type(error).__name__)
             return  # the failure's report has the last word

@@ -28,17 +28,17 @@ class Recording(NamedTuple):
 class Output:
     def __init__(
         self,
-        train_state: TrainState,
+        position: TrainState,
         log_every: int | None,
         loss_name: str,
         recording: Recording | None,
     ) -> None:
-        self._train_state, self._recording = train_state, recording
+        self._position, self._recording = position, recording
         self._log_every, self._loss_name = log_every, loss_name
         self._loaders: weakref.WeakSet[Loader] = weakref.WeakSet()
-        forecast = partial(last_step, train_state, self._loaders)
+        forecast = partial(last_step, position, self._loaders)
         self._monitor = recording and Monitor(
-            recording.folder, train_state, recording.layout, recording.progress, forecast
+            recording.folder, position, recording.layout, recording.progress, forecast
         )
 
     def know(self, loader: Loader) -> Loader:
@@ -49,14 +49,14 @@ class Output:
     def after_call(self, result: Loggable, new_samples: int) -> None:
         if self._recording and self._log_every:
             self._recording.window.add(result)
-            if new_samples and self._train_state.steps % self._log_every == 0:
+            if new_samples and self._position.steps % self._log_every == 0:
                 self.log({self._loss_name: self._recording.window.take_mean()})
         if self._monitor:
             self._monitor.after_call(result, new_samples)
 
     def log(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        epoch = {} if self._train_state.epoch is None else {"epoch": self._train_state.epoch}
-        row: dict[str, Any] = rows.plain({"step": self._train_state.steps, **epoch, **values})
+        epoch = {} if self._position.epoch is None else {"epoch": self._position.epoch}
+        row: dict[str, Any] = rows.plain({"step": self._position.steps, **epoch, **values})
         if self._recording:
             self._recording.write_row(row)
         return row
@@ -79,25 +79,25 @@ class Output:
             self._monitor.close(stopped, error)
 
 
-def last_step(train_state: TrainState, loaders: Iterable[Loader]) -> int | None:
+def last_step(position: TrainState, loaders: Iterable[Loader]) -> int | None:
     """Called right after a step. None where the loops and the loader's length don't tell it."""
-    loops = train_state.open_loops()
+    loops = position.open_loops()
     if not loops:
         return None
     left, length = 0, 1  # of the body of the loop at hand, from the inside out
     if loops[-1][1]:
-        lead = train_state.iterators.lead()
+        lead = position.iterators.lead()
         if lead is None or lead.cycles:
             return None
         loader = next((each for each in loaders if each.state_dict()["name"] == lead.loader), None)
         if loader is None:
             return None
         try:
-            position = train_state.iterators.places[lead.loader].position
-            left, length = max(0, len(loader) - position), len(loader)
+            done = position.iterators.places[lead.loader].position
+            left, length = max(0, len(loader) - done), len(loader)
         except TypeError:  # an iterable dataset that doesn't say
             return None
     for loop, _ in reversed(loops):
         left += (loop.total - loop.done - 1) * length
         length *= loop.total
-    return train_state.steps + left
+    return position.steps + left

@@ -28,11 +28,11 @@ class Loader(BatchSequence):
     """What `run.loader` returns. Each `iter` is a pass, and only training moves `position`."""
 
     def __init__(
-        self, source: Source, dataset: Any, train_state: TrainState, membership: Membership
+        self, source: Source, dataset: Any, position: TrainState, membership: Membership
     ) -> None:
         self.dataset = dataset
         self._source = source
-        self._train_state, self._iterators = train_state, train_state.iterators
+        self._position, self._iterators = position, position.iterators
         self._membership = membership
         self._most_batches: int | None = None
         self._name = self._iterators.new_name()
@@ -78,7 +78,7 @@ class Loader(BatchSequence):
         return self._iterators.begin(self._name, cycles, self._source.length)
 
     def _iterate(self, current: Pass) -> Iterator[Batch]:
-        iterators, stopwatch = self._iterators, self._train_state.stopwatch
+        iterators, stopwatch = self._iterators, self._position.stopwatch
         exhausted, following, is_finalizing = False, None, sys.is_finalizing
         with ExitStack() as reading:
             try:
@@ -108,7 +108,7 @@ class Loader(BatchSequence):
                     iterators.end(current, exhausted)
 
     def _keys(self, number: int, draws: int | None = None) -> Keys:
-        key = seeds.derive(seeds.named(self._train_state.seed, self._name), number)
+        key = seeds.derive(seeds.named(self._position.seed, self._name), number)
         return Keys(key, key if draws is None else draws)
 
     def _read(
@@ -116,7 +116,7 @@ class Loader(BatchSequence):
     ) -> Generator[Made, None, None]:
         if current and (memory := self._source.memory):
             memory.open(number, start, self._place.memory)
-            if not self._train_state.catching_up:
+            if not self._position.catching_up:
                 self._place.memory = None
         with closing(self._source.batches(self._keys(number, draws), number, start)) as batches:
             left = None if self._most_batches is None else max(0, self._most_batches - start)
@@ -148,7 +148,7 @@ class Loader(BatchSequence):
             self._check(saved["settings"])
             # The name seeds the order, and would shift if the script gained an earlier loader.
             self._name = state["name"]
-            if self._place.passes < saved["passes"] or not self._train_state.target:
+            if self._place.passes < saved["passes"] or not self._position.target:
                 self._iterators.places[self._name] = LoaderState.at(saved)
 
     def _check(self, saved: dict[str, Any]) -> None:
@@ -195,9 +195,9 @@ class StreamedLoader(_OfAStream):
     """When tracked, it saves the dataset's own state, so that a resume needn't replay the pass."""
 
     def __init__(
-        self, source: Streamed, dataset: Any, train_state: TrainState, membership: Membership
+        self, source: Streamed, dataset: Any, position: TrainState, membership: Membership
     ) -> None:
-        super().__init__(source, dataset, train_state, membership)
+        super().__init__(source, dataset, position, membership)
         self._streamed = source
 
     def state_dict(self) -> dict[str, Any]:
@@ -214,9 +214,9 @@ class ByLanesLoader(_OfAStream):
     """When tracked, it saves each lane's place in its own shards."""
 
     def __init__(
-        self, source: ByLanes, dataset: Any, train_state: TrainState, membership: Membership
+        self, source: ByLanes, dataset: Any, position: TrainState, membership: Membership
     ) -> None:
-        super().__init__(source, dataset, train_state, membership)
+        super().__init__(source, dataset, position, membership)
         self._by_lanes, self._gathered = source, dict[tuple[int, int], Any]()
 
     def gather_state(self) -> None:
@@ -242,12 +242,12 @@ def loader_for(
     dataset: Any,
     batch_size: int | None,
     options: dict[str, Any],
-    train_state: TrainState,
+    position: TrainState,
     membership: Membership,
     comm: Communicator,
 ) -> Loader:
     """For `run.loader`, whose other arguments are the `options`."""
-    shared = dataset, train_state, membership
+    shared = dataset, position, membership
     if (split := options.pop("split", None)) is not None:
         if split != "lanes" or not isinstance(dataset, IterableDataset):
             raise SamestepError(
