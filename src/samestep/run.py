@@ -222,7 +222,7 @@ class Run:
                 engine.stopwatch,
                 engine.settle_for_a_save,
             )
-            stack.callback(manager.close)
+            stack.push(lambda kind, error, trace: manager.close(error))
             self.position = manager.position
             if self._is_main:
                 layout = Layout(engine.membership, self.transport)

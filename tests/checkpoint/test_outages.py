@@ -1,6 +1,7 @@
 """A run in a bucket whose store fails for a while, or for good."""
 
 import os
+import random
 import signal
 import time
 
@@ -8,7 +9,7 @@ import pytest
 from large_state import train
 from processes import Job, results
 
-from samestep.checkpoint import outage
+from samestep.checkpoint import outage, stores
 
 URL = "s3://runs/run"
 
@@ -88,3 +89,27 @@ def test_a_stop_that_is_not_stored_does_not_claim_to_be(store):
     assert "step 2" in end.output
     assert "saved" not in end.output
     assert last_step(store) == 2
+
+
+def test_a_request_that_is_tried_again_draws_none_of_the_script_s_random_numbers(store):
+    def script():
+        path, before = stores.place(URL) / "file", random.getstate()
+        path.write_bytes(b"data")
+        return random.getstate() == before
+
+    answers = ["503 Service Unavailable"]
+    store.on_request = lambda *_: answers.pop() if answers else None
+    assert results(1, script, environment=store.environment) == [True]
+    assert not answers
+
+
+def test_the_script_s_error_is_not_hidden_by_a_store_that_fails(store):
+    def fail(run, *_):
+        if run.steps == 5:
+            raise KeyError("the script's own")
+
+    fail_from(store, "4/manifest")
+    (end,) = Job(1, train, URL, 10, fail, environment=store.environment).wait()
+    assert end.status == 1
+    assert "the script's own" in end.output
+    assert "steps 3 to 5 are lost" in end.output

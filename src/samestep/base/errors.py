@@ -5,7 +5,8 @@ import os
 import sys
 import threading
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 from samestep.base import statuses
 
@@ -47,6 +48,18 @@ def report(error: SamestepError) -> None:
         sys.excepthook(type(error), error, error.__traceback__)
     else:
         notice(str(error))
+
+
+@contextmanager
+def cleaning_up_after(error: BaseException | None) -> Iterator[None]:
+    """If `error` is a failure, what fails in this block is mentioned, and doesn't hide it."""
+    try:
+        yield
+    except SamestepError as later:
+        if not isinstance(error, Exception):
+            raise
+        if str(later) != str(error) and not isinstance(later, PeerError):
+            notice(str(later))
 
 
 def fail_in_an_exit_handler(error: Exception) -> None:

@@ -108,5 +108,11 @@ LIGHTNING_MODULE = Patch("lightning.pytorch:LightningModule", "log", "_on_before
 # Lightning drops the scheme from what it lists, so ckpt_path="last" finds nothing in a store. It
 # looks before a strategy is called, so this stays in place, and acts only for samestep's.
 FIND_LAST = Patch("lightning.pytorch.callbacks:ModelCheckpoint", "_find_last_checkpoints")
+# The store's client draws its pauses from Python's generator, on a thread of its own. That would
+# shift the numbers that the script draws.
+STORE_JITTER = [
+    Patch(each, "random")
+    for each in ("botocore.retryhandler", "botocore.utils", "aiohttp.connector")
+]
 # A trial of `samestep check` must not replace a trained model's file.
 TORCH_SAVE, SAFETENSORS_SAVE = Patch("torch", "save"), Patch("safetensors.torch", "serialize_file")

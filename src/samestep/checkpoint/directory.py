@@ -13,7 +13,7 @@ from typing import IO, Any, TypeVar
 
 import torch
 
-from samestep.base.errors import PeerError, SamestepError, numbered
+from samestep.base.errors import PeerError, SamestepError, cleaning_up_after, numbered
 from samestep.checkpoint import constants, contents, files, folder, stores
 from samestep.checkpoint.lock import Lease, Lock
 from samestep.checkpoint.mirror import Mirror
@@ -190,7 +190,8 @@ class RunDirectory:
         )
         try:
             if not self.outage.has_given_up:
-                self.upload(whole=True)
+                with cleaning_up_after(error):
+                    self.upload(whole=True)
         finally:
             self.downloads.clear()
             if self._lock:

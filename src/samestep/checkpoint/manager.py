@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, NoReturn
 
 from samestep.base.codec import Encoder
-from samestep.base.errors import notice
+from samestep.base.errors import cleaning_up_after, notice
 from samestep.base.stopwatch import SAVING, Stopwatch
 from samestep.checkpoint import changes, contents, folder, format1, restoring, snapshot
 from samestep.checkpoint.best import Best
@@ -446,11 +446,11 @@ class CheckpointManager(Observer):
         else:
             self._save(point, wait=True, doubt=doubt)
 
-    def close(self) -> None:
+    def close(self, error: BaseException | None) -> None:
         self.position.detach()
         self._updates.close()
         try:
-            with self._signals.saving():
+            with cleaning_up_after(error), self._signals.saving():
                 self._saver.close(is_stop=self._signals.has_stopped)
             with suppress(OSError):  # it is said if the script comes to need the state
                 self._unread.read()

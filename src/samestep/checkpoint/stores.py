@@ -8,6 +8,7 @@ import errno
 import fcntl
 import hashlib
 import os
+import random
 import re
 import shutil
 from collections.abc import Callable, Iterator
@@ -16,13 +17,15 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, cast
 
+from samestep.base import patches
 from samestep.base.errors import SamestepError
 
 # pathlib makes one slash of two, and `resolve` puts the working folder in front.
 _URL = re.compile(r"([a-z][a-z0-9+:]*[a-z0-9])://?(.*)", re.I | re.S)
 _RESOLVED_URL = re.compile(r"(.*/(s3[an]?|gc?s|az|abfss?|hdfs|https?):)/", re.I | re.S)
-# For a request that stumbles. An outage is for `outage.py`.
-_RETRIES = {"total_max_attempts": 3, "mode": "standard"}
+# For a request that stumbles. An outage is for `outage.py`. The other modes' pauses are drawn
+# where `patches.STORE_JITTER` doesn't reach.
+_RETRIES = {"total_max_attempts": 3, "mode": "legacy"}
 _READ_AHEAD_BYTES = 8 << 20
 
 # It opens a checkpoint's file for reading.
@@ -92,6 +95,8 @@ def _in_a_bucket(name: str) -> Path:
     options = {"use_listings_cache": False, "config_kwargs": {"retries": _RETRIES}}
     path = UPath(f"s3://{name}", default_block_size=_READ_AHEAD_BYTES, **options)
     if not isinstance(getattr(path.fs, "samestep_pool", None), _Inline):
+        for each in patches.STORE_JITTER:
+            each.apply(random.SystemRandom())
         path.fs.samestep_pool, path.fs.retries = _Inline(), 2
         path.fs.loop.set_default_executor(path.fs.samestep_pool)
     return cast(Path, path)
