@@ -20,6 +20,9 @@ SLOW = (
     *("checkpoint/test_resume_anywhere", "checkpoint/test_soak", "release/test_against_release"),
     *("check/", "manual/", "recipes/test_images_command", "recipes/test_text_recipe"),
     *("device/test_on_a_device", "step/test_inductor", "watchdog/test_reports"),
+    *("checkpoint/test_shares", "checkpoint/test_record", "checkpoint/test_generated_loops"),
+    *("comm/test_transports", "parallel/test_traffic", "device/test_backend", "data/test_by_lanes"),
+    *("lanes/test_against_ddp", "lanes/test_collectives_against", "loop/test_loop_examples"),
 )
 
 
