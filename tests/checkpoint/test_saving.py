@@ -248,3 +248,16 @@ def test_a_dead_host_s_lock_is_taken_over_and_its_holder_saves_no_more(finished,
     assert outcome.value == finished[1] and "taking over" in outcome.output
     assert "has taken over the folder" in holder.wait()[0].output
     assert steps(tmp_path) == [3, 6, 9]
+
+
+def test_weights_that_differ_in_one_element_are_not_saved(tmp_path):
+    def script():
+        with samestep.Run(tmp_path, lanes=2) as run:
+            run.track(model=(model := torch.nn.Linear(100, 100)))
+            model.weight.data[-1, -1] += run.rank
+            with pytest.raises(samestep.SamestepError, match=r"model\.weight differs between"):
+                run.save()
+            assert not list(tmp_path.glob("checkpoints/step-*"))
+            model.weight.data[-1, -1] = 0
+
+    results(2, script)
