@@ -41,7 +41,7 @@ def _forever(one_pass):
         yield from one_pass()
 
 
-def _loss(training, workload):
+def loss_of(training, workload):
     # In small pieces, so that this doesn't set the memory's peak.
     pieces = torch.arange(max(16, workload.batch_size)).split(workload.batch_size // 8)
     with torch.no_grad():
@@ -56,7 +56,7 @@ def _train(pause, prepare, workload, steps, hosts):
     torch.set_num_threads(1)
     leave_group_at_exit()
     peak, training = Peak(), prepare(workload)
-    first_loss, batches = _loss(training, workload), _forever(training.one_pass)
+    first_loss, batches = loss_of(training, workload), _forever(training.one_pass)
     peak.note()
 
     def seconds_for(count):
@@ -78,7 +78,7 @@ def _train(pause, prepare, workload, steps, hosts):
                 "samples_per_s": rate,
                 **vars(peak),
                 "first_loss": first_loss,
-                "loss": _loss(training, workload),
+                "loss": loss_of(training, workload),
             }
         )
 

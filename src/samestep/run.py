@@ -123,6 +123,7 @@ class Run:
         compress: str | None = None,
     ) -> None:
         given = {name: value for name, value in locals().items() if name not in ("self", "dir")}
+        placement.refuse_in_a_rank("samestep.Run")
         given["store"] = store = None if dir is None else stores.place(dir).absolute()
         folder = stores.local_copy_of(store) if store and stores.is_remote(store) else store
         given["resume"] = None if resume is None else stores.place(resume).absolute()

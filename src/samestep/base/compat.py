@@ -160,6 +160,13 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() >= 0
 
 
+def queue_after_backward(action: Callable[[], object]) -> bool:
+    """Returns False, and queues nothing, unless a node of a backward pass is running."""
+    if is_in_a_node := in_backward() and torch._C._current_autograd_node() is not None:
+        _ENGINE.queue_callback(action)
+    return is_in_a_node
+
+
 _LOCKS_FOR_HOOKS = torch.__version__ < "2.8"
 
 
@@ -412,6 +419,11 @@ def kernel_settings() -> dict[str, Any]:
     return {name: getter() for name, getter in _GETTERS.items()}
 
 
+def switch_off_cudnn_benchmark() -> None:
+    """The public setter is slow, and raises where a script has frozen the flags."""
+    torch._C._set_cudnn_benchmark(False)
+
+
 def abort_process_group(group: Any) -> None:
     """Unlike `destroy_process_group`, it doesn't wait for the other processes."""
     torch.distributed.distributed_c10d._abort_process_group(group)
@@ -423,6 +435,8 @@ OLDER_COLLECTIVES = {
     "_allgather_base": "all_gather_single",
     "_reduce_scatter_base": "reduce_scatter_single",
     "alltoall_base": "all_to_all_single",
+    "allgather_into_tensor_coalesced": "all_gather_single_coalesced",
+    "reduce_scatter_tensor_coalesced": "reduce_scatter_single_coalesced",
 }
 
 
@@ -430,6 +444,19 @@ def register_group(group: Any) -> None:
     """Lets the functional collectives find it by its name. It may be registered already."""
     _c10d._unregister_process_group(group.group_name)
     _c10d._register_process_group(group.group_name, group)
+
+
+def set_backend_name(group: Any, name: str) -> None:
+    """What `get_backend` gives, and what a new group inherits."""
+    _c10d._world.pg_map[group] = name, _c10d._world.pg_map[group][1]
+    _c10d._world.pg_backend_config[group] = str(_c10d.BackendConfig(name))
+
+
+def awaited(tensor: torch.Tensor) -> torch.Tensor:
+    """The values behind a functional collective's result, or any other tensor as it is."""
+    module = sys.modules.get("torch.distributed._functional_collectives")
+    is_pending = module and isinstance(tensor, module.AsyncCollectiveTensor)
+    return tensor.trigger_wait() if is_pending else tensor  # type: ignore[attr-defined]
 
 
 def finished_work(result: Any) -> Any:

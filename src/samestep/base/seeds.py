@@ -48,6 +48,12 @@ def seed_all(key: int, device: torch.device = CPU) -> None:
     random.seed(key)
 
 
+def seed_process(key: int) -> None:
+    """Like `seed_all`, and also every device, without starting any."""
+    torch.manual_seed(key)
+    seed_all(key)
+
+
 class RandomState:
     """The state of the generators that `seed_all` seeds."""
 

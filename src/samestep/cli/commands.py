@@ -1,11 +1,13 @@
 """The commands, apart from `train`. Each imports what it needs when it runs."""
 
 import argparse
+import ast
 import difflib
 import glob
 import json
 import os
 import re
+import shutil
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -13,9 +15,10 @@ from typing import Any
 
 from samestep.base import statuses
 from samestep.base.errors import SamestepError
-from samestep.cli import processes, train
+from samestep.cli import processes, ranks, train
 
 _ORDER = "Give the options first, then the script and its arguments."
+_LARGEST_COMMAND_BYTES = 1 << 24
 _FOLDER = "a run's folder or s3:// URL, or one checkpoint"
 
 
@@ -26,14 +29,16 @@ def add_to(commands: Any) -> None:
         return parser
 
     parser = command(run, "run a script on several processes")
-    processes.add_flags(parser)
+    processes.add_flags(parser, default=None)
+    ranks.add_flags(parser)
     _add_script(parser)
 
     summary = "test that a script gives the same bits on several processes and after a resume"
     add = (parser := command(check, summary)).add_argument
     add("-n", type=processes.whole, default=3, help="processes, up to the lanes (default: 3)")
+    add("--ranks", type=processes.whole, metavar="R", help="test a torchrun script on R ranks")
     add("--steps", type=processes.whole, help="how many (default: past an epoch and an evaluation)")
-    add("--lanes", type=processes.whole, default=4, help="if the script sets none (default: 4)")
+    add("--lanes", type=processes.whole, help="if the script sets none (default: 4)")
     _add_script(parser)
 
     train.add_to(commands)
@@ -66,6 +71,9 @@ def add_to(commands: Any) -> None:
 
 def _add_script(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-m", "--module", action="store_true", help="SCRIPT is a module's name")
+    parser.add_argument(
+        "--no-python", "--no_python", action="store_true", help="SCRIPT is a command on the PATH"
+    )
     # One argument for both, or argparse would swallow a `--` that follows the script.
     parser.add_argument("script", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS]")
     parser.usage = "%(prog)s [OPTIONS] SCRIPT [ARGS]"
@@ -75,13 +83,35 @@ def _python_arguments(options: argparse.Namespace) -> list[str]:
     words: list[str] = options.script[options.script[:1] == ["--"] :]
     if not words:
         raise SamestepError(f"The script is missing. {_ORDER}")
-    if not (options.module or os.path.exists(words[0])):
-        raise SamestepError(f"There is no script {words[0]!r}. {_advice(Path(words[0]))}")
-    return ["-m"] * options.module + words
+    if options.module:
+        return ["-m", *words]
+    name, is_there = words[0], os.path.exists(words[0])
+    may_be_a_command = not _is_a_launcher(Path(name)) and (options.no_python or not is_there)
+    if may_be_a_command and (command := shutil.which(name)):
+        _require_python(command)
+        return [command, *words[1:]]
+    if not is_there:
+        raise SamestepError(f"There is no script {name!r}. {_advice(Path(name))}")
+    return words
+
+
+def _is_a_launcher(script: Path) -> bool:
+    return bool(re.fullmatch(r"python[\d.]*|torchrun", script.name))
+
+
+def _require_python(command: str) -> None:
+    try:
+        with open(command, "rb") as file:
+            ast.parse(file.read(_LARGEST_COMMAND_BYTES))
+    except (SyntaxError, ValueError, OSError):
+        raise SamestepError(
+            f"{command} is no Python script, and samestep starts Python itself. Let that command "
+            "call `samestep run` in place of `python`."
+        ) from None
 
 
 def _advice(script: Path) -> str:
-    if re.fullmatch(r"python[\d.]*|torchrun", script.name):
+    if _is_a_launcher(script):
         return f"Leave {script.name} out, since samestep starts Python itself."
     neighbours = map(Path, glob.glob(os.path.join(glob.escape(str(script.parent)), "*.py")))
     by_stem = {each.stem: str(each) for each in neighbours}
@@ -90,13 +120,26 @@ def _advice(script: Path) -> str:
 
 
 def run(options: argparse.Namespace) -> int:
+    if options.ranks:
+        return ranks.launch(options, _python_arguments(options))
+    ranks.refuse_flags(options)
     return processes.launch(options, _python_arguments(options))
 
 
 def check(options: argparse.Namespace) -> int:
-    from samestep.check import verdict
+    arguments = _python_arguments(options)
+    if not options.ranks:
+        from samestep.check import verdict
 
-    return verdict.check(_python_arguments(options), options.n, options.steps, options.lanes)
+        return verdict.check(arguments, options.n, options.steps, options.lanes or 4)
+    if options.steps or options.lanes:
+        raise SamestepError(
+            "--steps and --lanes are for a script with a samestep.Run. With --ranks the script "
+            "runs to its end, so give it its own flags for a short run."
+        )
+    from samestep.check.ranks import check_ranks
+
+    return check_ranks(arguments, options.ranks, options.n)
 
 
 def inspect(options: argparse.Namespace) -> int:

@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import importlib
 import logging
 import os
 from collections.abc import Sequence
@@ -23,7 +24,7 @@ def whole(text: str, minimum: int = 1) -> int:
     return int(text)
 
 
-def add_flags(parser: argparse.ArgumentParser, default: int = 1) -> None:
+def add_flags(parser: argparse.ArgumentParser, default: int | None = 1) -> None:
     parser.add_argument(
         "-n",
         "--nproc-per-node",
@@ -32,7 +33,7 @@ def add_flags(parser: argparse.ArgumentParser, default: int = 1) -> None:
         type=lambda text: text if text == "auto" else whole(text),
         default=default,
         metavar="N",
-        help="how many processes, or 'auto' for one a GPU or core (default: %(default)s)",
+        help=f"how many processes, or 'auto' for one a GPU or core (default: {default or 1})",
     )
     parser.add_argument(
         "--lanes", type=whole, help="parts of each batch; the result depends on this, not on -n"
@@ -66,7 +67,8 @@ def must_launch(options: argparse.Namespace) -> bool:
     return place.launcher not in ("torchrun", "samestep run") and place.size == 1
 
 
-def launch(options: argparse.Namespace, python_arguments: Sequence[str]) -> int:
+def import_agent(options: argparse.Namespace) -> None:
+    """And with it torch."""
     if options.nnodes != (1, 1):
         # Or torch warns of each connection from an address that has no name. It reads this once.
         os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
@@ -74,12 +76,16 @@ def launch(options: argparse.Namespace, python_arguments: Sequence[str]) -> int:
     logging.getLogger("torch.distributed.elastic.multiprocessing.redirects").disabled = True
     # Importing torch makes many objects and no garbage, and the processes wait for it.
     gc.disable()
-    from samestep.launching import agent
-
+    importlib.import_module("samestep.launching.agent")
     gc.freeze()
     gc.enable()
 
-    processes = options.processes
+
+def launch(options: argparse.Namespace, python_arguments: Sequence[str]) -> int:
+    import_agent(options)
+    from samestep.launching import agent
+
+    processes = options.processes or 1
     if options.lanes:
         os.environ["SAMESTEP_LANES"] = str(options.lanes)
     if processes == "auto":

@@ -13,6 +13,9 @@ from samestep.base import compat
 from samestep.base.errors import SamestepError
 from samestep.base.seeds import CPU
 
+# Without it, older releases of cuBLAS may give other bits in each run.
+CUBLAS_WORKSPACE = "CUBLAS_WORKSPACE_CONFIG", ":4096:8"
+
 
 class Visible(NamedTuple):
     """The devices that a process sees, by names that are the same in every process."""
@@ -44,6 +47,14 @@ def cpu_quotas(root: Path = Path("/")) -> Iterator[float]:
                         yield int(quota) / int(period)
 
 
+def accelerator() -> tuple[str, int]:
+    """The type and the number of this host's devices, or "cpu" and 0. It starts none."""
+    for kind in ("cuda", compat.plugged_in_device_type()):
+        if hasattr(torch, kind) and (count := torch.get_device_module(kind).device_count()):
+            return kind, count
+    return "cpu", 0
+
+
 def resolve(wanted: str) -> str:
     """The type of device that `Run(device=wanted)` means."""
     if wanted == "auto":
@@ -65,7 +76,7 @@ def default_variable(name: str, value: str, stack: ExitStack) -> None:
 def look(kind: str, stack: ExitStack) -> Visible:
     if kind == "cpu":
         return Visible([])
-    default_variable("CUBLAS_WORKSPACE_CONFIG", ":4096:8", stack)
+    default_variable(*CUBLAS_WORKSPACE, stack)
     module = torch.get_device_module(kind)
     # NCCL takes processes whose NCCL_HOSTID differs for different hosts, even on one GPU.
     host = os.environ.get("NCCL_HOSTID", "")
@@ -108,7 +119,7 @@ def make_current(device: torch.device) -> None:
         torch.get_device_module(device).set_device(device)
 
 
-def make_deterministic(device: torch.device, stack: ExitStack) -> None:
+def make_deterministic(device: torch.device, stack: ExitStack, warn_only: bool = False) -> None:
     """Until `stack` closes, kernels are chosen the same way in every run."""
     if device.type == "cpu":
         return
@@ -117,7 +128,7 @@ def make_deterministic(device: torch.device, stack: ExitStack) -> None:
         torch.are_deterministic_algorithms_enabled(),
         warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
     )
-    torch.use_deterministic_algorithms(True)
+    torch.use_deterministic_algorithms(True, warn_only=warn_only)
     switches: list[tuple[Any, str]] = [
         (torch.backends.cudnn, "benchmark"),
         # It would cost a kernel for each new tensor, and only code that reads garbage needs it.

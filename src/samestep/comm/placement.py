@@ -108,6 +108,25 @@ def take_place() -> None:
         os.environ[TAKEN] = " ".join(map(":".join, owners.items()))
 
 
+# The process's id, if `samestep run --ranks` has made it a rank.
+_as_rank: list[int] = []
+
+
+def take_place_as_rank() -> None:
+    _as_rank.append(os.getpid())
+    os.environ["SAMESTEP_LAUNCHER"] = str(os.getppid())
+    take_place()
+
+
+def refuse_in_a_rank(what: str) -> None:
+    """For what works between lanes, and would leave a rank's neighbours out."""
+    if _as_rank and _as_rank[0] == os.getpid():
+        raise SamestepError(
+            f"{what} is for lanes, which take the place of --ranks. Start this script with "
+            f"`samestep run -n N --lanes {os.environ.get('WORLD_SIZE')}`, and without --ranks."
+        )
+
+
 # The default groups that came with a fork. They are the parent's.
 _forked_with: list[object] = []
 

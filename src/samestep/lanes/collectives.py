@@ -16,6 +16,7 @@ import torch
 from samestep.base import compat, scalars, sites
 from samestep.base.errors import SamestepError
 from samestep.base.sites import Site
+from samestep.comm.placement import refuse_in_a_rank
 from samestep.lanes import scheduler
 from samestep.lanes.lane import LaneRequest, Running, current
 from samestep.lanes.operations import GATHER, SUM, Operation, even_sizes
@@ -102,6 +103,7 @@ def _members(name: str, x: torch.Tensor, group: Group, needs_rows: bool = False)
         raise SamestepError(f"{name} needs {wanted}, not {x!r:.60}.")
     running = current.running
     if running is None:
+        refuse_in_a_rank(f"samestep.{name}")
         return [-1]
     if group is None:
         return list(range(running.filled))

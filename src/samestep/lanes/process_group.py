@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from samestep.base import compat, sites
 from samestep.base.errors import SamestepError, notice_once
+from samestep.base.reductions import FOLDS, kind_of
 from samestep.lanes.collectives import Collective, call_site, perform
 from samestep.lanes.lane import Running, current
 from samestep.lanes.operations import GATHER, SUM, Operation
@@ -21,14 +22,6 @@ from samestep.lanes.rounds import RECEIVE, SEND
 
 Tensors = Sequence[torch.Tensor]
 
-_FOLDS: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
-    "max": torch.maximum,
-    "min": torch.minimum,
-    "product": torch.mul,
-    "band": torch.bitwise_and,
-    "bor": torch.bitwise_or,
-    "bxor": torch.bitwise_xor,
-}
 # samestep's differentiable form of each call.
 _DIFFERENTIABLE = {"reduce": "all_reduce", "gather": "all_gather", "scatter": "all_to_all"}
 
@@ -146,11 +139,10 @@ class LaneGroup(dist.ProcessGroup):
             )
 
     def _reduced(self, name: str, tensor: torch.Tensor, options: Any) -> torch.Tensor:
-        op = getattr(options, "reduceOp", options or dist.ReduceOp.SUM)
-        kind = getattr(op, "op", op).name.lower()
+        kind = kind_of(options)
         name = f"{name}({kind})"
-        if kind in _FOLDS:
-            return functools.reduce(_FOLDS[kind], self._call(name, _STACK, tensor[None]).unbind())
+        if kind in FOLDS:
+            return functools.reduce(FOLDS[kind], self._call(name, _STACK, tensor[None]).unbind())
         if kind not in ("sum", "avg"):
             _unsupported(name)
         total = self._call(name, SUM, tensor)
@@ -181,7 +173,7 @@ class LaneGroup(dist.ProcessGroup):
     def all_gather_single(self, output: Any, input: Any, opts: Any = None) -> Any:
         return self.allgather([[output]], [input])
 
-    def allgather_into_tensor_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:
+    def all_gather_single_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:
         for output, input in zip(outputs, inputs, strict=True):
             self.all_gather_single(output, input)
         return compat.finished_work(outputs)
@@ -199,7 +191,7 @@ class LaneGroup(dist.ProcessGroup):
     def reduce_scatter_single(self, output: Any, input: Any, opts: Any = None) -> Any:
         return self.reduce_scatter([output], [input.reshape(self.size(), -1).unbind()], opts)
 
-    def reduce_scatter_tensor_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:
+    def reduce_scatter_single_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:
         for output, input in zip(outputs, inputs, strict=True):
             self.reduce_scatter_single(output, input, opts)
         return compat.finished_work(outputs)

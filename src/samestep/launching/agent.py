@@ -74,6 +74,7 @@ class _Agent(LocalElasticAgent):
     def _start_workers(self, worker_group: Any) -> dict[int, Any]:
         for path in self.marks.iterdir():
             path.unlink()
+        os.environ["SAMESTEP_ROUND"] = str(self._hosts.round)
         # A Ctrl-Z that comes while the processes start waits until all are known.
         early: list[int] = []
         signal.signal(signal.SIGTSTP, lambda number, _: early.append(number))
@@ -167,6 +168,7 @@ class _Agent(LocalElasticAgent):
         self._asked_at = self._clock.now()
         if hosts.num_nodes_waiting() and not (self.marks / "finished").exists():
             self._regrouping = True
+            (self.marks / "regrouping").touch()
             self._deadline = min(self._deadline, self._clock.now() + _GRACE_AFTER_STOP_S)
             for process in self._processes().values():
                 process.send_signal(signal.SIGTERM)

@@ -45,7 +45,7 @@ class ManyHosts(Rendezvous):
     def __init__(self, cluster: Cluster) -> None:
         super().__init__(cluster.run_id)
         self._cluster, self._name = cluster, secrets.token_hex(8)
-        self._round, self._members = 0, [self._name]
+        self._members = [self._name]
         self._pulses: dict[str, tuple[int, float]] = {}
         self._patience_s = _SHORT_SILENCE_S
         self.is_elastic = cluster.fewest < cluster.most
@@ -73,10 +73,10 @@ class ManyHosts(Rendezvous):
         self._patience_s = _SILENCE_S
         try:
             while True:
-                self._round = self._call("add", "round", 0) + 1
-                number = self._call("add", f"{self._round}/count", 1)
+                self.round = self._call("add", "round", 0) + 1
+                number = self._call("add", f"{self.round}/count", 1)
                 rank = -1 if self._serves else self._cluster.node_rank or self._cluster.most
-                self._call("set", f"{self._round}/{number}", json.dumps([rank, self._name]))
+                self._call("set", f"{self.round}/{number}", json.dumps([rank, self._name]))
                 self._members = self._close_round() if self._serves else self._await_round()
                 if self._name in self._members:
                     break
@@ -90,7 +90,7 @@ class ManyHosts(Rendezvous):
         finally:
             self._patience_s = _SHORT_SILENCE_S
         return RendezvousInfo(
-            dist.PrefixStore(f"{self._round}/agents", self._store),
+            dist.PrefixStore(f"{self.round}/agents", self._store),
             self._members.index(self._name),
             len(self._members),
             RendezvousStoreInfo(self._cluster.address, self._cluster.port),
@@ -111,20 +111,20 @@ class ManyHosts(Rendezvous):
 
     def _close_round(self) -> list[str]:
         cluster = self._cluster
-        self._wait(lambda: len(self._joined(self._round)) >= cluster.fewest)
+        self._wait(lambda: len(self._joined(self.round)) >= cluster.fewest)
         deadline = time.monotonic() + cluster.last_call_s
-        while len(self._joined(self._round)) < cluster.most and time.monotonic() < deadline:
+        while len(self._joined(self.round)) < cluster.most and time.monotonic() < deadline:
             time.sleep(0.05)
         self._call("add", "round", 1)
-        members = self._joined(self._round)[: cluster.most]
-        self._call("set", f"{self._round}/members", json.dumps(members))
+        members = self._joined(self.round)[: cluster.most]
+        self._call("set", f"{self.round}/members", json.dumps(members))
         if self.is_elastic:
             notice(f"starting on {len(members)} host(s).")
         return members
 
     def _await_round(self) -> list[str]:
-        self._wait(lambda: self._call("check", [f"{self._round}/members"]))
-        members: list[str] = json.loads(self._call("get", f"{self._round}/members"))
+        self._wait(lambda: self._call("check", [f"{self.round}/members"]))
+        members: list[str] = json.loads(self._call("get", f"{self.round}/members"))
         return members
 
     def _wait(self, ready: Callable[[], bool]) -> None:
@@ -145,7 +145,7 @@ class ManyHosts(Rendezvous):
         """Hosts for whose sake the run should regroup: its own, and newcomers if there is room."""
         try:
             self.first_host_has_left = self._call("check", ["left"])
-            waiting = self._joined(self._round + 1)
+            waiting = self._joined(self.round + 1)
         except RuntimeError:
             return 0  # the store's host has gone, which the processes find out by themselves
         has_room = len(self._members) < self._cluster.most

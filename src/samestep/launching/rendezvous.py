@@ -27,6 +27,8 @@ class Rendezvous(RendezvousHandler):
     def __init__(self, run_id: str) -> None:
         self._run_id = run_id
         self.is_elastic = False
+        # It counts the starts, and is the same on all hosts.
+        self.round = 0
         self.asker = Asker()
         # It said so, after its processes had ended: the silence that follows is no loss.
         self.first_host_has_left = False
@@ -65,7 +67,6 @@ class OneHost(Rendezvous):
     def __init__(self, port: int) -> None:
         super().__init__(secrets.token_hex(8))
         self.interface = socket.if_indextoname(1)
-        self._attempt = 0
         try:
             listener = socket.create_server((LOOPBACK, port), backlog=1024)
         except (OSError, OverflowError) as error:
@@ -76,8 +77,8 @@ class OneHost(Rendezvous):
         self._store = open_store(LOOPBACK, self.port, 60, serve=True, listener=listener)
 
     def next_rendezvous(self) -> RendezvousInfo:
-        self._attempt += 1
-        store = dist.PrefixStore(f"agent/{self._attempt}", self._store)
+        self.round += 1
+        store = dist.PrefixStore(f"agent/{self.round}", self._store)
         return RendezvousInfo(store, 0, 1, RendezvousStoreInfo(LOOPBACK, self.port))
 
 

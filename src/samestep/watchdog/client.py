@@ -310,26 +310,31 @@ def connect(comm: Communicator, address: str) -> Wiring:
         address, token = "127.0.0.1" if len(set(places)) == 1 else address, secrets.token_hex(16)
         with socket.create_server((address, 0), backlog=1024) as listener:
             comm.payloads("Run()", [*listener.getsockname(), token])
-            return Wiring(_accept(listener, token, comm.size), list(hosts), True)
+            return Wiring(accept_all(listener, token, comm.size), list(hosts), True)
     address, port, token = comm.payloads("Run()", None)[0]
     if address == "0.0.0.0":
         address = os.environ.get("MASTER_ADDR") or hosts[0]
+    connection = connect_to_hub(address, port, token, comm.rank)
+    return Wiring([connection], list(hosts), places.index(places[comm.rank], 1) == comm.rank)
+
+
+def connect_to_hub(address: str, port: int, token: str, rank: int) -> socket.socket:
     try:
         connection = socket.create_connection((address, port), _CONNECT_LIMIT_S)
-        connection.sendall(_hello(token, comm.rank))
+        connection.sendall(_hello(token, rank))
     except OSError as error:
         raise SamestepError(
-            f"Process {comm.rank} can't reach the watchdog of process 0 at {address}:{port} "
+            f"Process {rank} can't reach the watchdog of process 0 at {address}:{port} "
             f"({error}). Let the hosts reach each other on any port."
         ) from error
-    return Wiring([connection], list(hosts), places.index(places[comm.rank], 1) == comm.rank)
+    return connection
 
 
 def _hello(token: str, rank: int) -> bytes:
     return f"{token}{rank:08}".encode()
 
 
-def _accept(listener: socket.socket, token: str, size: int) -> list[socket.socket]:
+def accept_all(listener: socket.socket, token: str, size: int) -> list[socket.socket]:
     expected = {_hello(token, rank): rank for rank in range(1, size)}
     found: dict[int, socket.socket] = {}
     clock = RunningClock()

@@ -23,7 +23,7 @@ from samestep.base.errors import notice
 from samestep.comm.clock import RunningClock
 from samestep.watchdog.detector import NOTICE_AFTER_S, Diagnosis, FailureDetector
 
-_PULSE_S = 0.5
+PULSE_S = 0.5
 # After the report, a process gets this long to answer, and then this long for its exit handlers.
 _GRACE_S = 3.0
 EXIT_S = 30.0
@@ -68,7 +68,7 @@ class Link:
 
 
 class Process:
-    """What Linux says of a process that isn't our child. Elsewhere the answers are "unknown"."""
+    """What Linux says of another process. Elsewhere the answers are "unknown"."""
 
     def __init__(self, pid: int) -> None:
         self.pid = pid
@@ -85,6 +85,17 @@ class Process:
 
     def is_stopped(self) -> bool:
         return self._stat()[:1] == [b"T"]
+
+    def is_running(self) -> bool:
+        """Whether its main thread has a core, or waits for one."""
+        return self._stat()[:1] == [b"R"]
+
+    def used_s(self) -> float:
+        """The time that all its threads have had a core, as clock_getcpuclockid's clock has it."""
+        try:
+            return time.clock_gettime(~self.pid << 3 | 2)
+        except OSError:
+            return 0.0
 
     def exit_status(self) -> int | None:
         """For a process that is ending. It is negative for a signal."""
@@ -126,7 +137,7 @@ class Daemon:
         self._unheard = set(self._members) if settings["is_replacement"] else set()
 
     def run(self) -> None:
-        clock, pulsed_at = RunningClock(), -_PULSE_S
+        clock, pulsed_at = RunningClock(), -PULSE_S
         while self._detector is None or not self._detector.all_done:
             sources = [s for s in (self._own, self._hub, *self._members) if s]
             with _Selector() as selector:
@@ -137,7 +148,7 @@ class Daemon:
             for source in ready:
                 if self._read(source):
                     return
-            if self._now - pulsed_at >= _PULSE_S:
+            if self._now - pulsed_at >= PULSE_S:
                 pulsed_at = self._now
                 self._pulse()
             if self._decide():

@@ -2,7 +2,7 @@
 
 import signal
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from samestep.base import statuses
 from samestep.base.errors import numbered
@@ -13,11 +13,19 @@ _GATHER_S = 0.3
 _STALE_S = 3.0
 # A wait that has lasted this long after another process has stopped is a wait for that one.
 _IN_VAIN_S = 1.0
-_ADVICE: dict[int, str] = {
-    signal.SIGKILL: "If nobody killed it, it ran out of memory: use more lanes, a smaller batch or "
-    "fewer processes.",
-    signal.SIGTERM: "A run that has a folder saves before it stops on this signal.",
-}
+
+
+class Words(NamedTuple):
+    """Those of a report that depend on the way in which the script runs."""
+
+    noun: str
+    # What a process counts, and what shows that it gets on.
+    unit: str
+    progress: str
+    # What to do to wait longer.
+    longer: str
+    # By the signal that has killed a process.
+    advice: dict[int, str]
 
 
 def signal_name(number: int) -> str:
@@ -50,11 +58,10 @@ class _Process:
     left: bool = False  # its `with` block, through an exception that it may yet catch
     done: bool = False
 
-    @property
-    def where(self) -> str:
-        return f"had done {self.step} step(s), and was last seen at {self.site}"
+    def where(self, unit: str) -> str:
+        return f"had done {self.step} {unit}(s), and was last seen at {self.site}"
 
-    def state(self, now: float) -> str:
+    def state(self, unit: str, now: float) -> str:
         if self.call:
             doing = f"waiting in torch.distributed's {self.call}"
         elif self.stalled:
@@ -63,10 +70,22 @@ class _Process:
             doing = "in a long call, last seen"
         else:
             doing = "busy" if self.waiting_since is None else "waiting"
-        return f"{doing}, after step {self.step}, at {self.site}"
+        return f"{doing}, after {unit} {self.step}, at {self.site}"
 
 
 class FailureDetector:
+    words: ClassVar[Words] = Words(
+        noun="process",
+        unit="step",
+        progress="step or other call to samestep",
+        longer="pass timeout_s to Run",
+        advice={
+            signal.SIGKILL: "If nobody killed it, it ran out of memory: use more lanes, a smaller "
+            "batch or fewer processes.",
+            signal.SIGTERM: "A run that has a folder saves before it stops on this signal.",
+        },
+    )
+
     def __init__(self, hosts: list[str], timeout_s: float) -> None:
         self._processes = [_Process(host) for host in hosts]
         self._timeout_s = timeout_s
@@ -125,15 +144,17 @@ class FailureDetector:
             each.waiting_since, each.moved_at = None, now
 
     def _death(self, rank: int, status: int | None) -> str:
-        process = self._processes[rank]
+        process, words = self._processes[rank], self.words
         if status is None:
             how, advice = "died", "If it was killed or ran out of memory, the system's log says so."
         elif status >= 0:
             how, advice = f"exited with status {status}", "Let every process run to the end."
         else:
             how = f"was killed by {signal_name(-status)}"
-            advice = _ADVICE.get(-status, "Native code crashed, or the signal came from outside.")
-        return f"process {rank} on {process.host} {how}.\nIt {process.where}.\n{advice}"
+            otherwise = "Native code crashed, or the signal came from outside."
+            advice = words.advice.get(-status, otherwise)
+        who = f"{words.noun} {rank} on {process.host}"
+        return f"{who} {how}.\nIt {process.where(words.unit)}.\n{advice}"
 
     def verdict(self, now: float) -> Diagnosis | None:
         """How the run must end, if it must."""
@@ -152,7 +173,7 @@ class FailureDetector:
         if frozen := self._frozen(now, self._timeout_s):
             return Diagnosis(
                 f"{self._describe(frozen, now)}.\nThe run ends. Check that host and its "
-                "network, then run the same command again. To wait longer, pass timeout_s to Run."
+                f"network, then run the same command again. To wait longer, {self.words.longer}."
             )
         return self._stuck(now)
 
@@ -169,8 +190,9 @@ class FailureDetector:
     def _table(self, now: float) -> str:
         states: dict[str, list[int]] = {}
         for rank, each in self._active().items():
-            states.setdefault(each.state(now), []).append(rank)
-        rows = [f"\n  {numbered('process', ranks[:8])}: {state}" for state, ranks in states.items()]
+            states.setdefault(each.state(self.words.unit, now), []).append(rank)
+        noun = self.words.noun
+        rows = [f"\n  {numbered(noun, ranks[:8])}: {state}" for state, ranks in states.items()]
         return "".join(rows[:32])
 
     def _waits(self, now: float) -> dict[int, float]:
@@ -220,9 +242,10 @@ class FailureDetector:
         first, waiter = slow[min(slow)], self._processes[longest]
         busy = "in a long call, last seen" if now - first.spoke_at > _STALE_S else "busy"
         call = f" in torch.distributed's {waiter.call}" if waiter.call else ""
+        noun = self.words.noun
         text = (
-            f"waiting for {numbered('process', list(slow)[:8])}, alive and {busy} at {first.site}. "
-            f"Process {longest} has waited {limit_s:.0f} s{call} at {waiter.site}; "
+            f"waiting for {numbered(noun, list(slow)[:8])}, alive and {busy} at {first.site}. "
+            f"{noun.capitalize()} {longest} has waited {limit_s:.0f} s{call} at {waiter.site}; "
             "the run goes on."
         )
         differ = any(each.site != first.site for each in slow.values())
@@ -235,7 +258,7 @@ class FailureDetector:
         if now - moved_at < self._timeout_s or not self._once(("still", moved_at), "seen"):
             return None
         text = (
-            f"no step or other call to samestep for {now - moved_at:.0f} s; the run goes on."
+            f"no {self.words.progress} for {now - moved_at:.0f} s; the run goes on."
             f"{self._table(now)}"
         )
         return self._once(tuple(each.site for each in active), text)
@@ -261,6 +284,6 @@ class FailureDetector:
             else "silent (its host is cut off or frozen, or its watchdog daemon was killed)"
         )
         return (
-            f"{numbered('process', frozen[:8])} on {first.host}: {state} for "
-            f"{now - first.alive_at:.0f} s. It {first.where}"
+            f"{numbered(self.words.noun, frozen[:8])} on {first.host}: {state} for "
+            f"{now - first.alive_at:.0f} s. It {first.where(self.words.unit)}"
         )

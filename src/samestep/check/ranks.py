@@ -1,0 +1,125 @@
+"""`samestep check --ranks`: runs a script on two counts, and compares every rank's calls."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from samestep.base import statuses
+from samestep.base.errors import SamestepError, numbered
+
+_SHOWN_LINES = 40
+
+
+class Row(NamedTuple):
+    """One call of one rank. The first two fields are the same for all members of its group."""
+
+    channel: int
+    number: int
+    began: float
+    name: str
+    site: str
+    is_pickle: bool
+    checksum: str
+
+
+class Parting(NamedTuple):
+    """Where a rank's calls first differ. One of the rows may be missing."""
+
+    rank: int
+    index: int
+    first: Row | None
+    second: Row | None
+
+    @property
+    def row(self) -> Row:
+        row = self.first or self.second
+        assert row
+        return row
+
+
+Trace = list[list[Row]]
+
+
+def check_ranks(arguments: Sequence[str], ranks: int, at_once: int) -> int:
+    counts = 1, max(2, min(at_once, ranks))
+    first, second = (_trace(arguments, ranks, count) for count in counts)
+    if not any(first) and not any(second):
+        raise SamestepError(
+            "The script made no call to torch.distributed, so there is nothing to compare. Give it "
+            "the flags that it gets under torchrun."
+        )
+    partings = list(_partings(first, second, of_pickles=False))
+    if not partings:
+        print(
+            f"ok: the same bits in all {len(first[0])} collectives of rank 0, and in the others'."
+        )
+        return 0
+    # A cause comes before its effects, and the first run shows the order.
+    earliest = min(partings, key=lambda each: (not each.first, each.row.began))
+    print(_explained(earliest, partings, counts))
+    for each in _partings(first, second, of_pickles=True):
+        if each.first and each.first.began < earliest.row.began:
+            print(f"Before that, rank {each.rank} sent another object, at {each.row.site}.")
+            break
+    return statuses.FAILED
+
+
+def _trace(arguments: Sequence[str], ranks: int, count: int) -> Trace:
+    print(f"running {ranks} ranks, {count} at a time", flush=True)
+    flags = ["--ranks", str(ranks), "-n", str(count)]
+    with tempfile.TemporaryDirectory(prefix="samestep-check-") as folder:
+        done = subprocess.run(
+            [sys.executable, "-m", "samestep", "run", *flags, *arguments],
+            env={**os.environ, "SAMESTEP_TRACE": folder},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+        )
+        if done.returncode:
+            tail = "\n".join(done.stdout.splitlines()[-_SHOWN_LINES:])
+            raise SamestepError(f"The script failed with status {done.returncode}:\n{tail}")
+        files = (Path(folder, f"{rank}.jsonl") for rank in range(ranks))
+        lines = (each.read_text().splitlines() if each.exists() else [] for each in files)
+        return [sorted((Row(*json.loads(e)) for e in each), key=_began) for each in lines]
+
+
+def _began(row: Row) -> float:
+    return row.began
+
+
+def _partings(first: Trace, second: Trace, of_pickles: bool) -> Iterator[Parting]:
+    """Calls on different channels may overtake each other, so each is compared with its own."""
+    for rank, runs in enumerate(zip(first, second, strict=True)):
+        ours, theirs = ({row[:2]: row for row in rows} for rows in runs)
+        for index, key in enumerate({**ours, **theirs}, 1):
+            pair = ours.get(key), theirs.get(key)
+            facts = {each and (each.name, each.checksum) for each in pair}
+            if len(facts) > 1 and of_pickles == all(each and each.is_pickle for each in pair):
+                yield Parting(rank, index, *pair)
+                break
+
+
+def _explained(earliest: Parting, partings: list[Parting], counts: tuple[int, int]) -> str:
+    row, (_, index, first, second) = earliest.row, earliest
+    ranks = sorted(each.rank for each in partings if each.row[:2] == row[:2])
+    opening = f"FAILED: the runs part at collective {index}, {row.name}, at {row.site}."
+    if first and second and first.name == second.name:
+        return (
+            f"{opening}\nThe input of {numbered('rank', ranks)} differs. Look there for what no "
+            "seed governs: the time, a process id, os.urandom, an unseeded generator of its own, "
+            "or the order of a folder's files. A script that resumes from the first run's files "
+            "differs too."
+        )
+    made = (each.name if each else "no call" for each in (first, second))
+    calls = ", and ".join(f"{name} with -n {n}" for name, n in zip(made, counts, strict=True))
+    return (
+        f"{opening}\nThere rank {earliest.rank} made {calls}. Look for a condition on the time, "
+        "or for a resume from the first run's files."
+    )

@@ -1,0 +1,147 @@
+"""What a rank's groups share: the thread for their calls, and the way in which it waits."""
+
+import hashlib
+import inspect
+import json
+import math
+import os
+import threading
+import time
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from itertools import groupby
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from samestep.base import compat, sites
+from samestep.base.errors import SamestepError
+from samestep.comm.clock import RunningClock
+from samestep.comm.post import Post
+from samestep.ranks.arithmetic import Tally
+from samestep.ranks.calls import Call, Carrier, Channel, Steps, timed_out
+from samestep.ranks.job import Job
+from samestep.ranks.operands import Operands
+from samestep.ranks.seat import Seat
+
+Program = Callable[[Call, Operands], Steps[None]]
+
+
+class Backend:
+    def __init__(self, job: Job, seat: Seat) -> None:
+        self.rank, self.size, self.pid = seat.rank, job.ranks, os.getpid()
+        self._job, self._seat, self._turn = job, seat, seat.turn
+        self.tally = Tally(seat.cells.tally)
+        self.post = Post(seat.rank, seat.addresses, seat.listeners, seat.arena)
+        self._hosts = [host for host in seat.addresses.hosts for _ in host]
+        # Ranks that take turns keep each other waiting so many times as long.
+        self.slowdown = math.ceil(max(map(len, self._hosts)) / job.at_once)
+        # The call that the script waits for.
+        self.awaited: Call | None = None
+        self.has_calls_from_threads = False
+
+    @cached_property
+    def carrier(self) -> Carrier:
+        return Carrier(self.post)
+
+    @property
+    def running(self) -> list[Call]:
+        carrier = vars(self).get("carrier")
+        return [*carrier.running.copy().values(), *carrier.undecided.copy()] if carrier else []
+
+    def channel(self, name: object, members: Sequence[int]) -> Channel:
+        """Every member gets the same key for the same `name`."""
+        text = json.dumps([name, list(members)]).encode()
+        key = int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), "little")
+        hosts: list[range] = []
+        for _, run in groupby(members, self._hosts.__getitem__):
+            start = hosts[-1].stop if hosts else 0
+            hosts.append(range(start, start + len(list(run))))
+        return Channel(key, members, members.index(self.rank), hosts)
+
+    def make(
+        self, channel: Channel, signature: str, tensors: Sequence[torch.Tensor], program: Program
+    ) -> Call:
+        """The call keeps `tensors` alive."""
+        if os.getpid() != self.pid:
+            raise SamestepError(
+                f"{signature} was called in a child of rank {self.rank}, such as a loader's "
+                "worker. Only the rank itself can use its process group."
+            )
+        self.has_calls_from_threads |= not _is_the_script()
+        self._seat.cells.calls[0] += 1
+        if self._job.pins_kernels:
+            # It picks kernels by timing them, and scripts switch it on wherever they like.
+            compat.switch_off_cudnn_benchmark()
+        operands = Operands(tensors, keeps_checksum=bool(self._job.trace))
+        is_pickle = bool(self._job.trace) and _is_for_objects()
+
+        def steps(call: Call) -> Steps[None]:
+            began = time.monotonic()
+            yield from program(call, operands)
+            operands.write_back()
+            if operands.checksum:
+                self._trace(call, began, is_pickle, operands.checksum.hexdigest())
+
+        return Call(channel, signature, steps)
+
+    def _trace(self, call: Call, began: float, is_pickle: bool, checksum: str) -> None:
+        row = call.channel.key, call.number, began, call.name, sites.describe(call.site)
+        with open(os.path.join(self._job.trace, f"{self.rank}.jsonl"), "a") as file:
+            file.write(json.dumps([*row, is_pickle, checksum]) + "\n")
+
+    def wait(self, call: Call, limit_s: float | None = None) -> None:
+        is_the_script = _is_the_script()
+        turn = self._turn if is_the_script else None
+        if not call.is_done:
+            call.is_needed, outer = True, self.awaited
+            if turn:
+                turn.give()
+            try:
+                self.awaited = call if is_the_script else outer
+                self._block(call, limit_s and limit_s * self.slowdown)
+            finally:
+                self.awaited = outer if is_the_script else self.awaited
+        if call.error:
+            raise call.error
+        if turn:
+            turn.take()
+
+    def _block(self, call: Call, limit_s: float | None) -> None:
+        clock = RunningClock()
+        # A signal that another thread has received is handled only between two waits.
+        while not call.is_done:
+            if call.finished.acquire(timeout=min(limit_s or 0.2, 0.2)):
+                call.finished.release()
+            elif limit_s and clock.now() > limit_s:
+                raise timed_out(call, limit_s)
+
+    def poll(self, call: Call) -> bool:
+        """To ask again and again is a way of waiting."""
+        if not (is_done := call.is_done) and self._turn and _is_the_script():
+            self._turn.give()
+        return is_done
+
+    def close(self, has_failed: bool) -> None:
+        """The others may need this rank's part in a call that the script has never waited for."""
+        if carrier := vars(self).get("carrier"):
+            while not has_failed and (call := carrier.any_needed()):
+                self.awaited = call
+                self._block(call, None)
+            self.awaited = None
+            carrier.close()
+
+
+def _is_the_script() -> bool:
+    """Autograd's threads for devices stand in for the main one, which waits for them."""
+    return threading.current_thread() is threading.main_thread() or compat.in_backward()
+
+
+def _is_for_objects() -> bool:
+    """Pickles differ for harmless reasons, such as a time or a tensor's address."""
+    frame: Any = inspect.currentframe()
+    while frame := frame.f_back:
+        if "_object" in frame.f_code.co_name and frame.f_globals is vars(dist.distributed_c10d):
+            return True
+    return False

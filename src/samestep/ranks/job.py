@@ -1,0 +1,23 @@
+"""What `samestep run --ranks` was asked for. The launcher hands it to each host's supervisor."""
+
+from typing import NamedTuple
+
+
+class Job(NamedTuple):
+    ranks: int
+    # How many ranks of this host compute at a time.
+    at_once: int
+    # How many of this host's accelerators they use.
+    devices: int
+    # What would follow `python`.
+    arguments: list[str]
+    seed: int
+    # "on", "warn" or "off".
+    deterministic: str
+    timeout_s: float
+    # The folder in which each rank lists its calls, for `samestep check`; or empty.
+    trace: str
+
+    @property
+    def pins_kernels(self) -> bool:
+        return bool(self.devices) and self.deterministic != "off"
