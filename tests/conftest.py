@@ -14,7 +14,7 @@ if os.environ.get("TEST_DEVICE") != "cuda":
 
 # What `make test` leaves to `make test-all`.
 SLOW = (
-    *("launching/", "comm/test_across_hosts", "release/test_installing"),
+    *("launching/", "ranks/", "comm/test_across_hosts", "release/test_installing"),
     *("fronts/", "device/test_fronts", "release/test_fronts", "data/test_hugging_face"),
     *("checkpoint/test_names", "checkpoint/test_object_store", "checkpoint/test_outages"),
     *("checkpoint/test_resume_anywhere", "checkpoint/test_soak", "release/test_against_release"),

@@ -5,6 +5,7 @@ import re
 import sys
 import threading
 import traceback
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -457,6 +458,35 @@ def awaited(tensor: torch.Tensor) -> torch.Tensor:
     module = sys.modules.get("torch.distributed._functional_collectives")
     is_pending = module and isinstance(tensor, module.AsyncCollectiveTensor)
     return tensor.trigger_wait() if is_pending else tensor  # type: ignore[attr-defined]
+
+
+def reroute_operators(kind: type, devices: Iterable[str]) -> object:
+    """Keep the result. A few operators look for a C++ backend, which a group of `kind` lacks."""
+    library, functional = torch.library.Library("c10d", "IMPL"), torch.ops._c10d_functional
+
+    def kernel(method: str) -> Callable[..., Any]:
+        def call(output: Any, input: Any, boxed: Any, *_: object) -> Any:
+            group = _c10d.ProcessGroup.unbox(boxed)
+            device = (output[0] if isinstance(output, list) else output).device
+            target = group if isinstance(group, kind) else group._get_backend(device)
+            getattr(target, method)(output, input).wait()
+            return output, finished_work([]).boxed()
+
+        return call
+
+    def batch(names: Any, peers: Any, tags: Any, tensors: Any, group: str) -> list[Any]:
+        calls = zip(names, tensors, peers, tags, strict=True)
+        return [getattr(functional, name)(*others, group) for name, *others in calls]
+
+    others = torch.library.Library("_c10d_functional", "IMPL")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that a kernel is replaced
+        for key in map(torch._C._dispatch_key_for_device, devices):
+            library.impl("_allgather_base_", kernel("_allgather_base"), key)
+            library.impl("alltoall_", kernel("alltoall"), key)
+            if hasattr(functional, "batch_p2p_ops"):
+                others.impl("batch_p2p_ops", batch, key)
+    return library, others
 
 
 def finished_work(result: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Iterable
 from types import FrameType, FunctionType
 
 import torch
@@ -36,3 +37,14 @@ def find(frame: FrameType | None = None) -> Site | None:
 
 def describe(site: Site | None) -> str:
     return f"{site[0]}:{site[1]}" if site else "the end of the script"
+
+
+def describe_stack(stack: Iterable[tuple[FrameType, int]]) -> str:
+    """The first line of the user's. If an installed package has that, also the script's own."""
+    first = None
+    for frame, line in stack:
+        if is_users(filename := frame.f_code.co_filename):
+            if "-packages" not in filename:
+                return describe((filename, line)) + (f" (in {describe(first)})" if first else "")
+            first = first or (filename, line)
+    return describe(first)

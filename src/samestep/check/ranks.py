@@ -55,9 +55,7 @@ def check_ranks(arguments: Sequence[str], ranks: int, at_once: int) -> int:
         )
     partings = list(_partings(first, second, of_pickles=False))
     if not partings:
-        print(
-            f"ok: the same bits in all {len(first[0])} collectives of rank 0, and in the others'."
-        )
+        print(f"ok: the same bits in every collective; rank 0 made {len(first[0]):,}.")
         return 0
     # A cause comes before its effects, and the first run shows the order.
     earliest = min(partings, key=lambda each: (not each.first, each.row.began))

@@ -7,9 +7,11 @@ import math
 import os
 import threading
 import time
+import traceback
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from itertools import groupby
+from types import FrameType
 from typing import Any
 
 import torch
@@ -24,6 +26,7 @@ from samestep.ranks.calls import Call, Carrier, Channel, Steps, timed_out
 from samestep.ranks.job import Job
 from samestep.ranks.operands import Operands
 from samestep.ranks.seat import Seat
+from samestep.watchdog import activity
 
 Program = Callable[[Call, Operands], Steps[None]]
 
@@ -37,18 +40,36 @@ class Backend:
         self._hosts = [host for host in seat.addresses.hosts for _ in host]
         # Ranks that take turns keep each other waiting so many times as long.
         self.slowdown = math.ceil(max(map(len, self._hosts)) / job.at_once)
-        # The call that the script waits for.
-        self.awaited: Call | None = None
-        self.has_calls_from_threads = False
+        # By thread of the script, the call that it waits for.
+        self._awaited: dict[int, Call] = {}
+        self._has_calls_from_threads = False
 
     @cached_property
     def carrier(self) -> Carrier:
         return Carrier(self.post)
 
-    @property
-    def running(self) -> list[Call]:
-        carrier = vars(self).get("carrier")
-        return [*carrier.running.copy().values(), *carrier.undecided.copy()] if carrier else []
+    def status(self) -> dict[str, Any]:
+        """For the watchdog, on a thread of its own."""
+        frames, carrier = activity.stacks(), vars(self).get("carrier")
+        # A signal's handler may run above the wait, and take its time.
+        awaited = [
+            call
+            for thread, call in self._awaited.copy().items()
+            if thread in frames and frames[thread].f_code is Backend._block.__code__
+        ]
+        running = carrier.running.copy().values() if carrier else ()
+        main = frames.get(threading.main_thread().ident or 0)
+        return {
+            "site": awaited[0].site if awaited else main and _described(main),
+            "waiting": bool(awaited),
+            "call": awaited[0].name if awaited else None,
+            "stalled": bool(awaited and carrier and carrier.is_stalled),
+            "progress": [self._seat.cells.calls[0], self.post.moved_bytes],
+            "needs": [[c.awaited_rank, c.name, c.site] for c in running if c.is_needed],
+            "queued": bool(self._turn and self._turn.is_queued),
+            "threads": self._has_calls_from_threads,
+            "broken": self.post.failures(),
+        }
 
     def channel(self, name: object, members: Sequence[int]) -> Channel:
         """Every member gets the same key for the same `name`."""
@@ -69,7 +90,7 @@ class Backend:
                 f"{signature} was called in a child of rank {self.rank}, such as a loader's "
                 "worker. Only the rank itself can use its process group."
             )
-        self.has_calls_from_threads |= not _is_the_script()
+        self._has_calls_from_threads |= not _is_the_script()
         self._seat.cells.calls[0] += 1
         if self._job.pins_kernels:
             # It picks kernels by timing them, and scripts switch it on wherever they like.
@@ -84,10 +105,10 @@ class Backend:
             if operands.checksum:
                 self._trace(call, began, is_pickle, operands.checksum.hexdigest())
 
-        return Call(channel, signature, steps)
+        return Call(channel, signature, _site(), steps)
 
     def _trace(self, call: Call, began: float, is_pickle: bool, checksum: str) -> None:
-        row = call.channel.key, call.number, began, call.name, sites.describe(call.site)
+        row = call.channel.key, call.number, began, call.name, call.site
         with open(os.path.join(self._job.trace, f"{self.rank}.jsonl"), "a") as file:
             file.write(json.dumps([*row, is_pickle, checksum]) + "\n")
 
@@ -95,23 +116,21 @@ class Backend:
         is_the_script = _is_the_script()
         turn = self._turn if is_the_script else None
         if not call.is_done:
-            call.is_needed, outer = True, self.awaited
+            call.is_needed = True
             if turn:
                 turn.give()
-            try:
-                self.awaited = call if is_the_script else outer
-                self._block(call, limit_s and limit_s * self.slowdown)
-            finally:
-                self.awaited = outer if is_the_script else self.awaited
+            self._block(call, limit_s and limit_s * self.slowdown, is_the_script)
         if call.error:
             raise call.error
         if turn:
             turn.take()
 
-    def _block(self, call: Call, limit_s: float | None) -> None:
+    def _block(self, call: Call, limit_s: float | None, is_the_script: bool) -> None:
         clock = RunningClock()
         # A signal that another thread has received is handled only between two waits.
         while not call.is_done:
+            if is_the_script:
+                self._awaited[threading.get_ident()] = call
             if call.finished.acquire(timeout=min(limit_s or 0.2, 0.2)):
                 call.finished.release()
             elif limit_s and clock.now() > limit_s:
@@ -127,15 +146,24 @@ class Backend:
         """The others may need this rank's part in a call that the script has never waited for."""
         if carrier := vars(self).get("carrier"):
             while not has_failed and (call := carrier.any_needed()):
-                self.awaited = call
-                self._block(call, None)
-            self.awaited = None
+                self._block(call, None, is_the_script=True)
             carrier.close()
 
 
 def _is_the_script() -> bool:
     """Autograd's threads for devices stand in for the main one, which waits for them."""
     return threading.current_thread() is threading.main_thread() or compat.in_backward()
+
+
+def _site() -> str:
+    frame = inspect.currentframe()
+    if compat.in_backward() and threading.current_thread() is not threading.main_thread():
+        frame = activity.stacks().get(threading.main_thread().ident or 0)
+    return _described(frame)
+
+
+def _described(frame: FrameType | None) -> str:
+    return sites.describe_stack(traceback.walk_stack(frame))
 
 
 def _is_for_objects() -> bool:

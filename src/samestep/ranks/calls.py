@@ -8,6 +8,7 @@ signal handler that raises can't leave a call half made.
 import queue
 import sys
 import threading
+import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Generator, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -15,7 +16,6 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import torch
 
-from samestep.base import sites
 from samestep.base.errors import SamestepError
 from samestep.comm.clock import RunningClock
 from samestep.comm.post import Bytes, Letter, Post, Receipt
@@ -41,12 +41,12 @@ class Channel(NamedTuple):
 
 class Call:
     def __init__(
-        self, channel: Channel, signature: str, program: Callable[["Call"], Steps[None]]
+        self, channel: Channel, signature: str, site: str, program: Callable[["Call"], Steps[None]]
     ) -> None:
         """`signature` has all that the members must agree on."""
         self.channel, self.signature, self.program = channel, signature, program
         # The script's own words for it, where they differ from the signature.
-        self.name, self.site = signature, sites.find()
+        self.name, self.site = signature, site
         self.timeout_s = float("inf")
         # A receive may stay unmatched for as long as nobody waits for it.
         self.is_needed = True
@@ -113,6 +113,7 @@ class Carrier:
         self.undecided: dict[Call, Sequence[Channel]] = {}
         self._failure: Exception | None = None
         self._failed: list[Call] = []
+        self._busy_since: float | None = None
         self._is_open, self._flushes_denormals = True, False
         self._thread = threading.Thread(target=self._serve, name="samestep calls", daemon=True)
         self._thread.start()
@@ -127,6 +128,12 @@ class Carrier:
     def fail(self, error: Exception) -> None:
         """Every call raises `error` from now on."""
         self._ask(lambda: self._fail(error))
+
+    @property
+    def is_stalled(self) -> bool:
+        """It waits for a device to finish a call's input."""
+        since = self._busy_since
+        return since is not None and time.monotonic() - since > _TICK_S
 
     def count_on(self, channel: Channel) -> int:
         return self._counts.get(channel.key, 0)
@@ -151,7 +158,10 @@ class Carrier:
         clock, ticked_at = RunningClock(), 0.0
         while self._is_open:
             try:
-                for letter in self._post.poll(_TICK_S):
+                self._busy_since = None
+                letters = self._post.poll(_TICK_S)
+                self._busy_since = time.monotonic()
+                for letter in letters:
                     self._take(letter)
                 while self._errands:
                     self._errands.popleft()()
@@ -223,7 +233,7 @@ class Carrier:
         is_new = call.steps is None
         if call.steps is None:
             rank = call.channel.members[call.channel.position]
-            words = call.signature, f"rank {rank}: {call.name}, at {sites.describe(call.site)}"
+            words = call.signature, f"rank {rank}: {call.name}, at {call.site}"
             call.note = "\0".join(words).encode(errors="backslashreplace")
             call.post = self._post
             call.steps, fresh = _shown_to_a_neighbour(call), list(letters.values())
@@ -285,6 +295,6 @@ def _require_same(call: Call, letter: Letter) -> None:
 def timed_out(call: Call, limit_s: float) -> SamestepError:
     whom = "" if call.awaited_rank is None else f" for rank {call.awaited_rank}"
     return SamestepError(
-        f"{call.name}, at {sites.describe(call.site)}, has waited {limit_s:g} s{whom}, which is "
+        f"{call.name}, at {call.site}, has waited {limit_s:g} s{whom}, which is "
         "the script's timeout. If that rank is only slow, pass a longer one."
     )

@@ -382,10 +382,10 @@ def _describe(tensor: torch.Tensor) -> str:
 
 
 def _describe_parts(name: str, parts: Tensors, own: torch.Tensor, position: int) -> str:
-    sizes = [each.numel() for each in parts]
-    if sizes[position] != own.numel():
+    if parts[position].numel() != own.numel():
         raise SamestepError(
             f"{name} got {_describe(own)}, but this rank's entry of the list is "
             f"{_describe(parts[position])}."
         )
-    return _describe(own) if len(set(sizes)) == 1 else f"{_dtype(own)} in parts of {sizes}"
+    described = list(map(_describe, parts))
+    return described[0] if len(set(described)) == 1 else ", ".join(described)

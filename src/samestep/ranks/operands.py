@@ -91,9 +91,12 @@ class Operands:
         return copy
 
     def _copy(self, target: torch.Tensor, source: torch.Tensor) -> None:
-        with self.beside_the_script(source.device if target.is_cpu else target.device):
-            with torch.inference_mode():  # or a tensor that was made in it couldn't be written
-                target.copy_(source)
+        # A tensor that was made in inference mode can be written only there.
+        with (
+            self.beside_the_script((source if target.is_cpu else target).device),
+            torch.inference_mode(),
+        ):
+            target.copy_(source)
 
     @contextlib.contextmanager
     def beside_the_script(self, device: torch.device) -> Iterator[None]:

@@ -18,9 +18,11 @@ from samestep.ranks import takeover
 from samestep.ranks.backend import Backend
 from samestep.ranks.job import Job
 from samestep.ranks.seat import Seat
-from samestep.watchdog import activity
 from samestep.watchdog.daemon import Link
 from samestep.watchdog.ranks import SHARING_ADVICE
+
+# In characters. It must fit in a line of the link, however it is escaped.
+_LONGEST_REPORT = 60_000
 
 
 def run(job: Job, seat: Seat, link: Link) -> None:
@@ -28,12 +30,13 @@ def run(job: Job, seat: Seat, link: Link) -> None:
     placement.take_place_as_rank()
     backend = Backend(job, seat)
     takeover.install(backend)
-    reporter = _Reporter(job, seat, backend, link)
+    reporter = _Reporter(seat, backend, link)
     seeds.seed_process(seeds.derive(seeds.named(job.seed, "ranks"), seat.rank))
     if job.pins_kernels:
         device = torch.device(devices.accelerator()[0])
         # The stack is never closed.
         devices.make_deterministic(device, contextlib.ExitStack(), job.deterministic == "warn")
+    devices.keep_freed_memory()
     if seat.turn:
         seat.turn.take()
     try:
@@ -58,10 +61,10 @@ def _run_script(arguments: list[str]) -> None:
 class _Reporter:
     """Tells the supervisor what the rank does, and how it has failed."""
 
-    def __init__(self, job: Job, seat: Seat, backend: Backend, link: Link) -> None:
-        self._job, self._seat, self._backend, self._link = job, seat, backend, link
-        self._main, self._sending = threading.get_ident(), threading.RLock()
-        self._has_failed = False
+    def __init__(self, seat: Seat, backend: Backend, link: Link) -> None:
+        self._seat, self._backend, self._link = seat, backend, link
+        self._sending = threading.RLock()
+        self._has_failed, self._exit_site = False, ""
         self._earlier_hook = sys.excepthook
         patches.EXCEPTHOOK.apply(self._on_uncaught)
         # Handlers run in reverse order, so the script's own can still use its groups.
@@ -77,33 +80,13 @@ class _Reporter:
         while (messages := self._link.receive()) is not None:
             if any(each["kind"] == "end" for each in messages):
                 self._backend.carrier.fail(PeerError("The run has ended in another rank."))
-            self._send_status()
-
-    def _send_status(self) -> None:
-        backend, turn = self._backend, self._seat.turn
-        awaited, site = backend.awaited, activity.look(self._main).site
-        self._send(
-            kind="status",
-            site=sites.describe(awaited.site) if awaited and awaited.site else site,
-            waiting=awaited is not None,
-            call=awaited and awaited.name,
-            stalled=False,
-            progress=[self._seat.cells.calls[0], backend.post.moved_bytes],
-            needs=[
-                [call.awaited_rank, call.name, sites.describe(call.site)]
-                for call in backend.running
-                if call.is_needed and call.wanted
-            ],
-            queued=bool(turn and turn.is_queued),
-            threads=backend.has_calls_from_threads,
-            broken=backend.post.failures(),
-        )
+            status = self._backend.status()
+            self._send(kind="status", **{**status, "site": self._exit_site or status["site"]})
 
     def note_exit(self, stop: SystemExit) -> None:
         self._has_failed = bool(stop.code)
-        frames = _of_the_script(stop.__traceback__)
-        lines = [(each.filename, each.lineno or 0) for each in frames]
-        self._send(kind="exiting", site=sites.describe(lines[-1] if lines else None))
+        self._exit_site = _last_site(stop.__traceback__)
+        self._send(kind="exiting", site=self._exit_site)
 
     def _on_uncaught(
         self, kind: type[BaseException], error: BaseException, trace: TracebackType | None
@@ -116,17 +99,17 @@ class _Reporter:
             kind="failed",
             report=self._describe(error, trace),
             guilt=0 if isinstance(error, PeerError) else 2,
+            interrupted=isinstance(error, KeyboardInterrupt),
         )
 
     def _describe(self, error: BaseException, trace: TracebackType | None) -> str:
-        rank, frames = self._seat.rank, _of_the_script(trace)
-        where = f", at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
+        rank, site = self._seat.rank, _last_site(trace)
         if isinstance(error, KeyboardInterrupt):
-            return f"interrupted, with rank {rank}{where.lstrip(',')}."
+            return f"interrupted, with rank {rank} at {site}."
         if isinstance(error, SamestepError):
-            return f"the run failed in rank {rank}{where}:\n{error}"
+            return f"the run failed in rank {rank}, at {site}:\n{error}"
         while trace and not sites.is_users(trace.tb_frame.f_code.co_filename):
-            trace = trace.tb_next
+            trace = trace.tb_next  # those of the fork and of runpy
         lines = traceback.format_exception(type(error), error, trace)
         text = f"rank {rank} failed:\n{''.join(lines).rstrip()[-_LONGEST_REPORT:]}"
         words = "out of memory", "can't allocate memory"
@@ -142,9 +125,5 @@ class _Reporter:
             self._backend.close(self._has_failed)
 
 
-# In characters. It must fit in a line of the link, however it is escaped.
-_LONGEST_REPORT = 60_000
-
-
-def _of_the_script(trace: TracebackType | None) -> list[traceback.FrameSummary]:
-    return [each for each in traceback.extract_tb(trace) if sites.is_users(each.filename)]
+def _last_site(trace: TracebackType | None) -> str:
+    return sites.describe_stack(reversed(list(traceback.walk_tb(trace))))

@@ -26,6 +26,8 @@ FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 _LOOK_EVERY_S = 0.02
 # After the report, a rank has this long to end by itself before it gets SIGTERM.
 _GRACE_S = 2.0
+# After a signal, a rank's handler may be saving.
+_SAVE_S = 600.0
 
 
 class Child:
@@ -220,9 +222,6 @@ class Supervisor:
             return
         self._status, self._ended_at = verdict.status, self._now
         _say(verdict.report)
-        # The launcher gives a host whose report is out the time that its ranks need.
-        with contextlib.suppress(OSError):
-            Path(os.environ["SAMESTEP_REPORTED"]).touch()
         self._keeper.open_all()
         for child in self._alive:
             child.link.send(kind="end")
@@ -230,10 +229,10 @@ class Supervisor:
     def _see_out(self) -> None:
         """Calls raise now. A rank that doesn't end then is treated as torchrun would treat it."""
         waited_s = self._now - self._ended_at
-        for child in self._alive:
-            if waited_s > EXIT_S or child.process.is_stopped():
-                os.kill(child.pid, signal.SIGKILL)
         was_signalled = self._is_stopped_here or self._is_stopped_elsewhere
+        for child in self._alive:
+            if waited_s > (_SAVE_S if was_signalled else EXIT_S) or child.process.is_stopped():
+                os.kill(child.pid, signal.SIGKILL)
         if waited_s > _GRACE_S and not (self._has_terminated or was_signalled):
             self._has_terminated = True
             self._signal(signal.SIGTERM)

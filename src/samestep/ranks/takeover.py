@@ -12,6 +12,8 @@ from samestep.comm import devices
 from samestep.ranks.backend import Backend
 from samestep.ranks.group import NAME, RankGroup
 
+_kept: list[object] = []
+
 
 def install(backend: Backend) -> None:
     """For the life of the process."""
@@ -39,6 +41,7 @@ def install(backend: Backend) -> None:
         return group, store
 
     patches.MAKE_GROUP.apply(make_group)
+    _kept.append(compat.reroute_operators(RankGroup, {"cpu", devices.accelerator()[0]}))
 
 
 def _for_this_device(asked: str) -> str:

@@ -61,18 +61,9 @@ def look(main: int) -> Activity:
     if frame is None:
         return Activity("a collective")
     if not _WAITS.isdisjoint(files_of(frame)):
-        return Activity(_site(frame), waiting=True)
+        return Activity(sites.describe_stack(traceback.walk_stack(frame)), waiting=True)
     call = _own_call(frame)
-    return Activity(_site(frame), call is not None, call)
-
-
-def _site(frame: FrameType) -> str:
-    """The innermost line of the user's. If an installed package has that, also the script's."""
-    lines = [(each.f_code.co_filename, line) for each, line in traceback.walk_stack(frame)]
-    lines = [line for line in lines if sites.is_users(line[0])]
-    own = next((line for line in lines if "-packages" not in line[0]), None)
-    text = sites.describe(lines[0] if lines else None)
-    return text if own is None or own is lines[0] else f"{sites.describe(own)} (in {text})"
+    return Activity(sites.describe_stack(traceback.walk_stack(frame)), call is not None, call)
 
 
 def _own_call(frame: FrameType) -> str | None:

@@ -237,7 +237,7 @@ class FailureDetector:
     def _some_are_slow(self, waits: dict[int, float], now: float) -> str | None:
         slow = {rank: each for rank, each in self._active().items() if rank not in waits}
         limit_s, longest = min(NOTICE_AFTER_S, self._timeout_s), max(waits, key=waits.__getitem__)
-        if not slow or waits[longest] < limit_s:
+        if not slow or waits[longest] < limit_s or any(each.stopped for each in slow.values()):
             return None
         first, waiter = slow[min(slow)], self._processes[longest]
         busy = "in a long call, last seen" if now - first.spoke_at > _STALE_S else "busy"

@@ -17,6 +17,10 @@ SHARING_ADVICE = (
     "Under --ranks each rank holds a model of its own, with its gradients and optimizer state. Use "
     "fewer ranks or more hosts, or lanes (samestep.Run), which hold one model a process."
 )
+_SAME_CALLS = (
+    "\nEvery rank must make the same calls. Look for an exit or a break on some ranks alone, or "
+    "for unequal numbers of batches."
+)
 # A rank's last letters may still be on their way when it has ended.
 _IN_VAIN_S = 1.5
 
@@ -36,7 +40,7 @@ class RankDetector(FailureDetector):
         self._changed_at: dict[int, float] = {}
         # For each rank that has ended, in that order: its exit status, and when.
         self._exits: dict[int, tuple[int, float]] = {}
-        self._is_stopping = False
+        self._is_stopping = self._was_interrupted = False
 
     @property
     def status(self) -> int:
@@ -48,6 +52,8 @@ class RankDetector(FailureDetector):
         kind, status = news["kind"], news.get("status")
         if kind == "signal":
             self._is_stopping = True
+        elif news.get("interrupted"):
+            self._was_interrupted = True
         elif kind == "status":
             if news["progress"] != self._processes[rank].progress:
                 self._changed_at[rank] = now
@@ -64,7 +70,8 @@ class RankDetector(FailureDetector):
 
     def verdict(self, now: float) -> Diagnosis | None:
         found = super().verdict(now)
-        return found and Diagnosis(found.report, self.status or statuses.FAILED)
+        otherwise = statuses.INTERRUPTED if self._was_interrupted else statuses.FAILED
+        return found and Diagnosis(found.report, self.status or otherwise)
 
     def farewell(self) -> str | None:
         """Once all have ended: what to say if they haven't finished."""
@@ -83,6 +90,8 @@ class RankDetector(FailureDetector):
 
     def _absent(self, now: float) -> Diagnosis | None:
         for rank, process in self._active().items():
+            if self._is_stopping and process.waiting_since is None:
+                continue  # its handler may be saving
             for other, call, site in self._statuses.get(rank, {}).get("needs", ()):
                 if other not in self._exits:
                     continue
@@ -90,8 +99,7 @@ class RankDetector(FailureDetector):
                 if process.spoke_at - since >= _IN_VAIN_S:
                     return Diagnosis(
                         f"{self._exit_of(other)}, and rank {rank} still needs it in {call}, at "
-                        f"{site}.\nEvery rank must make the same calls. Look for an exit or a "
-                        "break on some ranks alone, or for unequal numbers of batches."
+                        f"{site}.{'' if self._is_stopping else _SAME_CALLS}"
                     )
         return None
 
@@ -99,6 +107,8 @@ class RankDetector(FailureDetector):
         waits, news = self._waits(now), [self._statuses.get(rank, {}) for rank in self._active()]
         # Another thread of the script might yet make the call that is missing.
         has_threads = any(each.get("threads") for each in news)
+        if any(each.get("stalled") for each in news):
+            return self._stalled(now) if len(waits) == len(news) else None
         limit_s = self._timeout_s if has_threads else min(NOTICE_AFTER_S, self._timeout_s)
         if not waits or len(waits) < len(news) or min(waits.values()) < limit_s:
             return None
@@ -110,6 +120,15 @@ class RankDetector(FailureDetector):
             else "The members of a group must make the same calls, and a send needs its receive."
         )
         return Diagnosis(f"the ranks wait for each other:{self._table(now)}\n{advice}")
+
+    def _stalled(self, now: float) -> Diagnosis | None:
+        if (waited_s := min(self._waits(now).values())) < self._timeout_s:
+            return None
+        ranks = [rank for rank, each in self._active().items() if each.stalled]
+        return Diagnosis(
+            f"a kernel of {numbered('rank', ranks[:8])} has been stuck for {waited_s:.0f} s:"
+            f"{self._table(now)}\nCheck the device. To wait longer, {self.words.longer}."
+        )
 
     def _left_behind(self, now: float) -> Diagnosis | None:
         """After a signal the script's handlers get all the time that they take."""
