@@ -7,7 +7,6 @@ import contextlib
 import copy
 import os
 import sys
-import tempfile
 
 import torch
 import torch.distributed as dist
@@ -295,9 +294,7 @@ def grpo():
     trl.GRPOTrainer(
         model := _language_model(),
         lambda completions, **_: [float(len(each)) for each in completions],
-        args=trl.GRPOConfig(
-            tempfile.mkdtemp(dir=sys.argv[1]), per_device_train_batch_size=2, **options, **ARGUMENTS
-        ),
+        args=trl.GRPOConfig(sys.argv[1], per_device_train_batch_size=2, **options, **ARGUMENTS),
         train_dataset=datasets.Dataset.from_dict({"prompt": names[2:] * 4}),
         processing_class=tokenizer,
     ).train()

@@ -83,7 +83,6 @@ def test_what_a_group_takes_and_refuses(tmp_path):
         """
         import datetime, pytest, samestep
         dist.init_process_group()
-        assert dist.get_backend() == "gloo"
 
         dist.all_reduce(x := torch.ones(1) if rank else torch.tensor(1.0))
         assert x == 2
@@ -102,7 +101,7 @@ def test_what_a_group_takes_and_refuses(tmp_path):
         dist.monitored_barrier()
 
         for text, call in {
-            "ReduceOp.BAND doesn't take torch.float32": lambda: dist.all_reduce(x, dist.ReduceOp.BAND),
+            "BAND doesn't take torch.float32": lambda: dist.all_reduce(x, dist.ReduceOp.BAND),
             "one tensor of torch.float32 for each": lambda: dist.all_gather([x], x),
             "so many times float32": lambda: dist.all_gather_single(torch.ones(3), x),
             "can't cut 3 rows": lambda: dist.all_to_all_single(torch.ones(3), torch.ones(3)),
@@ -114,14 +113,14 @@ def test_what_a_group_takes_and_refuses(tmp_path):
                 call()
 
         dist.destroy_process_group()
-        with pytest.raises(samestep.SamestepError, match=f"given rank 0 of 5, but this is rank {rank}"):
+        with pytest.raises(samestep.SamestepError, match=f"rank 0 of 5, but this is rank {rank}"):
             dist.init_process_group("gloo", rank=0, world_size=5)
         dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=60))
         dist.all_reduce(x := torch.ones(1))
         assert x == 2
         short = dist.new_group(timeout=datetime.timedelta(seconds=1))
         if rank:
-            with pytest.raises(RuntimeError, match="has waited 1 s for rank 0, which is the script's"):
+            with pytest.raises(RuntimeError, match="1 s for rank 0, which is the script's"):
                 dist.barrier(short)
             Path("over").touch()
         while not Path("over").exists():

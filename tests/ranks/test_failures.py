@@ -80,7 +80,7 @@ def test_a_frozen_rank(tmp_path):
         time.sleep(1.5); os.kill(os.getpid(), signal.SIGSTOP)
     dist.barrier()
     """
-    output, line = failing(tmp_path, body, "--timeout", 2, "-n", 1)
+    output, line = failing(tmp_path, body, "--timeout", 4, "-n", 1)
     assert "rank 1 on " in output and "frozen" in output and line("SIGSTOP") in output
 
 

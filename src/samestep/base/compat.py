@@ -161,7 +161,7 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() >= 0
 
 
-def queue_after_backward(action: Callable[[], object]) -> bool:
+def queue_after_backward(action: Callable[[], Any]) -> bool:
     """Returns False, and queues nothing, unless a node of a backward pass is running."""
     if is_in_a_node := in_backward() and torch._C._current_autograd_node() is not None:
         _ENGINE.queue_callback(action)

@@ -31,7 +31,7 @@ class Parting(NamedTuple):
     """Where a rank's calls first differ. One of the rows may be missing."""
 
     rank: int
-    index: int
+    ordinal: int
     first: Row | None
     second: Row | None
 

@@ -8,11 +8,12 @@ import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from samestep.base.errors import SamestepError
 from samestep.cli import processes
 
-_DEFAULTS = {"seed": 0, "deterministic": "on", "timeout": 60}
+_DEFAULTS: dict[str, Any] = {"seed": 0, "deterministic": "on", "timeout": 60}
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:

@@ -54,8 +54,8 @@ class RankGroup(dist.ProcessGroup):
     def getGroupDesc(self) -> str:
         return self._description
 
-    def setGroupDesc(self, description: str) -> None:
-        self._description = description
+    def setGroupDesc(self, desc: str) -> None:
+        self._description = desc
 
     group_name, group_desc = property(getGroupName), property(getGroupDesc)
     _set_group_desc = setGroupDesc
@@ -182,7 +182,7 @@ class RankGroup(dist.ProcessGroup):
         signature = f"broadcast of {_describe(tensor)} from {self._whom(root)}"
         return self._submit(signature, program, [tensor], _listed(tensors))
 
-    def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:  # type: ignore[override]
+    def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
         [own] = _listed(inputs)
         parts = self._parts("all_gather", _first_list(outputs), own)
         what = _describe_parts("all_gather", parts, own, self._me)
@@ -253,7 +253,7 @@ class RankGroup(dist.ProcessGroup):
         signature = f"scatter into {_describe(own)} from {self._whom(root)}"
         return self._exchange(signature, dict(enumerate(parts)), {root: plain(own)}, [own])
 
-    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:  # type: ignore[override]
+    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
         sent, received = (self._parts("all_to_all", each, inputs[0]) for each in (inputs, outputs))
         signature = f"all_to_all of {_dtype(inputs[0])}"
         return self._exchange(signature, dict(enumerate(sent)), dict(enumerate(received)), outputs)
@@ -290,7 +290,7 @@ class RankGroup(dist.ProcessGroup):
             )
         return [each * tensor.nbytes // max(1, len(tensor)) for each in rows]
 
-    def barrier(self, opts: Any = None, *, name: str = "barrier") -> Work:  # type: ignore[override]
+    def barrier(self, opts: Any = None, *, name: str = "barrier") -> Work:
         how = Reduction("max", torch.uint8, self._backend.tally)
         return self._submit(
             name, lambda call, _: collectives.all_reduce(call, NOTHING, how), [], []

@@ -20,14 +20,15 @@ from samestep.comm.post import Bytes
 from samestep.ranks.calls import NOTHING
 
 # Making a ctypes array type takes longer than a small call, so there is one for all sizes.
-_MEMORY = ctypes.c_uint8 * (1 << 46)
+_MEMORY: Any = ctypes.c_uint8 * (1 << 46)
 
 
 def _in_place(tensor: torch.Tensor) -> Bytes:
     """`numpy` would mark the tensor's memory for good as that of an array."""
     if not tensor.nbytes:
         return NOTHING
-    return np.frombuffer(_MEMORY.from_address(tensor.data_ptr()), np.uint8, tensor.nbytes)
+    memory: memoryview = _MEMORY.from_address(tensor.data_ptr())
+    return np.frombuffer(memory, np.uint8, tensor.nbytes)
 
 
 def plain(tensor: torch.Tensor) -> torch.Tensor:

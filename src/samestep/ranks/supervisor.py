@@ -198,8 +198,8 @@ class Supervisor:
                 text = f"the first host ({self._first_name}) has been silent for {silent_s:.0f} s"
                 self._end(Diagnosis(f"{text}, so the run ends. Check the hosts' network."))
             return
-        if text := self._detector.notice(self._now):
-            _say(text)
+        if remark := self._detector.notice(self._now):
+            _say(remark)
         verdict = self._detector.verdict(self._now)
         if not verdict and self._detector.all_done:
             verdict = Diagnosis(self._last_line(), self._detector.status)

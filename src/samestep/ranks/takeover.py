@@ -33,7 +33,7 @@ def install(backend: Backend) -> None:
             made[0] = RankGroup(backend, members, *names, given["timeout"])
         given.update(backend=dist.Backend(NAME), device_id=None)
         group, store = original(**given)
-        if group is made[0]:
+        if isinstance(group, RankGroup) and group is made[0]:
             compat.set_backend_name(group, asked)
             # Scripts rely on it that gloo waits here for all members. NCCL doesn't.
             if not ranks or group.name() == "gloo":

@@ -4,6 +4,7 @@ import signal
 from typing import Any, ClassVar
 
 from samestep.base import statuses
+from samestep.base.errors import numbered
 from samestep.watchdog.daemon import EXIT_S
 from samestep.watchdog.detector import (
     NOTICE_AFTER_S,
