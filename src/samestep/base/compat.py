@@ -449,8 +449,12 @@ def register_group(group: Any) -> None:
 
 def set_backend_name(group: Any, name: str) -> None:
     """What `get_backend` gives, and what a new group inherits."""
-    _c10d._world.pg_map[group] = name, _c10d._world.pg_map[group][1]
+    _c10d._world.pg_map[group] = name, store_of(group)
     _c10d._world.pg_backend_config[group] = str(_c10d.BackendConfig(name))
+
+
+def store_of(group: Any) -> Any:
+    return _c10d._world.pg_map[group][1]
 
 
 def awaited(tensor: torch.Tensor) -> torch.Tensor:
