@@ -5,7 +5,7 @@ DEVICE ?= cuda
 QUICK := $(addprefix tests/, device/test_budgets.py step/test_backward.py step/test_parity.py \
 	step/test_step_edges.py parallel/test_hooks_on_the_step.py parallel/test_layout.py)
 
-.PHONY: demo test test-all quick lint docs bench chart gpu launchers
+.PHONY: demo test test-all quick lint docs bench bench-ranks bench-lanes chart gpu launchers
 
 .venv/installed: requirements.txt pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -33,6 +33,13 @@ launchers: .venv/launchers-installed
 
 demo: .venv/installed
 	rm -rf runs/demo
+	mkdir -p runs/demo
+	$(BIN)/samestep run --ranks 4 -n 2 examples/plain_ddp.py 2>&1 | tee runs/demo/ranks-two.txt
+	$(BIN)/samestep run --ranks 4 -n 1 examples/plain_ddp.py 2>&1 | tee runs/demo/ranks-one.txt
+	@grep -q digest runs/demo/ranks-one.txt
+	@test "$$(tail -n 1 runs/demo/ranks-one.txt)" = "$$(tail -n 1 runs/demo/ranks-two.txt)"
+	@echo "The same bits from an unedited DDP script, with 2 ranks at a time and with 1."
+	@echo
 	$(BIN)/samestep train images -n 2 --out runs/demo/two
 	$(BIN)/samestep train images -n 1 --out runs/demo/one > runs/demo/one.txt
 	@echo
@@ -60,8 +67,14 @@ lint: .venv/installed
 docs: .venv-docs/installed
 	.venv-docs/bin/mkdocs build
 
-# For a part of it: make bench ARGS="A C --contestants samestep tuned limit"
-bench: .venv-peers/installed
+bench: bench-ranks bench-lanes
+
+# For a part of it: make bench-ranks ARGS="C2 C8 --rounds 3"
+bench-ranks: .venv-peers/installed
+	$(PEERS)/python benchmarks/ranks.py $(ARGS)
+
+# For a part of it: make bench-lanes ARGS="A C --contestants samestep tuned limit"
+bench-lanes: .venv-peers/installed
 	$(PEERS)/python benchmarks/throughput.py $(ARGS)
 
 chart:

@@ -29,6 +29,7 @@ plugins:
               warn_missing_types: false
 nav:
   - index.md
+  - ranks.md
   - tutorial.md
   - How to:
       - migration.md

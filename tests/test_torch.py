@@ -21,7 +21,7 @@ SOURCE = Path(compat.__file__).parents[1]
 # Private by their look, and not torch's: Python's own, and Hugging Face's.
 OTHERS = {"_exit", "_getframe", "_current_frames", "_replace", "_asdict", "_make", "_proc_member"}
 OTHERS |= {"_actions", "_option_string_actions", "_group_actions", "_mutually_exclusive_groups"}
-OTHERS |= {"_ex_iterable"}
+OTHERS |= {"_ex_iterable", "_run_module_as_main"}
 # The launcher subclasses torchelastic's agent, which names the members for subclasses so.
 OTHERS |= {"_start_workers", "_monitor_workers", "_pcontext", "_worker_group"}
 
@@ -360,3 +360,39 @@ def test_a_generator_s_checksum_follows_its_state_alone(drawn):
     ]
     seeds.seed_all(5)
     assert seeds.checksums(seeds.CPU) == seen[0]
+
+
+def test_an_action_can_follow_a_backward_pass():
+    x, seen = torch.ones(1, requires_grad=True), []
+
+    def last():
+        seen.append((x.grad.item(), compat.queue_after_backward(print)))
+
+    x.register_hook(lambda _: seen.append(compat.queue_after_backward(last)))
+    (2 * x).backward()
+    assert seen == [True, (2, False)] and not compat.queue_after_backward(print)
+
+
+def test_what_a_backend_of_ours_needs():
+    def look():
+        from torch.backends import cudnn
+        from torch.distributed import _functional_collectives as functional
+
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        group, x, out = dist.group.WORLD, torch.ones(2), torch.zeros(2)
+        assert isinstance(compat.store_of(group), dist.Store)
+        pending = functional.all_reduce(x, "sum", group)
+        assert type(pending) is not torch.Tensor and type(compat.awaited(pending)) is torch.Tensor
+        assert compat.awaited(x) is x
+
+        # A group of another kind keeps its own backend's calls.
+        libraries = compat.reroute_operators(int, ["cpu"])
+        group._allgather_base(out, x).wait()
+        assert libraries and out.equal(x)
+
+        cudnn.benchmark = True
+        compat.switch_off_cudnn_benchmark()
+        compat.set_backend_name(group, "nccl")
+        return cudnn.benchmark, dist.get_backend(), dist.get_backend_config()
+
+    assert results(1, look) == [(False, "nccl", "cuda:nccl")]

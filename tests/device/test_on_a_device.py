@@ -6,6 +6,7 @@ import signal
 import time
 
 import accelerator
+import launches
 import pytest
 import sharded_models
 import torch
@@ -433,3 +434,78 @@ def test_a_plain_loop_body_has_the_bits_of_run_backward():
 
     [(digest, losses)] = results(1, fit, False)
     assert results(3, fit, True) == [(digest, pytest.approx(losses))] * 3
+
+
+ON_RANKS = f"""
+    kind, local_rank = "{accelerator.KIND}", int(os.environ["LOCAL_RANK"])
+    module, device = torch.get_device_module(kind), torch.device(kind, local_rank)
+    module.set_device(device)
+    torch.backends.cudnn.benchmark = True
+    dist.init_process_group("nccl", device_id=device)
+"""
+
+
+def test_ranks_that_share_devices_are_nodes_and_have_the_same_bits(tmp_path):
+    body = """
+    import copy
+    from torch import nn
+    per_node = min(module.device_count(), int(sys.argv[1]))
+    assert (int(os.environ["GROUP_RANK"]), local_rank) == divmod(rank, per_node)
+    assert int(os.environ["LOCAL_WORLD_SIZE"]) == per_node
+    assert torch.are_deterministic_algorithms_enabled() and not torch.backends.cudnn.benchmark
+
+    # As on NCCL, a call may need the result of one that nobody has waited for.
+    x = torch.full((3, 50_000), rank + 1.0, device=device).T
+    dist.all_reduce(x, async_op=True)
+    dist.all_gather_into_tensor(gathered := x.new_empty(4 * len(x), 3), x)
+    assert gathered.eq(10).all()
+    dist.all_gather_object(names := [None] * 4, rank)
+    assert names == [0, 1, 2, 3]
+
+    layers = nn.Sequential(nn.Conv2d(3, 4, 3), nn.Flatten(), nn.Linear(144, 5)).to(device)
+    model = nn.parallel.DistributedDataParallel(layers)
+    plain, optimizer = copy.deepcopy(layers), torch.optim.AdamW(layers.parameters())
+    for step in range(3):
+        generator = torch.Generator().manual_seed(step)
+        x = torch.randn(4, 2, 3, 8, 8, generator=generator).to(device)
+        plain.load_state_dict(layers.state_dict())
+        expected = torch.autograd.grad(plain(x.flatten(0, 1)).square().mean(), plain.parameters())
+        optimizer.zero_grad()
+        model(x[rank]).square().mean().backward()
+        found = [each.grad.cpu() for each in layers.parameters()]
+        torch.testing.assert_close(found, [each.cpu() for each in expected], rtol=0, atol=2e-3)
+        optimizer.step()
+    dist.all_reduce(torch.rand(9, device=device))
+    """
+    path = launches.script(tmp_path, ON_RANKS + body)
+    digests = {
+        launches.run(4, *flags, path, at_once, **accelerator.variables(devices)).digest
+        for devices, at_once, flags in [(1, 1, ()), (2, 2, ()), (2, 4, ("-n", 4))]
+    }
+    assert len(digests) == 1
+
+
+def test_a_rank_that_runs_out_of_memory_is_told_of_lanes(tmp_path):
+    body = """
+    if kind == "sim":
+        raise torch.OutOfMemoryError("The simulated device has all of the host's memory.")
+    torch.empty(1 << 42, device=device)
+    """
+    ended = launches.run(2, launches.script(tmp_path, ON_RANKS + body), **accelerator.variables(1))
+    assert ended.status == 1 and ended.output.count("OutOfMemoryError:") == 1, ended.output
+    assert "each rank holds a model" in ended.output and "lanes" in ended.output
+
+
+def test_a_rank_s_stuck_kernel_ends_the_run(tmp_path):
+    body = f"""
+    sys.path.append("{os.path.dirname(accelerator.__file__)}")
+    import accelerator
+    x = torch.ones(1, device=device)
+    if rank:
+        accelerator.stall()
+    dist.all_reduce(x)
+    """
+    path = launches.script(tmp_path, ON_RANKS + body)
+    job = launches.start(2, "--timeout", 2, path, **accelerator.variables(1))
+    job.until("a kernel of rank 1 has been stuck")
+    assert job.wait().status == 1

@@ -336,6 +336,7 @@ def main(folder, count, is_gloo):
                     )
             if made.is_gloo_s:
                 saved[repr(made)] = [each.flatten()[-3000:].clone() for each in outputs]
+    assert is_gloo or not torch._C._distributed_c10d._get_work_registry_size()
     torch.save(saved, f"{folder}/{dist.get_rank()}.pt")
     dist.destroy_process_group()
 

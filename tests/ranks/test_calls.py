@@ -1,9 +1,11 @@
 """The process group of `--ranks`: its results, and what runs beside what."""
 
-import torch
-from launches import HERE, on_hosts, run, script, torchrun
+from pathlib import Path
 
-GENERATED = HERE / "generated_calls.py"
+import torch
+from launches import on_hosts, run, script, torchrun
+
+GENERATED = Path(__file__).with_name("generated_calls.py")
 CASES = 300
 
 

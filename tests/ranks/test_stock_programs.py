@@ -1,10 +1,12 @@
 """Unedited programs equal torchrun with gloo, and have the same bits however they are hosted."""
 
+from pathlib import Path
+
 import pytest
 import torch
-from launches import HERE, on_hosts, run, torchrun
+from launches import on_hosts, run, torchrun
 
-SCRIPT = HERE / "stock_programs.py"
+SCRIPT = Path(__file__).with_name("stock_programs.py")
 OF_TORCH = [
     *("tensor_parallel", "fsdp2", "zero_redundancy", "relu_summed_over_a_pair", "ddp"),
     *("ddp_small_buckets", "ddp_static_graph", "ddp_unused_parameters", "ddp_accumulation"),

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -35,6 +36,16 @@ def prepare(kind=KIND, per_host=None, shared=False):
         ]
     elif kind == "cuda" and torch.cuda.device_count() < int(os.environ.get("WORLD_SIZE", 1)):
         os.environ.update(NCCL_HOSTID=f"host{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+
+
+def variables(devices):
+    """Those with which a command sees so many devices, or on a real machine at most so many."""
+    if KIND != "sim":
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(devices)))
+        return {"CUDA_VISIBLE_DEVICES": ",".join(visible.split(",")[:devices])}
+    support = Path(__file__).parent
+    paths = [support / "simulated", support, os.environ.get("PYTHONPATH", "")]
+    return {"SIMULATED_DEVICES": str(devices), "PYTHONPATH": os.pathsep.join(map(str, paths))}
 
 
 def start(folder=None, kind=KIND, per_host=None, shared=False, **options):

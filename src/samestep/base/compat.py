@@ -478,9 +478,14 @@ def reroute_operators(kind: type, devices: Iterable[str]) -> object:
 
         return call
 
-    def batch(names: Any, peers: Any, tags: Any, tensors: Any, group: str) -> list[Any]:
-        calls = zip(names, tensors, peers, tags, strict=True)
-        return [getattr(functional, name)(*others, group) for name, *others in calls]
+    def batch(names: Any, peers: Any, tags: Any, tensors: Any, group_name: str) -> list[Any]:
+        group, results = _c10d._resolve_process_group(group_name), []
+        for name, tensor, *route in zip(names, tensors, peers, tags, strict=True):
+            is_send = name == "isend"
+            results.append(tensor.new_empty(0) if is_send else tensor)
+            work = (group.send if is_send else group.recv)([tensor], *route)
+            torch._C._distributed_c10d._register_work(results[-1], work)  # type: ignore[attr-defined]
+        return results
 
     others = torch.library.Library("_c10d_functional", "IMPL")
     with warnings.catch_warnings():

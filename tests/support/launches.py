@@ -13,7 +13,6 @@ from typing import NamedTuple
 
 from processes import free_port
 
-HERE = Path(__file__).parent
 OPENING = """\
 import os, signal, sys, time
 from pathlib import Path
