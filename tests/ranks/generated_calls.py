@@ -67,7 +67,8 @@ class Case:
             or self.is_strided
             or self.shape == (0,)
             or self.op == "PREMUL_SUM"
-            or self.form in (uneven_all_gather, uneven_reduce_scatter, all_to_all)
+            or self.form
+            in (uneven_all_gather, uneven_reduce_scatter, all_to_all, all_to_all_in_place)
         )
 
     def __repr__(self):
@@ -202,6 +203,12 @@ def all_to_all_single(c):
     return works, [x], [torch.cat(expected)]
 
 
+def all_to_all_in_place(c):
+    x = c.own(0, shape := (c.size, *c.shape))
+    expected = torch.stack([each[c.me] for each in c.everyone_s(0, shape)])
+    return c.call(dist.all_to_all_single, x, x), [x], [expected]
+
+
 def ring(c):
     """Two letters each way, under tags, with the receives in the other order."""
     if c.size == 1:
@@ -303,7 +310,7 @@ FORMS = [
     *(all_reduce, all_reduce, all_reduce, reduce, broadcast, gather, scatter, barrier, sparse),
     *(all_gather, uneven_all_gather, all_gather_into_tensor, all_to_all, all_to_all_single),
     *(reduce_scatter, uneven_reduce_scatter, reduce_scatter_tensor, ring, from_any_source),
-    *(objects, coalesced, functional_forms, functional_ring),
+    *(objects, coalesced, functional_forms, functional_ring, all_to_all_in_place),
 ]
 
 

@@ -100,7 +100,6 @@ def test_what_a_group_takes_and_refuses(tmp_path):
         dist.all_reduce(x)
         torch.set_flush_denormal(False)
         assert x == 0
-        dist.monitored_barrier()
 
         for text, call in {
             "BAND doesn't take torch.float32": lambda: dist.all_reduce(x, dist.ReduceOp.BAND),
@@ -120,6 +119,7 @@ def test_what_a_group_takes_and_refuses(tmp_path):
         dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=60))
         dist.all_reduce(x := torch.ones(1))
         assert x == 2
+        dist.monitored_barrier()
         short = dist.new_group(timeout=datetime.timedelta(seconds=1))
         if rank:
             with pytest.raises(RuntimeError, match="1 s for rank 0, which is the script's"):
@@ -127,6 +127,8 @@ def test_what_a_group_takes_and_refuses(tmp_path):
             Path("over").touch()
         while not Path("over").exists():
             time.sleep(0.05)
+        dist.all_reduce(x)
+        assert x == 4
         """,
     )
     assert run(2, "-n", 2, path, cwd=tmp_path).digest

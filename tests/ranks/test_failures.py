@@ -51,14 +51,37 @@ def test_an_exception_is_shown_once_and_the_others_unwind(tmp_path):
     try:
         if rank == 2:
             raise ValueError("bad label")
-        dist.barrier()
+        dist.all_reduce(torch.ones(1))
     finally:
         Path(f"cleaned {rank}").touch()
+        dist.barrier()
     """
     output, _ = failing(tmp_path, body)
     assert output.startswith("samestep: rank 2 failed:\nTraceback (most recent call last):\n  File")
     assert output.count("Traceback") == 1 and output.endswith("ValueError: bad label\n")
     assert len(list(tmp_path.glob("cleaned *"))) == 3
+
+
+def test_a_failed_call_that_nobody_waits_for(tmp_path):
+    output, _ = failing(tmp_path, "    dist.all_reduce(torch.ones(2 + rank), async_op=True)")
+    assert "The ranks made different calls" in output
+
+
+def test_a_save_that_fails_after_ctrl_c_is_shown(tmp_path):
+    body = """
+    try:
+        print("ready")
+        time.sleep(100)
+    finally:
+        if rank == 0:
+            time.sleep(1)
+            open("no/such/folder", "w")
+    """
+    job = start(2, "-n", 2, script(tmp_path, body))
+    job.until("ready", 2)
+    job.process.send_signal(signal.SIGINT)
+    ended = job.wait()
+    assert ended.status == 130 and "FileNotFoundError" in ended.output, ended.output
 
 
 def test_a_killed_rank(tmp_path):
@@ -131,13 +154,23 @@ def test_a_status_is_passed_on_and_the_others_finish_their_work(tmp_path):
 def test_a_signal_reaches_the_script_s_own_handler(tmp_path, number):
     handled = """
     def save(*_):
+        dist.barrier()
         time.sleep(3 * (rank == 0))
         Path(f"saved {rank}").touch()
         sys.exit(9)
 
     signal.signal(signal.SIGTERM, save)
     signal.signal(signal.SIGINT, save)"""
-    job = start(3, "-n", 1, script(tmp_path, handled + FOREVER), cwd=tmp_path)
+    # While one rank computes, one waits for its turn and one is a call ahead.
+    loop = """
+    while True:
+        began = time.monotonic()
+        while time.monotonic() < began + 0.3:
+            pass
+        dist.all_reduce(torch.ones(1))
+        print("ready")
+    """
+    job = start(3, "-n", 1, script(tmp_path, handled + JOINED + loop), cwd=tmp_path)
     job.until("ready", 3)
     job.process.send_signal(number)
     ended = job.wait()
@@ -205,6 +238,7 @@ def test_check_passes_a_script_that_repeats_and_names_the_rank_of_one_that_does_
     path = script(tmp_path, JOINED + body)
     good, bad = (Launch("samestep", "check", "--ranks", 3, path, *e).wait() for e in ([], ["pid"]))
     assert good.status == 0 and "ok: the same bits in every collective" in good.output
+    assert "rank 0 sent another Python object in collective 4" in good.output
     assert bad.status == 1 and "The input of rank 2 differs" in bad.output, bad.output
     assert (
         f"collective 12, all_reduce(sum) of float32[4], at {line_of(path, '=pair')}" in bad.output

@@ -21,7 +21,14 @@ PLACE = """
         "python": [__name__, sys.argv[1:], sys.path[0], os.path.abspath(__file__)],
         "draws": [torch.rand(1).item(), numpy.random.rand(), random.random(), hash("a")],
     }
-    Path(f"{rank}.json").write_text(json.dumps(found))
+
+    # The file is never closed, and the class is pickled after the last line.
+    import atexit, dataclasses, pickle
+    @dataclasses.dataclass
+    class Settings:
+        rank: int
+    file = open(f"{rank}.json", "w")
+    atexit.register(lambda: pickle.dumps(Settings(rank)) and json.dump(found, file))
     """
 
 
@@ -52,13 +59,15 @@ def test_a_script_a_module_and_a_command_start_as_under_torchrun_and_seeded(tmp_
 def test_variables_that_a_script_sets_above_its_imports_reach_torch(tmp_path):
     path = tmp_path / "train.py"
     path.write_text(
-        "import os\nos.environ['OMP_NUM_THREADS'] = '2'\n"
+        "import os\nos.environ.update(OMP_NUM_THREADS=str(2), TORCH_LOGS='dynamo')\n"
         "os.environ.setdefault('TORCH_COMPILE_DISABLE', '1')\nimport torch._dynamo\n"
         "os.environ['MKL_NUM_THREADS'] = '1'\n"
         "assert torch.get_num_threads() == 2 and torch._dynamo.config.disable\n"
     )
     assert run(1, path) == (
         0,
+        "samestep: torch was imported before the script set TORCH_LOGS. For that to count, export "
+        "it before you start samestep.\n"
         "samestep: 1 rank summed nothing through torch.distributed, so there is no digest.\n",
     )
 
@@ -150,21 +159,22 @@ def test_the_world_stays_as_hosts_come_and_go(tmp_path):
         step, weight = torch.load(saved) if saved.exists() else (0, torch.zeros(9))
         hosts = os.environ["GROUP_WORLD_SIZE"]
         print(f"rank {rank} of {dist.get_world_size()} on {hosts} host(s) from step {step > 0}")
-        while step < 1200:
+        while step < 600:
             step += 1
             gradient = torch.randn(9, generator=torch.Generator().manual_seed(5 * step + rank))
             dist.all_reduce(gradient)
             weight += gradient
-            time.sleep(0.05 * Path("slow").exists())
+            time.sleep(0.2 * Path("slow").exists())
             dist.all_reduce(stop := asked.clone(), dist.ReduceOp.MAX)
+            if rank == 0 and (stop or step % 5 == 0):
+                torch.save((step, weight), "new")
+                os.replace("new", saved)
             if stop:
                 break
-        if rank == 0:
-            torch.save((step, weight), saved)
         """,
     )
     (slow := tmp_path / "slow").touch()
-    port, flags = free_port(), ("--rdzv-conf", "last_call_timeout=0", "--max-restarts", 0)
+    port, flags = free_port(), ("--rdzv-conf", "last_call_timeout=0", "--max-restarts", 1)
 
     def host(index):
         return start(3, *host_flags("1:2", index, port), *flags, path, "moved", cwd=tmp_path)
@@ -177,8 +187,12 @@ def test_the_world_stays_as_hosts_come_and_go(tmp_path):
     second.process.send_signal(signal.SIGTERM)
     assert second.wait().status == 0
     first.until("of 3 on 1 host(s) from step True", 3)
+    third = host(1)
+    third.until("rank 2 of 3 on 2 host(s) from step True")
+    third.process.kill()
+    first.until("of 3 on 1 host(s) from step True", 6)
     slow.unlink()
-    assert first.wait().digest
+    assert "since the last restart" in (ended := first.wait()).output and ended.digest
     assert run(3, path, "unbroken", cwd=tmp_path).digest
     torch.testing.assert_close(
         *(torch.load(tmp_path / e) for e in ("moved", "unbroken")), rtol=0, atol=0

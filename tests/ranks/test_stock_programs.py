@@ -47,4 +47,4 @@ def test_torch_s_own_ways_to_train(tmp_path):
 
 @pytest.mark.timeout(600)
 def test_frameworks(tmp_path):
-    compare(tmp_path, OF_FRAMEWORKS, 2, counts=[1], hosts=2)
+    compare(tmp_path, OF_FRAMEWORKS, 4, counts=[1], hosts=2)

@@ -484,7 +484,7 @@ def reroute_operators(kind: type, devices: Iterable[str]) -> object:
             is_send = name == "isend"
             results.append(tensor.new_empty(0) if is_send else tensor)
             work = (group.send if is_send else group.recv)([tensor], *route)
-            torch._C._distributed_c10d._register_work(results[-1], work)  # type: ignore[attr-defined]
+            torch._C._distributed_c10d._register_work(results[-1], work)
         return results
 
     others = torch.library.Library("_c10d_functional", "IMPL")

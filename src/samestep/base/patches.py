@@ -107,6 +107,8 @@ LIGHTNING_MODULE = Patch("lightning.pytorch:LightningModule", "log", "_on_before
 
 # Behind every group that torch.distributed makes. Under `--ranks` it makes one of samestep's.
 MAKE_GROUP = Patch("torch.distributed.distributed_c10d", "_new_process_group_helper")
+# A rank has imported torch already. Until the script does so, this watches for that moment.
+IMPORT = Patch("builtins", "__import__", gives_way=True)
 # Lightning drops the scheme from what it lists, so ckpt_path="last" finds nothing in a store. It
 # looks before a strategy is called, so this stays in place, and acts only for samestep's.
 FIND_LAST = Patch("lightning.pytorch.callbacks:ModelCheckpoint", "_find_last_checkpoints")

@@ -54,17 +54,22 @@ def check_ranks(arguments: Sequence[str], ranks: int, at_once: int) -> int:
             "the flags that it gets under torchrun."
         )
     partings = list(_partings(first, second, of_pickles=False))
-    if not partings:
-        print(f"ok: the same bits in every collective; rank 0 made {len(first[0]):,}.")
-        return 0
-    # A cause comes before its effects, and the first run shows the order.
-    earliest = min(partings, key=lambda each: (not each.first, each.row.began))
-    print(_explained(earliest, partings, counts))
-    for each in _partings(first, second, of_pickles=True):
-        if each.first and each.first.began < earliest.row.began:
-            print(f"Before that, rank {each.rank} sent another object, at {each.row.site}.")
-            break
-    return statuses.FAILED
+    if pickles := list(_partings(first, second, of_pickles=True)):
+        rank, ordinal, *_ = earliest = min(pickles, key=_order)
+        print(
+            f"rank {rank} sent another Python object in collective {ordinal}, at "
+            f"{earliest.row.site}. That is harmless for a time or a name, and not for a result."
+        )
+    if partings:
+        print(_explained(min(partings, key=_order), partings, counts))
+        return statuses.FAILED
+    print("ok: the same bits in every collective of tensors.")
+    return 0
+
+
+def _order(parting: Parting) -> tuple[bool, float]:
+    """A cause comes before its effects, and the first run shows the order."""
+    return not parting.first, parting.row.began
 
 
 def _trace(arguments: Sequence[str], ranks: int, count: int) -> Trace:

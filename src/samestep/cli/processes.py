@@ -81,7 +81,9 @@ def import_agent(options: argparse.Namespace) -> None:
     gc.enable()
 
 
-def launch(options: argparse.Namespace, python_arguments: Sequence[str]) -> int:
+def launch(
+    options: argparse.Namespace, python_arguments: Sequence[str], regroup_s: float | None = None
+) -> int:
     import_agent(options)
     from samestep.launching import agent
 
@@ -95,7 +97,7 @@ def launch(options: argparse.Namespace, python_arguments: Sequence[str]) -> int:
     if elastic:
         os.environ["SAMESTEP_AUTO"] = "1"  # a host may join a run that has no lanes left for it
     restarts = 3 * elastic if options.max_restarts is None else options.max_restarts
-    return agent.launch(python_arguments, processes, rendezvous(options), restarts)
+    return agent.launch(python_arguments, processes, rendezvous(options), restarts, regroup_s)
 
 
 def _counts(text: str) -> tuple[int, int]:

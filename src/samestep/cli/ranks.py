@@ -48,17 +48,17 @@ def refuse_flags(options: argparse.Namespace) -> None:
 
 def launch(options: argparse.Namespace, arguments: list[str]) -> int:
     _require_sense(options)
-    if arguments[0] != "-m":
-        for name, value, overrides in _variables_above_imports(Path(arguments[0])):
-            os.environ[name] = value if overrides else os.environ.get(name, value)
     # torchrun sets it only for several processes a host, and the bits depend on it.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     os.environ.setdefault("MKL_DYNAMIC", "FALSE")
+    if arguments[0] != "-m":
+        for name, value, overrides in _variables_above_imports(Path(arguments[0])):
+            os.environ[name] = value if overrides else os.environ.get(name, value)
     processes.import_agent(options)
     import torch
 
     from samestep.comm import devices
-    from samestep.ranks.job import Job
+    from samestep.ranks.job import SAVE_S, Job
 
     os.environ.setdefault(*devices.CUBLAS_WORKSPACE)
     _, count = devices.accelerator()
@@ -70,7 +70,7 @@ def launch(options: argparse.Namespace, arguments: list[str]) -> int:
     used = min(count, at_once)
     job = Job(options.ranks, at_once, used, arguments, seed, deterministic, timeout_s, trace)
     options.processes = 1
-    return processes.launch(options, ["-m", "samestep.ranks.host", json.dumps(job)])
+    return processes.launch(options, ["-m", "samestep.ranks.host", json.dumps(job)], SAVE_S)
 
 
 def _require_sense(options: argparse.Namespace) -> None:

@@ -46,6 +46,8 @@ class _Agent(LocalElasticAgent):
 
     signals_seen = 0
     under_nohup = False
+    # How long the processes get to save and stop, for another host's sake.
+    regroup_s = _GRACE_AFTER_STOP_S
     _clock = RunningClock()
     exits: dict[int, int]
     # A folder with a file for each process that has ended or that the watchdog is ending, and one
@@ -126,6 +128,10 @@ class _Agent(LocalElasticAgent):
                     if status:
                         grace = _GRACE_AFTER_STOP_S if status == statuses.STOPPED else _GRACE_S
                         self._deadline = min(self._deadline, self._clock.now() + grace)
+        if self._regrouping and not self.exits and not self.signals_seen:
+            notice(
+                f"the script hasn't stopped {self.regroup_s:.0f} s after SIGTERM, and is killed."
+            )
         for process in self._processes().values():
             if any(self.exits.values()) or _peek(process) is None:
                 _signal_group(process, signal.SIGKILL)
@@ -169,7 +175,7 @@ class _Agent(LocalElasticAgent):
         if hosts.num_nodes_waiting() and not (self.marks / "finished").exists():
             self._regrouping = True
             (self.marks / "regrouping").touch()
-            self._deadline = min(self._deadline, self._clock.now() + _GRACE_AFTER_STOP_S)
+            self._deadline = min(self._deadline, self._clock.now() + self.regroup_s)
             for process in self._processes().values():
                 process.send_signal(signal.SIGTERM)
 
@@ -220,7 +226,13 @@ def automatic_count(lanes: int | None) -> int:
     return min(count, lanes or count)
 
 
-def launch(arguments: Sequence[str], processes: int, hosts: Rendezvous, max_restarts: int) -> int:
+def launch(
+    arguments: Sequence[str],
+    processes: int,
+    hosts: Rendezvous,
+    max_restarts: int,
+    regroup_s: float | None = None,
+) -> int:
     """Runs `python ARGUMENTS` in `processes` processes, and returns the run's exit status."""
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
     for name in logging.root.manager.loggerDict:
@@ -250,6 +262,7 @@ def launch(arguments: Sequence[str], processes: int, hosts: Rendezvous, max_rest
             spec, logs_specs=DefaultLogsSpecs(log_dir=folder), exit_barrier_timeout=_EXIT_BARRIER_S
         )
         agent.under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+        agent.regroup_s = regroup_s or agent.regroup_s
         agent.marks = Path(tempfile.mkdtemp(dir=folder))
         os.environ["SAMESTEP_ENDED"] = str(agent.marks)
         os.environ["SAMESTEP_REPORTED"] = str(agent.marks / "reported")

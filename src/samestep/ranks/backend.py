@@ -42,7 +42,7 @@ class Backend:
         self.slowdown = math.ceil(max(map(len, self._hosts)) / job.at_once)
         # By thread of the script, the call that it waits for.
         self._awaited: dict[int, Call] = {}
-        self._has_calls_from_threads = False
+        self._has_raised = False
 
     @cached_property
     def carrier(self) -> Carrier:
@@ -67,7 +67,8 @@ class Backend:
             "progress": [self._seat.cells.calls[0], self.post.moved_bytes],
             "needs": [[c.awaited_rank, c.name, c.site] for c in running if c.is_needed],
             "queued": bool(self._turn and self._turn.is_queued),
-            "threads": self._has_calls_from_threads,
+            "threads": sum(not each.name.startswith("samestep") for each in threading.enumerate())
+            > 1,
             "broken": self.post.failures(),
         }
 
@@ -90,7 +91,6 @@ class Backend:
                 f"{signature} was called in a child of rank {self.rank}, such as a loader's "
                 "worker. Only the rank itself can use its process group."
             )
-        self._has_calls_from_threads |= not _is_the_script()
         self._seat.cells.calls[0] += 1
         if self._job.pins_kernels:
             # It picks kernels by timing them, and scripts switch it on wherever they like.
@@ -121,6 +121,7 @@ class Backend:
                 turn.give()
             self._block(call, limit_s and limit_s * self.slowdown, is_the_script)
         if call.error:
+            self._has_raised = True
             raise call.error
         if turn:
             turn.take()
@@ -142,12 +143,15 @@ class Backend:
             self._turn.give()
         return is_done
 
-    def close(self, has_failed: bool) -> None:
-        """The others may need this rank's part in a call that the script has never waited for."""
-        if carrier := vars(self).get("carrier"):
-            while not has_failed and (call := carrier.any_needed()):
-                self._block(call, None, is_the_script=True)
-            carrier.close()
+    def close(self, has_failed: bool) -> Exception | None:
+        """Finishes the calls that nobody has waited for. Gives an error that nobody has seen."""
+        if not (carrier := vars(self).get("carrier")):
+            return None
+        while not has_failed and (call := carrier.any_needed()):
+            self._block(call, None, is_the_script=True)
+        carrier.close()
+        is_unseen = carrier.failed and not (has_failed or self._has_raised)
+        return carrier.failed[0].error if is_unseen else None
 
 
 def _is_the_script() -> bool:

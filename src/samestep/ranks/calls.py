@@ -112,7 +112,9 @@ class Carrier:
         # Receives from any source, each with the channels that might serve it.
         self.undecided: dict[Call, Sequence[Channel]] = {}
         self._failure: Exception | None = None
-        self._failed: list[Call] = []
+        # After a failed call a channel's members are out of step, so no later one may succeed.
+        self._failures: dict[int, Exception] = {}
+        self.failed: list[Call] = []
         self._busy_since: float | None = None
         self._is_open, self._flushes_denormals = True, False
         self._thread = threading.Thread(target=self._serve, name="samestep calls", daemon=True)
@@ -176,10 +178,10 @@ class Carrier:
                 self._fail(error)
 
     def _enqueue(self, call: Call) -> None:
-        if self._failure:
-            call.finish(self._failure)
-            return
         key = call.channel.key
+        if error := self._failure or self._failures.get(key):
+            call.finish(error)
+            return
         call.number = self._counts[key]
         self._counts[key] += 1
         self._queues[key].append(call)
@@ -188,7 +190,7 @@ class Carrier:
 
     def _decide(self, call: Call) -> None:
         for channel in self.undecided[call]:
-            if (channel.key, self._counts[channel.key]) in self._letters:
+            if self._failure or (channel.key, self._counts[channel.key]) in self._letters:
                 del self.undecided[call]
                 call.channel = channel
                 self._enqueue(call)
@@ -214,7 +216,7 @@ class Carrier:
                 if not self._run(call, fresh):
                     return
             except Exception as error:
-                self._fail(error)
+                self._fail_channel(call.channel.key, error)
                 return
             key = call.channel.key
             for letter in self._letters.pop((key, call.number)).values():
@@ -252,20 +254,24 @@ class Carrier:
         self._post.trim()
         for call in [*self.running.values(), *self.undecided]:
             call.waited_s += elapsed_s * call.is_needed
-            if call.waited_s > call.timeout_s:
-                self._fail(timed_out(call, call.timeout_s))
-                return
+            if call.waited_s <= call.timeout_s:
+                continue
+            if call in self.undecided:
+                del self.undecided[call]
+                call.finish(timed_out(call, call.timeout_s))
+            else:
+                self._fail_channel(call.channel.key, timed_out(call, call.timeout_s))
 
     def _fail(self, error: Exception) -> None:
-        """After one failed call the ranks are out of step, so no other may succeed."""
         self._failure = self._failure or error
-        queued = [call for calls in self._queues.values() for call in calls]
-        calls = [*self.running.values(), *queued, *self.undecided]
-        self.running, self.undecided = {}, {}
-        self._queues.clear()
-        for call in calls:
-            call.finish(self._failure)
-        self._failed += calls
+        for key in list(self.running):
+            self._fail_channel(key, self._failure)
+
+    def _fail_channel(self, key: int, error: Exception) -> None:
+        self._failures[key] = error
+        for call in (self.running.pop(key), *self._queues.pop(key, ())):
+            self.failed.append(call)
+            call.finish(error)
 
 
 def _shown_to_a_neighbour(call: Call) -> Steps[None]:

@@ -6,7 +6,7 @@ finishes the tree. Results go back the same way: once to each host, and there on
 memory. Who owns or helps changes no bit.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 
 from samestep.base.errors import SamestepError
@@ -115,6 +115,8 @@ def all_reduce(call: Call, data: Bytes, how: Reduction) -> Steps[None]:
 def exchange(call: Call, sent: dict[int, Bytes], received: dict[int, Bytes]) -> Steps[None]:
     """Both are by position. It serves gather, scatter, all-to-all, send and receive."""
     _, members, me, _ = call.channel
+    if _overlap(sent.values(), received.values()):  # a letter may leave after another has come
+        sent = {member: data.copy() for member, data in sent.items()}
     for member, data in sent.items():
         if member != me:
             call.send([member], me, data)
@@ -126,3 +128,18 @@ def exchange(call: Call, sent: dict[int, Bytes], received: dict[int, Bytes]) -> 
                 f"{members[me]}, which expects {len(target)}. The sizes of the parts must agree."
             )
         target[:] = data
+
+
+def _overlap(sources: Iterable[Bytes], targets: Iterable[Bytes]) -> bool:
+    spans = sorted(
+        (each.ctypes.data, len(each), side)
+        for side, parts in enumerate((sources, targets))
+        for each in parts
+        if len(each)
+    )
+    ends = [0, 0]
+    for start, size, side in spans:
+        if start < ends[1 - side]:
+            return True
+        ends[side] = max(ends[side], start + size)
+    return False

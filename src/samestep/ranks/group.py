@@ -60,7 +60,7 @@ class RankGroup(dist.ProcessGroup):
     group_name, group_desc = property(getGroupName), property(getGroupDesc)
     _set_group_desc = setGroupDesc
 
-    def get_group_store(self) -> dist.Store:
+    def get_group_store(self) -> Any:
         return compat.store_of(self)
 
     def _set_group_name(self, name: str) -> None:

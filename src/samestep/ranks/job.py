@@ -2,6 +2,9 @@
 
 from typing import NamedTuple
 
+# How long the script's handler of a signal may take to save, if something else waits for the end.
+SAVE_S = 300.0
+
 
 class Job(NamedTuple):
     ranks: int

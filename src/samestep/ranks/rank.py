@@ -3,7 +3,6 @@
 import atexit
 import contextlib
 import os
-import runpy
 import sys
 import threading
 import traceback
@@ -14,7 +13,7 @@ import torch
 from samestep.base import patches, seeds, sites
 from samestep.base.errors import PeerError, SamestepError
 from samestep.comm import devices, placement
-from samestep.ranks import takeover
+from samestep.ranks import script, takeover
 from samestep.ranks.backend import Backend
 from samestep.ranks.job import Job
 from samestep.ranks.seat import Seat
@@ -40,22 +39,11 @@ def run(job: Job, seat: Seat, link: Link) -> None:
     if seat.turn:
         seat.turn.take()
     try:
-        _run_script(job.arguments)
+        script.run(job.arguments, speaks=seat.rank == 0)
     except SystemExit as stop:
         reporter.note_exit(stop)
         raise
-
-
-def _run_script(arguments: list[str]) -> None:
-    """As `python ARGUMENTS` would."""
-    if arguments[0] == "-m":
-        sys.argv[:] = arguments[1:]
-        runpy.run_module(arguments[1], run_name="__main__", alter_sys=True)
-        return
-    sys.argv[:] = arguments
-    if not getattr(sys.flags, "safe_path", False):
-        sys.path[0] = os.path.dirname(os.path.realpath(arguments[0]))
-    runpy.run_path(os.path.abspath(arguments[0]), run_name="__main__")
+    reporter.note_exit(SystemExit())
 
 
 class _Reporter:
@@ -91,38 +79,59 @@ class _Reporter:
     def _on_uncaught(
         self, kind: type[BaseException], error: BaseException, trace: TracebackType | None
     ) -> None:
-        if os.getpid() != self._backend.pid:
+        if os.getpid() == self._backend.pid:
+            self._report(error)
+        else:
             self._earlier_hook(kind, error, trace)
-            return
+
+    def _report(self, error: BaseException) -> None:
         self._has_failed = True
+        # A call in a `finally` block fails too, and would hide the script's own error.
+        while isinstance(error, SamestepError) and isinstance(error.__context__, Exception):
+            if error.__suppress_context__:
+                break
+            error = error.__context__
         self._send(
             kind="failed",
-            report=self._describe(error, trace),
-            guilt=0 if isinstance(error, PeerError) else 2,
+            report=_describe(error, self._seat.rank),
+            # Reports with one gist tell of one fault.
+            gist=f"{type(error).__name__} {str(error)[:200].partition(':')[0]}",
+            guilt=0
+            if isinstance(error, PeerError)
+            else 1
+            if isinstance(error, SamestepError)
+            else 2,
             interrupted=isinstance(error, KeyboardInterrupt),
         )
-
-    def _describe(self, error: BaseException, trace: TracebackType | None) -> str:
-        rank, site = self._seat.rank, _last_site(trace)
-        if isinstance(error, KeyboardInterrupt):
-            return f"interrupted, with rank {rank} at {site}."
-        if isinstance(error, SamestepError):
-            return f"the run failed in rank {rank}, at {site}:\n{error}"
-        while trace and not sites.is_users(trace.tb_frame.f_code.co_filename):
-            trace = trace.tb_next  # those of the fork and of runpy
-        lines = traceback.format_exception(type(error), error, trace)
-        text = f"rank {rank} failed:\n{''.join(lines).rstrip()[-_LONGEST_REPORT:]}"
-        words = "out of memory", "can't allocate memory"
-        is_memory = isinstance(error, MemoryError | torch.OutOfMemoryError)
-        if is_memory or any(each in str(error) for each in words):
-            text += f"\n{SHARING_ADVICE}"
-        return text
 
     def _at_exit(self) -> None:
         if os.getpid() == self._backend.pid:
             if self._seat.turn:
                 self._seat.turn.give()
-            self._backend.close(self._has_failed)
+            if unseen := self._backend.close(self._has_failed):
+                self._report(unseen)
+
+
+def _describe(error: BaseException, rank: int) -> str:
+    trace = error.__traceback__
+    if isinstance(error, KeyboardInterrupt):
+        return f"interrupted, with rank {rank} at {_last_site(trace)}."
+    if isinstance(error, SamestepError):
+        return f"the run failed in rank {rank}, at {_last_site(trace)}:\n{error}"
+    while trace and not sites.is_users(trace.tb_frame.f_code.co_filename):
+        trace = trace.tb_next  # those of the fork
+    lines = traceback.format_exception(type(error), error, trace)
+    return f"rank {rank} failed:\n{''.join(lines).rstrip()[-_LONGEST_REPORT:]}{_advice(error)}"
+
+
+def _advice(error: BaseException) -> str:
+    is_memory = isinstance(error, MemoryError | torch.OutOfMemoryError)
+    if is_memory or any(each in str(error) for each in ("out of memory", "can't allocate memory")):
+        return f"\n{SHARING_ADVICE}"
+    if "num_nodes" in str(error):  # Lightning's, if its counts don't give the world size
+        nodes, each = os.environ.get("GROUP_WORLD_SIZE"), os.environ.get("LOCAL_WORLD_SIZE")
+        return f"\nThe script sees {nodes} node(s), and {each} rank(s) on this one."
+    return ""
 
 
 def _last_site(trace: TracebackType | None) -> str:

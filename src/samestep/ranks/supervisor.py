@@ -16,7 +16,7 @@ from samestep.base import statuses
 from samestep.base.errors import notice
 from samestep.comm.clock import RunningClock
 from samestep.ranks import arithmetic, turns
-from samestep.ranks.job import Job
+from samestep.ranks.job import SAVE_S, Job
 from samestep.ranks.seat import Seat
 from samestep.watchdog.daemon import EXIT_S, PULSE_S, Link, Process
 from samestep.watchdog.detector import Diagnosis
@@ -26,8 +26,9 @@ FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 _LOOK_EVERY_S = 0.02
 # After the report, a rank has this long to end by itself before it gets SIGTERM.
 _GRACE_S = 2.0
-# After a signal, a rank's handler may be saving.
-_SAVE_S = 600.0
+# How long a signal waits for the ranks to be level.
+_LEVEL_S = 3.0
+_MOST_REPORTS = 4
 
 
 class Child:
@@ -35,6 +36,7 @@ class Child:
         self.seat, self.pid, self.link = seat, pid, link
         self.process = Process(pid)
         self.status: int | None = None
+        self.is_killed = False
 
     @property
     def calls(self) -> int:
@@ -63,8 +65,11 @@ class Supervisor:
         self._tallies: list[list[int]] = []
         self._clock = RunningClock()
         self._now = self._heard_at = self._pulsed_at = self._looked_at = 0.0
-        # Signals that have yet to be passed on.
+        # Signals that have come, and the one that waits for the ranks to be level, with its limit.
         self._signals: deque[int] = deque()
+        self._held: tuple[int, float] | None = None
+        # This host's reports of failures, by their gist. None once that has been told.
+        self._reports: dict[str, str | None] = {}
         self._is_stopped_here = self._is_stopped_elsewhere = False
         # The exit status, once the run's end is decided, and when that was.
         self._status: int | None = None
@@ -83,11 +88,12 @@ class Supervisor:
             self._now = self._clock.now()
             while self._signals:
                 self._pass_on(self._signals.popleft())
+            self._release_signal()
             self._look_at_children()
             if self._status is None:
                 self._pulse()
                 self._decide()
-            else:
+            if self._status is not None:
                 self._see_out()
         is_regrouping = Path(os.environ["SAMESTEP_ENDED"], "regrouping").exists()
         if is_regrouping or (self._is_stopped_elsewhere and not self._is_stopped_here):
@@ -126,12 +132,14 @@ class Supervisor:
             [child] = (each for each in self._children if each.link is link)
             for news in messages or ():
                 self._tell(child.seat.rank, news)
+                if news.get("guilt") and not news["interrupted"]:
+                    self._reports.setdefault(news["gist"], news["report"])
 
     def _hear_from_hub(self, messages: list[dict[str, Any]] | None) -> None:
         self._heard_at = self._now
         for news in messages or ():
             if news["kind"] == "end":
-                self._end(Diagnosis(news["report"], news["status"]))
+                self._end(Diagnosis(news["report"], news["status"]), news["gist"])
             elif news["kind"] == "stop":
                 self._stop_for_another_host()
         if messages is None:
@@ -175,16 +183,27 @@ class Supervisor:
             return
         # A scheduler signals every host, and a script may quit at once on a second signal.
         if self._is_stopped_here or not self._is_stopped_elsewhere:
-            self._signal(number)
+            self._stop(number)
         self._is_stopped_here = True
-        self._keeper.open_all()
         self._tell(self._children[0].seat.rank, {"kind": "signal"})
 
     def _stop_for_another_host(self) -> None:
         if not (self._is_stopped_here or self._is_stopped_elsewhere):
             self._is_stopped_elsewhere = True
-            self._keeper.open_all()
-            self._signal(signal.SIGTERM)
+            self._stop(signal.SIGTERM)
+
+    def _stop(self, number: int) -> None:
+        """A handler may make calls, as for a save. Turns keep the ranks at different ones."""
+        self._release_signal(at_once=True)
+        self._held = number, self._now + _LEVEL_S * self._keeper.is_rationing
+        self._keeper.open_all()
+
+    def _release_signal(self, at_once: bool = False) -> None:
+        if self._held:
+            number, limit = self._held
+            if at_once or self._now >= limit or len({each.calls for each in self._alive}) < 2:
+                self._held = None
+                self._signal(number)
 
     def _signal(self, number: int) -> None:
         for child in self._alive:
@@ -204,8 +223,9 @@ class Supervisor:
         if not verdict and self._detector.all_done:
             verdict = Diagnosis(self._last_line(), self._detector.status)
         if verdict:
-            self._broadcast(kind="end", report=verdict.report, status=verdict.status)
-            self._end(verdict)
+            gist = self._detector.gists.get(verdict.report, "")
+            self._broadcast(kind="end", report=verdict.report, status=verdict.status, gist=gist)
+            self._end(verdict, gist)
 
     def _last_line(self) -> str:
         assert self._detector
@@ -215,24 +235,35 @@ class Supervisor:
         digest, values = arithmetic.digest(self._tallies)
         if not values:
             return f"{ranks} summed nothing through torch.distributed, so there is no digest."
-        return f"{ranks} summed {values:,} values, digest {digest}"
+        since = " since the last restart" * (os.environ["SAMESTEP_ROUND"] != "1")
+        return f"{ranks} summed {values:,} values{since}, digest {digest}"
 
-    def _end(self, verdict: Diagnosis) -> None:
+    def _end(self, verdict: Diagnosis, gist: str = "") -> None:
         if self._status is not None:
             return
         self._status, self._ended_at = verdict.status, self._now
         _say(verdict.report)
+        self._reports[gist] = None
         self._keeper.open_all()
         for child in self._alive:
             child.link.send(kind="end")
 
     def _see_out(self) -> None:
         """Calls raise now. A rank that doesn't end then is treated as torchrun would treat it."""
+        # Another error may matter as much, such as that of a save after Ctrl-C.
+        for gist, report in list(self._reports.items())[:_MOST_REPORTS]:
+            if report:
+                _say(report)
+                self._reports[gist] = None
         waited_s = self._now - self._ended_at
         was_signalled = self._is_stopped_here or self._is_stopped_elsewhere
         for child in self._alive:
-            if waited_s > (_SAVE_S if was_signalled else EXIT_S) or child.process.is_stopped():
+            is_late = waited_s > (SAVE_S if was_signalled else EXIT_S)
+            if (is_late or child.process.is_stopped()) and not child.is_killed:
                 os.kill(child.pid, signal.SIGKILL)
+                child.is_killed = True
+                if is_late:
+                    _say(f"rank {child.seat.rank} hasn't ended in {waited_s:.0f} s, and is killed.")
         if waited_s > _GRACE_S and not (self._has_terminated or was_signalled):
             self._has_terminated = True
             self._signal(signal.SIGTERM)

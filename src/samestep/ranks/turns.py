@@ -72,6 +72,10 @@ class Keeper:
         self._turns = turns
         self._looks: dict[int, _Look] = {}
 
+    @property
+    def is_rationing(self) -> bool:
+        return bool(self._turns)
+
     def look(self, index: int, process: Process, calls: int, now: float) -> None:
         """At a live rank, which has made so many `calls`."""
         before = self._looks.pop(index, None)

@@ -38,6 +38,7 @@ class RankDetector(FailureDetector):
     def __init__(self, hosts: list[str], timeout_s: float) -> None:
         super().__init__(hosts, timeout_s)
         self._statuses: dict[int, dict[str, Any]] = {}
+        self.gists: dict[str, str] = {}
         self._changed_at: dict[int, float] = {}
         # For each rank that has ended, in that order: its exit status, and when.
         self._exits: dict[int, tuple[int, float]] = {}
@@ -53,8 +54,11 @@ class RankDetector(FailureDetector):
         kind, status = news["kind"], news.get("status")
         if kind == "signal":
             self._is_stopping = True
-        elif news.get("interrupted"):
-            self._was_interrupted = True
+        elif kind == "exiting":
+            self._processes[rank].waiting_since = None
+        elif kind == "failed":
+            self._was_interrupted |= news["interrupted"]
+            self.gists[news["report"]] = news["gist"]
         elif kind == "status":
             if news["progress"] != self._processes[rank].progress:
                 self._changed_at[rank] = now
