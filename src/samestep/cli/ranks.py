@@ -70,7 +70,7 @@ def launch(options: argparse.Namespace, arguments: list[str]) -> int:
     used = min(count, at_once)
     job = Job(options.ranks, at_once, used, arguments, seed, deterministic, timeout_s, trace)
     options.processes = 1
-    return processes.launch(options, ["-m", "samestep.ranks.host", json.dumps(job)], SAVE_S)
+    return processes.launch(options, ["-m", "samestep.ranks", json.dumps(job)], SAVE_S)
 
 
 def _require_sense(options: argparse.Namespace) -> None:

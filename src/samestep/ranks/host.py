@@ -179,7 +179,3 @@ def main() -> None:
     if isinstance(role, Supervisor):
         os._exit(role.run())  # it has nothing to tear down
     rank.run(job, *role)
-
-
-if __name__ == "__main__":
-    main()

@@ -17,17 +17,13 @@ from samestep.base.errors import notice
 # The later one counts, as in torch.
 _THREADS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
 _READ_ON_IMPORT = ("OMP_", "KMP_", "MKL_", "TORCH_LOGS", "TORCH_COMPILE_", "TORCHDYNAMO_")
-# At exit Python empties a module that is still held, which closes its files in good order. The
-# collector might close a file's descriptor before its buffer.
-_kept: list[ModuleType] = []
 
 
 def run(arguments: list[str], speaks: bool) -> None:
-    """The script stays `__main__` for good: its threads, exit handlers and open files need that."""
-    # multiprocessing's name for it finds the classes of what a spawned child sends back.
-    main = sys.modules["__main__"] = sys.modules["__mp_main__"] = ModuleType("__main__")
-    _kept.append(main)
-    vars(main)["__builtins__"] = builtins
+    """In the interpreter's own `__main__`, which threads, exit handlers and open files need."""
+    main = sys.modules["__main__"]
+    vars(main).clear()
+    vars(main).update(vars(ModuleType("__main__")), __builtins__=builtins, __annotations__={})
     _catch_up_at_first_import(speaks)
     is_module = arguments[0] == "-m"
     sys.argv[:] = arguments[is_module:]
