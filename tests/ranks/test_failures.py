@@ -204,12 +204,23 @@ def test_hosts_that_would_compute_other_bits_are_refused(tmp_path):
 
 
 @pytest.mark.skipif(not namespaces.available(), reason="it needs root and iproute2")
-def test_a_cut_link(tmp_path):
-    path = script(tmp_path, FOREVER)
+def test_a_host_sends_its_sum_once_and_a_cut_link_is_reported(tmp_path):
+    counting = """
+    def sent():
+        rows = [line.split() for line in Path("/proc/net/dev").read_text().splitlines()[2:]]
+        return sum(int(row[9]) for row in rows)
+
+    dist.init_process_group("gloo")
+    before, x = sent(), torch.ones(4_000_000)
+    dist.all_reduce(x)
+    dist.barrier()
+    assert 0.95 < (sent() - before) / x.nbytes < 1.1
+    dist.destroy_process_group()"""
+    path = script(tmp_path, counting + FOREVER)
     with namespaces.hosts(2) as names:
         jobs = [
             start(
-                3,
+                4,
                 *host_flags(2, index, 29500, namespaces.address(0)),
                 *("--timeout", 3, path),
                 prefix=["ip", "netns", "exec", name],
@@ -219,7 +230,7 @@ def test_a_cut_link(tmp_path):
         jobs[1].until("ready")
         namespaces.unplug(names[1])
         first, second = (each.wait() for each in jobs)
-    assert first.status == 1 and "rank 2 on " in first.output and "silent" in first.output
+    assert first.status == 1 and "ranks 2 and 3 on " in first.output and "silent" in first.output
     assert second.status == 1 and "has been silent" in second.output
 
 

@@ -43,6 +43,7 @@ def test_a_script_a_module_and_a_command_start_as_under_torchrun_and_seeded(tmp_
     (tmp_path / "bin").mkdir()
     path, words = script(tmp_path / "bin", PLACE), ["--lr", "a b", "--", "$HOME"]
     path.chmod(0o755)
+    (tmp_path / "sympy.py").write_text("raise SystemExit('not what torch imports')")
     here = {"cwd": tmp_path, "PATH": f"{path.parent}{os.pathsep}{os.environ['PATH']}"}
     _, expected = places(tmp_path, lambda: torchrun(2, path, *words, **here))
     draws, found = places(tmp_path, lambda: run(2, path, *words, **here))

@@ -28,14 +28,14 @@ def run(arguments: list[str], speaks: bool) -> None:
     is_module = arguments[0] == "-m"
     sys.argv[:] = arguments[is_module:]
     path = os.path.abspath(sys.argv[0])
-    if is_module:
-        runpy._run_module_as_main(sys.argv[0])  # type: ignore[attr-defined]
-    elif pkgutil.get_importer(path):  # a folder or a zip file
-        sys.path[0] = path
-        runpy._run_module_as_main("__main__", alter_argv=False)  # type: ignore[attr-defined]
+    is_folder = not is_module and pkgutil.get_importer(path)  # or a zip file
+    if is_folder or not getattr(sys.flags, "safe_path", False):
+        beside = os.getcwd() if is_module else os.path.dirname(os.path.realpath(path))
+        sys.path.insert(0, path if is_folder else beside)
+    if is_module or is_folder:
+        name = sys.argv[0] if is_module else "__main__"
+        runpy._run_module_as_main(name, alter_argv=is_module)  # type: ignore[attr-defined]
     else:
-        if not getattr(sys.flags, "safe_path", False):
-            sys.path[0] = os.path.dirname(os.path.realpath(path))
         loader = SourceFileLoader("__main__", path)
         vars(main).update(__file__=path, __cached__=None, __loader__=loader)
         exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(main))
