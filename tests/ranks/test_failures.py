@@ -84,6 +84,14 @@ def test_a_save_that_fails_after_ctrl_c_is_shown(tmp_path):
     assert ended.status == 130 and "FileNotFoundError" in ended.output, ended.output
 
 
+def test_a_script_that_trains_in_another_process_is_refused(tmp_path):
+    inner = script(tmp_path, FOREVER, "inner.py")
+    outer = script(tmp_path, f"import subprocess\nsubprocess.run([sys.executable, '{inner}'])")
+    ended = run(2, outer)
+    assert ended.status == 1 and len(ended.reports) == 1, ended.output
+    assert "trains in another process" in ended.output and str(inner) in ended.output
+
+
 def test_a_killed_rank(tmp_path):
     body = """
     if rank == 1:
@@ -237,17 +245,21 @@ def test_a_host_sends_its_sum_once_and_a_cut_link_is_reported(tmp_path):
 def test_check_passes_a_script_that_repeats_and_names_the_rank_of_one_that_does_not(tmp_path):
     body = """
     dist.broadcast_object_list([time.time()])
+    open(f"{rank} in run {sys.argv[1]}", "x").close()
     pair = dist.new_group([0, 2])
     for step in range(5):
         x = torch.randn(4)
-        if rank == 2 and step == 3 and sys.argv[1:]:
+        if rank == 2 and step == 3 and sys.argv[2:]:
             x += os.getpid()
         if rank != 1:
             dist.all_reduce(x, group=pair)
         dist.all_reduce(x, dist.ReduceOp.AVG)
     """
     path = script(tmp_path, JOINED + body)
-    good, bad = (Launch("samestep", "check", "--ranks", 3, path, *e).wait() for e in ([], ["pid"]))
+    good, bad = (
+        Launch("samestep", "check", "--ranks", 3, path, *words, cwd=tmp_path).wait()
+        for words in (["a{run}"], ["b{run}", "pid"])
+    )
     assert good.status == 0 and "ok: the same bits in every collective" in good.output
     assert "rank 0 sent another Python object in collective 4" in good.output
     assert bad.status == 1 and "The input of rank 2 differs" in bad.output, bad.output

@@ -69,7 +69,7 @@ def test_variables_that_a_script_sets_above_its_imports_reach_torch(tmp_path):
         0,
         "samestep: torch was imported before the script set TORCH_LOGS. For that to count, export "
         "it before you start samestep.\n"
-        "samestep: 1 rank summed nothing through torch.distributed, so there is no digest.\n",
+        "samestep: 1 rank summed nothing in samestep's process group, so there is no digest.\n",
     )
 
 

@@ -12,7 +12,11 @@ from typing import NamedTuple
 from samestep.base import statuses
 from samestep.base.errors import SamestepError, numbered
 
-_SHOWN_LINES = 40
+_SHOWN_LINES = 100
+_OWN_FILES = (
+    "If the second run finds the first one's files, write {run} in the script's arguments: it "
+    "stands for 1 and then 2, as in --out check-{run}."
+)
 
 
 class Row(NamedTuple):
@@ -47,11 +51,11 @@ Trace = list[list[Row]]
 
 def check_ranks(arguments: Sequence[str], ranks: int, at_once: int) -> int:
     counts = 1, max(2, min(at_once, ranks))
-    first, second = (_trace(arguments, ranks, count) for count in counts)
+    first, second = (_trace(arguments, ranks, n, run) for run, n in enumerate(counts, 1))
     if not any(first) and not any(second):
         raise SamestepError(
             "The script made no call to torch.distributed, so there is nothing to compare. Give it "
-            "the flags that it gets under torchrun."
+            "the flags that it gets under torchrun; or if it starts another script, check that."
         )
     partings = list(_partings(first, second, of_pickles=False))
     if pickles := list(_partings(first, second, of_pickles=True)):
@@ -72,7 +76,8 @@ def _order(parting: Parting) -> tuple[bool, float]:
     return not parting.first, parting.row.began
 
 
-def _trace(arguments: Sequence[str], ranks: int, count: int) -> Trace:
+def _trace(arguments: Sequence[str], ranks: int, count: int, run: int) -> Trace:
+    arguments = [each.replace("{run}", str(run)) for each in arguments]
     print(f"running {ranks} ranks, {count} at a time", flush=True)
     flags = ["--ranks", str(ranks), "-n", str(count)]
     with tempfile.TemporaryDirectory(prefix="samestep-check-") as folder:
@@ -87,7 +92,8 @@ def _trace(arguments: Sequence[str], ranks: int, count: int) -> Trace:
         )
         if done.returncode:
             tail = "\n".join(done.stdout.splitlines()[-_SHOWN_LINES:])
-            raise SamestepError(f"The script failed with status {done.returncode}:\n{tail}")
+            hint = f"\nThe first run had succeeded. {_OWN_FILES}" * (run > 1)
+            raise SamestepError(f"The script failed with status {done.returncode}:\n{tail}{hint}")
         files = (Path(folder, f"{rank}.jsonl") for rank in range(ranks))
         lines = (each.read_text().splitlines() if each.exists() else [] for each in files)
         return [sorted((Row(*json.loads(e)) for e in each), key=_began) for each in lines]
@@ -117,12 +123,11 @@ def _explained(earliest: Parting, partings: list[Parting], counts: tuple[int, in
         return (
             f"{opening}\nThe input of {numbered('rank', ranks)} differs. Look there for what no "
             "seed governs: the time, a process id, os.urandom, an unseeded generator of its own, "
-            "or the order of a folder's files. A script that resumes from the first run's files "
-            "differs too."
+            f"or the order of a folder's files. {_OWN_FILES}"
         )
     made = (each.name if each else "no call" for each in (first, second))
     calls = ", and ".join(f"{name} with -n {n}" for name, n in zip(made, counts, strict=True))
     return (
-        f"{opening}\nThere rank {earliest.rank} made {calls}. Look for a condition on the time, "
-        "or for a resume from the first run's files."
+        f"{opening}\nThere rank {earliest.rank} made {calls}. Look for a condition on the time. "
+        f"{_OWN_FILES}"
     )

@@ -36,7 +36,12 @@ def add_to(commands: Any) -> None:
     summary = "test that a script gives the same bits on several processes and after a resume"
     add = (parser := command(check, summary)).add_argument
     add("-n", type=processes.whole, default=3, help="processes, up to the lanes (default: 3)")
-    add("--ranks", type=processes.whole, metavar="R", help="test a torchrun script on R ranks")
+    add(
+        "--ranks",
+        type=processes.whole,
+        metavar="R",
+        help="test a torchrun script on R ranks; {run} in ARGS stands for 1 and then 2",
+    )
     add("--steps", type=processes.whole, help="how many (default: past an epoch and an evaluation)")
     add("--lanes", type=processes.whole, help="if the script sets none (default: 4)")
     _add_script(parser)
@@ -72,7 +77,10 @@ def add_to(commands: Any) -> None:
 def _add_script(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-m", "--module", action="store_true", help="SCRIPT is a module's name")
     parser.add_argument(
-        "--no-python", "--no_python", action="store_true", help="SCRIPT is a command on the PATH"
+        "--no-python",
+        "--no_python",
+        action="store_true",
+        help="SCRIPT is a console script on the PATH",
     )
     # One argument for both, or argparse would swallow a `--` that follows the script.
     parser.add_argument("script", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS]")

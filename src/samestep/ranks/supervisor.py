@@ -15,7 +15,7 @@ from typing import Any
 from samestep.base import statuses
 from samestep.base.errors import notice
 from samestep.comm.clock import RunningClock
-from samestep.ranks import arithmetic, turns
+from samestep.ranks import arithmetic, strays, turns
 from samestep.ranks.job import SAVE_S, Job
 from samestep.ranks.seat import Seat
 from samestep.watchdog.daemon import EXIT_S, PULSE_S, Link, Process
@@ -174,6 +174,11 @@ class Supervisor:
             for child in self._alive:
                 state = {"step": child.calls, "stopped": child.process.is_stopped()}
                 self._tell(child.seat.rank, {"kind": "pulse", **state})
+            # Once a rank has made a group itself, those of its children are their own affair.
+            is_unused = not any(each.calls for each in self._children)
+            if is_unused and (report := strays.report(self._job.ranks)):
+                news = {"report": report, "gist": "stray", "guilt": 2, "interrupted": False}
+                self._tell(self._children[0].seat.rank, {"kind": "failed", **news})
 
     # Signals.
 
@@ -234,9 +239,9 @@ class Supervisor:
         ranks = f"{self._job.ranks} rank{'s' * (self._job.ranks > 1)}"
         digest, values = arithmetic.digest(self._tallies)
         if not values:
-            return f"{ranks} summed nothing through torch.distributed, so there is no digest."
+            return f"{ranks} summed nothing in samestep's process group, so there is no digest."
         since = " since the last restart" * (os.environ["SAMESTEP_ROUND"] != "1")
-        return f"{ranks} summed {values:,} values{since}, digest {digest}"
+        return f"{ranks} summed {values:,} value{'s' * (values > 1)}{since}, digest {digest}"
 
     def _end(self, verdict: Diagnosis, gist: str = "") -> None:
         if self._status is not None:
