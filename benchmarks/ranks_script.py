@@ -23,5 +23,6 @@ with Client(sys.argv[2]) as benchmark:
             training.step(batch)
         dist.barrier()
         rate = steps * workload.batch_size / (time.perf_counter() - began)
+        dist.barrier()  # or a rank would work on its loss before another has read the clock
         loss = loss_of(training, workload)
         benchmark.send({"samples_per_s": rate, "first_loss": first_loss, "loss": loss})
