@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from launches import Launch
 from loop_checks import fork_jobs_from_here
 from processes import Job
 
@@ -137,7 +138,17 @@ def save_a_tiny_gpt2(folder):
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
 
 
-@pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
+FOR_RANKS = ROOT / "examples" / "plain_ddp.py"
+
+
+def test_the_example_for_ranks_passes():
+    ended = Launch("samestep", "check", "--ranks", 2, FOR_RANKS).wait()
+    assert ended.status == 0 and ended.output.endswith("in every collective of tensors.\n")
+
+
+@pytest.mark.parametrize(
+    "example", sorted(set(ROOT.glob("examples/*.py")) - {FOR_RANKS}), ids=lambda path: path.stem
+)
 def test_every_example_passes(example, tmp_path, tmp_path_factory):
     flags = [] if example.stem == "contrastive" else ["--out", str(tmp_path / "run")]
     flags += ["--tiny"] * (example.stem in ("finetune_language_model", "trainer_lora"))

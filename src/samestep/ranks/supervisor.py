@@ -132,7 +132,8 @@ class Supervisor:
             [child] = (each for each in self._children if each.link is link)
             for news in messages or ():
                 self._tell(child.seat.rank, news)
-                if news.get("guilt") and not news["interrupted"]:
+                # The script's own errors. Those of samestep's calls follow from the first.
+                if news.get("guilt") == 2 and not news["interrupted"]:
                     self._reports.setdefault(news["gist"], news["report"])
 
     def _hear_from_hub(self, messages: list[dict[str, Any]] | None) -> None:
