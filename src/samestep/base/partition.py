@@ -5,7 +5,8 @@ lane count is not a power of two, the missing leaves are left out. A *block* is 
 under one node of that tree.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from itertools import groupby
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
@@ -85,6 +86,15 @@ def merges(cover: Sequence[range], lanes: int) -> tuple[list[tuple[int, int]], l
     for position, block in enumerate(cover):
         tree.add(block, position)
     return pairs, list(tree.sums().values())
+
+
+def runs(values: Iterable[object]) -> list[range]:
+    """The positions of each run of equal values, such as the ranks of one host."""
+    found: list[range] = []
+    for _, run in groupby(values):
+        start = found[-1].stop if found else 0
+        found.append(range(start, start + len(list(run))))
+    return found
 
 
 def rails(hosts: Sequence[range]) -> list[Sequence[int]]:

@@ -3,14 +3,13 @@
 import os
 import socket
 from contextlib import ExitStack
-from itertools import groupby
 from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from samestep.base.errors import SamestepError, notice
-from samestep.base.partition import rails
+from samestep.base.partition import rails, runs
 from samestep.comm import devices, shared
 from samestep.comm.communicator import Communicator, Links
 from samestep.comm.group import Groups
@@ -59,10 +58,7 @@ def connect(
     network = Network(groups, place.rank)
     mine = _Introduction(f"{host_name()} {os.environ.get('GROUP_RANK')}", visible)
     everyone = [_Introduction(*m.payload) for m in network.exchange(Message("Run()", mine, ()))]
-    hosts: list[range] = []
-    for _, members in groupby(each.host for each in everyone):
-        start = hosts[-1].stop if hosts else 0
-        hosts.append(range(start, start + len(list(members))))
+    hosts = runs(each.host for each in everyone)
 
     seen = [devices.Visible(*each.visible) for each in everyone]
     if len({bool(each.names) for each in seen}) > 1:

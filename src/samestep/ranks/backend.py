@@ -10,7 +10,6 @@ import time
 import traceback
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from itertools import groupby
 from types import FrameType
 from typing import Any
 
@@ -19,6 +18,7 @@ import torch.distributed as dist
 
 from samestep.base import compat, sites
 from samestep.base.errors import SamestepError
+from samestep.base.partition import runs
 from samestep.comm.clock import RunningClock
 from samestep.comm.post import Post
 from samestep.ranks.arithmetic import Tally
@@ -76,10 +76,7 @@ class Backend:
         """Every member gets the same key for the same `name`."""
         text = json.dumps([name, list(members)]).encode()
         key = int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), "little")
-        hosts: list[range] = []
-        for _, run in groupby(members, self._hosts.__getitem__):
-            start = hosts[-1].stop if hosts else 0
-            hosts.append(range(start, start + len(list(run))))
+        hosts = runs(self._hosts[each] for each in members)
         return Channel(key, members, members.index(self.rank), hosts)
 
     def make(
