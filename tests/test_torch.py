@@ -113,6 +113,7 @@ def test_modules():
     assert list(map(id, compat.trainable([model, norm, norm]))) == [id(norm.weight)]
     assert list(compat.buffers_of(norm))[-2:] == ["num_batches_tracked", "cache"]
     assert compat.unsaved_buffers_of(norm) == {"cache"}
+    assert all(isinstance(vars(norm)[each], dict) for each in compat.MODULE_TABLES)
     assert "cache" in vars(norm)[compat.BUFFERS] and "bias" in vars(norm)[compat.PARAMETERS]
     dropout.register_forward_hook(print)
     assert [len(each) for each in compat.tables_of(dropout)] == [0, 0, 0, 0, 1, 0, 0]

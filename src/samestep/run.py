@@ -26,7 +26,7 @@ from samestep.comm import devices, placement, values
 from samestep.comm.communicator import END
 from samestep.comm.connect import connect
 from samestep.config import Options
-from samestep.data.batch import Batch, is_from_split, split, whole_checksum
+from samestep.data.batch import Batch, split
 from samestep.data.stream import Stream
 from samestep.data.workers import end_workers
 from samestep.engine.carry import Carry, forget_evaluation
@@ -53,6 +53,7 @@ from samestep.position.loader import Loader, evaluation_pass, loader_for
 from samestep.position.loops import Observer
 from samestep.position.record import EVALUATE, TRAIN
 from samestep.position.state import TrainState
+from samestep.state.account import Account
 from samestep.watchdog.alone import LoneWatchdog
 from samestep.watchdog.client import Watchdog
 
@@ -207,6 +208,7 @@ class Run:
         """The position, and what a run with a folder has: checkpoints, rows and progress."""
         options, settings, engine = self.options, self.settings, self.engine
         recording, self._checkpoints = None, None
+        self.account = Account(engine.tracked, engine.state, engine.membership)
         if directory:
             conditions = restoring.conditions(
                 settings, self.device, options.precision, options.compress
@@ -218,6 +220,7 @@ class Run:
                 policy,
                 engine.tracked,
                 engine.state,
+                self.account,
                 engine.signals,
                 engine.draws,
                 engine.stopwatch,
@@ -241,7 +244,6 @@ class Run:
     def rank(self) -> int:
         """This process's number. Nothing that is trained may depend on it."""
         self.engine.draws.note_branch()
-        self.position.note_question("rank")
         return self._comm.rank
 
     @property
@@ -251,8 +253,7 @@ class Run:
     @property
     def steps(self) -> int:
         """The batches trained on so far, across resumes."""
-        self.position.note_question("steps")
-        return self.position.steps
+        return self.position.steps_here
 
     @property
     def replaying(self) -> bool:
@@ -287,7 +288,7 @@ class Run:
         """
         self.require_open("loader")
         parts = self.position, self.engine.membership, self._comm
-        return self._output.know(loader_for(dataset, batch_size, options, *parts))
+        return self._know(loader_for(dataset, batch_size, options, *parts))
 
     def stream(self, tokens: Any, rows: int, block: int) -> Loader:
         """Cuts one sequence (a file of bytes, or integers) into `rows`, and walks along them.
@@ -297,7 +298,11 @@ class Run:
         """
         self.require_open("stream")
         source = Stream(tokens, membership := self.engine.membership, rows, block)
-        return self._output.know(Loader(source, source.tokens, self.position, membership))
+        return self._know(Loader(source, source.tokens, self.position, membership))
+
+    def _know(self, loader: Loader) -> Loader:
+        self.account.loaders[loader.name] = loader
+        return self._output.know(loader)
 
     def carry(self, name: str = "carry") -> Carry:
         """State that each lane keeps from batch to batch, in `.value`. It is tracked as `name`."""
@@ -361,6 +366,12 @@ class Run:
         self.require_open("track")
         self._track(objects)
 
+    def ignore(self, *names_or_objects: Any) -> None:
+        """Leaves these out of checkpoints: an object, or any variable or attribute of a name."""
+        self.require_open("ignore")
+        for each in names_or_objects:
+            self.account.ignore(each)
+
     def _track(self, objects: dict[str, Any]) -> None:
         tracked, modules = self.engine.tracked, self.engine.modules
         modules.note_script_edits()
@@ -407,7 +418,7 @@ class Run:
         """Around each step: the checkpoints before it, and the position and the logs after it."""
         position, checkpoints, steps = self.position, self._checkpoints, self.position.steps
         position.before_training()
-        with checkpoints.training_call(request.optimizers) if checkpoints else NO_BLOCK:
+        with checkpoints.training_call() if checkpoints else NO_BLOCK:
             step = self.engine.begin(request, position.calls, steps)
             try:
                 yield step
@@ -425,10 +436,6 @@ class Run:
     def _is_repeat(self, request: Request) -> bool:
         """Whether a resume is running this call again, on its way to the checkpoint."""
         self.require_open(request.what)
-        if not self._checkpoints:
-            return False
-        if isinstance(batch := request.batch, Batch) and is_from_split(batch):
-            self.position.train_on_split(partial(whole_checksum, batch))
         return self.position.has_answer(TRAIN)
 
     def _repeat(self, request: Request) -> Result:
@@ -458,7 +465,7 @@ class Run:
     def _train_parts(self, batch: Batch) -> Iterator[Any]:
         engine, position = self.engine, self.position
         if self._checkpoints and self._is_main and not position.has_trained:
-            mention_untracked_scaler(engine.tracked)
+            mention_untracked_scaler(engine.tracked, self.account.find(torch.amp.GradScaler))
         request = engine.loops.request(batch)
         with refusing_loop_edits(engine.tracked, engine.state):
             if is_repeat := self._is_repeat(request):

@@ -4,6 +4,7 @@ A value that JSON doesn't hold as it is becomes an object whose key "$" names it
 """
 
 import base64
+import datetime
 import math
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Sequence
@@ -68,6 +69,12 @@ class Encoder:
             return {**tag, "items": self.encode(list(value), path), "maxlen": value.maxlen}
         if kind in (float, complex, torch.dtype, torch.device):
             return {**tag, "text": str(value)}
+        if kind in (datetime.datetime, datetime.date):
+            return {**tag, "text": value.isoformat()}
+        if kind is datetime.timedelta:
+            return {**tag, "items": [value.days, value.seconds, value.microseconds]}
+        if kind is range:
+            return {**tag, "items": [value.start, value.stop, value.step]}
         if kind is bytes:
             return {**tag, "text": base64.b64encode(value).decode()}
         if isinstance(value, PurePath):
@@ -197,6 +204,10 @@ _OTHERS: dict[str, Callable[[dict[str, Any]], Any]] = {
     "complex": lambda fields: complex(fields["text"]),
     "dtype": lambda fields: vars(torch)[fields["text"].removeprefix("torch.")],
     "device": lambda fields: torch.device(fields["text"]),
+    "datetime": lambda fields: datetime.datetime.fromisoformat(fields["text"]),
+    "date": lambda fields: datetime.date.fromisoformat(fields["text"]),
+    "timedelta": lambda fields: datetime.timedelta(*fields["items"]),
+    "range": lambda fields: range(*fields["items"]),
     "bytes": lambda fields: base64.b64decode(fields["text"]),
     "Path": lambda fields: Path(fields["text"]),
     "ndarray": lambda fields: fields["values"].numpy(),

@@ -114,6 +114,7 @@ tables_of: Callable[[nn.Module], tuple[Any, ...]] = attrgetter(*_TABLES)
 # The attributes that hold those tables, and all that every module has.
 MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
 BUFFERS, PARAMETERS = "_buffers", "_parameters"
+MODULE_TABLES = _TABLES[:3]
 # What MultiheadAttention and Transformer have in place of `reset_parameters`.
 RESET_ATTENTION = "_reset_parameters"
 

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 import torch
 
-_KINDS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+KINDS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 # `seeds` looks after these.
 _GLOBAL = [torch.default_generator, vars(np.random)["rand"].__self__, vars(random)["seed"].__self__]
 
 
 def is_own(value: object) -> bool:
-    if not isinstance(value, _KINDS) or isinstance(value, random.SystemRandom):
+    if not isinstance(value, KINDS) or isinstance(value, random.SystemRandom):
         return False
     return not any(value is each for each in _GLOBAL)
 

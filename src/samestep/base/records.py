@@ -54,7 +54,7 @@ def taken_apart(value: Any) -> dict[str, Any]:
         return value.parts
     items: Any = list(value) if isinstance(value, tuple) else None
     items = dict(value.items()) if isinstance(value, dict) else items
-    return {"class": _name_of(type(value)), "fields": fields_of(value), "items": items}
+    return {"class": name_of(type(value)), "fields": fields_of(value), "items": items}
 
 
 def put_together(parts: dict[str, Any]) -> Any:
@@ -84,11 +84,16 @@ def defined(value: Any) -> Any:
     return value
 
 
-def _name_of(kind: type) -> str:
+def name_of(kind: type) -> str:
     return f"{kind.__module__}:{kind.__qualname__}"
 
 
 def class_named(name: str) -> type | None:
+    found = any_class_named(name)
+    return found if found and is_record(found) else None
+
+
+def any_class_named(name: str) -> type | None:
     module, _, path = _MOVED.get(name, name).partition(":")
     found: Any = sys.modules.get(module)
     for part in path.split("."):
@@ -99,5 +104,5 @@ def class_named(name: str) -> type | None:
             if id(kind) not in seen:
                 seen.add(id(kind))
                 todo.append(kind)
-                found = kind if kind.__qualname__ == path and _name_of(kind) == name else found
-    return found if isinstance(found, type) and is_record(found) else None
+                found = kind if kind.__qualname__ == path and name_of(kind) == name else found
+    return found if isinstance(found, type) else None

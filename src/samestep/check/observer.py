@@ -1,6 +1,5 @@
 """The `Run` of the trials that compare bits. It records each step from outside it."""
 
-import gc
 import hashlib
 import os
 import signal
@@ -13,8 +12,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
 
 from samestep.base import sites
 from samestep.base.digests import digest
@@ -22,7 +19,6 @@ from samestep.base.nests import map_leaves
 from samestep.check.confined import ConfinedRun, read_orders
 from samestep.check.gradients import GradientRun
 from samestep.data.batch import Batch, index_of, pass_of
-from samestep.data.reachable import reachable
 from samestep.engine.evaluation import Score
 from samestep.engine.passes import Request
 from samestep.engine.step import Step
@@ -120,7 +116,6 @@ class ObservedRun(ConfinedRun):
         self._write_state(groups)
         if self._began_s is None:
             self._began_s = time.monotonic()
-            self._write(kind="untracked", names=self._untracked())
         if isinstance(batch, Batch) and pass_of(batch):
             self._epoch_has_ended |= self._has_passes and index_of(batch) == 0
             self._has_passes |= index_of(batch) > 0
@@ -171,17 +166,6 @@ class ObservedRun(ConfinedRun):
     def _write_end(self, kind: object, error: BaseException | None, trace: object) -> None:
         if error is None and not self.engine.signals.has_stopped:
             self._write_state([])
-
-    def _untracked(self) -> list[str]:
-        """The optimizers and schedulers that a resume would start afresh."""
-        tracked = list(self.engine.tracked.objects.values())
-        # One scheduler may hold others, and saves them.
-        inner = reachable(each for each in tracked if isinstance(each, LRScheduler))
-        tracked += [each for each in inner if isinstance(each, LRScheduler)]
-        found = [
-            each for each in gc.get_objects() if issubclass(type(each), Optimizer | LRScheduler)
-        ]
-        return [type(each).__name__ for each in found if id(each) not in map(id, tracked)]
 
 
 def _digest(nest: Any) -> str:

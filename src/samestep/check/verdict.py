@@ -196,9 +196,6 @@ def explain(script: Script, alone: Trial, difference: Parting, resumed: bool) ->
         )
     if notice := alone.notices.get("an untracked module"):
         return f"Likely cause: {notice}"
-    untracked = [name for row in alone.of_kind("untracked") for name in row["names"]]
-    if resumed and untracked and difference.kind in ("weight", "setting"):
-        return f"Likely cause: {' and '.join(untracked)} isn't tracked. Pass it to run.track."
     if not resumed and (asked := alone.of_kind("rank")) and difference.kind != "batch":
         return (
             f"Likely cause: fn depends on the rank, which it reads at {asked[0]['line']}. "

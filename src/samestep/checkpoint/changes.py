@@ -2,9 +2,8 @@
 
 import copy
 import json
-import weakref
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import chain
 from operator import attrgetter
@@ -56,7 +55,6 @@ class Updates:
     def __init__(self, tracked: Tracked) -> None:
         self._tracked = tracked
         self.close = StepListener(self._on_step).remove
-        self._stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._signs: list[Any] | None = None
         self._values: list[torch.Tensor] = []
         self._count, self._sampled = 0, set[int]()
@@ -65,7 +63,6 @@ class Updates:
         self.by_lanes: set[str] = set()
 
     def _on_step(self, optimizer: Optimizer) -> None:
-        self._stepped.add(optimizer)
         self.note()
 
     def _look(self) -> tuple[list[Any], list[torch.Tensor]]:
@@ -102,23 +99,6 @@ class Updates:
         yield
         self.by_lanes.update(k for k in names if of_object(k, self._tracked) != before[k])
         self.note()
-
-    def unsaved(self, saved: Iterable[torch.Tensor]) -> list[str]:
-        """The optimizers that step and whose state isn't among `saved`, not even in another's."""
-        storages = set(map(compat.storage_id, saved)) if self._stepped else set()
-        tracked = list(self._tracked.objects.values())
-        return [
-            type(optimizer).__name__
-            for optimizer in self._stepped
-            if not any(optimizer is each for each in tracked) and not snapshot.is_sharded(optimizer)
-            if any(
-                isinstance(value, torch.Tensor)
-                and value.layout is torch.strided
-                and compat.storage_id(value) not in storages
-                for state in optimizer.state.values()
-                for value in state.values()
-            )
-        ]
 
 
 class Departure:

@@ -49,7 +49,7 @@ class _Places(Replay):
     def give_back(self, key: Key, answer: Any) -> None:
         """The place is offered until its loader has been trained on."""
 
-    def take_pass(self, key: Key, state: TrainState, length: int | None) -> Any:
+    def take_pass(self, key: Key, state: TrainState, length: int | None, site: str) -> Any:
         name, cycles = key[2].removesuffix(" forever"), key[2].endswith(" forever")
         place, now = self._places.get(name), state.iterators.places[name]
         caller = sys._getframe(1)

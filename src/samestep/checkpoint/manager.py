@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, NoReturn
 
 from samestep.base.codec import Encoder
-from samestep.base.errors import cleaning_up_after, notice
+from samestep.base.errors import SamestepError, cleaning_up_after, notice
 from samestep.base.stopwatch import SAVING, Stopwatch
 from samestep.checkpoint import changes, contents, folder, format1, restoring, snapshot
 from samestep.checkpoint.best import Best
@@ -17,11 +17,13 @@ from samestep.checkpoint.directory import RunDirectory, is_in
 from samestep.checkpoint.hyperparameters import Hyperparameters
 from samestep.checkpoint.saver import Saver
 from samestep.checkpoint.small_state import SmallState
+from samestep.checkpoint.variables import Variables
 from samestep.config import Options
 from samestep.logs.rows import LossWindow, MetricsLogger
 from samestep.position import clock, points
 from samestep.position.loops import Observer, Point
 from samestep.position.state import TrainState
+from samestep.state.account import NO_ENTRY, Account, Look
 from samestep.state.draws import Draws
 from samestep.state.tracked import Tracked
 from samestep.watchdog.signals import Signals
@@ -49,6 +51,7 @@ class CheckpointManager(Observer):
         policy: Policy,
         tracked: Tracked,
         state: dict[str, Any],
+        account: Account,
         signals: Signals,
         draws: Draws,
         stopwatch: Stopwatch,
@@ -64,6 +67,10 @@ class CheckpointManager(Observer):
         self._form, self._updates = Form(tracked), changes.Updates(tracked)
         self._saver = Saver(directory, options.keep, tracked, self._updates, self._say)
         self._small_state = SmallState(tracked, state)
+        self._account, self._variables = account, Variables(account, self._comm, self._say)
+        # The variables when the script last left a loop or a pass, until its next step.
+        self._left_with: Look | None = None
+        self._looks_early = 2
         script_wins = options.hyperparameters == "script"
         self._hyperparameters = Hyperparameters(tracked, script_wins, self._say)
         self._restorer: restoring.Restorer | None = None
@@ -88,20 +95,38 @@ class CheckpointManager(Observer):
         return self._form()
 
     def small_state(self, any_length: bool) -> Any:
-        return self._small_state.take(any_length)
+        return {**self._small_state.take(any_length), "counters": self._variables.counters()}
 
     def rewind(self, small_state: Any) -> None:
         self._small_state.rewind(small_state)
+        if small_state:
+            self._account.set_numbers(small_state.get("counters", {}))
+
+    def enter(self, is_outermost: bool) -> Any:
+        if is_outermost:
+            self._account.begin(is_resume=self._restorer is not None)
+        return self._account.entry()
+
+    def variables(self, entry: Any) -> Any:
+        return self._variables.look(entry or NO_ENTRY, is_thorough=False).entries
+
+    def put_back(self, variables: Any, small_state: Any = None) -> None:
+        self._variables.put_back(variables)
+        if small_state:
+            self._small_state.put(small_state)
 
     def busy(self, is_busy: bool) -> None:
         if is_busy and not self._signals.is_busy:
             self._tracked.written.begin_loop(self._settle)
+        if is_busy and not self._account.has_begun:
+            self._account.begin(is_resume=self._restorer is not None)
         self._signals.is_busy = is_busy
         if not is_busy:
             self._signals.obey()
 
-    def left(self, kind: str) -> None:
+    def left(self, kind: str, entry: Any) -> None:
         calls, size = self.position.calls, self._rows.size
+        self._left_with = self._variables.look(entry or NO_ENTRY, is_thorough=True)
         self._departures[kind] = changes.Departure(self._tracked, self._state, calls, size)
 
     # Resuming.
@@ -121,18 +146,14 @@ class CheckpointManager(Observer):
             checkpoint, self._tracked, self._hyperparameters, self._say
         )
         self._restorer.restore_state(self._state)
+        self._variables.saved = checkpoint.decode(saved.get("variables"), self._comm.device)
         self._unread = self._restorer.unread
         if is_in(checkpoint.folder, self._path):
             self._saver.sure, kept_bytes = checkpoint.folder.name, saved["metrics_bytes"]
             self._saver.stored = self._saver.sure
             self._best.restore(saved["best"])
             self._best.saved(self._saver.sure, position.calls)
-        hint = ""
-        if position.target and position.target.kind == "pass":
-            hint = " That is in mid-pass, where enumerate and islice count from 0 again."
-            if not position.target.context:
-                hint += " So does `for epoch in range(n)`: write run.epochs(n) in its place."
-        self.say(f"resuming from {checkpoint.folder}, after step {position.steps}.{hint}")
+        self.say(f"resuming from {checkpoint.folder}, after step {position.steps}.")
         if doubt := saved.get("doubt"):
             self.say(f"training from it may give other bits than an unbroken run: {doubt}.")
         return kept_bytes
@@ -162,12 +183,14 @@ class CheckpointManager(Observer):
         if self._restorer:
             self._restorer.keep_settings()
 
-    def caught_up(self, skipped_loops: bool) -> None:
+    def caught_up(self, skipped_loops: bool, with_variables: bool = True) -> None:
         self._rows.held.clear()  # the file has them from the first time
         self._best.forget_unsaved()
         if self._restorer:
             with self._form.ignoring_changes():
                 self._restorer.put_back(self._state, self.position.context, skipped_loops)
+                if with_variables:
+                    self._variables.arrive()
         self._updates.note()
 
     def first_step(self) -> None:
@@ -178,8 +201,9 @@ class CheckpointManager(Observer):
                 self._restorer.finish()
             self._restorer.close()
             self._restorer = None
+        with self._form.ignoring_changes():
+            self._variables.first_step()
         self._take_over()
-        self._saver.watch_copies()
 
     def _take_over(self) -> None:
         """Sets aside what is newer than the checkpoint. Only a run that goes on may do this."""
@@ -210,16 +234,11 @@ class CheckpointManager(Observer):
     # Saving.
 
     @contextmanager
-    def training_call(self, optimizers: Sequence[object]) -> Iterator[None]:
+    def training_call(self) -> Iterator[None]:
         """Around step and backward, where the weights that were last evaluated are about to go."""
         state, best = self.position, self._best
-        if not all(map(self._tracked.has, optimizers)):
-            self.say(
-                "this optimizer isn't tracked, so a resume would lose its state. Pass it to "
-                "run.track."
-            )
         self.busy(True)
-        best.is_of_loaded_weights = False
+        best.is_of_loaded_weights, self._left_with = False, None
         if best.is_pending and not self._updates.weights_were_edited():
             best.adopt_newest(state.calls)
         self._save_if_best()
@@ -239,6 +258,13 @@ class CheckpointManager(Observer):
         if not self._restorer:  # those that step in each iteration have read their pieces
             self._unread.read()
         state, signals = self.position, self._signals
+        if self._looks_early and state.has_trained:  # so that a refusal doesn't come after hours
+            self._looks_early -= 1
+            if not state.context and point.kind != "loop":
+                state.plain_loops.require_none(
+                    "run.epochs" if point.kind == "pass" else "run.range"
+                )
+            self._variables.require_none_lost(self._look(is_thorough=False))
         every, is_best = self._policy.options.save_every, self._best.is_due(state.calls, self._comm)
         due |= bool(every and state.steps // every > self._saved_steps // every)
         if not (due or signals.agreed or self._is_owed or is_best):
@@ -252,6 +278,9 @@ class CheckpointManager(Observer):
             self._stop(point)
         elif self._make_way(is_best):
             self._save(point, wait=False)
+
+    def _look(self, is_thorough: bool) -> Look:
+        return self._variables.look(self.position.entry or NO_ENTRY, is_thorough)
 
     def _make_way(self, is_best: bool) -> bool:
         """Whether a background save can be made now. While the store fails, it is put off.
@@ -320,7 +349,7 @@ class CheckpointManager(Observer):
         (point, doubt), target = points.of_call(self.position), self.position.target
         if self._restorer and target and point.saves and point[:3] == target[:3]:
             if point.saves == target.saves:  # the call that wrote the checkpoint, once more
-                self.caught_up(skipped_loops=True)
+                self.caught_up(skipped_loops=True, with_variables=bool(self.position.context))
                 self._restorer.awaits_save, self._restorer.edited_after_loop = False, []
             if point.saves <= target.saves:
                 return
@@ -332,7 +361,9 @@ class CheckpointManager(Observer):
         if doubt:
             self.say(f"a resume will pass over this run.save(), since {doubt}.")
         departure = self._departure(point) if point.saves and not self.position.context else None
-        self._save(point, wait=True, edited=departure.edited() if departure else [], doubt=doubt)
+        self._save(
+            point, True, None, departure.edited() if departure else [], doubt, bool(departure)
+        )
         if departure:
             departure.metrics_bytes = self._rows.size
         if not self._signals.is_busy:
@@ -360,10 +391,12 @@ class CheckpointManager(Observer):
         metrics_bytes: int | None = None,
         edited: Sequence[str] = (),
         doubt: str = "",
+        is_below: bool = False,
     ) -> None:
         """Every process calls this. With `wait`, all return only when the disk has it.
 
-        The rows after `metrics_bytes` are those that a resumed script will log again.
+        The rows after `metrics_bytes` are those that a resumed script will log again. If it
+        `is_below` the loop, the variables are saved as the loop left them.
         """
         position, best = self.position, self._best
         on_its_way = position.catching_up and position.target != Point("none")
@@ -372,7 +405,13 @@ class CheckpointManager(Observer):
         with position.stopwatch.timing(SAVING), self._signals.saving():
             self._settle()
             self._unread.read()
+            look = self._left_with if is_below else None
+            if self._account.has_begun and not look:
+                look = self._look(is_thorough=True)
+            refusal = self._variables.refusal(look)
+            doubt = doubt or "a variable of the script couldn't be saved" * bool(refusal)
             own = {"state": self._state, "clock": clock.saved(position, point)}
+            own["variables"] = self._variables.to_save(look)
             data = self._saver.copy(own, position.steps, self._policy.conditions["lanes"])
             self._note_saved()
             if metrics_bytes is None or not self._restorer:
@@ -389,9 +428,11 @@ class CheckpointManager(Observer):
                 "doubt": doubt,
                 **self._policy.window.saved(),
             }
-            self._saver.write(name, data, self._rows, wait)
-            if wait:
+            self._saver.write(name, data, self._rows, wait or bool(refusal))
+            if wait or refusal:
                 self._comm.all_gather("save")
+        if refusal:  # the weights are kept all the same
+            raise SamestepError(refusal)
 
     def _note_saved(self) -> None:
         self._saved_steps, self._saved_calls = self.position.steps, self.position.calls
@@ -442,9 +483,9 @@ class CheckpointManager(Observer):
             self.say(f"the same command will go on from the last sure checkpoint, since {doubt}.")
         if departure:
             with departure.modes():
-                self._save(point, True, departure.metrics_bytes, edited, doubt)
+                self._save(point, True, departure.metrics_bytes, edited, doubt, is_below=True)
         else:
-            self._save(point, wait=True, doubt=doubt)
+            self._save(point, wait=True, doubt=doubt, is_below=True)
 
     def close(self, error: BaseException | None) -> None:
         self.position.detach()

@@ -18,7 +18,6 @@ from samestep.base.errors import PeerError, SamestepError, numbered
 from samestep.base.limits import LimitError
 from samestep.checkpoint import constants, exporting, files, folder, snapshot, stores
 from samestep.checkpoint.changes import Updates
-from samestep.checkpoint.copies import Copies
 from samestep.checkpoint.directory import LAST_PATIENCE_S, RunDirectory
 from samestep.checkpoint.files import Image, Listing
 from samestep.checkpoint.folder import tidying
@@ -97,7 +96,6 @@ class Saver:
         self._image = None if tracked.comm.rank else Image()
         self.writer, self._share = Writer(directory.store), ShareWriter(tracked.comm, directory)
         self._shares: Shares | None = None
-        self._copies: Copies | None = None
         # The newest checkpoint that a resume would take, and whether there is a later one.
         self.sure: str | None = None
         self.newest_is_doubted = False
@@ -126,11 +124,6 @@ class Saver:
             self._directory.outage.abandon.clear()
         self.sure = self.stored = self._tracked.comm.payloads("save", self.stored)[0]
 
-    def watch_copies(self) -> None:
-        """At the first step."""
-        if self._image and not self._copies:
-            self._copies = Copies(self._tracked)
-
     def copy(self, own: dict[str, Any], steps: int, lanes: int) -> dict[str, Any]:
         """Every process calls this. The main one gets all that is tracked, and `own`, as JSON."""
         self.writer.wait()
@@ -141,18 +134,11 @@ class Saver:
             self._tracked, own, self._image, encoder, by_lanes, lanes
         )
         if self._image:
-            self._mention(data, encoder)
+            self._mention(data)
         return data
 
-    def _mention(self, data: dict[str, Any], encoder: Encoder) -> None:
-        """What a resume will lack or refuse is said at the first save."""
-        if self._copies:
-            self._copies.mention()
-        for kind in self._updates.unsaved(encoder.tensors.values()):
-            self._say(
-                f"this optimizer isn't tracked: {kind}. A resume would lose its state. "
-                "Pass it to run.track, also if it lies inside another optimizer."
-            )
+    def _mention(self, data: dict[str, Any]) -> None:
+        """What a resume will refuse is said at the first save."""
         for name in (name for name, entry in data["objects"].items() if "by_process" in entry):
             self._say(
                 f"{name!r} depends on the process, so this run resumes only on "

@@ -97,12 +97,12 @@ class SmallState:
         """Goes back to what `take` gave. None undoes that, however often it was done."""
         if taken:
             self._before_rewind = self._before_rewind or self.take(any_length=True)
-            self._put(taken)
+            self.put(taken)
         elif self._before_rewind:
-            self._put(self._before_rewind)
+            self.put(self._before_rewind)
             self._before_rewind = None
 
-    def _put(self, taken: dict[str, Any]) -> None:
+    def put(self, taken: dict[str, Any]) -> None:
         taken = records.defined(copy.deepcopy(taken))
         for key in self._state.keys() - taken["keys"]:
             del self._state[key]

@@ -46,11 +46,10 @@ class Made(NamedTuple):
 
 
 class Uses(NamedTuple):
-    """What a batch tells its pass: that it was trained on, read whole, or asked for its index."""
+    """What a batch tells its pass: that it was trained on, or read whole."""
 
     trained: Callable[[], None] | None = None
     whole: Callable[[], None] | None = None
-    counted: Callable[[], None] | None = None
 
 
 class Batch:
@@ -70,7 +69,7 @@ class Batch:
         self.size = made.size
         self._index = index
         self._made, self._pass_name, self._membership = made, pass_name, membership
-        self._on_trained, self._on_whole, self._on_index = uses
+        self._on_trained, self._on_whole = uses
         self._parts: list[Any] | None = None
         self._content: dict[str, int] = {}
         self._sums: torch.Tensor | None = None
@@ -78,8 +77,6 @@ class Batch:
 
     @property
     def index(self) -> int:
-        if self._on_index:
-            self._on_index()
         return self._index
 
     def whole(self) -> Any:
@@ -173,9 +170,9 @@ def is_from_split(batch: Batch) -> bool:
     return not (batch._pass_name or batch._on_trained)
 
 
-def whole_checksum(batch: Batch) -> int:
-    """On a GPU it waits for the batch."""
-    return checksum(map_leaves(torch.Tensor.cpu, batch.whole()))
+def whole_of(batch: Batch) -> Any:
+    """What was given to `run.split`."""
+    return batch._made.read_whole()
 
 
 def describe(batch: Batch) -> str:

@@ -1,6 +1,5 @@
 """`run.parts`: the script's loop body in the place of `fn`, and the figures that it records."""
 
-import gc
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -107,15 +106,12 @@ def _after_no_backward(guard: UpdateGuard, tracked: Tracked, has_recorded: bool)
         )
 
 
-def mention_untracked_scaler(tracked: Tracked) -> None:
-    """The script only multiplies its loss, so nothing but the live objects shows a scaler."""
-    kinds = torch.amp.GradScaler, *torch.amp.GradScaler.__subclasses__()
-    found = [each for each in gc.get_referrers(*kinds) if type(each) in kinds]
+def mention_untracked_scaler(tracked: Tracked, found: list[torch.amp.GradScaler]) -> None:
     if any(each.is_enabled() for each in found) and not _scaler_of(tracked):
         notice_once(
             "an untracked scaler",
-            "a GradScaler isn't tracked, so a resume would lose its scale, and the logged loss is "
-            "the scaled one. Pass it to run.track.",
+            "a GradScaler isn't tracked, so the logged loss is the scaled one. Pass it to "
+            "run.track.",
         )
 
 

@@ -13,13 +13,12 @@ from typing import Any
 from samestep.base import seeds
 from samestep.base.errors import SamestepError
 from samestep.data.memory import Memory
-from samestep.position.guards import Counters
+from samestep.position import counting
 from samestep.position.loops import Point
 from samestep.position.passes import LoaderState, Pass, Scope, Spot, boundary
 from samestep.position.position import Position
-from samestep.position.record import BATCH, ITER, MOST_EVENTS, Event
-
-_BY_INDEX = "Count with batch.index, as in `if batch.index == 100: break`"
+from samestep.position.record import BATCH, ITER, MOST_EVENTS, VARIABLES, Event
+from samestep.state import frames
 
 # A pass that hasn't been trained on after so many batches is hardly going to lead.
 _FIRST_FEW = 8
@@ -29,7 +28,7 @@ class Iterators:
     def __init__(self, state: Position) -> None:
         self._state, self._record = state, state.record
         self.places: defaultdict[str, LoaderState] = defaultdict(LoaderState)
-        self.counters, self.memories = Counters(), dict[str, Memory]()
+        self.memories: dict[str, Memory] = {}
         self.leads: dict[str, Pass] = {}
         self._last_body: list[Event] = []
         self._loaders_made: Counter[str] = Counter()
@@ -59,12 +58,15 @@ class Iterators:
 
     def position(self, loader: str) -> int:
         state, place = self._state, self.places[loader]
-        state.note_question("position")
-        if lead := self.lead():
-            lead.asked = True
+        if state.iteration:  # so it may train above the batch loop, `if loader.position == 0`
+            state.iteration.is_guarded = True
+        answers, lead = state.replay.waiting((ITER, state.context, loader)), self.lead()
+        if state.repeating and lead and lead.loader == loader:
+            return lead.again[0][1] if lead.again else lead.index
+        if starts := [each["again"][0][1] for each in answers if each["leads"] and each["again"]]:
+            return int(starts[0])
         if state.repeating:
-            return lead.index if lead and lead.loader == loader else 0
-        answers = state.replay.waiting((ITER, state.context, loader))
+            return 0
         return place.position if place.is_in_pass or any(each["trained"] for each in answers) else 0
 
     def begin(self, loader: str, cycles: bool, length: int | None) -> Pass:
@@ -75,18 +77,18 @@ class Iterators:
         new = Pass(loader, state.context, self._scope(), cycles, length, place.passes)
         if state.is_paused:
             return new
-        new.made, new.conditional = self._record.tick, bool(state.asked)
-        new.asked = state.asked == "position" or (state.asked == "steps" and not state.context)
+        new.made = self._record.tick
+        new.site = frames.words_of_caller() if state.observer.saves else ""
         renews = place.exhausted_at == state.now
         new.follows = new.carried = renews and place.was_carried
-        answer = state.replay.take_pass(new.key, state, length) or self._held(new, renews)
+        answer = state.replay.take_pass(new.key, state, length, new.site)
+        answer = answer or self._held(new, renews)
         if answer:
             if look := answer.pop("look", None):
-                look.first_trained, look.conditional = None, True
+                look.first_trained, look.was_read = None, False
             new.follow(answer)
             if new.trained and not answer["ended"] and new.number + 1 >= place.passes:
                 place.last, place.is_open = new, False
-        state.asked = ""
         self._record.add(ITER, new.context, new, None, state.counts)
         return new
 
@@ -126,6 +128,9 @@ class Iterators:
                     state.rewind(*then)
                 self._seed(current, (number, index), is_live)
                 return number, index
+        here = Point("pass", current.loader, state.context)
+        if leads and state.is_past_the_break and here == state.target:
+            self._go_on_in(current)
         if leads and state.repeating and not state.repeats_iteration:
             state.leave_repeat()
         if answer and answer["ended"]:
@@ -133,22 +138,37 @@ class Iterators:
                 state.reach_pass()
             self._seed(current, current.spot, leads and current.index == current.length)
             return None
-        if state.repeating and (current.trained if answer else current.peeks < MOST_EVENTS):
+        is_known = current.trained if answer else current.peeks < MOST_EVENTS
+        if state.repeating and is_known and not state.is_past_the_break:
             current.is_peeking, current.peeks = True, current.peeks + 1
             return current.number, max(current.index - 1, 0)
         if is_live and current.trained:
             at_end = current.index == current.length and not current.cycles
             state.just_evaluated &= at_end
-            here = Point("pass", current.loader, state.context)
             if here == state.target:
                 if leads and not current.trained_here:
                     state.reach_pass()
             elif leads and current.index and state.has_trained and state.may_save_in_pass(at_end):
                 upcoming = (*state.scope, (current.loader, -1))
                 doubt = self.doubt_in_pass(current) or self.doubt_after_body(upcoming)
+                if doubt and current.counter and not state.context and state.observer.saves:
+                    raise SamestepError(f"The run can't be saved, since {doubt}.")
                 state.observer.save_point(here, False, doubt)
             self._seed(current, current.spot, not state.catching_up and (leads or not at_end))
         return current.spot
+
+    def _go_on_in(self, lead: Pass) -> None:
+        """The saved run had left this pass here. What it did below doesn't count for variables."""
+        self.require_uncounted()
+        there = self._state.replay.take((VARIABLES, self._state.context, lead.loader))
+        self._state.reach_pass()
+        self._state.replay.end()
+        if there:
+            self._state.observer.put_back(there["variables"])
+
+    def require_uncounted(self) -> None:
+        if (lead := self.lead()) and lead.start and (doubt := self.doubt_in_pass(lead)):
+            raise SamestepError(f"The run had left its loop in mid-pass, where {doubt}.")
 
     def _first_request(self, current: Pass, is_live: bool) -> None:
         state, answer = self._state, current.answer
@@ -161,8 +181,9 @@ class Iterators:
             return
         if answer and answer["leads"] and current.context == state.context:
             self.leads[state.context] = current
-        if state.observer.saves and not current.asked and state.may_save_in_pass(False):
-            current.counter = self.counters.find()
+        if state.observer.saves and state.may_save_in_pass(False):
+            current.counter = counting.counter(is_pass=True)
+            current.entry = state.observer.enter(is_outermost=not state.context)
 
     def _seed(self, current: Pass, spot: Spot, wanted: bool) -> None:
         # forever() has come to a pass's first batch by asking for one after the last.
@@ -205,7 +226,7 @@ class Iterators:
             self._state.mention_form(f"a pass over {lead.loader}")
         else:
             self._last_body = self.drop(lead.body)
-        lead.body = self._record.tick
+        lead.last_body, lead.body = lead.body, self._record.tick
 
     def drop(self, since: int) -> list[Event]:
         dropped = self._record.drop(since)
@@ -295,8 +316,8 @@ class Iterators:
             and (each.subject.trained and not each.subject.alive and not each.optional)
             for each in self._record.events
         )
-        if not is_look and not (answer and answer["ended"]):
-            self._note_end(current, place, f"{[name for name, _ in state.scope]} {ended}")
+        if not is_look:
+            self._note_end(current)
         if state.context:
             # What follows a pass draws the same if the pass is skipped.
             key = seeds.named(state.seed, state.context + current.loader)
@@ -304,13 +325,10 @@ class Iterators:
 
     def _give_back(self, look: Pass, answer: dict[str, Any]) -> bool:
         """A preview that the record leaves out has had the answer of the pass that follows it."""
-        has_cause = look.asked or self._state.asked == "steps" or self.is_zipped()
-        if (
-            look.stepped
-            or answer["ended"]
-            or not look.trained
-            or (has_cause and not answer["looks"])
-        ):
+        # Where the line can't tell, only the real pass is taken to look at the run's counts.
+        is_its_own = answer["site"] == look.site if "site" in answer else _reads_counts()
+        has_cause = (is_its_own or self.is_zipped()) and not answer["looks"]
+        if look.stepped or answer["ended"] or not look.trained or has_cause:
             return False
         place, looks = self.places[look.loader], max(0, answer["looks"] - 1)
         if self._state.target and self._state.target[:3] == ("pass", look.loader, look.context):
@@ -370,38 +388,27 @@ class Iterators:
                 del self.places[name]
                 self.memories.pop(name, None)
 
-    # Why a resume from some point might go wrong. A save waits until there is no such doubt.
+    def _note_end(self, lead: Pass) -> None:
+        state = self._state
+        if state.is_past_the_break and not state.repeats_iteration:
+            state.reach_pass()  # it is left again
+        if state.context or not lead.exhausted:
+            state.pass_by(state.context, lead.loader, lead.entry)
+        if lead.answer and lead.answer["ended"]:
+            return
+        if not (lead.exhausted or state.context):
+            state.note_leaving()
+        if not (lead.exhausted and state.context):
+            state.observer.left("pass", lead.entry)
 
-    def _note_end(self, lead: Pass, place: LoaderState, role: str) -> None:
-        """A count of the script's own, as enumerate's, starts from 0 where a resume has jumped."""
-        place.cut = not (lead.exhausted or lead.asked or self.is_zipped())
-        if not lead.exhausted:
-            if not self._state.context:
-                self._state.note_leaving()
-            self._state.observer.left("pass")
-        is_wrong, count = False, place.position
-        if lead.answer and lead.start and not lead.asked:
-            place.jumped = [role, lead.start, count]
-            is_wrong = place.cut and lead.counter == "enumerate"
-        elif place.jumped and place.jumped[0] == role:
-            _, start, end = place.jumped
-            is_wrong = place.cut and count != end == min(start + count, lead.length or math.inf)
-            place.jumped = place.jumped if is_wrong else None
-        if is_wrong and self._state.context and self._state.observer.is_main:
-            self._state.fault = SamestepError(
-                f"The script ends its passes over {lead.loader} by a count of its own, which "
-                f"began at 0 again when the run was resumed in mid-pass. {_BY_INDEX}. That pass "
-                "ran too long, so pass resume= with a checkpoint from before it."
-            )
+    # Why a resume from some point might go wrong. A save waits until there is no such doubt.
 
     def doubt_in_pass(self, lead: Pass) -> str:
         """Why a resume may go wrong in the middle of this pass."""
-        what = "the script" if lead.counter in ("", "enumerate") else lead.counter
-        if what != "the script" or self.places[lead.loader].cut:
-            return (
-                f"{what} counts the batches of {lead.loader}, and would start from 0. {_BY_INDEX}"
-            )
-        return ""
+        if not lead.counter:
+            return ""
+        fix = counting.FOR_A_PASS[lead.counter]
+        return f"{lead.counter} counts the batches of {lead.loader}, and would start from 0. {fix}"
 
     def doubt_after_body(self, upcoming: Scope) -> str:
         """Why a resume may go wrong from here, where a body ends and `upcoming` is to begin."""
@@ -425,3 +432,8 @@ class Iterators:
     def holds_a_pass(self) -> bool:
         lasts = self.last_passes()
         return any(each.alive and not (each.is_recorded or each.is_spent) for each in lasts)
+
+
+def _reads_counts() -> bool:
+    caller = next(iter(frames.of_script()[::-1]), None)
+    return bool(caller and {"index", "steps", "position"}.intersection(caller.f_code.co_names))

@@ -43,6 +43,10 @@ class Loader(BatchSequence):
         return self._iterators.places[self._name]
 
     @property
+    def name(self) -> str:
+        return self._name
+
+    @property
     def position(self) -> int:
         """How many batches of the current pass were trained on; 0 between passes."""
         return self._iterators.position(self._name)
@@ -130,7 +134,7 @@ class Loader(BatchSequence):
     def _batch(self, made: Made, spot: Spot, current: Pass) -> Batch:
         trained = partial(self._trained, current, spot, *self._iterators.hand_out(current, spot))
         whole = partial(self._iterators.note_whole, current, spot[1], trained)
-        uses = Uses(trained, whole, partial(setattr, current, "asked", True))
+        uses = Uses(trained, whole)
         return Batch(made, spot[1], self._pass_name(spot[0]), self._membership, uses)
 
     def _trained(self, current: Pass, *request: Any) -> None:

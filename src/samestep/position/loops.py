@@ -48,8 +48,8 @@ class Observer:
     def busy(self, is_busy: bool) -> None:
         """The script has begun to loop, or its outermost loop has run to the end."""
 
-    def left(self, kind: str) -> None:
-        """The script has left a "pass" or a "loop", where a longer run would have stayed."""
+    def left(self, kind: str, entry: Any) -> None:
+        """The script has left a "pass" or a "loop", or has come to its end outside all others."""
 
     def form(self) -> int:
         """It changes when the script adds a layer or a hook, casts a model or swaps an object."""
@@ -61,6 +61,15 @@ class Observer:
     def rewind(self, small_state: Any) -> None:
         """A body runs again from these values. None brings back those from before."""
 
+    def enter(self, is_outermost: bool) -> Any:
+        """A loop or a pass begins. It gives what `variables` needs to know of that moment."""
+
+    def variables(self, entry: Any) -> Any:
+        """What the script has changed, besides its large tensors."""
+
+    def put_back(self, variables: Any, small_state: Any = None) -> None:
+        """The script goes on from these."""
+
     def say(self, text: str) -> None:
         """A notice about saving and resuming."""
 
@@ -69,15 +78,11 @@ class Observer:
 class Loop:
     total: int
     done: int = 0
-    stopped: bool = False  # left by `break` right after an evaluation, as in early stopping
+    stopped: bool = False  # the script has left it, and what follows has been saved
     sealed: bool = False  # the script has trained on after it
     counts_after: tuple[int, int] | None = None  # the run's steps and calls
-    # The rest is for a loop that trains on batches from `run.split`.
-    opening: int | None = None  # a checksum of its first batch
-    varies: bool = False  # the second iteration had another batch
-    draws: bool = False  # the first iteration drew random numbers after its split
-    draws_ahead: bool = False  # those may have chosen the next iteration's batch
-    draws_first: bool = False  # the first iteration drew before its split
+    nests: bool = False  # an iteration has had a loop in it
+    draws_first: bool = False  # of format 2: the first iteration drew before its split
 
     @property
     def over(self) -> bool:
@@ -103,7 +108,8 @@ class Iteration:
     form: int
     is_answered: bool = False  # by the record
     is_repeat: bool = False  # of one that had ended when the run was saved
-    follows_resume: bool = False
+    entry: Any = None  # the script's variables when its loop began
+    was_left: bool = False  # by `break`, and a resume runs it again to see if it still is
     has_changed_form: bool = False  # when it was left
     is_guarded: bool = False  # it has asked a loader for its position
     trained: bool = False

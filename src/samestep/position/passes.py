@@ -48,6 +48,7 @@ class Pass:
     made: int = 0
     advanced: int = 0
     body: int = 0
+    last_body: int = 0
     form: int = 0  # the tracked objects', when that body began
     recent: deque[Spot] = field(default_factory=lambda: deque(maxlen=_MOST_AHEAD))
     handed: int = 0
@@ -59,11 +60,9 @@ class Pass:
     follows: bool = False  # it can't lead: it began in another pass's loop, or renews a carried one
     carried: bool = False  # it has been used in another iteration than its own
     read_whole: bool = False  # `whole()` was called on a batch of it, other than its first
-    # Whether the script has read its batches; has asked for a batch's index or the position; and
-    # may make it on some processes or starts only.
     was_read: bool = False
-    asked: bool = False
-    conditional: bool = False
+    site: str = ""  # the names on the script's line that made it
+    entry: Any = None  # the script's variables when it began
     counter: str = ""  # what wraps it and counts its batches, such as "islice"
     # What a checkpoint has said of it, and the batches that it has yet to hand out again.
     answer: dict[str, Any] | None = None
@@ -117,6 +116,7 @@ class Pass:
             ahead: How many batches the script fetches ahead of the one that it trains on.
             looks: How many previews before it the record leaves out.
             fed: `follows` and `carried`.
+            site: The line that made it.
         """
         again = [[*e.answer, *(*e.counts, e.small_state) * e.repeated] for e in requests]
         following, ended = self.spot, not self.alive
@@ -147,6 +147,7 @@ class Pass:
             "ahead": self.ahead,
             "looks": 0,
             "fed": [self.follows, self.carried],
+            "site": self.site,
         }
 
     def _in_variables(self, requests: list[Event], context: str) -> int:
@@ -166,10 +167,6 @@ class LoaderState:
     position: int = 0  # in the last of them
     # By `boundary`: whether the script takes an unfinished pass across it. None if it varies.
     carries: dict[str, bool | None] = field(default_factory=dict)
-    # Whether the script left the last pass early, by some count that the run can't see.
-    cut: bool = False
-    # Of a pass that a resume began in its middle: which of its loop's, where, and how far it went.
-    jumped: list[Any] | None = None
     # The last pass and its scope, if the script holds it though the body that made it is over.
     held: dict[str, Any] | None = None
     is_open: bool = False  # in the checkpoint, and no pass has taken that up yet

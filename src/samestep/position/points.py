@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from samestep.position.counting import ISLICE, ZIP
 from samestep.position.loops import Point
 from samestep.position.record import ITER
 from samestep.position.state import TrainState
@@ -37,7 +38,7 @@ def of_evaluation(state: TrainState) -> Point | None:
     lead = state.iterators.lead()
     if not (state.open or lead) or state.record.full_since is not None or state.failed:
         return None
-    if lead and (lead.counter or state.iterators.doubt_in_pass(lead)):
+    if lead and lead.counter:
         return None
     # A pass that fetches ahead can't begin with its last batch.
     passes = [
@@ -54,7 +55,7 @@ def of_end(state: TrainState) -> tuple[Point, str]:
         innermost = state.left[0].context
         state.open += [each for each in state.left[::-1] if innermost.startswith(each.context)]
         state.left, state.context = [], innermost
-    stopped = any(state.loops[each.key].stopped for each in state.open)
+    stopped = any(state.loops[each.key].stopped and not each.was_left for each in state.open)
     if not stopped and (state.open or not state.ended):
         _reopen(state)
     lead = state.iterators.lead()
@@ -89,8 +90,8 @@ def _reopen(state: TrainState) -> None:
     now, context = state.now, state.context
     places = [p for p in state.iterators.places.values() if p.last and p.last.context == context]
     lead = state.iterators.leads.get(context)
-    if any(p.exhausted_at == now for p in places) or (lead and lead.counter == "islice"):
+    if any(p.exhausted_at == now for p in places) or (lead and lead.counter in (ISLICE, ZIP)):
         return
     for place in places:
         if place.last and place.last.closed_at == now:
-            place.last.alive, place.cut = True, False
+            place.last.alive = True

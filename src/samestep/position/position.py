@@ -8,10 +8,11 @@ from typing import Any
 from samestep.base import seeds
 from samestep.base.errors import SamestepError
 from samestep.base.stopwatch import Stopwatch
+from samestep.position.counting import PlainLoops
 from samestep.position.guards import is_failing
 from samestep.position.loops import Iteration, Loop, Observer, Point
 from samestep.position.passes import Scope
-from samestep.position.record import Event, Record, Replay
+from samestep.position.record import VARIABLES, Record, Replay
 from samestep.state.draws import Draws
 
 
@@ -25,8 +26,8 @@ class Position:
         self.scope: Scope = ()
         self.iterations = 0  # begun by this process; it tells one from the next
         self.has_trained = self.just_evaluated = False
-        # What the script has asked for since its last `iter` or call: "rank", "steps", "position".
-        self.asked = ""
+        # On a resume's way: the steps that the run had done at that place.
+        self._steps_there: int | None = None
         # Since the last training: whether an exception has left a loop; and whether the script has
         # called sys.exit with a status of 0, which leaves the loops as `break` does.
         self.failed = self.exits_well = False
@@ -39,6 +40,9 @@ class Position:
         # Whether it is, or has been, in a body that runs again with its recorded results.
         self.repeating = self.has_repeated = False
         self.saved_counts = 0, 0
+        # Whether the checkpoint is of a script that had left its loop, and now decides again.
+        self.decides_again = False
+        self.plain_loops, self.plain_numbers = PlainLoops(), list[int]()
         # A signal came below a loop that was left by `break`. Then the next start stays below it,
         # and saves that checkpoint's clock again, so that the start after may take the pause up.
         self.has_left_for_now = False
@@ -50,8 +54,6 @@ class Position:
         # Since the last training: the iterations that were left, and the loops that have ended.
         self.left: list[Iteration] = []
         self.ended: list[str] = []
-        # For a loop that draws its batches ahead, the events of the iteration that drew the next.
-        self.previous: dict[str, list[Event]] = {}
         self.saves = 0  # calls to run.save since the last training, or a loop's last turn
         self._thread = threading.get_ident()
         self._paused = self._just_trained = self._skipped_loops = False
@@ -87,11 +89,21 @@ class Position:
     def has_looped(self) -> bool:
         return bool(self._begun)
 
-    def note_question(self, what: str) -> None:
-        if what == "position" and self.open:
-            self.open[-1].is_guarded = True
-        if self.asked != "position" and (what, self.asked) != ("rank", "steps"):
-            self.asked = what
+    @property
+    def steps_here(self) -> int:
+        """Code that a resume passes through sees the count that it saw the first time."""
+        is_on_its_way = self.catching_up and not self.repeating
+        return self._steps_there if is_on_its_way and self._steps_there is not None else self.steps
+
+    def pass_by(self, context: str, place: str, entry: Any) -> None:
+        """Code that a resume skips ends here. The variables are noted, or else they come back."""
+        if saved := self.replay.take((VARIABLES, context, place)):
+            self._steps_there = saved["steps"]
+            self.observer.put_back(saved["variables"])
+        elif self.observer.saves and not self.catching_up:
+            saved = {"steps": self.steps, "variables": self.observer.variables(entry)}
+        if saved:
+            self.record.add(VARIABLES, context, place, saved, self.counts)
 
     @property
     def is_paused(self) -> bool:
@@ -131,9 +143,23 @@ class Position:
         (self.steps, self.calls), self.repeating = self.saved_counts, False
 
     def reach_pass(self) -> None:
+        if not self.context:
+            self.plain_loops.require_at(self.plain_numbers)
         for iteration in self.open:
             iteration.trained = True
         self._catch_up()
+
+    @property
+    def is_past_the_break(self) -> bool:
+        """Whether the body in which the saved run was left has made all its recorded steps."""
+        return self.decides_again and self.repeating and self.counts == self.saved_counts
+
+    def _go_past_the_break(self) -> None:
+        """The script goes on this time. What it has done since the break stands, if it is small."""
+        small, variables = self.observer.small_state(True), self.observer.variables(None)
+        self._catch_up()
+        self.observer.put_back(variables, small)
+        self.target = None
 
     def _catch_up(self) -> None:
         if self.catching_up and not self._begun:

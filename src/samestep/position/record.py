@@ -12,6 +12,8 @@ from typing import Any
 # An iteration of a loop begins; `iter(loader)`; a request for a batch; step or backward; evaluate.
 # Checkpoints store these words.
 ITERATION, ITER, BATCH, TRAIN, EVALUATE = "iteration", "iter", "batch", "train", "evaluate"
+# The script's variables at the end of code that a resume skips.
+VARIABLES = "variables"
 # A body with more events than this is too long to be run again.
 MOST_EVENTS = 200
 
@@ -117,9 +119,17 @@ class Replay:
     def give_back(self, key: Key, answer: Any) -> None:
         self._queues[key].insert(0, answer)
 
-    def take_pass(self, key: Key, state: Any, length: int | None) -> Any:
-        """The answer to `iter(loader)` or `loader.forever()`."""
-        return self.take(key)
+    def take_pass(self, key: Key, state: Any, length: int | None, site: str) -> Any:
+        """The answer to `iter(loader)` or `loader.forever()`, on the script's line `site`.
+
+        A preview may be made on some starts or processes only, so its answer is for its own line.
+        """
+        queue = self.waiting(key)
+        found = [each for each in queue if each.get("site") == site]
+        found += [each for each in queue if not (each["preview"] and "site" in each)]
+        # With none for its line, that has been edited, or the saved run didn't make this preview.
+        queue[:] = [each for each in queue if each is not found[0]] if found else queue
+        return found[0] if found else None
 
     def end(self) -> None:
         """The script trains again."""

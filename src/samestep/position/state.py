@@ -2,7 +2,7 @@
 
 import json
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -10,11 +10,11 @@ from samestep.base import seeds
 from samestep.base.errors import SamestepError, require_count
 from samestep.base.stopwatch import Stopwatch
 from samestep.data.batch import Batch, is_from_split, mark_trained
+from samestep.position import counting
 from samestep.position.iterators import Iterators
 from samestep.position.loops import Iteration, Loop, Numbers, Observer, Point
 from samestep.position.position import Position
 from samestep.position.record import EVALUATE, ITERATION, TRAIN
-from samestep.position.splits import Splits
 from samestep.state.draws import Draws
 
 
@@ -23,7 +23,7 @@ class TrainState(Position):
 
     def __init__(self, seed: int, draws: Draws, stopwatch: Stopwatch, observer: Observer) -> None:
         super().__init__(seed, draws, stopwatch, observer)
-        self.iterators, self.splits = Iterators(self), Splits(draws, observer)
+        self.iterators, self._entries = Iterators(self), list[Any]()
         # Where the last call failed, and the seed that followed it.
         self._failure = "", 0
 
@@ -33,6 +33,12 @@ class TrainState(Position):
         is_over = not self.context and all(each.over for each in self.loops.values())
         return is_over and self.has_looped and self.iterators.holds_a_pass()
 
+    @property
+    def entry(self) -> Any:
+        """That of the innermost loop, or of its pass."""
+        lead = self.iterators.lead()
+        return lead.entry if lead else self._entries[-1] if self._entries else None
+
     # Calls.
 
     def before_training(self) -> None:
@@ -41,6 +47,9 @@ class TrainState(Position):
             raise self.fault
         if self.has_trained:
             return
+        if self.is_past_the_break:
+            self.iterators.require_uncounted()
+            self._go_past_the_break()
         if self.repeating:
             raise self._departure(self.context[:-1] or "the last batch")
         if self.catching_up and self.target and self.target.kind not in ("split", "none"):
@@ -74,7 +83,7 @@ class TrainState(Position):
         self.calls += 1
         self.steps += new_batch
         self.iterators.read_whole.clear()
-        self._just_trained, self.saves, self.asked = True, 0, ""
+        self._just_trained, self.saves = True, 0
         self.just_evaluated = self.failed = self.exits_well = False
         for iteration in self.open:
             iteration.trained = True
@@ -124,44 +133,38 @@ class TrainState(Position):
 
     def evaluated(self, scores: dict[str, Any] | None) -> None:
         """One that has raised has no scores, and a resume runs it again."""
-        self.just_evaluated, self.asked = self.just_evaluated or scores is not None, ""
+        self.just_evaluated |= scores is not None
         if self.observer.saves and (self.open or self.iterators.lead()):
             answer = None if scores is None else {**scores}
             self.record.add(EVALUATE, self.context, self.calls, answer, self.counts, needed=False)
+            if scores is not None and self.record.full_since is None:
+                self.pass_by(self.context, f"{EVALUATE} {self.calls}", self.entry)
 
     def request_split(self) -> None:
         """A script with no loop and no loader has only this to mark its steps."""
-        if self.is_paused:
-            return
-        if iteration := self.iteration:
-            self.splits.note_request(self.loops[iteration.key], iteration)
+        if self.is_paused or self.open:
             return
         if not self.ended:
             self.observer.busy(True)
         if self.target == Point("split"):
+            self.plain_loops.require_at(self.plain_numbers)
             self._catch_up()
-            self.splits.mention_draws()
         elif self._just_trained and not self.ended and not self.iterators.lead():
             self._just_trained = False
-            self.splits.note_draws(self.calls)
             self.observer.save_point(Point("split"), due=False)
         else:
             return
         self.draws.seed(seeds.derive(seeds.named(self.seed, "request"), self.calls))
 
-    def train_on_split(self, checksum: Callable[[], int]) -> None:
-        if iteration := self.iteration:
-            self.splits.note_call(self.loops[iteration.key], iteration, checksum)
-
     def detach(self) -> None:
         """After the run's end, a loop that is still open must not save."""
-        self.observer = self.splits.observer = Observer()
+        self.observer = Observer()
 
     def _departure(self, where: str) -> SamestepError:
         return SamestepError(
             f"A resume runs the code of {where} again, with the results that it had, and the "
-            "script took another way there. Base its decisions on those results, batch.index, "
-            "run.steps and run.state, and not on a local variable."
+            "script took another way there. Make the same calls there as when the run was "
+            "saved, or pass resume= with an earlier checkpoint."
         )
 
     # Loops.
@@ -187,19 +190,27 @@ class TrainState(Position):
                 f"the loop {name!r} is already finished: {how}. Ask for more to extend it."
             )
         self.observer.busy(True)
-        for iteration in self._iterations(key, name, loop, is_epochs):
-            self.context, self.scope = iteration.context, (*scope, (name, iteration.number))
-            self._enter(iteration)
-            try:
-                yield iteration.number
-            except GeneratorExit:
-                self._leave(iteration, loop)
-                raise
-            finally:
-                self.open.remove(iteration)
-                self.context, self.scope = outer, scope
-            self._finish(iteration, loop)
-        self._end(key, left=not outer)
+        if self.observer.saves and not outer:
+            counting.require_none_on_a_loop()
+        for each in self.open:
+            self.loops[each.key].nests = True
+        self._entries.append(entry := self.observer.enter(is_outermost=not outer))
+        try:
+            for iteration in self._iterations(key, name, loop, is_epochs):
+                self.context, self.scope = iteration.context, (*scope, (name, iteration.number))
+                self._enter(iteration, loop)
+                try:
+                    yield iteration.number
+                except GeneratorExit:
+                    self._leave(iteration, loop, outer)
+                    raise
+                finally:
+                    self.open.remove(iteration)
+                    self.context, self.scope = outer, scope
+                self._finish(iteration, loop)
+            self._end(key, outer, left=not outer)
+        finally:
+            self._entries = [each for each in self._entries if each is not entry]
         if not outer and not self.iterators.lead() and not self.is_between_phases:
             self.observer.busy(False)
 
@@ -212,14 +223,14 @@ class TrainState(Position):
 
         kind, target, context, _ = self.target if self.catching_up and self.target else Point("")
         inside = (target if kind == "loop" else context).startswith(f"{key}=")
-        is_target, has_repeated = (kind, target) == ("loop", key), False
+        is_target = (kind, target) == ("loop", key)
         if (inside or is_target) and not self.context and not self._skipped_loops:
             self.observer.set_up()
         while answer := self.replay.take((ITERATION, "", key)):
-            number, is_for_its_draws, *then = answer
+            number, is_for_its_draws, *then = answer  # only format 2 has drawn batches that way
             if not (is_for_its_draws and loop.over and loop.draws_first):
                 self.rewind(*then)
-                has_repeated = self._skipped_loops = True
+                self._skipped_loops = True
                 yield new(number, is_answered=True, is_repeat=number < loop.done or loop.over)
         if self.repeating and not self.repeats_iteration:
             self.leave_repeat()
@@ -228,64 +239,69 @@ class TrainState(Position):
         if self.catching_up and (is_target or (inside and loop.over)):
             self._catch_up()
         self._skipped_loops |= loop.over
-        is_resumed = loop.done > 0 and not has_repeated
         while not loop.over:
-            yield new(loop.done, follows_resume=is_resumed)
-            is_resumed = False
+            yield new(loop.done)
 
-    def _enter(self, iteration: Iteration) -> None:
+    def _enter(self, iteration: Iteration, loop: Loop) -> None:
         self.iterations += 1
-        self.just_evaluated, self.saves, self.asked = False, 0, ""
+        self.just_evaluated, self.saves = False, 0
         self.open.append(iteration)
         small = self.observer.small_state(any_length=iteration.is_epoch)
         self.record.add(
             ITERATION, self.context, iteration.key, iteration.number, self.counts, small
         )
-        if iteration.is_epoch:
-            self.iterators.counters.mark()
+        # An iteration of run.range is mostly one step, and no save comes inside it.
+        if iteration.is_epoch or loop.nests or not iteration.number or self.catching_up:
+            self.pass_by(self.context, ITERATION, self.entry)
         self.draws.seed(seeds.named(self.seed, self.context))
 
-    def _leave(self, iteration: Iteration, loop: Loop) -> None:
+    def _leave(self, iteration: Iteration, loop: Loop, outer: str) -> None:
         """By `break`, `return` or an exception."""
         self.note_leaving()
-        if iteration.is_answered and (iteration.number < loop.done or not iteration.is_repeat):
+        is_as_before = self.is_past_the_break and not self.failed
+        if (
+            iteration.is_answered
+            and not is_as_before
+            and (iteration.number < loop.done or not iteration.is_repeat)
+        ):
             self.fault = self.fault or self._departure(iteration.context[:-1])
-        elif not self.catching_up:
-            loop.stopped = self.just_evaluated and not self.failed
+        elif is_as_before or not self.catching_up:
+            iteration.was_left = self.record.full_since is None and not self.failed
+            # One that is too long to run again counts as finished if it ended on an evaluation.
+            loop.stopped = iteration.was_left or (self.just_evaluated and not self.failed)
         if iteration.is_answered and not any(each.is_answered for each in self.open[:-1]):
             self.leave_repeat()
-            if self.target and (self.target.kind, self.target.name) == ("loop", iteration.key):
+            target = self.target and (self.target.kind, self.target.name)
+            if is_as_before or target == ("loop", iteration.key):
                 self._catch_up()
+            if is_as_before:
+                self.observer.say(f"the loop {iteration.name!r} is already finished: it was left.")
         iteration.has_changed_form = self.observer.form() != iteration.form
         self.left.append(iteration)
-        self._end(iteration.key, left=True)
+        self._end(iteration.key, outer, left=True)
 
     def _finish(self, iteration: Iteration, loop: Loop) -> None:
         key, context = iteration.key, iteration.context
         if self.fault:
             raise self.fault
+        if self.is_past_the_break and not iteration.is_repeat:
+            self._go_past_the_break()
         if self.target and (self.target.context + self.target.name).startswith(context):
             if self.catching_up and self.target.kind == "evaluate":
                 raise self._departure(context[:-1])
             if self.catching_up:  # the script has changed, and no longer comes to its point
                 self._catch_up()
             self.target = None
-        self.splits.note_end(loop, iteration)
         self.left = []
         self.ended = [each for each in self.ended if not each.startswith(context)]
         inner = [each for each in self.loops if each.startswith(context)]
-        has_drawn_ahead = any(each in self.previous for each in inner)
-        self.previous = {k: v for k, v in self.previous.items() if k not in (key, *inner)}
-        is_whole = self.record.full_since is None
         if self.observer.form() != iteration.form:
             self.record.repeat(iteration.tick)
             self.mention_form(context[:-1])
             for each in inner:
                 self.loops[each].sealed = True
         else:
-            events = self.iterators.drop(iteration.tick)
-            if loop.draws_ahead and is_whole:
-                self.previous[key] = events
+            self.iterators.drop(iteration.tick)
             for each in inner:
                 del self.loops[each]
                 self._begun.discard(each)
@@ -300,16 +316,15 @@ class TrainState(Position):
                 if is_last or not self.observer.saves
                 else self.iterators.doubt_after_body(upcoming)
             )
-            if has_drawn_ahead and not is_last:
-                doubt = doubt or "an inner loop may have drawn the next batch already"
             # What follows the last iteration may edit the weights, so it is saved as it ends.
             self.observer.save_point(Point("loop", key), iteration.is_epoch or is_last, doubt)
 
-    def _end(self, key: str, left: bool) -> None:
+    def _end(self, key: str, outer: str, left: bool) -> None:
         self.ended.append(key)
         if not self.catching_up:
             self.loops[key].counts_after = self.counts
         self.saves = 0
+        self.pass_by(outer, key, self._entries[-1])
         if left:
-            self.observer.left("loop")
+            self.observer.left("loop", self._entries[-1])
         self.draws.seed(seeds.named(self.seed, key))

@@ -1,0 +1,71 @@
+"""The script's variables in checkpoints: when they are looked at, saved and put back."""
+
+from collections.abc import Callable
+from typing import Any
+
+from samestep.base.errors import SamestepError
+from samestep.comm import values
+from samestep.comm.communicator import Communicator
+from samestep.parallel.state import unshard
+from samestep.state.account import Account, Look
+from samestep.state.changes import Entry
+
+# So many counters are noted in each step.
+_MOST_COUNTERS = 16
+
+
+class Variables:
+    """A checkpoint holds the main process's, and the numbers in which the others differ."""
+
+    def __init__(self, account: Account, comm: Communicator, say: Callable[[str], None]) -> None:
+        self._account, self._comm, self._say = account, comm, say
+        # The checkpoint's, until the first step; and whether the script has got them.
+        self.saved: dict[str, Any] | None = None
+        self._are_back = False
+        self._counters: list[tuple[Any, ...]] = []
+
+    def look(self, entry: Entry, is_thorough: bool) -> Look:
+        found = self._account.look(entry, is_thorough and self._comm.rank == 0)
+        counters = [path for path, each in found.numbers.items() if type(each) is not float]
+        self._counters = counters[:_MOST_COUNTERS]
+        return found
+
+    def counters(self) -> dict[Any, Any]:
+        """The integers that the loop is known to change. They say where a body stood."""
+        return self._account.numbers(self._counters) if self._counters else {}
+
+    def require_none_lost(self, look: Look) -> None:
+        """Every process calls this."""
+        if refusal := self.refusal(look):
+            raise SamestepError(refusal)
+
+    def refusal(self, look: Look | None) -> str:
+        everyone = self._comm.payloads("save", look.refusal if look else "")
+        return next(filter(None, everyone), "")
+
+    def to_save(self, look: Look | None) -> dict[str, Any] | None:
+        """Every process calls this. There is no look before the script's first loop."""
+        if look is None or (self.saved and not self._are_back):
+            return self.saved
+        for optimizer in look.optimizers:
+            unshard(optimizer)
+        everyone = values.gather(self._comm, look.numbers, "save") if self._comm.size > 1 else []
+        own = [{k: v for k, v in e.items() if everyone[0].get(k) != v} for e in everyone]
+        return {"changes": look.changes() if self._comm.rank == 0 else [], "by_process": own}
+
+    def put_back(self, changes: list[list[Any]]) -> None:
+        for name in self._account.put_back(changes):
+            self._say(f"the script no longer has `{name}` above its loop, so that is dropped.")
+
+    def arrive(self) -> None:
+        if self.saved and self._account.has_begun:
+            self._are_back = True
+            self.put_back(self.saved["changes"])
+            if len(own := self.saved["by_process"]) == self._comm.size:
+                self._account.set_numbers(own[self._comm.rank])
+
+    def first_step(self) -> None:
+        if not self._are_back:
+            self.arrive()
+        self.saved = None
+        self._account.let_go()
