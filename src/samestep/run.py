@@ -316,7 +316,7 @@ class Run:
         """Cuts into lanes a batch that every process holds: any nest of tensors, by rows."""
         self.require_open("split")
         if not (origins := self.position.iterators.origins()):
-            self.position.request_split()
+            batch = self.position.request_split(batch)
         return split(batch, self.engine.membership, origins)
 
     def lanes_as_ranks(self) -> AbstractContextManager[None]:

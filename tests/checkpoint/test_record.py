@@ -2,9 +2,7 @@
 
 import contextlib
 import itertools
-import os
 import random
-import signal
 import sys
 
 import pytest
@@ -63,6 +61,28 @@ def cut_by_islice(s):
     s.track()
     for _ in s.run.epochs(2):
         for batch in itertools.islice(train, 3):
+            s.step(batch)
+
+
+def cut_by_enumerate(s):
+    train = s.loader(4)
+    s.track()
+    for _ in s.run.epochs(2):
+        for number, batch in enumerate(train):
+            s.step(batch)
+            if number == 2:
+                break
+
+
+def a_preview_in_the_first_start_alone(s):
+    train = s.loader(3)
+    s.track()
+    for _ in s.run.epochs(2):
+        if s.stop:
+            list(train)
+        if s.run.steps and not s.stop:
+            next(iter(train)).whole()
+        for batch in train:
             s.step(batch)
 
 
@@ -151,7 +171,7 @@ SCRIPTS = {
     each.__name__: each
     for each in (
         *(previews_before_each_of_two_passes, statistics_of_a_whole_pass, cut_by_islice),
-        a_weight_from_an_evaluation,
+        *(a_weight_from_an_evaluation, a_preview_in_the_first_start_alone),
         *(drawn_ahead, fetched_ahead, one_batch_for_ever, an_iterable_that_counts_its_passes),
     )
 } | {
@@ -162,6 +182,7 @@ SCRIPTS = {
     "grown": _later(_grow),
     "another optimizer": _later(_swap),
     "a hook": _later(_hook),
+    "cut by enumerate": cut_by_enumerate,
     "another dropout": _later(lambda s: setattr(s.model[3], "p", 0.6)),
 }
 
@@ -205,46 +226,6 @@ def test_an_iterable_that_shuffles_in_place_is_refused(tmp_path):
                 s.step(batch)
 
     assert "Own begins each pass with other samples" in refusal(script, tmp_path, 2)
-
-
-@pytest.mark.parametrize("length", [3, 6])
-def test_a_pass_that_enumerate_has_ended_too_late_is_refused(length, tmp_path):
-    def script(s):
-        train = s.loader(length + 1)
-        s.track()
-        for _ in s.run.epochs(2):
-            for number, batch in enumerate(train):
-                s.step(batch)
-                if number == 2:
-                    break
-
-    assert "by a count of its own" in refusal(script, tmp_path, 2)
-
-
-def test_a_preview_that_was_counted_and_is_now_missing_is_refused(tmp_path):
-    def script(s):
-        train = s.loader(2)
-        s.track()
-        for _ in s.run.epochs(1):
-            if s.stop:
-                list(train)
-            for batch in train:
-                s.step(batch)
-
-    assert "the same previews" in refusal(script, tmp_path, 1)
-
-
-def test_a_source_that_starts_again_is_pointed_out(tmp_path):
-    def script(s):
-        s.track()
-        batches = (torch.full((9, 6), float(each)) for each in itertools.count())
-        for _ in s.run.range(4):
-            s.run.step(lambda x: s.model(x).mean(), s.run.split(next(batches)), s.optimizer)
-            if s.stop and s.run.steps == 2:
-                os.kill(os.getpid(), signal.SIGTERM)
-
-    Job(1, play, script, tmp_path, True).wait()
-    assert "the batch that it began with" in Job(1, play, script, tmp_path).wait()[0].output
 
 
 def failing(s, how):
@@ -307,7 +288,11 @@ def test_a_break_after_an_error_that_was_caught_and_kept_is_still_the_end(tmp_pa
 
     def job():
         first = play(script, tmp_path)
-        return first, names(tmp_path), play(script, tmp_path, lambda _: pytest.fail("it trained"))
+        return (
+            first,
+            names(tmp_path),
+            play(script, tmp_path, lambda run: run.replaying or pytest.fail("it trained")),
+        )
 
     [(first, saved, again)] = results(1, job)
     assert (again, saved, rows(tmp_path)) == (first, names(tmp_path), first["rows"])

@@ -164,19 +164,19 @@ def test_a_resume_reads_no_earlier_sample_and_counts_from_its_place(tmp_path):
                 return super().__getitem__(index)
 
         train = s.run.loader(Counted(36), 9)
+        s.run.ignore(read)
         s.track(train=train)
         for _ in s.run.epochs(1):
             seen.append((train.position, next(iter(train)).index))
-            for number, batch in enumerate(train):
+            for number, batch in enumerate(train, train.position):
                 seen.append((number, batch.index))
                 s.step(batch)
         s.log(read=read, seen=seen)
 
     stopped(script, tmp_path, 2)
-    result, output = played(script, tmp_path)
+    result, _ = played(script, tmp_path)
     assert result["rows"][-1]["read"] == list(range(18, 36))
-    assert result["rows"][-1]["seen"] == [[2, 2], [0, 2], [1, 3]]
-    assert "enumerate and islice count from 0" in output
+    assert result["rows"][-1]["seen"] == [[0, 0], [0, 0], [1, 1], [2, 2], [3, 3]]
 
 
 def test_only_training_moves_a_loader_and_brings_a_new_shuffle():
@@ -242,14 +242,14 @@ def test_a_save_that_is_followed_by_more_of_its_epoch_is_pointed_out(tmp_path):
     assert "Call it last" in played(script, tmp_path)[1]
 
 
-def test_random_batches_outside_any_loop_are_pointed_out(tmp_path):
+def test_random_batches_outside_any_loop_come_back(tmp_path):
     def script(s):
         s.track()
         while s.run.steps < 4:
             s.step(s.run.split((torch.full((9, 6), random.random()), torch.zeros(9).long())))
 
-    stopped(script, tmp_path, 2)
-    assert "Loop with run.range" in played(script, tmp_path)[1]
+    stopped(script, tmp_path / "a", 2)
+    assert played(script, tmp_path / "a")[0] == played(script, tmp_path / "b")[0]
 
 
 def test_a_loop_name_is_used_once_and_a_passed_loop_cannot_grow(tmp_path):

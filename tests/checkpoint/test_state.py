@@ -4,7 +4,6 @@ import copy
 import functools
 import json
 import os
-import signal
 from collections import UserDict, namedtuple
 from dataclasses import dataclass
 
@@ -16,8 +15,7 @@ from torch import nn
 from torch.optim import lr_scheduler
 
 import samestep
-from samestep.base import errors
-from samestep.checkpoint import copies, files, folder
+from samestep.checkpoint import files, folder
 
 
 def fit(out, steps, build, dtype=torch.float32, **options):
@@ -135,86 +133,6 @@ def test_records_of_classes_that_come_below_the_run_are_resumed(tmp_path):
     assert results(2, job, 4)[1] == (True, True, [0, 1, 2, 3], 3, 4)
 
 
-@pytest.mark.parametrize("is_saved", [False, True])
-def test_an_inner_optimizer_gets_a_notice_unless_it_is_saved(is_saved, tmp_path):
-    class Outer(torch.optim.Optimizer):
-        def __init__(self, parameters):
-            super().__init__(parameters, {})
-            self.inner = torch.optim.SGD(self.param_groups, lr=0.1, momentum=0.9)
-            self.state = self.inner.state if is_saved else self.state
-
-        def step(self):
-            self.inner.step()
-
-    def build():
-        return (model := nn.Linear(3, 1)), Outer(model.parameters()), {}
-
-    [outcome] = Job(1, fit, tmp_path, 2, build).wait()
-    assert outcome.output.count("isn't tracked: SGD") == (not is_saved)
-
-
-class Shadows:
-    """An average that is no module, as diffusers has it."""
-
-    def __init__(self, model):
-        self.shadows = [each.detach().clone() for each in model.parameters()]
-
-    def update_parameters(self, model):
-        for shadow, parameter in zip(self.shadows, model.parameters(), strict=True):
-            shadow.data.lerp_(parameter.data, 0.1)
-
-    def state_dict(self):
-        return {"shadows": [each.clone() for each in self.shadows]}
-
-    def load_state_dict(self, state):
-        self.shadows = state["shadows"]
-
-
-class HoldsAModel(Shadows):
-    def __init__(self, model):
-        self.module = copy.deepcopy(model)
-        self.shadows = [each.data for each in self.module.parameters()]
-
-
-def test_a_moving_average_gets_a_notice_unless_it_is_tracked(tmp_path):
-    def train(kind, is_tracked):
-        with samestep.Run(tmp_path / f"{kind.__name__} {is_tracked}", lanes=2) as run:
-            model = nn.Sequential(nn.Linear(3, 2), nn.Linear(2, 1))
-            teacher, wrapper = copy.deepcopy(model), nn.Sequential(model)
-            optimizer, average = torch.optim.Adam(model.parameters()), kind(model)
-            run.track(
-                model=model, optimizer=optimizer, **{"average": average} if is_tracked else {}
-            )
-            for step in run.range(6):
-                batch = run.split(torch.randn(4, 3))
-                run.step(lambda x: (wrapper(x) + teacher(x)).square().mean(), batch, optimizer)
-                if step == 3:
-                    average.update_parameters(model)
-        return copies.TOPIC in errors.notices
-
-    def all_kinds():
-        kinds = torch.optim.swa_utils.AveragedModel, Shadows, HoldsAModel
-        return [[train(kind, is_tracked) for is_tracked in (False, True)] for kind in kinds]
-
-    assert results(2, all_kinds) == [[[True, False]] * 3, [[False, False]] * 3]
-
-
-def test_a_resume_outside_run_epochs_warns_of_a_plain_range(tmp_path):
-    def train(own_loop):
-        run = samestep.Run(tmp_path / str(own_loop), lanes=1)
-        model, loader = nn.Linear(1, 1), run.loader(torch.ones(4, 1), 1)
-        run.track(model=model, optimizer=(optimizer := torch.optim.SGD(model.parameters())))
-        for _ in run.epochs(2) if own_loop else range(2):
-            for batch in loader:
-                run.step(lambda x: model(x).mean(), batch, optimizer)
-                if run.steps == 6:
-                    os.kill(os.getpid(), signal.SIGTERM)
-
-    for own_loop in False, True:
-        _, [resumed] = (Job(1, train, own_loop).wait() for _ in range(2))
-        assert ("write run.epochs(n)" in resumed.output) != own_loop, resumed.output
-
-
 SCHEDULES = {
     "none": lambda optimizer, length: None,
     "cosine": lr_scheduler.CosineAnnealingLR,
@@ -229,6 +147,7 @@ SCHEDULES = {
 def rates(out, name, length, lr, apart=False, **options):
     with samestep.Run(out, progress=False, **options) as run:
         model, found = nn.Linear(3, 1), []
+        run.ignore(found)
         optimizer = torch.optim.SGD(model.parameters(), lr=lr, momentum=0.5, weight_decay=lr / 10)
         if apart:
             run.track(model=model, optimizer=optimizer)

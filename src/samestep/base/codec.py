@@ -73,8 +73,8 @@ class Encoder:
             return {**tag, "text": value.isoformat()}
         if kind is datetime.timedelta:
             return {**tag, "items": [value.days, value.seconds, value.microseconds]}
-        if kind is range:
-            return {**tag, "items": [value.start, value.stop, value.step]}
+        if kind in (range, slice):
+            return {**tag, "items": self.encode([value.start, value.stop, value.step], path)}
         if kind is bytes:
             return {**tag, "text": base64.b64encode(value).decode()}
         if isinstance(value, PurePath):
@@ -208,6 +208,7 @@ _OTHERS: dict[str, Callable[[dict[str, Any]], Any]] = {
     "date": lambda fields: datetime.date.fromisoformat(fields["text"]),
     "timedelta": lambda fields: datetime.timedelta(*fields["items"]),
     "range": lambda fields: range(*fields["items"]),
+    "slice": lambda fields: slice(*fields["items"]),
     "bytes": lambda fields: base64.b64decode(fields["text"]),
     "Path": lambda fields: Path(fields["text"]),
     "ndarray": lambda fields: fields["values"].numpy(),

@@ -70,7 +70,7 @@ class CheckpointManager(Observer):
         self._account, self._variables = account, Variables(account, self._comm, self._say)
         # The variables when the script last left a loop or a pass, until its next step.
         self._left_with: Look | None = None
-        self._looks_early = 2
+        self._looks_early, self._counters = 2, dict[Any, Any]()
         script_wins = options.hyperparameters == "script"
         self._hyperparameters = Hyperparameters(tracked, script_wins, self._say)
         self._restorer: restoring.Restorer | None = None
@@ -100,7 +100,8 @@ class CheckpointManager(Observer):
     def rewind(self, small_state: Any) -> None:
         self._small_state.rewind(small_state)
         if small_state:
-            self._account.set_numbers(small_state.get("counters", {}))
+            self._counters = small_state.get("counters", {})
+            self._variables.set_counters(self._counters)
 
     def enter(self, is_outermost: bool) -> Any:
         if is_outermost:
@@ -111,9 +112,16 @@ class CheckpointManager(Observer):
         return self._variables.look(entry or NO_ENTRY, is_thorough=False).entries
 
     def put_back(self, variables: Any, small_state: Any = None) -> None:
-        self._variables.put_back(variables)
+        if variables is None:
+            self._variables.arrive()
+            self._variables.set_counters(small_state["counters"] if small_state else self._counters)
+        else:
+            self._variables.put_back(variables)
         if small_state:
             self._small_state.put(small_state)
+
+    def has_begun_again(self) -> bool:
+        return self._variables.have_begun_again()
 
     def busy(self, is_busy: bool) -> None:
         if is_busy and not self._signals.is_busy:
@@ -410,7 +418,7 @@ class CheckpointManager(Observer):
                 look = self._look(is_thorough=True)
             refusal = self._variables.refusal(look)
             doubt = doubt or "a variable of the script couldn't be saved" * bool(refusal)
-            own = {"state": self._state, "clock": clock.saved(position, point)}
+            own: dict[str, Any] = {"state": self._state, "clock": clock.saved(position, point)}
             own["variables"] = self._variables.to_save(look)
             data = self._saver.copy(own, position.steps, self._policy.conditions["lanes"])
             self._note_saved()

@@ -34,6 +34,10 @@ class Variables:
         """The integers that the loop is known to change. They say where a body stood."""
         return self._account.numbers(self._counters) if self._counters else {}
 
+    def set_counters(self, counters: dict[Any, Any]) -> None:
+        self._counters = self._counters or [*counters]
+        self._account.set_numbers(counters)
+
     def require_none_lost(self, look: Look) -> None:
         """Every process calls this."""
         if refusal := self.refusal(look):
@@ -51,7 +55,11 @@ class Variables:
             unshard(optimizer)
         everyone = values.gather(self._comm, look.numbers, "save") if self._comm.size > 1 else []
         own = [{k: v for k, v in e.items() if everyone[0].get(k) != v} for e in everyone]
-        return {"changes": look.changes() if self._comm.rank == 0 else [], "by_process": own}
+        return {
+            "changes": look.changes() if self._comm.rank == 0 else [],
+            "by_process": own,
+            "counters": {k: v for k, v in look.numbers.items() if k in self._counters},
+        }
 
     def put_back(self, changes: list[list[Any]]) -> None:
         for name in self._account.put_back(changes):
@@ -63,6 +71,11 @@ class Variables:
             self.put_back(self.saved["changes"])
             if len(own := self.saved["by_process"]) == self._comm.size:
                 self._account.set_numbers(own[self._comm.rank])
+
+    def have_begun_again(self) -> bool:
+        saved = self.saved["counters"] if self.saved else {}
+        now = self._account.numbers(saved)
+        return any(type(saved[path]) is int and each < saved[path] for path, each in now.items())
 
     def first_step(self) -> None:
         if not self._are_back:

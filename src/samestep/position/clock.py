@@ -35,8 +35,8 @@ def saved(state: TrainState, point: Point) -> dict[str, Any]:
     decides_again = state.record.full_since is None and (
         any(each.trained for each in left) or (is_pass_left and not state.open)
     )
-    for each in left:
-        loops[each.key]["stopped"] = False
+    for iteration in left:
+        loops[iteration.key]["stopped"] = False
     if decides_again:
         since, repeats = left[0].tick if left else lead.last_body if lead else since, True
     elif point.kind == "evaluate":
@@ -83,6 +83,8 @@ def saved(state: TrainState, point: Point) -> dict[str, Any]:
         "epochs": epochs,
         "point": point._asdict(),
         "decides_again": decides_again,
+        "splitting": state.splitting,
+        "draws": state.draws_between_splits,
         "plain_numbers": [] if state.open else state.plain_loops.numbers(),
         "loops": loops,
         "left": paused if state.has_left_for_now else [],
@@ -113,6 +115,10 @@ def load(state: TrainState, clock: dict[str, Any], replay: Replay | None = None)
     state.steps, state.calls, state.epochs = clock["steps"], clock["calls"], clock["epochs"]
     state.target, state.catching_up = Point(**clock["point"]), True
     state.saved_counts, state.plain_numbers = state.counts, clock.get("plain_numbers", [])
+    state.splitting, state.draws_between_splits = (
+        clock.get("splitting", []),
+        bool(clock.get("draws")),
+    )
     state.decides_again = clock.get("decides_again", False) and not clock["left"]
     state.loops = {key: Loop(**_known(Loop, saved)) for key, saved in clock["loops"].items()}
     for key in clock.get("left", ()):
@@ -168,8 +174,7 @@ def _answers_to_iter(
             for key, later in answers:
                 later["looks"] += key == each.key
             continue
-        if each.context or each.follows or each.carried or not answer["ended"]:
-            answers.insert(0, (each.key, answer))
+        answers.insert(0, (each.key, answer))
         if answer["ended"] or answer["preview"]:
             counted.add(each.key)
     own = {e.subject for e in events if e.kind == ITER and context.startswith(e.context)}

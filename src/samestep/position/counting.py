@@ -6,12 +6,18 @@ from collections.abc import Iterable
 from types import CodeType, FrameType, FunctionType, GeneratorType
 
 from samestep.base.errors import SamestepError
+from samestep.base.sites import PACKAGE
+from samestep.position.loops import Numbers
 from samestep.state import frames, walk
 from samestep.state.frames import Statement
 from samestep.state.tracked import BatchSequence
 
 ENUMERATE, ISLICE, ZIP = "enumerate", "islice", "zip"
-_COUNTERS = {enumerate: ENUMERATE, itertools.islice: ISLICE, itertools.cycle: ISLICE}
+_COUNTERS: dict[type, str] = {
+    enumerate: ENUMERATE,
+    itertools.islice: ISLICE,
+    itertools.cycle: ISLICE,
+}
 FOR_A_PASS = {
     ENUMERATE: "Write `enumerate(train, train.position)`, or count with batch.index",
     ISLICE: "Write `if batch.index == n: break` in the loop, or cycle with train.forever()",
@@ -38,7 +44,7 @@ def _counter_in(frame: FrameType, statement: Statement, is_pass: bool) -> str:
     values = [inner for each in values for inner in walk.wrapped_by(each, 4)]
     kinds = [each if isinstance(each, type) else type(each) for each in values]
     found = {_COUNTERS.get(each) for each in kinds}
-    if zip in kinds and any(map(_starts_again, values)):
+    if zip in kinds and (any(map(_starts_again, values)) or sum(map(_goes_on, values)) < 2):
         found.add(ZIP)
     for each in values if is_pass else ():
         # Such as `first(train, 100)`. A generator's own frame is looked at.
@@ -51,13 +57,20 @@ def _counter_in(frame: FrameType, statement: Statement, is_pass: bool) -> str:
     return next((each for each in (ISLICE, ZIP, ENUMERATE) if each in found), "")
 
 
+def _goes_on(value: object) -> bool:
+    """A loader, a loop or a pass, or a generator, whose own frame is looked at."""
+    code = getattr(value, "__code__", None) if isinstance(value, FunctionType) else None
+    if code:
+        return bool(code.co_flags & inspect.CO_GENERATOR) or code.co_filename.startswith(PACKAGE)
+    return isinstance(value, BatchSequence | GeneratorType | Numbers) or value is itertools.repeat
+
+
 def _starts_again(value: object) -> bool:
     if value is range or value is itertools.count:
         return True
-    is_ours = isinstance(value, BatchSequence) or type(value).__module__.startswith("samestep.")
     is_bar = walk.kind_of(type(value), frozenset()) == walk.FREE
-    is_other = isinstance(value, str | GeneratorType | zip | itertools.repeat)
-    return isinstance(value, Iterable) and not (is_ours or is_bar or is_other)
+    is_other = isinstance(value, str | zip | itertools.repeat)
+    return isinstance(value, Iterable) and not (_goes_on(value) or is_bar or is_other)
 
 
 def _begins_at_a_place(statement: Statement) -> bool:

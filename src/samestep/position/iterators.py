@@ -17,7 +17,7 @@ from samestep.position import counting
 from samestep.position.loops import Point
 from samestep.position.passes import LoaderState, Pass, Scope, Spot, boundary
 from samestep.position.position import Position
-from samestep.position.record import BATCH, ITER, MOST_EVENTS, VARIABLES, Event
+from samestep.position.record import BATCH, ITER, MOST_EVENTS, Event
 from samestep.state import frames
 
 # A pass that hasn't been trained on after so many batches is hardly going to lead.
@@ -130,7 +130,7 @@ class Iterators:
                 return number, index
         here = Point("pass", current.loader, state.context)
         if leads and state.is_past_the_break and here == state.target:
-            self._go_on_in(current)
+            self.go_past_the_break()
         if leads and state.repeating and not state.repeats_iteration:
             state.leave_repeat()
         if answer and answer["ended"]:
@@ -157,18 +157,11 @@ class Iterators:
             self._seed(current, current.spot, not state.catching_up and (leads or not at_end))
         return current.spot
 
-    def _go_on_in(self, lead: Pass) -> None:
-        """The saved run had left this pass here. What it did below doesn't count for variables."""
-        self.require_uncounted()
-        there = self._state.replay.take((VARIABLES, self._state.context, lead.loader))
-        self._state.reach_pass()
-        self._state.replay.end()
-        if there:
-            self._state.observer.put_back(there["variables"])
-
-    def require_uncounted(self) -> None:
-        if (lead := self.lead()) and lead.start and (doubt := self.doubt_in_pass(lead)):
+    def go_past_the_break(self) -> None:
+        lead = self.lead()
+        if lead and lead.start and (doubt := self.doubt_in_pass(lead)):
             raise SamestepError(f"The run had left its loop in mid-pass, where {doubt}.")
+        self._state.go_past_the_break(lead.loader if lead else "")
 
     def _first_request(self, current: Pass, is_live: bool) -> None:
         state, answer = self._state, current.answer
@@ -289,9 +282,12 @@ class Iterators:
             return
         if lead:
             lead.follows = True
-        elif not context and (last := self.leads.get("")):
-            # Outside the run's loops only the open pass counts, so a resume begins with that round.
-            self._record.cut(last.made, current.made)
+        elif not context:
+            # Outside the run's loops a resume begins with the present round of the script's own.
+            made = (e.subject for e in self._record.events if (e.kind, e.context) == (ITER, ""))
+            same = [e for e in made if e.site == current.site and e.trained and not e.alive]
+            if same:
+                self._record.cut(same[0].made, current.made)
         self.leads[context] = current
 
     def end(self, current: Pass, exhausted: bool) -> None:
@@ -392,8 +388,7 @@ class Iterators:
         state = self._state
         if state.is_past_the_break and not state.repeats_iteration:
             state.reach_pass()  # it is left again
-        if state.context or not lead.exhausted:
-            state.pass_by(state.context, lead.loader, lead.entry)
+        state.pass_by(state.context, lead.loader, lead.entry, is_pass=True)
         if lead.answer and lead.answer["ended"]:
             return
         if not (lead.exhausted or state.context):

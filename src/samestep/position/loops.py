@@ -68,7 +68,14 @@ class Observer:
         """What the script has changed, besides its large tensors."""
 
     def put_back(self, variables: Any, small_state: Any = None) -> None:
-        """The script goes on from these."""
+        """The script goes on from these. Without `variables` it gets the checkpoint's last ones.
+
+        Its counters are then those of `small_state`, or of the body that it runs again.
+        """
+
+    def has_begun_again(self) -> bool:
+        """Whether a counter of the script is lower than the checkpoint has it."""
+        return False
 
     def say(self, text: str) -> None:
         """A notice about saving and resuming."""

@@ -90,7 +90,10 @@ def _reopen(state: TrainState) -> None:
     now, context = state.now, state.context
     places = [p for p in state.iterators.places.values() if p.last and p.last.context == context]
     lead = state.iterators.leads.get(context)
-    if any(p.exhausted_at == now for p in places) or (lead and lead.counter in (ISLICE, ZIP)):
+    # Outside the run's loops, the script's own condition follows the end of a pass.
+    is_last = bool(lead and lead.exhausted and not context)
+    has_run_out = any(p.exhausted_at == now for p in places) and not is_last
+    if has_run_out or (lead and lead.counter in (ISLICE, ZIP)):
         return
     for place in places:
         if place.last and place.last.closed_at == now:

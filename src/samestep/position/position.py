@@ -28,6 +28,8 @@ class Position:
         self.has_trained = self.just_evaluated = False
         # On a resume's way: the steps that the run had done at that place.
         self._steps_there: int | None = None
+        # Whether the variables are those that the present iteration had.
+        self._has_variables = False
         # Since the last training: whether an exception has left a loop; and whether the script has
         # called sys.exit with a status of 0, which leaves the loops as `break` does.
         self.failed = self.exits_well = False
@@ -42,6 +44,10 @@ class Position:
         self.saved_counts = 0, 0
         # Whether the checkpoint is of a script that had left its loop, and now decides again.
         self.decides_again = False
+        # For a script without loops and loaders: the batch that it was splitting at the save, in a
+        # list; and whether it draws random numbers between its steps.
+        self.splitting: list[Any] = []
+        self.draws_between_splits = False
         self.plain_loops, self.plain_numbers = PlainLoops(), list[int]()
         # A signal came below a loop that was left by `break`. Then the next start stays below it,
         # and saves that checkpoint's clock again, so that the start after may take the pause up.
@@ -95,13 +101,15 @@ class Position:
         is_on_its_way = self.catching_up and not self.repeating
         return self._steps_there if is_on_its_way and self._steps_there is not None else self.steps
 
-    def pass_by(self, context: str, place: str, entry: Any) -> None:
+    def pass_by(self, context: str, place: str, entry: Any, is_pass: bool = False) -> None:
         """Code that a resume skips ends here. The variables are noted, or else they come back."""
         if saved := self.replay.take((VARIABLES, context, place)):
             self._steps_there = saved["steps"]
             self.observer.put_back(saved["variables"])
+            self._has_variables = True
         elif self.observer.saves and not self.catching_up:
             saved = {"steps": self.steps, "variables": self.observer.variables(entry)}
+            saved["small state"] = self.observer.small_state(True) if is_pass else None
         if saved:
             self.record.add(VARIABLES, context, place, saved, self.counts)
 
@@ -154,12 +162,21 @@ class Position:
         """Whether the body in which the saved run was left has made all its recorded steps."""
         return self.decides_again and self.repeating and self.counts == self.saved_counts
 
-    def _go_past_the_break(self) -> None:
-        """The script goes on this time. What it has done since the break stands, if it is small."""
-        small, variables = self.observer.small_state(True), self.observer.variables(None)
-        self._catch_up()
-        self.observer.put_back(variables, small)
+    def go_past_the_break(self, left_pass: str = "") -> None:
+        """The script goes on this time, from where it had left a pass, or else from here.
+
+        The checkpoint has all that came up to the break of the outermost loop. Of what the script
+        has done since that place on its way, only the small things stand.
+        """
+        if there := self.replay.take((VARIABLES, self.context, left_pass)):
+            small, variables = there["small state"], there["variables"]
+        else:
+            variables = self.observer.variables(None) if self._has_variables else None
+            small = self.observer.small_state(True)
+        self.reach_pass()
+        self.replay.end()
         self.target = None
+        self.observer.put_back(variables, small)
 
     def _catch_up(self) -> None:
         if self.catching_up and not self._begun:

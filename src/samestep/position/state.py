@@ -48,8 +48,7 @@ class TrainState(Position):
         if self.has_trained:
             return
         if self.is_past_the_break:
-            self.iterators.require_uncounted()
-            self._go_past_the_break()
+            self.iterators.go_past_the_break()
         if self.repeating:
             raise self._departure(self.context[:-1] or "the last batch")
         if self.catching_up and self.target and self.target.kind not in ("split", "none"):
@@ -59,6 +58,13 @@ class TrainState(Position):
                 "run.epochs or run.range, keep the loops' names, and make the same previews on "
                 "every start and process. Above a batch loop, train only `if loader.position == 0`."
             )
+        if self.target == Point("none") and not self.open and self.calls:
+            if self.draws_between_splits or self.observer.has_begun_again():
+                raise SamestepError(
+                    "The run had ended, and the script's own loop has begun again, with other "
+                    "counts or random numbers than it had at that end. To go on, write "
+                    "`for step in run.range(n):` in its place."
+                )
         self.observer.first_step()
         self.replay.end()
         self.paused_clock = None
@@ -140,21 +146,28 @@ class TrainState(Position):
             if scores is not None and self.record.full_since is None:
                 self.pass_by(self.context, f"{EVALUATE} {self.calls}", self.entry)
 
-    def request_split(self) -> None:
-        """A script with no loop and no loader has only this to mark its steps."""
+    def request_split(self, batch: Any) -> Any:
+        """A script with no loop and no loader has only this to mark its steps.
+
+        A resumed one has made its first batch too early, so it gets the saved one.
+        """
         if self.is_paused or self.open:
-            return
+            return batch
         if not self.ended:
             self.observer.busy(True)
         if self.target == Point("split"):
             self.plain_loops.require_at(self.plain_numbers)
             self._catch_up()
+            [batch], self.splitting = self.splitting or [batch], []
         elif self._just_trained and not self.ended and not self.iterators.lead():
-            self._just_trained = False
+            self._just_trained, self.splitting = False, [batch]
+            self.draws_between_splits |= self.calls <= 2 and self.draws.has_drawn()
             self.observer.save_point(Point("split"), due=False)
+            self.splitting = []
         else:
-            return
+            return batch
         self.draws.seed(seeds.derive(seeds.named(self.seed, "request"), self.calls))
+        return batch
 
     def detach(self) -> None:
         """After the run's end, a loop that is still open must not save."""
@@ -251,8 +264,11 @@ class TrainState(Position):
             ITERATION, self.context, iteration.key, iteration.number, self.counts, small
         )
         # An iteration of run.range is mostly one step, and no save comes inside it.
+        self._has_variables = False
         if iteration.is_epoch or loop.nests or not iteration.number or self.catching_up:
             self.pass_by(self.context, ITERATION, self.entry)
+        if iteration.is_answered and self.decides_again and not self._has_variables:
+            self.observer.put_back(None)
         self.draws.seed(seeds.named(self.seed, self.context))
 
     def _leave(self, iteration: Iteration, loop: Loop, outer: str) -> None:
@@ -285,7 +301,7 @@ class TrainState(Position):
         if self.fault:
             raise self.fault
         if self.is_past_the_break and not iteration.is_repeat:
-            self._go_past_the_break()
+            self.go_past_the_break()
         if self.target and (self.target.context + self.target.name).startswith(context):
             if self.catching_up and self.target.kind == "evaluate":
                 raise self._departure(context[:-1])

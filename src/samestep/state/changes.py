@@ -113,7 +113,7 @@ def differing(node: Node, before: Node, match: dict[Node, Node]) -> Iterator[tup
     for key, value in node.items():
         was = old.get(key, UNBOUND)
         is_equal = type(was) is type(value) and type(value) in (int, str) and was == value
-        if not is_equal and (match.get(value) if type(value) is Node else value) is not was:
+        if not is_equal and (match.get(value, value) if type(value) is Node else value) is not was:
             yield key, value
 
 
@@ -188,7 +188,8 @@ class Changes:
     def _edit(self, node: Node, before: Node | None, items: list[Any], gone: Any) -> None:
         """A container's edit has all its items. Another has those that differ, and what is gone."""
         origin = [walk.NAMED, node.sign] if node.kind == walk.NAMED else (before or node).path()
-        self.entries.append(entry := [EDIT, origin, None, [], None])
+        entry: list[Any] = [EDIT, origin, None, [], None]
+        self.entries.append(entry)
         self._fill(node, entry, items)
         if gone is not None:
             entry[4] = {"gone": gone, **self._notes(node, items)}
@@ -231,6 +232,7 @@ class Changes:
             return node
         if node not in self._numbers:
             before = self._match.get(node)
+            entry: list[Any]
             if node.kind == walk.NAMED:
                 is_alias = isinstance(node.value, torch.Tensor) and not node.value.requires_grad
                 entry = [walk.NAMED, node.sign, None, [], is_alias]

@@ -40,7 +40,7 @@ FREE = "free"  # a file, a logger, a bar, a clock: a resumed script goes on with
 
 PLAIN = frozenset({type(None), bool, int, float, str, bytes, complex})
 _SEQUENCES = list, tuple, set, frozenset, collections.deque
-_ATOMS = PurePath, torch.dtype, torch.device, torch.Size, np.number, np.bool_, range
+_ATOMS = PurePath, torch.dtype, torch.device, torch.Size, np.number, np.bool_, range, slice
 _TIMES = datetime.datetime, datetime.date, datetime.timedelta
 # A loader keeps what an iterable dataset and a sampler remember.
 _FREE = BaseException, np.memmap, IterableDataset, Sampler, torch.utils.hooks.RemovableHandle
@@ -301,7 +301,7 @@ def kind_of(kind: type, packages: frozenset[str]) -> str:
 def _kind_of(kind: type, packages: frozenset[str]) -> str:
     package = package_of(kind.__module__)
     is_result = kind.__module__ == "samestep.engine.result" and kind.__name__ == "Result"
-    if is_result or kind in _TIMES or issubclass(kind, _ATOMS):
+    if is_result or kind in PLAIN or kind in _TIMES or issubclass(kind, _ATOMS):
         return ATOM
     for bases, found in (
         (_FREE, FREE),
