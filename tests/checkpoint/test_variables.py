@@ -8,7 +8,7 @@ import signal
 
 import pytest
 import torch
-from loop_shapes import Script, names, play
+from loop_shapes import Script, names, play, signal_at
 from processes import failure, results
 from scripts_with_variables import SCRIPTS, batches
 
@@ -197,7 +197,9 @@ def test_a_loop_of_splits_gets_its_batch_back_and_does_not_begin_again(tmp_path)
             step += 1
 
     def job():
-        found = [finish(script, tmp_path / each, stops=each == "a") for each in "ab"]
+        with pytest.raises(SystemExit, match="75"):
+            play(script, tmp_path / "a", signal_at(1), lanes=2)
+        found = [finish(script, tmp_path / each) for each in "ab"]
         with pytest.raises(samestep.SamestepError, match="own loop has begun again"):
             finish(script, tmp_path / "b")
         return found

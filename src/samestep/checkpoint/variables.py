@@ -7,6 +7,7 @@ from samestep.base.errors import SamestepError
 from samestep.comm import values
 from samestep.comm.communicator import Communicator
 from samestep.parallel.state import unshard
+from samestep.state import frames
 from samestep.state.account import Account, Look
 from samestep.state.changes import Entry
 
@@ -74,7 +75,8 @@ class Variables:
 
     def have_begun_again(self) -> bool:
         saved = self.saved["counters"] if self.saved else {}
-        now = self._account.numbers(saved)
+        # An object's count is mostly a tally, where the loop goes by the run's own.
+        now = self._account.numbers(e for e in saved if len(e) == 2 or not frames.reads_counts())
         return any(type(saved[path]) is int and each < saved[path] for path, each in now.items())
 
     def first_step(self) -> None:

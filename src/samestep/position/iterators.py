@@ -322,7 +322,7 @@ class Iterators:
     def _give_back(self, look: Pass, answer: dict[str, Any]) -> bool:
         """A preview that the record leaves out has had the answer of the pass that follows it."""
         # Where the line can't tell, only the real pass is taken to look at the run's counts.
-        is_its_own = answer["site"] == look.site if "site" in answer else _reads_counts()
+        is_its_own = answer["site"] == look.site if "site" in answer else frames.reads_counts()
         has_cause = (is_its_own or self.is_zipped()) and not answer["looks"]
         if look.stepped or answer["ended"] or not look.trained or has_cause:
             return False
@@ -427,8 +427,3 @@ class Iterators:
     def holds_a_pass(self) -> bool:
         lasts = self.last_passes()
         return any(each.alive and not (each.is_recorded or each.is_spent) for each in lasts)
-
-
-def _reads_counts() -> bool:
-    caller = next(iter(frames.of_script()[::-1]), None)
-    return bool(caller and {"index", "steps", "position"}.intersection(caller.f_code.co_names))

@@ -174,6 +174,12 @@ def _on_line(code: CodeType, line: int) -> list[dis.Instruction]:
     return [e for e in dis.get_instructions(code) if any(e.offset in span for span in spans)]
 
 
+def reads_counts() -> bool:
+    """Whether the script's innermost function looks at `run.steps`, a position or an index."""
+    innermost = of_script()[-1:]
+    return any({"index", "steps", "position"}.intersection(e.f_code.co_names) for e in innermost)
+
+
 def words_of_caller() -> str:
     """The names on the script's line. They tell one place from another after lines have moved."""
     frame = next((each for each in callers() if is_script_file(each.f_code.co_filename)), None)
