@@ -112,6 +112,19 @@ def test_a_kernel_that_only_takes_a_writable_address_is_no_write():
     assert len(set(results(2, job))) == 1
 
 
+def test_a_write_is_found_where_torch_s_lazy_copy_is_made_at_once():
+    def job():
+        torch._lazy_clone = torch.clone
+        model = nn.Linear(2, 1)
+        model.register_buffer("seen", torch.zeros(100, 100))
+        step = start(model)
+        for _ in range(6):
+            step(lambda x: model(x).mean() * model.seen.data.add_(1).sum().sign())
+        return model.seen[0, 0].item()
+
+    assert results(1, job) == [6]
+
+
 def test_what_is_not_written_is_neither_copied_nor_sent():
     def job():
         model = nn.Linear(2, 1)

@@ -90,12 +90,18 @@ class Watched:
         )
         if self._can_be_lazy and is_safe:
             self.before = compat.lazy_clone(home)
-            self._can_be_lazy = self.is_lazy = self.before is not None
+            self._can_be_lazy = self.before is not None
+            # torch may copy at once, and then no later write changes an address.
+            self.is_lazy = self._shares_memory()
         if self.before is None:
             self.before = home.clone()
 
     def _is_cheap(self) -> bool:
         return self.home.is_cpu and self.home.nbytes <= _SMALL_BYTES
+
+    def _shares_memory(self) -> bool:
+        address = compat.data_address
+        return self.before is not None and address(self.home) == address(self.before)
 
     def has_moved(self) -> bool:
         return _form(self.tensor) != _form(self.home)
@@ -105,7 +111,7 @@ class Watched:
         if self.before is None:
             return False
         if self.is_lazy:
-            if compat.data_address(self.home) == compat.data_address(self.before):
+            if self._shares_memory():
                 return False
             self.is_lazy = False
             if self._pinned is None and not self.home.untyped_storage().resizable():
