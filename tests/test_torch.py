@@ -396,3 +396,30 @@ def test_what_a_backend_of_ours_needs():
         return cudnn.benchmark, dist.get_backend(), dist.get_backend_config()
 
     assert results(1, look) == [(False, "nccl", "cuda:nccl")]
+
+
+def test_a_kernel_can_be_replaced_for_a_while():
+    def look():
+        x = torch.ones(1)
+        with compat.kernels_replaced("cpu", {"sinc": torch.neg}):
+            inside = x.sinc().item()
+        return inside, round(x.sinc().item())
+
+    assert results(1, look) == [(-1, 0)]
+
+
+def test_a_group_s_calls_can_be_carried_by_gloo_for_a_while():
+    def sums():
+        import torch.testing._internal.distributed.fake_pg  # its calls do nothing
+
+        def total():
+            dist.all_reduce(x := torch.ones(1))
+            return x.item()
+
+        dist.init_process_group("cpu:fake")
+        gloo = dist.new_group(backend="gloo")
+        with compat.carried_by_gloo(dist.group.WORLD, torch.device("cpu"), gloo):
+            inside = total()
+        return inside, total()
+
+    assert results(2, sums) == [(2, 1)] * 2

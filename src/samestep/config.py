@@ -43,7 +43,7 @@ class Options:
     precision: str
     skip_nonfinite: bool
     timeout_s: float
-    deterministic: bool
+    deterministic: bool | str
     progress: bool
     log_every: int | None
     loss_name: str
@@ -71,6 +71,10 @@ class Options:
         if self.hyperparameters not in ("checkpoint", "script"):
             raise SamestepError(
                 f"hyperparameters must be 'checkpoint' or 'script', not {self.hyperparameters!r}."
+            )
+        if self.deterministic not in (True, False, "warn"):
+            raise SamestepError(
+                f"deterministic must be True, False or 'warn', not {self.deterministic!r}."
             )
         if self.compress not in (None, "bf16"):
             raise SamestepError(f"compress must be 'bf16' or None, not {self.compress!r}.")

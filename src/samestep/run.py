@@ -81,7 +81,8 @@ class Run:
         default_lanes: The lanes if neither the script, the launcher nor a checkpoint gives any.
         device: "auto", "cpu" or "cuda".
         transport: "auto", "alone", "shared" or "network", all with the same bits; or "backend".
-        deterministic: On a GPU, use only kernels that repeat their bits.
+        deterministic: On a GPU, use only kernels that repeat their bits. "warn" also allows an
+            operation that has none.
         precision: "bf16" or "fp16" runs `fn` under autocast; "fp16" also scales the loss.
         skip_nonfinite: Leave out a step whose loss or gradient is NaN or infinite, and don't raise.
             `state["skipped_steps"]` counts them.
@@ -114,7 +115,7 @@ class Run:
         precision: str = "fp32",
         skip_nonfinite: bool = False,
         timeout_s: float = 60.0,
-        deterministic: bool = True,
+        deterministic: bool | str = True,
         progress: bool = True,
         log_every: int | None = 100,
         loss_name: str = "loss/mean",
@@ -161,7 +162,7 @@ class Run:
         self.device, self.devices, self.transport = comm.device, connection.devices, comm.transport
         self.world_size, self._is_main = comm.size, comm.rank == 0
         if options.deterministic:
-            devices.make_deterministic(comm.device, stack)
+            devices.make_deterministic(comm.device, stack, options.deterministic == "warn")
         if comm.size > 1:
             self._watchdog = watchdog = Watchdog(comm, connection.address, options.timeout_s)
             stack.push(lambda kind, error, trace: watchdog.close(error))

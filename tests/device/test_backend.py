@@ -12,7 +12,7 @@ from torch import nn
 
 import samestep
 from samestep.check import doctor
-from samestep.comm import devices, transfers
+from samestep.comm import devices
 
 pytestmark = accelerator.needs_simulation
 
@@ -76,7 +76,7 @@ def train(mishap=None, inline=False):
     import simulation
 
     if inline:
-        transfers.STREAM_ORDERED.add("strict")
+        accelerator.queue_transfers()
     run = accelerator.start(kind="sim", lanes=3, timeout_s=3 if mishap else 60)
     model = nn.Sequential(nn.Linear(6, 7), nn.BatchNorm1d(7)).to(run.device)
     optimizer = torch.optim.AdamW(model.parameters())
@@ -88,7 +88,7 @@ def train(mishap=None, inline=False):
     return samestep.digest(model)
 
 
-def test_transfers_that_are_issued_from_the_backward_pass_as_on_nccl_give_the_same_bits():
+def test_transfers_that_are_issued_as_on_nccl_give_the_same_bits():
     assert results(3, train, None, True) == results(1, train) * 3
 
 

@@ -1,9 +1,11 @@
-"""What must hold on any device. `make gpu` runs it on a GPU, and `make test` on the simulation."""
+"""What must hold on any device. `make gpu` runs it on a GPU, and CI on the simulation."""
 
 import copy
 import os
+import re
 import signal
 import time
+from functools import partial
 
 import accelerator
 import launches
@@ -376,15 +378,147 @@ def test_deterministic_mode_is_on_and_fills_no_memory():
     assert results(1, modes) == [(True, False)]
 
 
-@pytest.mark.skipif(accelerator.KIND != "cuda", reason="only CUDA lacks this kernel")
-def test_an_operation_without_a_deterministic_kernel_names_the_way_out():
-    def fail():
-        run = accelerator.start()
-        model = nn.Sequential(nn.Conv2d(1, 1, 1), nn.AdaptiveAvgPool2d(2)).to(run.device)
-        run.track(model=model)
-        run.backward(lambda x: model(x).mean(), run.split(torch.ones(2, 1, 5, 5)))
+def test_flash_attention_is_told_to_be_deterministic_for_the_run_s_life():
+    def variable():
+        os.environ.pop(name := "FLASH_ATTENTION_DETERMINISTIC", None)
+        with accelerator.start():
+            inside = os.environ.get(name)
+        return inside, os.environ.get(name)
 
-    assert "deterministic=False" in Job(1, fail).wait()[0].error
+    assert results(1, variable) == [("1", None)]
+
+
+def dense_loss(x, reduction="mean", weighted=False):
+    """Every fourth target is ignored."""
+    places = torch.arange(x[:, 0].numel(), device=x.device).view_as(x[:, 0])
+    target = (places % 3).masked_fill(places % 4 == 0, -100)
+    weight = torch.arange(1, 4, dtype=x.dtype, device=x.device) if weighted else None
+    return F.cross_entropy(x, target, weight, reduction=reduction)
+
+
+WITH_ATOMICS = [
+    dense_loss,
+    partial(dense_loss, reduction="sum", weighted=True),
+    partial(dense_loss, reduction="none", weighted=True),
+    lambda x: dense_loss(x.flatten(2).mT.contiguous().mT, weighted=True),
+    nn.AdaptiveAvgPool2d((3, 4)),
+    nn.AdaptiveAvgPool2d((16, 10)),
+    lambda x: F.adaptive_avg_pool2d(x.contiguous(memory_format=torch.channels_last), 2),
+    lambda x: F.adaptive_avg_pool1d(x[0], 4),
+    nn.AdaptiveAvgPool3d((2, 3, 4)),
+    nn.AdaptiveMaxPool2d((3, 13)),
+    lambda x: F.adaptive_max_pool2d(x.contiguous(memory_format=torch.channels_last), 4),
+    nn.AdaptiveMaxPool3d((2, 3, 4)),
+]
+
+
+def test_dense_cross_entropy_and_adaptive_pooling_give_the_cpu_s_values_without_a_wait():
+    def with_gradient(operation, x):
+        y = operation(x := x.detach().requires_grad_())
+        return y.detach(), *torch.autograd.grad(y.sin().sum(), x)
+
+    def compare():
+        with accelerator.start() as run:
+            for dtype, tolerance in (torch.double, 1e-12), (torch.bfloat16, 0.05):
+                x = torch.randn(2, 3, 7, 9).to(run.device, dtype)
+                for operation in WITH_ATOMICS:
+                    with accelerator.reads() as waits:
+                        found = with_gradient(operation, x)
+                    assert not waits, (operation, waits)
+                    assert {each.dtype for each in found} == {dtype}
+                    # In 16 bits, the sine of a large sum is far from the exact one's.
+                    count = 1 + (dtype is torch.double or found[0].dim() > 0)
+                    torch.testing.assert_close(
+                        [each.cpu().double() for each in found[:count]],
+                        with_gradient(operation, x.cpu().double())[:count],
+                        rtol=tolerance,
+                        atol=2 * tolerance,
+                    )
+        torch.use_deterministic_algorithms(True)
+        with pytest.raises(RuntimeError, match="deterministic"):  # torch's own kernel is back
+            dense_loss(x)
+
+    results(1, compare)
+
+
+def test_a_segmentation_model_has_one_digest():
+    def digest():
+        run = accelerator.start(lanes=3, precision="bf16")
+        layers = nn.Conv2d(3, 8, 3), nn.AdaptiveMaxPool2d(41), nn.AdaptiveAvgPool2d(29)
+        model = nn.Sequential(*layers, nn.Conv2d(8, 3, 1)).to(run.device)
+        optimizer = torch.optim.AdamW(model.parameters())
+        run.track(model=model, optimizer=optimizer)
+        batches = [run.split(each) for each in torch.randn(3, 6, 3, 64, 64)]
+        steps = [run.step(lambda x: dense_loss(model(x)), each, optimizer) for each in batches]
+        return samestep.digest(model), [each.loss for each in steps]
+
+    assert results(2, digest) == results(1, digest) * 2
+
+
+def test_an_operation_without_a_deterministic_kernel_names_the_way_out():
+    def sample(deterministic):
+        run = accelerator.start(deterministic=deterministic)
+        run.track(model=(model := nn.Conv2d(1, 1, 1).to(run.device)))
+        grid = torch.rand(2, 3, 3, 2).to(run.device)
+        batch = run.split(torch.ones(2, 1, 5, 5))
+        run.backward(lambda x: F.grid_sample(model(x), grid, align_corners=False).mean(), batch)
+        return torch.are_deterministic_algorithms_enabled()
+
+    [refused], [warned] = (Job(1, sample, each).wait() for each in (True, "warn"))
+    assert re.search("grid_sampler_2d_backward.* deterministic='warn'", refused.error)
+    assert warned.value and "does not have a deterministic implementation" in warned.output
+
+
+def test_a_wait_for_the_whole_device_in_backward_is_no_deadlock():
+    """The process with one lane fills a bucket some rounds before the one with two."""
+
+    def digest():
+        accelerator.queue_transfers()
+        run = accelerator.start(lanes=3, timeout_s=20)
+        blocks = [(nn.Linear(512, 512), samestep.nn.SyncBatchNorm(512)) for _ in range(24)]
+        model = nn.Sequential(*(layer for block in blocks for layer in block)).to(run.device)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        run.track(model=model, optimizer=optimizer)
+        for _, norm in blocks:
+            # As a kernel's first launch does, or the allocator when it runs short.
+            norm.bias.register_hook(lambda _: torch.get_device_module(run.device).synchronize())
+        for batch in torch.randn(2, 6, 512):
+            run.step(lambda x: model(x).sin().mean(), run.split(batch), optimizer)
+        return samestep.digest(model)
+
+    assert results(2, digest) == results(1, digest) * 2
+
+
+def test_a_write_through_data_is_found_in_every_step():
+    def writes():
+        run = accelerator.start(lanes=4)
+        model, optimizer, loss = small(run)
+        model.register_buffer("seen", torch.zeros(100, 100, device=run.device))
+
+        def writing(x):
+            model.seen.data.add_(1)
+            return loss(x)
+
+        for batch in torch.randn(6, 8, 6):
+            run.step(writing, run.split(batch), optimizer)
+        return model.seen[0, 0].item()
+
+    assert results(1, writes) == [6]
+
+
+@pytest.mark.skipif(accelerator.KIND != "cuda", reason="gloo takes no simulated tensor")
+@pytest.mark.parametrize("backend", [None, "nccl"], ids=["samestep's", "the script's"])
+def test_the_default_group_works_between_processes_that_share_a_gpu(backend):
+    def total():
+        accelerator.prepare(shared=True)
+        if backend:
+            dist.init_process_group(backend)
+        with accelerator.start(lanes=2, shared=True) as run:
+            dist.all_reduce(ones := torch.ones(1, device=run.device))
+            dist.barrier()
+        return ones.item()
+
+    assert results(2, total) == [2, 2]
 
 
 def test_a_model_on_several_devices_gets_the_bits_of_one():
@@ -476,6 +610,8 @@ def test_ranks_that_share_devices_are_nodes_and_have_the_same_bits(tmp_path):
         torch.testing.assert_close(found, [each.cpu() for each in expected], rtol=0, atol=2e-3)
         optimizer.step()
     dist.all_reduce(torch.rand(9, device=device))
+    images = torch.rand(2, 3, 7, 7, device=device, requires_grad=True)
+    dist.all_reduce(*torch.autograd.grad(nn.AdaptiveAvgPool2d(3)(images).square().sum(), images))
     """
     path = launches.script(tmp_path, ON_RANKS + body)
     digests = {

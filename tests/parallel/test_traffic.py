@@ -66,12 +66,15 @@ def test_on_gpus_a_host_sends_what_a_ring_would(hosts, each):
         groups = {tuple(one): dist.new_group(list(one)) for one in parties}
 
         class Groups(SimpleNamespace):
-            def __getitem__(self, members):
+            def get(self, members, backend):
                 return groups[tuple(members)]
 
         class FakeTransfers(Transfers):
             def _wait(self, work):
                 """A call on the meta device returns nothing to wait for."""
+
+            def _meet(self):
+                """There is no other host."""
 
         network = SimpleNamespace(rank=rank, size=size)
         transfers = FakeTransfers(Groups(rank=rank), torch.device("cpu"), "nccl")

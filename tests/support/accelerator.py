@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import samestep
+from samestep.comm import transfers
 
 KIND = os.environ.get("TEST_DEVICE", "sim")
 needs_simulation = pytest.mark.skipif(
@@ -36,6 +37,14 @@ def prepare(kind=KIND, per_host=None, shared=False):
         ]
     elif kind == "cuda" and torch.cuda.device_count() < int(os.environ.get("WORLD_SIZE", 1)):
         os.environ.update(NCCL_HOSTID=f"host{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+
+
+def queue_transfers():
+    """Makes samestep treat the simulated backend as it does NCCL.
+
+    A simulated wait blocks the host, as if a wait for the whole device followed every transfer.
+    """
+    transfers.STREAM_ORDERED.add("strict")
 
 
 def variables(devices):

@@ -425,6 +425,33 @@ def switch_off_cudnn_benchmark() -> None:
     torch._C._set_cudnn_benchmark(False)
 
 
+@contextmanager
+def kernels_replaced(device_type: str, by_name: dict[str, Callable[..., Any]]) -> Iterator[None]:
+    """In this block, these are the kernels of aten's operators on one type of device."""
+    library = torch.library.Library("aten", "IMPL")
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # that a kernel is replaced
+            for name, kernel in by_name.items():
+                library.impl(name, kernel, torch._C._dispatch_key_for_device(device_type))
+        yield
+    finally:
+        library._destroy()
+
+
+@contextmanager
+def carried_by_gloo(group: Any, device: torch.device, gloo: Any) -> Iterator[None]:
+    """In this block, `group` hands its calls on that type of device to `gloo`, with its ranks."""
+    kinds = torch.distributed.ProcessGroup.BackendType
+    before = group._get_backend(device)
+    kind = getattr(kinds, before.name().upper(), kinds.CUSTOM)
+    group._register_backend(device, kinds.GLOO, gloo._get_backend(torch.device("cpu")))
+    try:
+        yield
+    finally:
+        group._register_backend(device, kind, before)
+
+
 def abort_process_group(group: Any) -> None:
     """Unlike `destroy_process_group`, it doesn't wait for the other processes."""
     torch.distributed.distributed_c10d._abort_process_group(group)

@@ -95,6 +95,13 @@ EXCEPTHOOK_KEPT = Patch("sys", "excepthook")
 EXIT = Patch("sys", "exit", gives_way=True)
 # What a process prints goes to its log too.
 STDOUT, STDERR = Patch("sys", "stdout", gives_way=True), Patch("sys", "stderr", gives_way=True)
+# Under deterministic mode a GPU's own kernels for these operators raise, since they add with
+# atomics. They are in torch's dispatcher, so `compat.kernels_replaced` applies this one.
+ATOMIC_KERNELS = (
+    "nll_loss2d_forward",
+    *("_adaptive_avg_pool2d_backward", "_adaptive_avg_pool3d_backward"),
+    *("adaptive_max_pool2d_backward", "adaptive_max_pool3d_backward"),
+)
 
 # For a front's life.
 

@@ -66,6 +66,7 @@ def connect(
     own, shares_a_device = devices.choose(kind, seen, place.rank)
     if shares_a_device:
         say("there are more processes than GPUs, so they share: the same bits, but slower.")
+        groups.share_default(own[0], stack)
     backend = "gloo" if shares_a_device else dist.Backend.default_device_backend_map[kind]
     devices.make_current(own[0])
     transfers = Transfers(groups, own[0], backend)

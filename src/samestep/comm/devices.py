@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from samestep.base import compat
+from samestep.base import compat, deterministic
 from samestep.base.errors import SamestepError
 from samestep.base.seeds import CPU
 
@@ -129,6 +129,9 @@ def make_deterministic(device: torch.device, stack: ExitStack, warn_only: bool =
         warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
     )
     torch.use_deterministic_algorithms(True, warn_only=warn_only)
+    stack.enter_context(deterministic.supplied(device.type))
+    # torch's switch doesn't reach the flash-attn package. transformers reads this one for it.
+    default_variable("FLASH_ATTENTION_DETERMINISTIC", "1", stack)
     switches: list[tuple[Any, str]] = [
         (torch.backends.cudnn, "benchmark"),
         # It would cost a kernel for each new tensor, and only code that reads garbage needs it.

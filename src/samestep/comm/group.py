@@ -52,7 +52,9 @@ class Groups:
         # Where the other processes reach this one; empty if that isn't known.
         self.address = ""
         self._owns_default, self._kind = not dist.is_initialized(), kind
-        self._groups: dict[tuple[int, ...], tuple[Any, str]] = {}
+        # By members and backend.
+        self._groups: dict[tuple[tuple[int, ...], str], Any] = {}
+        self._stand_ins: list[Any] = []
         if self._owns_default:
             server = _connect(placement)
             store = dist.PrefixStore(roll_call(server, placement, timeout_s), server)
@@ -73,11 +75,20 @@ class Groups:
 
     def add(self, members: Sequence[int], backend: str) -> None:
         """Every process calls this, also one that is no member."""
-        if tuple(members) not in self._groups:
-            self._groups[tuple(members)] = _new_group(members, backend), backend
+        if (key := (tuple(members), backend)) not in self._groups:
+            self._groups[key] = _new_group(members, backend)
 
-    def __getitem__(self, members: Sequence[int]) -> Any:
-        return self._groups[tuple(members)][0]
+    def get(self, members: Sequence[int], backend: str) -> Any:
+        return self._groups[tuple(members), backend]
+
+    def share_default(self, device: torch.device, stack: contextlib.ExitStack) -> None:
+        """Every process calls this if any share a GPU, which NCCL refuses.
+
+        The default group then uses gloo, also one that the script or its framework has made.
+        """
+        if f"{device.type}:nccl" in dist.get_backend_config().split(","):
+            self._stand_ins.append(gloo := _new_group(self.everyone, "gloo"))
+            stack.enter_context(compat.carried_by_gloo(dist.group.WORLD, device, gloo))
 
     def leave_behind(self, work: Any) -> None:
         """gloo can't cancel a transfer, and a group's destructor would wait for it."""
@@ -88,10 +99,11 @@ class Groups:
 
         gloo's are destroyed either way: a process that exits with one may die of SIGABRT.
         """
-        groups = [*self._groups.values(), (self.control, "gloo")]
+        groups = [(group, backend) for (_, backend), group in self._groups.items()]
+        groups += [(each, "gloo") for each in (*self._stand_ins, self.control)]
         if self._owns_default:
             groups.append((None, "nccl" if self._kind == "cuda" else "gloo"))
-        self._groups, self.control = {}, None
+        self._groups, self._stand_ins, self.control = {}, [], None
         _ours.difference_update(id(group) for group, _ in groups)
         for group, backend in groups if dist.is_initialized() else ():
             if group is None or isinstance(group, dist.ProcessGroup):

@@ -3,6 +3,10 @@
 NCCL ignores tags, so every process must issue its calls in one order. All calls therefore pass
 through one queue, as *jobs*. Submitting a job never blocks: on NCCL it runs at once on a stream of
 its own, where a wait only orders kernels, and on gloo it runs on a thread.
+
+A transfer that is queued on a device holds up any wait for that whole device, as in a kernel's
+first launch or the allocator's retry. So none is queued while a peer may still need this host in
+order to come to it: a job either follows an all-gather, or waits on the thread for the other hosts.
 """
 
 import queue
@@ -18,6 +22,7 @@ import torch.distributed as dist
 
 from samestep.base.errors import PeerError
 from samestep.comm import wire
+from samestep.comm.devices import make_current
 from samestep.comm.group import Groups, lost
 
 # The backends whose `wait` doesn't block the host.
@@ -46,6 +51,8 @@ class Transfers:
         """Every process calls this with the same lists of ranks, between which jobs will run."""
         for members in parties:
             self._groups.add(members, self.backend)
+        if self.backend in STREAM_ORDERED:
+            self._groups.add(self._groups.everyone, "gloo")
         for members in parties:
             if self._groups.rank in members and self.backend != "gloo":
                 # NCCL connects in its first call, and blocks until all members have made that.
@@ -53,7 +60,23 @@ class Transfers:
                 self.run(partial(self.all_to_all, members, list(outputs), list(sources)))
 
     def submit(self, job: Callable[[], None], here_if_idle: bool = False) -> None:
-        """`job` sees all that the caller has computed so far."""
+        """`job` sees all that the caller has computed so far.
+
+        All processes submit it between the same two all-gathers.
+        """
+        self._submit(job, here_if_idle or self.backend in STREAM_ORDERED)
+
+    def submit_early(self, job: Callable[[], None]) -> None:
+        """Like `submit`, but another process may come to it only after further all-gathers."""
+
+        def when_all_have_come() -> None:
+            if self.backend in STREAM_ORDERED:
+                self._meet()
+            job()
+
+        self._submit(when_all_have_come, here_if_idle=False)
+
+    def _submit(self, job: Callable[[], None], here_if_idle: bool) -> None:
         ready = self._module and self._module.current_stream(self._device).record_event()
 
         def guarded() -> None:
@@ -69,7 +92,7 @@ class Transfers:
                 self.done += 1
 
         self.issued += 1
-        if self.backend in STREAM_ORDERED or (here_if_idle and self.issued == self.done + 1):
+        if here_if_idle and self.issued == self.done + 1:
             guarded()
         else:
             self._jobs.put(guarded)
@@ -91,9 +114,18 @@ class Transfers:
         self.join()
 
     def _serve(self) -> None:
+        make_current(self._device)
         while job := self._jobs.get():
             job()
             del job
+
+    def _meet(self) -> None:
+        """A barrier between the hosts, which queues nothing on the device."""
+        group = self._groups.get(self._groups.everyone, "gloo")
+        try:
+            self._wait_on_host(group.allreduce([torch.zeros(1, device="cpu")]))
+        except RuntimeError as error:
+            raise lost(None, error) from error
 
     # The collectives, for use inside a job.
 
@@ -125,7 +157,7 @@ class Transfers:
         # Processes that share a GPU can't use NCCL, so their bytes pass through the host.
         staged = [each.cpu() for each in outputs] if self.backend == "gloo" else outputs
         try:
-            yield self._groups[members], staged
+            yield self._groups.get(members, self.backend), staged
         except RuntimeError as error:
             raise lost(None, error) from error
         for output, copy in zip(outputs, staged, strict=True):
@@ -146,8 +178,14 @@ class Transfers:
         self._swapping = None
 
     def _wait(self, work: Any) -> None:
+        if self.backend in STREAM_ORDERED:
+            work.wait()
+        else:
+            self._wait_on_host(work)
+
+    def _wait_on_host(self, work: Any) -> None:
         try:
-            while self.backend not in STREAM_ORDERED and not work.is_completed():
+            while not work.is_completed():
                 if self._closed:
                     raise PeerError("The run has ended.")
                 # A timeout raises too. Any other error is raised again below.

@@ -260,7 +260,7 @@ def _explain(error: Exception, lane: int, batch_size: int) -> None:
     if "does not have a deterministic implementation" in str(error):
         raise SamestepError(
             f"{str(error).split()[0]} has no deterministic kernel on this GPU. Use another "
-            "operation, or give up equal bits with samestep.Run(..., deterministic=False)."
+            "operation, or give up equal bits with samestep.Run(..., deterministic='warn')."
         ) from error
     if "backward through the graph a second time" in str(error):
         raise SamestepError(

@@ -47,7 +47,7 @@ class Engine(Runner):
     def __init__(self, comm: Communicator, options: Options, settings: Settings) -> None:
         tracked, self.draws = Tracked(comm), Draws(settings.seed, comm)
         membership = Membership(settings.lanes, comm.hosts, comm.rank, comm.device)
-        agreement = Agreement(tracked, self.draws, options.deterministic)
+        agreement = Agreement(tracked, self.draws, bool(options.deterministic))
         super().__init__(tracked, membership, agreement, Precision(options.precision, comm.device))
         # The script's `run.state`.
         self.state: dict[str, Any] = {}

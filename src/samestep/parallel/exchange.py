@@ -143,7 +143,7 @@ class Exchange:
     def start(self, bucket: int) -> None:
         """Every process starts the buckets in the same order. It doesn't block."""
         assert self._comm.links
-        self._comm.links.transfers.submit(partial(self._reduce, bucket))
+        self._comm.links.transfers.submit_early(partial(self._reduce, bucket))
 
     def finish(self, bucket: int) -> None:
         """Call it after an all-gather that follows the last write to `buffers`, and `join`."""

@@ -22,6 +22,8 @@ from samestep.watchdog.ranks import SHARING_ADVICE
 
 # In characters. It must fit in a line of the link, however it is escaped.
 _LONGEST_REPORT = 60_000
+# It keeps replaced kernels alive.
+_never_closed = contextlib.ExitStack()
 
 
 def run(job: Job, seat: Seat, link: Link) -> None:
@@ -33,8 +35,7 @@ def run(job: Job, seat: Seat, link: Link) -> None:
     seeds.seed_process(seeds.derive(seeds.named(job.seed, "ranks"), seat.rank))
     if job.pins_kernels:
         device = torch.device(devices.accelerator()[0])
-        # The stack is never closed.
-        devices.make_deterministic(device, contextlib.ExitStack(), job.deterministic == "warn")
+        devices.make_deterministic(device, _never_closed, job.deterministic == "warn")
     devices.keep_freed_memory()
     if seat.turn:
         seat.turn.take()
@@ -128,6 +129,8 @@ def _advice(error: BaseException) -> str:
     is_memory = isinstance(error, MemoryError | torch.OutOfMemoryError)
     if is_memory or any(each in str(error) for each in ("out of memory", "can't allocate memory")):
         return f"\n{SHARING_ADVICE}"
+    if "does not have a deterministic implementation" in str(error):
+        return "\nUse another operation, or give up equal bits with --deterministic warn."
     if "num_nodes" in str(error):  # Lightning's, if its counts don't give the world size
         nodes, each = os.environ.get("GROUP_WORLD_SIZE"), os.environ.get("LOCAL_WORLD_SIZE")
         return f"\nThe script sees {nodes} node(s), and {each} rank(s) on this one."

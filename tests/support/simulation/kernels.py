@@ -2,6 +2,7 @@
 
 import functools
 import math
+import warnings
 
 import torch
 from torch._C import DispatchKey, DispatchKeySet
@@ -34,6 +35,13 @@ _UNMARKED_VIEWS = {
 }
 _INDEXING = {"index", "_unsafe_index", "index_put", "index_put_", "_index_put_impl_"}
 _HOST_RESULTS = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
+# On CUDA these add with atomics. They are left to the fallback, since Python can give an operator
+# only one kernel for a device, and samestep brings some of its own.
+_ATOMIC = {
+    *("nll_loss2d_forward", "grid_sampler_2d_backward", "adaptive_max_pool2d_backward"),
+    *("_adaptive_avg_pool2d_backward", "_adaptive_avg_pool3d_backward"),
+    "adaptive_max_pool3d_backward",
+}
 
 _AUTOCAST_DOWN = (
     "linear conv1d conv2d conv3d conv_transpose2d.input matmul mm bmm addmm baddbmm einsum "
@@ -102,6 +110,14 @@ def _waits(op, name, given):
     return bool(masks) or any(each.is_cpu for each in indices)
 
 
+def _alert(name):
+    if torch.are_deterministic_algorithms_enabled():
+        text = f"{name} does not have a deterministic implementation"
+        if not torch.is_deterministic_algorithms_warn_only_enabled():
+            raise RuntimeError(text)
+        warnings.warn(text, stacklevel=1)
+
+
 def _compute(op, *args, **kwargs):
     """Any operator that has no kernel of its own below."""
     name, parameters = op._opname, op._schema.arguments
@@ -117,6 +133,8 @@ def _compute(op, *args, **kwargs):
             f"devices, {' and '.join(sorted(map(str, devices)))}!"
         )
     (where,) = devices
+    if name in _ATOMIC and given.get("reduction") != 0:
+        _alert(name)
     if name != "resize_":
         device.launch(name)
     if _waits(op, name, given):
@@ -246,6 +264,8 @@ def _kernel(name):
     if not (native or has("CompositeExplicitAutograd")):
         return None
     op = _overload(name)
+    if name.removeprefix("aten::") in _ATOMIC:
+        return None
     if op._opname in _METADATA:
         return functools.partial(memory.cpu_kernel, op) if native else None
     # A composite that makes views or new tensors is built from the other operators.
