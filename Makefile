@@ -4,8 +4,13 @@ PEERS := .venv-peers/bin
 DEVICE ?= cuda
 QUICK := $(addprefix tests/, device/test_budgets.py step/test_backward.py step/test_parity.py \
 	step/test_step_edges.py parallel/test_hooks_on_the_step.py parallel/test_layout.py)
+GPU_PARTS := gpu-tests gpu-bench gpu-stuck
+GPU_TESTS := tests/device/test_fronts_on_a_device.py tests/device/test_on_a_device.py
+# A test has up to four processes, which mostly wait. With 0, pytest itself runs the tests.
+GPU_WORKERS ?= $(shell echo $$(($$(nproc) / 3)))
 
-.PHONY: demo test test-all quick lint docs bench bench-ranks bench-lanes chart gpu launchers
+.PHONY: demo test test-all quick lint docs bench bench-ranks bench-lanes chart launchers
+.PHONY: gpu $(GPU_PARTS)
 
 .venv/installed: requirements.txt pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -80,10 +85,21 @@ bench-lanes: .venv-peers/installed
 chart:
 	$(PYTHON) benchmarks/chart.py runs/bench/throughput.json docs/throughput.svg
 
-# It makes no venv, and takes the torch and pytest of $(PYTHON). The benchmark runs even if a test
-# fails. To try it without a GPU: make gpu DEVICE=sim PYTHON=.venv/bin/python
-gpu: export PYTHONPATH := $(CURDIR)/src
-gpu: export PYTORCH_NVML_BASED_CUDA_CHECK := 1
+# It makes no venv, and takes the torch and pytest of $(PYTHON). Every part runs, even if one fails,
+# and never beside another. To try it without a GPU: make gpu DEVICE=sim PYTHON=.venv/bin/python
 gpu:
-	TEST_DEVICE=$(DEVICE) $(PYTHON) -m pytest -q -rs tests/device/test_on_a_device.py; tests=$$?; \
-	$(PYTHON) benchmarks/gpu.py --device $(DEVICE) $(if $(filter sim,$(DEVICE)),--small) && exit $$tests
+	@$(MAKE) --no-print-directory --jobs=1 --keep-going $(GPU_PARTS)
+
+$(GPU_PARTS): export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))
+$(GPU_PARTS): export PYTORCH_NVML_BASED_CUDA_CHECK := 1
+$(GPU_PARTS): export TEST_DEVICE := $(DEVICE)
+
+gpu-tests:
+	$(PYTHON) -m pytest -q -rsf -n $(GPU_WORKERS) -k "not stuck_kernel" $(GPU_TESTS)
+
+gpu-bench:
+	$(PYTHON) benchmarks/gpu.py --device $(DEVICE) $(if $(filter sim,$(DEVICE)),--small)
+
+# These occupy the device with kernels that don't end.
+gpu-stuck:
+	$(PYTHON) -m pytest -q -rsf -k stuck_kernel tests/device/test_on_a_device.py

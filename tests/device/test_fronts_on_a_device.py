@@ -1,17 +1,22 @@
-"""Trainer and Lightning on the simulated device, which neither framework knows of."""
+"""Trainer and Lightning on a GPU, or on the simulated device, which neither framework knows of."""
+
+import os
+from importlib import metadata
 
 import accelerator
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from loop_checks import points
+from packaging.version import Version
 from processes import results
 from torch import nn
 from torch.utils.data import DataLoader
 
 import samestep
 
-pytestmark = accelerator.needs_simulation
+pytestmark = accelerator.usable
 
 
 def layers(dropout):
@@ -34,7 +39,16 @@ def take_the_simulation_for_a_gpu():
     torch.accelerator.empty_cache = lambda: None  # Accelerate calls it, and there is no such cache
 
 
-def trainer(folder, kind, dropout, resume=None):
+def prepare(front, shared=False):
+    accelerator.prepare(shared=shared)
+    if accelerator.KIND == "sim":
+        take_the_simulation_for_a_gpu()
+        if front is trainer and os.environ["WORLD_SIZE"] != "1":
+            # On GPUs Accelerate makes a default group that takes no CPU tensor, before the run.
+            dist.init_process_group("strict")
+
+
+def trainer(folder, kind, dropout, resume=None, half=False):
     import transformers
 
     import samestep.hf
@@ -63,7 +77,8 @@ def trainer(folder, kind, dropout, resume=None):
         logging_steps=3,
         save_steps=4,
         disable_tqdm=True,
-        dataloader_pin_memory=False,
+        dataloader_pin_memory=kind == "cuda",
+        fp16=half,
         use_cpu=kind == "cpu",
     )
     rows = [{"x": x, "labels": y} for x, y in points(26)]
@@ -76,7 +91,7 @@ def trainer(folder, kind, dropout, resume=None):
     return outcome(ours.model, kind, [*figures, scores["eval_loss"], scores["eval_right"]])
 
 
-def lightning(folder, kind, dropout, resume=None):
+def lightning(folder, kind, dropout, resume=None, half=False):
     import lightning as L
 
     import samestep.lightning
@@ -115,8 +130,9 @@ def lightning(folder, kind, dropout, resume=None):
     )
     ours = L.Trainer(
         strategy=samestep.lightning.Strategy(lanes=3),
-        accelerator=Simulated() if kind == "sim" else "cpu",
+        accelerator=Simulated() if kind == "sim" else kind,
         devices=1,
+        precision="16-mixed" if half else None,
         max_epochs=2,
         gradient_clip_val=0.5,
         callbacks=[saver],
@@ -129,19 +145,43 @@ def lightning(folder, kind, dropout, resume=None):
     return module.outcome
 
 
-@pytest.mark.parametrize("front", [trainer, lightning])
-def test_a_front_is_close_to_the_cpu_and_has_one_result_on_any_count_and_resume(front, tmp_path):
-    def job(cases):
-        accelerator.prepare("sim")
-        take_the_simulation_for_a_gpu()
-        return [front(tmp_path / name, *rest) for name, *rest in cases]
+def needs(front, package, release):
+    """A GPU's Python needn't have the releases that the extras ask for."""
+    found = next(iter(metadata.distributions(name=package)), None)
+    is_old = found is None or Version(found.version) < Version(release)
+    return pytest.param(front, marks=pytest.mark.skipif(is_old, reason=f"no {package} {release}"))
 
-    cases = [("exact", "sim", 0.0), ("alone", "sim", 0.2), ("cpu", "cpu", 0.0)]
-    [[without_dropout, alone, on_the_cpu]] = results(1, job, cases)
+
+FRONTS = [needs(trainer, "transformers", "5.27"), needs(lightning, "lightning", "2.6")]
+
+
+def job(front, folder, cases, shared=False):
+    prepare(front, shared)
+    return [front(folder / name, *rest) for name, *rest in cases]
+
+
+@pytest.mark.parametrize("front", FRONTS)
+def test_a_front_is_close_to_the_cpu_and_has_one_result_on_any_count_and_resume(front, tmp_path):
+    kind = accelerator.KIND
+    cases = [("exact", kind, 0.0), ("alone", kind, 0.2), ("cpu", "cpu", 0.0)]
+    [[without_dropout, alone, on_the_cpu]] = results(1, job, front, tmp_path, cases)
     torch.testing.assert_close(without_dropout, on_the_cpu, rtol=0, atol=1e-5)
 
-    cases = [("several", "sim", 0.2), ("resumed", "sim", 0.2, tmp_path / "alone")]
-    torch.testing.assert_close(results(2, job, cases), [[alone] * 2] * 2, rtol=0, atol=0)
+    cases = [("several", kind, 0.2), ("resumed", kind, 0.2, tmp_path / "alone")]
+    found = results(2, job, front, tmp_path, cases)
+    torch.testing.assert_close(found, [[alone] * 2] * 2, rtol=0, atol=0)
     # A run that began anew would have written the first checkpoint too.
     [first] = [*tmp_path.glob("several/checkpoint-4"), *tmp_path.glob("several/step=7.ckpt")]
     assert not (tmp_path / "resumed" / first.name).exists()
+
+
+@pytest.mark.skipif(accelerator.KIND != "cuda", reason="the frameworks scale losses only on GPUs")
+@pytest.mark.parametrize("front", FRONTS)
+def test_a_front_in_fp16_resumes_alone_what_processes_on_one_gpu_began(front, tmp_path):
+    shared = results(2, job, front, tmp_path, [("shared", "cuda", 0.2, None, True)], True)
+    cases = [
+        ("alone", "cuda", 0.2, None, True),
+        ("resumed", "cuda", 0.2, tmp_path / "shared", True),
+    ]
+    [[alone, resumed]] = results(1, job, front, tmp_path, cases)
+    torch.testing.assert_close([*shared, [resumed]], [[alone]] * 3, rtol=0, atol=0)
