@@ -64,7 +64,7 @@ def test_a_run_applies_them_and_puts_them_back(tmp_path):
         assert now() == before
         return set(OF_A_RUN) - seen
 
-    assert results(2, script) == [{"TORCH_SAVE", "MAKE_GROUP"}] * 2  # the check's, and a rank's
+    assert results(2, script) == [{"MAKE_GROUP"}] * 2  # a rank's
 
 
 def test_the_script_s_own_replacement_stays_where_a_patch_gives_way(monkeypatch):

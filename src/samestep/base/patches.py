@@ -5,6 +5,7 @@ else is patched, and that a run puts all of these back.
 """
 
 import importlib
+import sys
 from functools import cached_property, reduce
 from typing import Any
 
@@ -95,6 +96,16 @@ EXCEPTHOOK_KEPT = Patch("sys", "excepthook")
 EXIT = Patch("sys", "exit", gives_way=True)
 # What a process prints goes to its log too.
 STDOUT, STDERR = Patch("sys", "stdout", gives_way=True), Patch("sys", "stderr", gives_way=True)
+# A resume passes through code again, which must not put an older file in place of a newer one.
+FILE_WRITERS = [
+    Patch("builtins", "open", gives_way=True),
+    Patch("io", "open", gives_way=True),
+    Patch("os", "rename", "replace", "remove", "unlink", gives_way=True),
+    Patch("torch", "save", gives_way=True),
+    Patch("safetensors.torch", "serialize_file", gives_way=True),
+]
+if sys.version_info < (3, 11):  # its pathlib keeps references of its own
+    FILE_WRITERS.append(Patch("pathlib:_normal_accessor", "open", "rename", "replace", "unlink"))
 # Under deterministic mode a GPU's own kernels for these operators raise, since they add with
 # atomics. They are in torch's dispatcher, so `compat.kernels_replaced` applies this one.
 ATOMIC_KERNELS = (

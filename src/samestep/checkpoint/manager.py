@@ -16,6 +16,7 @@ from samestep.checkpoint.changes import Form
 from samestep.checkpoint.directory import RunDirectory, is_in
 from samestep.checkpoint.hyperparameters import Hyperparameters
 from samestep.checkpoint.saver import Saver
+from samestep.checkpoint.script_files import ScriptFiles
 from samestep.checkpoint.small_state import SmallState
 from samestep.config import Options
 from samestep.logs.rows import LossWindow, MetricsLogger
@@ -70,6 +71,7 @@ class CheckpointManager(Observer):
         self._unread = restoring.UnreadOptimizers()
         self._departures: dict[str, changes.Departure] = {}
         self._is_owed = False  # a save is waiting for a sure point
+        self._files = ScriptFiles(directory.path, self._comm, self.position)
         kept_bytes = self._resume(directory.checkpoint) if directory.checkpoint else 0
         directory.checkpoint = None
         rows = directory.path / "metrics.jsonl"
@@ -78,6 +80,7 @@ class CheckpointManager(Observer):
         directory.outage.is_stopping = lambda: bool(signals.received or signals.agreed)
         directory.outage.loss = self._loss
         signals.install(self.is_main, options.timeout_s, lambda: self._comm.calls)
+        self._files.watch()
 
     # What the position asks, and tells.
 
@@ -103,6 +106,7 @@ class CheckpointManager(Observer):
     def left(self, kind: str) -> None:
         calls, size = self.position.calls, self._rows.size
         self._departures[kind] = changes.Departure(self._tracked, self._state, calls, size)
+        self._files.left()
 
     # Resuming.
 
@@ -125,6 +129,7 @@ class CheckpointManager(Observer):
         if is_in(checkpoint.folder, self._path):
             self._saver.sure, kept_bytes = checkpoint.folder.name, saved["metrics_bytes"]
             self._saver.stored = self._saver.sure
+            self._files.restore(saved.get("files", {}))
             self._best.restore(saved["best"])
             self._best.saved(self._saver.sure, position.calls)
         hint = ""
@@ -165,12 +170,15 @@ class CheckpointManager(Observer):
     def caught_up(self, skipped_loops: bool) -> None:
         self._rows.held.clear()  # the file has them from the first time
         self._best.forget_unsaved()
+        self._files.arrive()
         if self._restorer:
             with self._form.ignoring_changes():
                 self._restorer.put_back(self._state, self.position.context, skipped_loops)
         self._updates.note()
 
     def first_step(self) -> None:
+        if self.position.catching_up:
+            self._files.arrive()
         self._signals.training = True
         self.busy(True)
         if self._restorer:
@@ -385,6 +393,7 @@ class CheckpointManager(Observer):
                 "hyperparameters": dict(self._hyperparameters.in_force),
                 "edited_after_loop": list(edited),
                 "metrics_bytes": self._rows.size if metrics_bytes is None else metrics_bytes,
+                "files": self._files.saved(as_left=metrics_bytes is not None),
                 "best": best.record,
                 "doubt": doubt,
                 **self._policy.window.saved(),
@@ -407,6 +416,8 @@ class CheckpointManager(Observer):
             self.after_failure()
         elif self._restorer:
             self._restorer.require_whole()
+        if not (state.failed or state.has_looped):
+            self._files.write_through()
         self.say(self._best.absence() if state.has_trained else "")
         due = (
             state.calls != self._saved_calls
@@ -449,6 +460,7 @@ class CheckpointManager(Observer):
     def close(self, error: BaseException | None) -> None:
         self.position.detach()
         self._updates.close()
+        self._files.close()
         try:
             with cleaning_up_after(error), self._signals.saving():
                 self._saver.close(is_stop=self._signals.has_stopped)
