@@ -58,6 +58,7 @@ def test_a_run_applies_them_and_puts_them_back(tmp_path):
 
         with samestep.Run(tmp_path, lanes=2) as run:
             run.track(model=(model := torch.nn.Linear(2, 1)))
+            look(torch.ones(2))
             for x in run.parts(batch := run.split(torch.ones(2, 2))):
                 look(x)["loss"].backward()
             run.evaluate(look, [batch])

@@ -423,3 +423,41 @@ def test_a_group_s_calls_can_be_carried_by_gloo_for_a_while():
         return inside, total()
 
     assert results(2, sums) == [(2, 1)] * 2
+
+
+def test_a_generator_s_label_changes_none_of_its_numbers():
+    with torch.random.fork_rng():
+        torch.manual_seed(5)
+        compat.relabel_generator(1 << 40)
+        assert torch.initial_seed() == 1 << 40
+        assert torch.rand(3).equal(torch.rand(3, generator=torch.Generator().manual_seed(5)))
+
+
+def test_a_function_mode_outlives_the_blocks_that_were_open():
+    class Counting(torch.overrides.TorchFunctionMode):
+        calls = 0
+
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            self.calls += 1
+            return function(*args, **kwargs or {})
+
+    mode, other = Counting(), Counting()
+    with torch.device("cpu"), other:
+        compat.add_function_mode(mode)
+    torch.ones(1)
+    assert compat.remove_function_mode(mode) and not compat.remove_function_mode(mode)
+    torch.ones(1)
+    assert (mode.calls, other.calls) == (1, 0)
+    torch.set_default_device("cpu")
+    compat.add_function_mode(mode)
+    torch.set_default_device(None)
+    assert compat.remove_function_mode(mode)
+
+
+def test_the_schedulers_inside_a_scheduler():
+    schedulers = torch.optim.lr_scheduler
+    optimizer = torch.optim.SGD(nn.Linear(1, 1).parameters())
+    inner = [schedulers.LinearLR(optimizer), schedulers.StepLR(optimizer, 2)]
+    assert compat.schedulers_in(schedulers.SequentialLR(optimizer, inner, [2])) == inner
+    assert compat.schedulers_in(schedulers.ChainedScheduler(inner)) == inner
+    assert compat.schedulers_in(inner[0]) == []

@@ -30,7 +30,7 @@ class Options:
     folder: Path | None
     # Where the checkpoints lie: the folder, or a URL of which that is the local copy.
     store: Path | None
-    seed: int
+    seed: int | None
     lanes: int | None
     threads: int | str | None
     save_every: int | None
@@ -48,11 +48,12 @@ class Options:
     log_every: int | None
     loss_name: str
     tensorboard: bool
-    hyperparameters: str
+    hyperparameters: str | None
     compress: str | None
 
     def __post_init__(self) -> None:
-        require_count("seed", self.seed, minimum=0)
+        if self.seed is not None:
+            require_count("seed", self.seed, minimum=0)
         for name in ("lanes", "default_lanes", "save_every"):
             if getattr(self, name) is not None:
                 require_count(name, getattr(self, name))
@@ -68,7 +69,7 @@ class Options:
             raise SamestepError(
                 f"transport must be one of {', '.join(TRANSPORTS)}, not {self.transport!r}."
             )
-        if self.hyperparameters not in ("checkpoint", "script"):
+        if self.hyperparameters not in (None, "checkpoint", "script"):
             raise SamestepError(
                 f"hyperparameters must be 'checkpoint' or 'script', not {self.hyperparameters!r}."
             )
@@ -97,7 +98,7 @@ class Options:
             )
 
 
-def settle(options: Options, saved: dict[str, Any], comm: Communicator) -> Settings:
+def settle(options: Options, seed: int, saved: dict[str, Any], comm: Communicator) -> Settings:
     """Every process calls this. `saved` has the checkpoint's settings, if there is one."""
     flag = number(os.environ, "SAMESTEP_LANES", 0)
     if flag and options.lanes and flag != options.lanes and comm.rank == 0:
@@ -120,7 +121,7 @@ def settle(options: Options, saved: dict[str, Any], comm: Communicator) -> Setti
     if threads is None or threads == "auto":
         cores = min(comm.payloads("Run()", usable_cores()))
         threads = saved.get("threads") or (max(1, cores // lanes) if threads else 1)
-    return Settings(int(options.seed), lanes, int(threads))
+    return Settings(seed, lanes, int(threads))
 
 
 def mention_idle_cores(settings: Settings, processes: int, device: torch.device) -> None:

@@ -53,6 +53,7 @@ from samestep.position.loader import Loader, evaluation_pass, loader_for
 from samestep.position.loops import Observer
 from samestep.position.record import EVALUATE, TRAIN
 from samestep.position.state import TrainState
+from samestep.state.manual_seed import ManualSeed
 from samestep.watchdog.alone import LoneWatchdog
 from samestep.watchdog.client import Watchdog
 
@@ -72,6 +73,7 @@ class Run:
         dir: The folder for checkpoints and metrics.jsonl, or "s3://bucket/name". Without it nothing
             is written.
         seed: It fixes the weights' first values, the samples' order and each lane's random numbers.
+            By default that of a `torch.manual_seed` above, or the checkpoint's, or 0.
         lanes: The parts of each batch, and the most processes that the run can use.
         threads: torch's threads in each process: 1 unless set, or "auto". It affects the bits.
         save_every: Steps between checkpoints, besides those at each epoch's end.
@@ -93,7 +95,7 @@ class Run:
         loss_name: The name that the mean loss has in those rows.
         tensorboard: Also write what is logged as TensorBoard's event files, in `dir`/tensorboard.
         hyperparameters: Whose learning rate, weight decay and schedule a resume goes on with, where
-            the script has been edited: "checkpoint" or "script".
+            the script has been edited: "checkpoint" or "script". Without it, an edit is refused.
         compress: "bf16" sums and sends gradients at half the size. It changes the bits, which are
             still the same on any number of processes.
     """
@@ -102,7 +104,7 @@ class Run:
         self,
         dir: str | os.PathLike[str] | None = None,
         *,
-        seed: int = 0,
+        seed: int | None = None,
         lanes: int | None = None,
         threads: int | str | None = None,
         save_every: int | None = None,
@@ -120,7 +122,7 @@ class Run:
         log_every: int | None = 100,
         loss_name: str = "loss/mean",
         tensorboard: bool = False,
-        hyperparameters: str = "checkpoint",
+        hyperparameters: str | None = None,
         compress: str | None = None,
     ) -> None:
         given = {name: value for name, value in locals().items() if name not in ("self", "dir")}
@@ -132,6 +134,7 @@ class Run:
             given["transport"] = os.environ.get("SAMESTEP_TRANSPORT") or transport
         options = Options(folder, **given)
         self.options, self._best, self.dir = options, Best(options.best), folder
+        self._manual_seed = ManualSeed(seed)
         for each in _open_runs[::-1]:
             each._end(each._uncaught(), "the process had made another Run", at_exit=False)
         if options.tensorboard:
@@ -143,7 +146,7 @@ class Run:
             self._join(place, stack)
             directory, progress_bar = self._open_folder(place, stack)
             saved = directory.checkpoint.state if directory and directory.checkpoint else {}
-            self._start_engine(saved.get("settings", {}), stack)
+            self._start_engine(saved, stack)
             self._resume_or_begin(directory, progress_bar, stack)
             if self.engine.precision.scales or "loss scale" in saved.get("objects", ()):
                 self._track({"loss scale": self.engine.precision})
@@ -190,9 +193,11 @@ class Run:
             self._watchdog.log_to(log.path)
         return directory, progress
 
-    def _start_engine(self, saved_settings: dict[str, Any], stack: ExitStack) -> None:
+    def _start_engine(self, saved: dict[str, Any], stack: ExitStack) -> None:
         comm = self._comm
-        self.settings = settings = config.settle(self.options, saved_settings, comm)
+        stack.callback(self._manual_seed.stop_watching)
+        seed, before = self._manual_seed.settle(saved, comm), saved.get("settings", {})
+        self.settings = settings = config.settle(self.options, seed, before, comm)
         self.lanes, self.threads = settings.lanes, settings.threads
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         stack.callback(compat.allow_dynamic_shapes)
@@ -201,6 +206,7 @@ class Run:
             comm.links.shared.allow_spinning(settings.threads)
         self.engine = Engine(comm, self.options, settings)
         stack.callback(self.engine.close)
+        stack.callback(self._manual_seed.close, self.engine.draws)
 
     def _resume_or_begin(
         self, directory: RunDirectory | None, progress: Progress | None, stack: ExitStack
@@ -212,7 +218,7 @@ class Run:
             conditions = restoring.conditions(
                 settings, self.device, options.precision, options.compress
             )
-            policy = Policy(options, self._best, LossWindow(), conditions)
+            policy = Policy(options, self._best, LossWindow(), conditions, self._manual_seed)
             # If the folder has a checkpoint, this reads it and takes its position.
             self._checkpoints = manager = CheckpointManager(
                 directory,
@@ -355,6 +361,8 @@ class Run:
             raise SamestepError(
                 f"run.gathered takes the weights' module, not a {type(module).__name__}."
             )
+        if self._checkpoints:
+            self._checkpoints.prelude.use_models()
         return sharded.gathered(shards_of(module))
 
     def track(self, **objects: Any) -> None:
@@ -364,12 +372,19 @@ class Run:
 
     def _track(self, objects: dict[str, Any]) -> None:
         tracked, modules = self.engine.tracked, self.engine.modules
-        modules.note_script_edits()
-        tracked.add(objects, self.position.context)
-        if self._checkpoints:
-            self._checkpoints.on_track(list(objects))  # a resume restores them here
-        modules.look(tracked.modules())  # the loop's edits count from here
-        modules.tensors.note_versions()
+        with self._aside():
+            modules.note_script_edits()
+            tracked.add(objects, self.position.context)
+            if self._checkpoints:
+                self._checkpoints.on_track(list(objects))  # a resume restores most of them here
+            modules.look(tracked.modules())  # the loop's edits count from here
+            modules.tensors.note_versions()
+        if not (self.position.has_looped or self.position.has_trained):
+            self._manual_seed.on_track(tracked.modules())
+
+    def _aside(self) -> AbstractContextManager[None]:
+        """Around the run's own work on the tracked objects. See `checkpoint/prelude.py`."""
+        return self._checkpoints.prelude.paused() if self._checkpoints else NO_BLOCK
 
     # Training.
 
@@ -407,6 +422,8 @@ class Run:
     def _begin(self, request: Request) -> Iterator[Step]:
         """Around each step: the checkpoints before it, and the position and the logs after it."""
         position, checkpoints, steps = self.position, self._checkpoints, self.position.steps
+        if not position.has_trained:
+            self._manual_seed.before_first_step(self.engine.draws, is_new_run=not position.calls)
         position.before_training()
         with checkpoints.training_call(request.optimizers) if checkpoints else NO_BLOCK:
             step = self.engine.begin(request, position.calls, steps)
@@ -478,9 +495,10 @@ class Run:
         engine, position, checkpoints = self.engine, self.position, self._checkpoints
         if not engine.loops.is_evaluating and not position.has_answer(EVALUATE):
             position.before_evaluation()
-        scoring = engine.begin_scoring(batch, self._evaluation_key())
-        with position.paused(), seeds.preserved(self.device):
-            yield from scoring.parts()
+        with self._aside():
+            scoring = engine.begin_scoring(batch, self._evaluation_key())
+            with position.paused(), seeds.preserved(self.device):
+                yield from scoring.parts()
         engine.loops.add_evaluation(scoring.add_to(Tally()).totals())
         if checkpoints and engine.signals.agreed and checkpoints.may_stop_evaluation():
             checkpoints.stop_evaluation()
@@ -524,7 +542,7 @@ class Run:
             loader = evaluation_pass(loader, seeds.named(key, "data"))
         may_stop = checkpoints.may_stop_evaluation if checkpoints else bool
         try:
-            with profiled("samestep.evaluate"), position.paused():
+            with profiled("samestep.evaluate"), position.paused(), self._aside():
                 scores = self.engine.evaluate(fn, loader, key, may_stop)
         except Exception:
             position.evaluated(None)
@@ -543,7 +561,10 @@ class Run:
         return scoring.add_to(Tally()).result()
 
     def _evaluation_key(self) -> int:
-        return seeds.derive(self.engine.draws.next_evaluation(), self.position.calls)
+        # A baseline above the loop gets the first weights in a resume, and so the first numbers.
+        is_baseline = self._checkpoints and self._checkpoints.prelude.use_models()
+        calls = 0 if is_baseline else self.position.calls
+        return seeds.derive(self.engine.draws.next_evaluation(), calls)
 
     def _evaluated(self, scores: dict[str, Any]) -> dict[str, Any]:
         self.position.evaluated(scores := self.position.as_recorded(scores))
@@ -614,7 +635,8 @@ class Run:
         checkpoints = self._checkpoints
         if checkpoints is None:
             raise SamestepError("run.save() needs a folder, as in samestep.Run('runs/name').")
-        checkpoints.save()
+        with self._aside():
+            checkpoints.save()
 
     def load(self, model: nn.Module, *, best: bool = False, name: str | None = None) -> int:
         """`samestep.load` from this run's folder, once all that it has saved is on the disk."""
@@ -622,10 +644,11 @@ class Run:
         checkpoints = self._checkpoints
         if checkpoints is None or (store := self.options.store) is None:
             raise SamestepError("run.load() needs a folder. For another, use samestep.load.")
-        checkpoints.flush()
         objects = self.engine.tracked.objects
         name = name or next((key for key, each in objects.items() if each is model), None)
-        return reading.load(store, model, best=best, name=name)
+        with self._aside():
+            checkpoints.flush()
+            return reading.load(store, model, best=best, name=name)
 
     @contextmanager
     def main_first(self) -> Iterator[None]:
@@ -699,6 +722,8 @@ class Run:
         _open_runs.remove(self)
         atexit.unregister(self._at_exit)
         engine, checkpoints = self.engine, self._checkpoints
+        if checkpoints:
+            checkpoints.prelude.close()
         if error is not None:
             if checkpoints and isinstance(error, Exception):
                 checkpoints.after_failure()

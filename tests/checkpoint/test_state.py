@@ -260,20 +260,21 @@ def test_the_script_s_hyperparameters_win_with_one_argument(name, tmp_path):
     assert "weight_decay was 0.01 and is now 0.03. Going on with the new values" in outcome.output
 
 
-def test_otherwise_each_resume_names_both_values_and_an_unchanged_one_says_nothing(tmp_path):
+def test_where_the_checkpoint_wins_each_resume_names_both_values_unless_they_are_equal(tmp_path):
     def job():
         for name in SCHEDULES:
             for _ in range(2):
                 rates(tmp_path / name, name, 4, 0.1)
         print("edited", flush=True)
-        rates(tmp_path / "function", "function", 8, 0.1)
-        return [rates(tmp_path / "cosine", "cosine", length, 0.2)[1] for length in (5, 6)]
+        resume = functools.partial(rates, hyperparameters="checkpoint")
+        resume(tmp_path / "function", "function", 8, 0.1)
+        return [resume(tmp_path / "cosine", "cosine", length, 0.2)[1] for length in (5, 6)]
 
     [outcome] = Job(1, job).wait()
     before, after = outcome.output.split("edited")
     assert outcome.value == [0.01, 0.01] and "Going on" not in before
     assert after.count("lr was 0.1 and is now 0.2") == after.count("T_max was 4 and is now") == 2
-    assert 'checkpoint\'s values. For the new ones, pass hyperparameters="script"' in after
+    assert after.count("Going on with the checkpoint's values") == 4
     assert "gave a rate of 0.05 at its step 4, and now gives 0.075" in after
 
 

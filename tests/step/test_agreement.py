@@ -240,20 +240,3 @@ def test_the_launcher_gives_all_processes_one_hash_seed(tmp_path):
     environment = {k: v for k, v in os.environ.items() if k != "PYTHONHASHSEED"}
     first, second = subprocess.check_output(command, env=environment).split()
     assert first == second
-
-
-def test_a_manual_seed_that_the_run_overrides_gets_a_notice():
-    def job():
-        for above, below, seed in [(1, None, 0), (None, 2, 0), (3, 3, 3), (None, None, 4)]:
-            if above:
-                torch.manual_seed(above)
-            with samestep.Run(seed=seed) as run:
-                run.track(weight=(weight := nn.Parameter(torch.ones(()))))
-                if below:
-                    torch.manual_seed(below)
-                for _ in run.range(2):
-                    run.backward(lambda _, weight=weight: weight * 1, run.split(ONES))
-
-    (outcome,) = Job(1, job).wait()
-    said = [line for line in outcome.output.splitlines() if "manual_seed" in line]
-    assert [line[-8:] for line in said] == ["seed=1).", "seed=2)."]

@@ -101,6 +101,44 @@ def uncoalesced(tensor: torch.Tensor) -> list[torch.Tensor]:
     return [tensor._indices(), tensor._values()]
 
 
+def relabel_generator(seed: int) -> None:
+    """Changes what `torch.initial_seed` says, and none of the numbers that follow."""
+    state = torch.get_rng_state()
+    state[:8] = torch.tensor([seed]).view(torch.uint8)
+    torch.set_rng_state(state)
+
+
+def _take_function_modes() -> list[Any]:
+    """Empties this thread's stack of them. The innermost comes last."""
+    count = torch._C._len_torch_function_stack()
+    return [torch._C._pop_torch_function_stack() for _ in range(count)][::-1]
+
+
+def add_function_mode(mode: Any) -> None:
+    """Beneath those of open `with` blocks, which each pop the top.
+
+    That of `torch.set_default_device` must stay at the bottom.
+    """
+    modes = _take_function_modes()
+    modes.insert(sum(hasattr(each, "old_device") for each in modes[:1]), mode)
+    for each in modes:
+        torch._C._push_on_torch_function_stack(each)
+
+
+def remove_function_mode(mode: Any) -> bool:
+    """From wherever it is in the stack. It says whether it was there."""
+    modes = _take_function_modes()
+    for each in modes:
+        if each is not mode:
+            torch._C._push_on_torch_function_stack(each)
+    return any(each is mode for each in modes)
+
+
+def schedulers_in(scheduler: Any) -> list[Any]:
+    """Those that a SequentialLR or a ChainedScheduler holds."""
+    return list(getattr(scheduler, "_schedulers", ()))
+
+
 # Modules. Their own tables are ten times as quick to walk as the public iterators.
 BatchNorm = _BatchNorm
 Dropout = _DropoutNd

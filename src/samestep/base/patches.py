@@ -80,6 +80,16 @@ MODULE_TRAIN = Patch("torch.nn:Module", "train")
 # There is no graph in which to find how many targets a loss is a mean of.
 CROSS_ENTROPY = Patch("torch.nn.functional", "cross_entropy")
 
+# Between `run.track` and the first loop, where a resume must know what the script uses.
+
+# A forward pass is one use of a model, and runs without the function mode that finds the others.
+MODULE_CALL = Patch("torch.nn:Module", "__call__", gives_way=True)
+# It keeps a model's `__call__`, which must be torch's own.
+COMPILE = Patch("torch", "compile", gives_way=True)
+# A learning rate is a plain number, so only these show that it is read.
+OPTIMIZER_FIELDS = Patch("torch.optim:Optimizer", "param_groups", "state")
+LAST_RATE = Patch("torch.optim.lr_scheduler:LRScheduler", "get_last_lr", gives_way=True)
+
 # For a run's life.
 
 # A group that was captured outside `fn` has to work inside it. It is a C++ object, so it is its

@@ -35,6 +35,19 @@ def find(frame: FrameType | None = None) -> Site | None:
     return (frame.f_code.co_filename, frame.f_lineno) if frame else None
 
 
+def users_frames(frame: FrameType | None) -> list[FrameType]:
+    """Those that aren't a library's, from the outermost in to `frame`."""
+    found = []
+    while frame:
+        found += [frame] * is_users(frame.f_code.co_filename)
+        frame = frame.f_back
+    return found[::-1]
+
+
+def is_ours(frame: FrameType) -> bool:
+    return (file := frame.f_code.co_filename).startswith(PACKAGE) and not is_users(file)
+
+
 def describe(site: Site | None) -> str:
     return f"{site[0]}:{site[1]}" if site else "the end of the script"
 

@@ -15,6 +15,7 @@ from samestep.checkpoint.best import Best
 from samestep.checkpoint.changes import Form
 from samestep.checkpoint.directory import RunDirectory, is_in
 from samestep.checkpoint.hyperparameters import Hyperparameters
+from samestep.checkpoint.prelude import Prelude
 from samestep.checkpoint.saver import Saver
 from samestep.checkpoint.small_state import SmallState
 from samestep.config import Options
@@ -23,6 +24,7 @@ from samestep.position import clock, points
 from samestep.position.loops import Observer, Point
 from samestep.position.state import TrainState
 from samestep.state.draws import Draws
+from samestep.state.manual_seed import ManualSeed
 from samestep.state.tracked import Tracked
 from samestep.watchdog.signals import Signals
 
@@ -36,6 +38,7 @@ class Policy:
     window: LossWindow
     # All that the bits depend on, besides the script.
     conditions: dict[str, Any]
+    manual_seed: ManualSeed
 
 
 class CheckpointManager(Observer):
@@ -64,8 +67,9 @@ class CheckpointManager(Observer):
         self._form, self._updates = Form(tracked), changes.Updates(tracked)
         self._saver = Saver(directory, options.keep, tracked, self._updates, self._say)
         self._small_state = SmallState(tracked, state)
-        script_wins = options.hyperparameters == "script"
-        self._hyperparameters = Hyperparameters(tracked, script_wins, self._say)
+        self._hyperparameters = Hyperparameters(tracked, state, options.hyperparameters, self._say)
+        saved = directory.checkpoint.state if directory.checkpoint else {}
+        self.prelude = Prelude(tracked, saved, self._release)
         self._restorer: restoring.Restorer | None = None
         self._unread = restoring.UnreadOptimizers()
         self._departures: dict[str, changes.Departure] = {}
@@ -94,6 +98,8 @@ class CheckpointManager(Observer):
         self._small_state.rewind(small_state)
 
     def busy(self, is_busy: bool) -> None:
+        if is_busy and self.position.has_looped:
+            self._begin_training()
         if is_busy and not self._signals.is_busy:
             self._tracked.written.begin_loop(self._settle)
         self._signals.is_busy = is_busy
@@ -118,7 +124,7 @@ class CheckpointManager(Observer):
         self._policy.window.restore(saved)
         self._form.renewed.update(saved.get("tracked_anew", ()))
         self._restorer = restoring.Restorer(
-            checkpoint, self._tracked, self._hyperparameters, self._say
+            checkpoint, self._tracked, self._hyperparameters, self.prelude, self._say
         )
         self._restorer.restore_state(self._state)
         self._unread = self._restorer.unread
@@ -146,10 +152,24 @@ class CheckpointManager(Observer):
         Encoder().encode(self._state, "run.state")
         scope = self.position.scope
         self._form.on_track(names, in_first_iteration=bool(scope) and scope[0][1] == 0)
+        self.prelude.on_track(names)
         if self._restorer:
             self._directory.mend_constants(self._tracked.parameters())
             with self._form.ignoring_changes():
                 self._restorer.on_track(names, self.position.catching_up)
+
+    def _release(self, names: set[str], is_at_loop: bool) -> None:
+        if self._restorer:
+            with self._form.ignoring_changes():
+                self._restorer.release(names, is_at_loop)
+
+    def _begin_training(self, may_only_look: bool = False) -> None:
+        """The script has come to a loop or a step. Nothing in the folder has been touched yet."""
+        self.prelude.end(self._hyperparameters.of_optimizers)
+        if not may_only_look:
+            self._policy.manual_seed.require_used()
+            if self._restorer:
+                self._restorer.require_unedited()
 
     def log(self, row: dict[str, Any]) -> None:
         self._best.observe(row, self.position.calls, is_logged=True)
@@ -159,6 +179,8 @@ class CheckpointManager(Observer):
         self._rows.add(row, may_be_known=self.position.catching_up or is_repeat)
 
     def set_up(self) -> None:
+        # A script that evaluates calls `run.split` too.
+        self._begin_training(may_only_look=self.position.target == Point("split"))
         if self._restorer:
             self._restorer.keep_settings()
 
@@ -171,6 +193,7 @@ class CheckpointManager(Observer):
         self._updates.note()
 
     def first_step(self) -> None:
+        self._begin_training()
         self._signals.training = True
         self.busy(True)
         if self._restorer:
@@ -219,6 +242,7 @@ class CheckpointManager(Observer):
                 "run.track."
             )
         self.busy(True)
+        self._hyperparameters.note_rates()
         best.is_of_loaded_weights = False
         if best.is_pending and not self._updates.weights_were_edited():
             best.adopt_newest(state.calls)
@@ -318,6 +342,8 @@ class CheckpointManager(Observer):
         if self._signals.has_stopped:
             return  # from a `finally`
         (point, doubt), target = points.of_call(self.position), self.position.target
+        if target == Point("none"):  # any other checkpoint has more than this one would
+            self.prelude.give_all()
         if self._restorer and target and point.saves and point[:3] == target[:3]:
             if point.saves == target.saves:  # the call that wrote the checkpoint, once more
                 self.caught_up(skipped_loops=True)
@@ -341,6 +367,7 @@ class CheckpointManager(Observer):
     def flush(self) -> None:
         """Every process calls this before it loads weights. Then the disk has all, the best too."""
         state, best = self.position, self._best
+        self.prelude.give_all()
         if not state.context and state.was_left and not best.is_of_loaded_weights:
             with points.tentatively(state):
                 self._save_the_end(may_go_on=True)
@@ -382,7 +409,9 @@ class CheckpointManager(Observer):
             data |= {
                 "settings": self._policy.conditions,
                 "tracked_anew": sorted(self._form.renewed),
-                "hyperparameters": dict(self._hyperparameters.in_force),
+                **self._hyperparameters.saved(),
+                "prelude": self.prelude.note,
+                "takes_manual_seed": self._policy.manual_seed.counts,
                 "edited_after_loop": list(edited),
                 "metrics_bytes": self._rows.size if metrics_bytes is None else metrics_bytes,
                 "best": best.record,
@@ -406,6 +435,7 @@ class CheckpointManager(Observer):
         if state.failed:
             self.after_failure()
         elif self._restorer:
+            self.prelude.finish()
             self._restorer.require_whole()
         self.say(self._best.absence() if state.has_trained else "")
         due = (

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from samestep.base.errors import SamestepError, notice
 from samestep.checkpoint import changes, contents, entries
 from samestep.checkpoint.hyperparameters import Hyperparameters
+from samestep.checkpoint.prelude import Prelude
 from samestep.checkpoint.small_state import refill
 from samestep.config import Settings
 from samestep.parallel.kernels import is_elementwise, is_muon
@@ -81,10 +82,11 @@ class Restorer:
         checkpoint: contents.Checkpoint,
         tracked: Tracked,
         hyperparameters: Hyperparameters,
+        prelude: Prelude,
         say: Callable[[str], None],
     ) -> None:
         self._checkpoint, self.close = checkpoint, checkpoint.close
-        self._tracked = tracked
+        self._tracked, self._prelude = tracked, prelude
         self._device, self._hyperparameters, self._say = tracked.comm.device, hyperparameters, say
         # By name: why a model that the script has yet to change couldn't be restored.
         self._mismatches: dict[str, entries.Mismatch] = {}
@@ -97,7 +99,7 @@ class Restorer:
         self.awaits_save = bool(checkpoint.state["clock"]["point"]["saves"])
         # The fingerprint of each object, as it was just after it was restored.
         self._restored: dict[str, str | None] = {}
-        self._has_applied = False
+        self._has_applied = self._has_checked = False
         self.unread = UnreadOptimizers()
 
     def restore_state(self, state: dict[str, Any]) -> list[str]:
@@ -124,7 +126,8 @@ class Restorer:
                 if catching_up:
                     self._say(f"{name!r} is not in the checkpoint, so it starts as it was built.")
             elif self._marks[name] == self._tracked.marks[name]:
-                self._restore_if_ready(name, catching_up)
+                if not (catching_up and self._has_to_wait(name, names)):
+                    self._restore_if_ready(name, catching_up)
             elif not catching_up and name in self.waiting:
                 self.waiting.discard(name)
                 self._say(f"{name!r} is tracked anew, so it starts as it was built.")
@@ -133,12 +136,44 @@ class Restorer:
                 if self._tracked.objects[other] is getattr(value, "optimizer", None):
                     self._restore(other)
 
+    def _has_to_wait(self, name: str, names: list[str]) -> bool:
+        """A scheduler that is tracked later must find the optimizer as the script has built it."""
+        prelude = self._prelude
+        if prelude.is_same_script and not prelude.is_over:
+            return name in prelude.held
+        schedulers = self.waiting.intersection(self._checkpoint.state.get("schedulers", ()))
+        return isinstance(self._tracked.objects[name], Optimizer) and (
+            self._hyperparameters.script_wins or (prelude.is_over and bool(schedulers - {*names}))
+        )
+
+    def release(self, names: set[str], is_at_loop: bool) -> None:
+        """Restores objects that were held back for the code above the loop."""
+        objects, before = self._tracked.objects, self._checkpoint.state["prelude"]["groups"]
+        # The script may have called `eval` in order to look at the weights.
+        evaluating = [each for each in self._tracked.modules() if not (each.training or is_at_loop)]
+        names = {k for k in names & self.waiting if self._marks[k] == self._tracked.marks[k]}
+        newly_set = {k: self._hyperparameters.newly_set(k, before.get(k, {})) for k in names}
+        with torch.inference_mode(False):
+            for name in sorted(names, key=lambda k: (not isinstance(objects[k], nn.Module), k)):
+                self._restore_if_ready(name, catching_up=True)
+        for module in evaluating:
+            module.training = False
+        for name in names & self._restored.keys():
+            for index, key, value in newly_set[name]:
+                objects[name].param_groups[index][key] = value
+
+    def require_unedited(self) -> None:
+        """From here on an edited hyper-parameter is refused, unless `Run` says which side wins."""
+        if self._prelude.is_same_script and not self._has_checked:
+            for name in self._hyperparameters.compare_assignments(self._restored):
+                self._restored[name] = changes.of_object(name, self._tracked)
+        self._has_checked = True
+        self._hyperparameters.require_unedited()
+
     def _restore_if_ready(self, name: str, catching_up: bool) -> None:
         """The code on the way may still add a head or a parameter group, prune or cast."""
         value = self._tracked.objects[name]
-        # A scheduler that is built later must find the optimizer as the script has built it.
-        is_early = self._hyperparameters.script_wins and isinstance(value, Optimizer)
-        is_early |= isinstance(value, Optimizer) and bool(self._mismatches)
+        is_early = isinstance(value, Optimizer) and bool(self._mismatches)
         if catching_up and (is_early or entries.lacks_groups(value, self._saved[name])):
             return
         try:
@@ -163,6 +198,8 @@ class Restorer:
 
     def require_whole(self) -> None:
         """At the end of a script that hasn't trained, and has had a model as it was built."""
+        if self._has_checked:  # the script may have caught the refusal
+            self._hyperparameters.require_unedited()
         for name in self.waiting.intersection(self._mismatches):
             raise self._mismatches[name]
         if again := [k for k in self.edited_after_loop if self._has_changed(k)]:
@@ -231,7 +268,7 @@ class Restorer:
             self._restored = {k: changes.of_object(k, self._tracked) for k in self._restored}
 
     def _restore(self, name: str) -> None:
-        value, saved = self._tracked.objects[name], self._checkpoint.state.get("hyperparameters")
+        value = self._tracked.objects[name]
         encoded, large = self._without_large_state(value, self._saved[name])
         if isinstance(value, nn.Module) and "module" in encoded:
             entry = self._checkpoint.decode({"module": encoded["module"]}, self._device)
@@ -241,9 +278,12 @@ class Restorer:
         entries.load(name, value, entry, self._tracked, resize=self._is_built_alike(name))
         if large:
             self._leave_unread(name, entry["state"], large)
-        self._hyperparameters.compare(name, saved and saved.get(name), entry["state"])
+        is_same = self._marks[name] == self._tracked.marks[name]
+        self._hyperparameters.compare(name, self._checkpoint.state, entry["state"], is_same)
         self.waiting.discard(name)
         self._restored[name] = changes.of_object(name, self._tracked)
+        if self._has_checked:
+            self._hyperparameters.require_unedited()
 
     def _without_large_state(self, value: Any, entry: Any) -> tuple[Any, _Large]:
         is_cut = isinstance(value, Optimizer) and (is_elementwise(value) or is_muon(value))

@@ -39,18 +39,26 @@ class Draws:
         self._is_open = self._is_detached = False
         # A framework seeds the generators by itself, and takes the run's seed from the script.
         self.is_quiet = False
-        if (chosen := torch.initial_seed()) < LARGEST_CHOSEN_SEED:
-            self._mention(chosen, "Run seeds the generators anew, so it has no effect from here on")
+        # Until the first step: a seed of the script's from which nothing was drawn.
+        self._idle_seed: int | None = None
+        self._seeks_idle_seed = True
         self._first_key = seeds.named(seed, "start")
         self.seed(self._first_key)
 
-    def _mention(self, chosen: int, effect: str) -> None:
-        if chosen != self._seed and self._comm.rank == 0 and not self.is_quiet:
-            notice_once(
-                "manual_seed",
-                f"the script has called torch.manual_seed({chosen}), but {effect}. Pass the seed "
-                f"as samestep.Run(..., seed={chosen}).",
-            )
+    def _note_idle_seed(self) -> None:
+        chosen = torch.initial_seed()
+        if chosen < LARGEST_CHOSEN_SEED and chosen != self._seed and not self.is_quiet:
+            ours, theirs = self._fresh(self._key, self._key), self._fresh(self._key, chosen)
+            now = seeds.checksums(self._comm.device)
+            if all(each in fresh for each, *fresh in zip(now, ours, theirs, strict=True)):
+                self._idle_seed = chosen
+
+    def idle_seed(self) -> int | None:
+        """At the first step: one that the script has set in vain, if there is any."""
+        if self._seeks_idle_seed and self._is_open:
+            self._note_idle_seed()
+        self._seeks_idle_seed = False
+        return self._idle_seed
 
     def detach(self) -> None:
         """An iterator of this run may be collected in the middle of the next."""
@@ -68,10 +76,10 @@ class Draws:
         if not self._is_open:
             return
         self._is_open = False
-        if (chosen := torch.initial_seed()) != self._key:
-            self._mention(chosen, "shuffling, augmentation and dropout follow the run's own seed")
+        if self._seeks_idle_seed:
+            self._note_idle_seed()
         if self._comm.size > 1:
-            end = seeds.checksums(self._comm.device)
+            chosen, end = torch.initial_seed(), seeds.checksums(self._comm.device)
             self._stretches.append(_Stretch(self._key, chosen, end, list(self._branches)))
             self._branches.clear()
 

@@ -65,7 +65,7 @@ class Front:
         self.lanes, self.scratch, self._most_batches = self._run.hand_over(lanes)
 
     def _new_run(self) -> Run:
-        torch.default_generator.manual_seed(self.seed)  # or `Run` would ask for the script's seed
+        torch.default_generator.manual_seed(self.seed)  # or `Run` would refuse another one
         run: Run = samestep.Run(seed=self.seed, **self._options)
         return run
 
