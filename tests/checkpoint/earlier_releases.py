@@ -8,7 +8,10 @@ from samestep.checkpoint import files, folder
 
 def as_released(out, *others):
     """Its newest checkpoint loses the keys that 0.2.0 didn't write, and `others`."""
-    newest, later = folder.listed(out)[-1], {"schedulers", "prelude", "takes_manual_seed", *others}
+    newest, later = (
+        folder.listed(out)[-1],
+        {"schedulers", "phases", "prelude", "takes_manual_seed", *others},
+    )
     state, manifest = (json.loads((newest / k).read_text()) for k in (files.STATE, files.MANIFEST))
     data = json.dumps({key: each for key, each in state.items() if key not in later}).encode()
     manifest["files"][files.STATE] |= files.described(data)

@@ -193,3 +193,23 @@ def test_a_run_that_began_in_format_1_is_never_refused_for_what_its_loop_has_cha
         return train(tmp_path, 4, **options) + train(tmp_path, 5, **options)
 
     assert results(1, job) == [[0.1 / 8, 0.1 / 16]]
+
+
+def test_the_rate_of_any_phase_is_refused(tmp_path):
+    def phases(*rates):
+        with samestep.Run(tmp_path, progress=False) as run:
+            run.track(model=(model := nn.Linear(3, 1)))
+            for number, rate in enumerate(rates):
+                run.track(optimizer=(optimizer := torch.optim.SGD(model.parameters(), lr=rate)))
+                run.track(scheduler=lr_scheduler.LinearLR(optimizer, rate))
+                for _ in run.range(2, name=str(number)):
+                    run.step(lambda x: model(x).mean(), run.split(torch.ones(2, 3)), optimizer)
+
+    def job():
+        phases(0.1, 0.2)
+        phases(0.1, 0.2, 0.3)
+        for old, edited in [(0.1, (0.5, 0.2, 0.3)), (0.2, (0.1, 0.5, 0.3)), (0.3, (0.1, 0.2, 0.5))]:
+            with refused(match=f"was {old} and is now 0.5"):
+                phases(*edited)
+
+    results(1, job)

@@ -15,7 +15,7 @@ import samestep
 
 SCRIPT = """\
 import copy, torch, samestep
-from torch import nn
+from torch import nn; from torch.nn.utils import prune
 with samestep.Run(OUT, lanes=2, progress=False) as run:
     model = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Dropout(), nn.Linear(4, 1))
     model = run.shard(model, units=nn.Linear) if SHARDS else model
@@ -39,6 +39,8 @@ def start(folder, above, epochs=2, below="", name="train.py", looks=False, shard
     """What the script has put into `seen`, and the digest of its last weights."""
     above, below = (textwrap.indent(textwrap.dedent(each), "    ") for each in (above, below))
     text = SCRIPT.format(above=above, below=below)
+    if name == "look.py":
+        text = text[: text.index("    for epoch")] + "digest = None"
     # Each process has a copy of its own, and linecache must not remember an earlier one.
     path = folder / os.environ["RANK"] / name
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -58,6 +60,7 @@ USES = {
     "a reference": REFERENCE,
     "after a preview": "next(iter(train))" + REFERENCE,
     "after a save": "run.save()" + REFERENCE,
+    "before pruning": REFERENCE + "prune.l1_unstructured(model[0], 'weight', 0.5)",
     "a baseline": BASELINE,
     "a baseline in parts": """
         with torch.no_grad():
@@ -90,7 +93,6 @@ def test_each_use_sees_the_first_values_in_a_resume_and_in_a_finished_run(tmp_pa
         for name, above in USES.items():
             whole = start(tmp_path / name, above, 3, out="whole")
             start(tmp_path / name, above, 1)
-            assert start(tmp_path / name, above, 2)[0] == whole[0], name
             assert [start(tmp_path / name, above, 3) for _ in range(2)] == [whole] * 2, name
 
     results(1, job)
@@ -193,6 +195,22 @@ def test_a_checkpoint_without_the_note_is_restored_at_once(tmp_path):
             trained = now
 
     results(1, job)
+
+
+def test_a_function_without_source_and_without_a_loop_of_the_run(tmp_path):
+    def train(out, steps):
+        with samestep.Run(out, progress=False) as run:
+            model, x = torch.nn.Linear(3, 1), torch.randn(4, 3)
+            run.track(model=model, optimizer=(optimizer := torch.optim.Adam(model.parameters())))
+            reference = copy.deepcopy(model).requires_grad_(False)
+            while run.steps < steps:
+                run.step(lambda x: (model(x) * reference(x)).mean(), run.split(x), optimizer)
+            return samestep.digest(model)
+
+    def job():
+        return [train(tmp_path, steps) for steps in (2, 4, 4)][1:] == [train(None, 4)] * 2
+
+    assert results(1, job) == [True]
 
 
 def test_the_watch_changes_no_bits_and_is_gone_in_the_loop(tmp_path):

@@ -12,6 +12,8 @@ Site = tuple[str, int]
 PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _RECIPES = PACKAGE + "recipes"
 _LIBRARIES = (PACKAGE, os.path.dirname(torch.__file__) + os.sep, "<")
+# The file of any function that cloudpickle has sent.
+_SENT = "<dynamic-code>"
 _PYTHON = os.path.dirname(os.__file__) + os.sep
 
 
@@ -39,7 +41,8 @@ def users_frames(frame: FrameType | None) -> list[FrameType]:
     """Those that aren't a library's, from the outermost in to `frame`."""
     found = []
     while frame:
-        found += [frame] * is_users(frame.f_code.co_filename)
+        file = frame.f_code.co_filename
+        found += [frame] * (is_users(file) or file == _SENT)
         frame = frame.f_back
     return found[::-1]
 

@@ -61,8 +61,12 @@ def _optimizer_of(value: Any) -> Optimizer | None:
     return inner if isinstance(inner, Optimizer) and hasattr(value, "last_epoch") else None
 
 
-def _listed(changes: Iterable[str]) -> str:
-    return "; ".join(list(changes)[:6])
+def _changes(old: dict[str, str], new: dict[str, str], keys: list[str]) -> list[str]:
+    return [f"{key} was {old[key]} and is now {new[key]}" for key in keys]
+
+
+def _listed(changes: list[str]) -> str:
+    return "; ".join(changes[:6])
 
 
 def _meaning(text: str) -> list[Any]:
@@ -98,6 +102,8 @@ class Hyperparameters:
         self._in_force: dict[str, dict[str, str]] = {}
         self._functions: dict[str, RateFunctions] = {}
         self._kinds: dict[str, str] = {}
+        # The same for those that another has replaced between two loops, by name and number.
+        self._phases: dict[str, dict[str, str]] = {}
         # As built now: a scheduler's state, and its optimizer's groups or an optimizer's own.
         self._built: dict[str, tuple[Any, list[dict[str, Any]]]] = {}
         self._as_tracked: dict[str, dict[str, str]] = {}
@@ -113,7 +119,8 @@ class Hyperparameters:
             name: {"kind": kind, **self._functions[name].saved()}
             for name, kind in self._kinds.items()
         }
-        return {"hyperparameters": dict(self._in_force), "schedulers": schedulers}
+        in_force, phases = dict(self._in_force), dict(self._phases)
+        return {"hyperparameters": in_force, "schedulers": schedulers, "phases": phases}
 
     def note_rates(self) -> None:
         for each in self._functions.values():
@@ -125,7 +132,9 @@ class Hyperparameters:
     def on_track(self, name: str) -> None:
         """Before the object is restored."""
         objects = self._tracked.objects
-        value = objects[name]
+        value, (context, number) = objects[name], self._tracked.marks[name]
+        if name in self._built and not context and number:
+            self._phases[f"{name} {number - 1}"] = self._in_force[name]
         for table in (self._edited, self._as_restored, self._built, self._kinds):
             table.pop(name, None)
         if isinstance(value, Optimizer):
@@ -155,7 +164,6 @@ class Hyperparameters:
         recorded = checkpoint.get("hyperparameters", {}).get(name)
         saved = reached if recorded is None else recorded
         keys = self._edited[name] = _differing(saved, now)
-        changes = {key: f"{key} was {saved[key]} and is now {now[key]}" for key in keys}
         if recorded is None and not self.script_wins:
             self._in_force[name] = {key: each for key, each in now.items() if key not in keys}
         elif not self.script_wins:
@@ -164,12 +172,26 @@ class Hyperparameters:
             # A script may build its optimizer with the rate that its loop has come to.
             lost = {*_differing(reached, now), *(now.keys() - reached.keys())}
             lost = {key for key in lost if key.split()[0] not in _KERNEL_CHOICES}
-            self._refused[name] = [changes.pop(key) for key in keys if key in lost]
-        if changes and is_same:
+            self._refuse(name, _changes(saved, now, [key for key in keys if key in lost]))
+            keys = [key for key in keys if key not in lost]
+        if (changes := _changes(saved, now, keys)) and is_same:
             side = "new" if self.script_wins else "checkpoint's"
-            self._say(f"in {name!r}, {_listed(changes.values())}. Going on with the {side} values.")
+            self._say(f"in {name!r}, {_listed(changes)}. Going on with the {side} values.")
         if name in self._kinds and is_same:
             self._compare_code(name, checkpoint.get("schedulers", {}).get(name))
+
+    def compare_finished(self, name: str, checkpoint: dict[str, Any]) -> None:
+        """For an object that isn't restored, since the saved run had gone on to another."""
+        context, number = self._tracked.marks[name]
+        saved = checkpoint.get("phases", {}).get(f"{name} {number}")
+        if saved and not context and name in self._built and not self.script_wins:
+            now, self._in_force[name] = self._in_force[name], saved
+            keys = [k for k in _differing(saved, now) if k.split()[0] not in _KERNEL_CHOICES]
+            if self._winner is None:
+                self._refuse(name, _changes(saved, now, keys))
+
+    def _refuse(self, name: str, changes: list[str]) -> None:
+        self._refused.setdefault(name, []).extend(changes)
 
     def _compare_code(self, name: str, saved: dict[str, Any] | None) -> None:
         """A checkpoint holds no class and no function, so the script's is the one that runs."""
@@ -179,7 +201,7 @@ class Hyperparameters:
             return
         self._edited[name].append(_CODE)
         if self._winner is None and saved:
-            self._refused.setdefault(name, []).append(change)
+            self._refuse(name, [change])
         else:
             self._say(f"in {name!r}, {change}. Going on with the new one.")
 
@@ -192,7 +214,8 @@ class Hyperparameters:
         if not isinstance(optimizer, Optimizer):
             return []
         now = _as_set(optimizer)
-        keys = set(_differing(self._as_tracked[name], now)).intersection(_differing(before, now))
+        as_before = before.keys() - _differing(before, now)
+        keys = set(_differing(self._as_tracked[name], now)) - as_before
         places = [(int(i or 0), key) for key, _, i in (k.partition(" of group ") for k in keys)]
         groups = optimizer.param_groups
         return [(i, key, groups[i][key]) for i, key in places if key in groups[i]]
@@ -205,9 +228,9 @@ class Hyperparameters:
             schedulers = [k for k in self._kinds if _optimizer_of(objects[k]) is objects[name]]
             if not schedulers or any(self._edited.get(each) for each in (name, *schedulers)):
                 continue
-            changes = [f"{k} was {was[k]} and is now {now[k]}" for k in _differing(was, now)]
+            changes = _changes(was, now, _differing(was, now))
             if self._winner is None:
-                self._refused.setdefault(name, []).extend(changes)
+                self._refuse(name, changes)
             elif changes and self.script_wins:
                 standing.append(name)
         return standing

@@ -10,9 +10,10 @@ import os
 import sys
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from itertools import product, takewhile
 from operator import eq
+from types import CodeType
 from typing import Any
 
 from torch import nn
@@ -24,18 +25,30 @@ from samestep.state.tracked import Tracked
 from samestep.state.uses import Uses
 
 
+def _mark_without_source(code: CodeType, number: int) -> str:
+    """For `python -c`, or a function that was sent to the process. Any edit changes them all."""
+    return f"{zlib.crc32(code.co_code):08x}+{number - code.co_firstlineno}"
+
+
+def _stack() -> list[tuple[CodeType, int]]:
+    return [(each.f_code, each.f_lineno) for each in sites.users_frames(sys._getframe())]
+
+
 class _Script:
-    """Knows a line by its text, so that an edit elsewhere doesn't make it another."""
+    """Knows a line by a mark of its text, so that an edit elsewhere doesn't make it another."""
 
     def __init__(self) -> None:
         """It is made in the first `run.track`."""
-        frames = sites.users_frames(sys._getframe())
-        self._at_track = [(each.f_code.co_filename, each.f_lineno) for each in frames]
-        self._files = {file for file, _ in self._at_track}
-        self._folder = os.path.dirname(self._at_track[-1][0]) if frames else ""
-        function = [each.f_code.co_name for each in frames[-1:]]
-        self.name = [*sorted(map(os.path.basename, self._files)), *function]
+        self._at_track = _stack()
+        self._codes = codes = [code for code, _ in self._at_track]
+        self._files = {code.co_filename for code in codes}
+        self._folder = os.path.dirname(codes[-1].co_filename) if codes else ""
+        self.name = [*sorted(map(os.path.basename, self._files)), *(e.co_name for e in codes[-1:])]
         self._marks: dict[str, list[str]] = {}
+        # The lines of the files that have led to `track`.
+        self.marks = {mark for file in self._files for mark in self._marks_of(file)}
+        for code in (each for each in codes if not self._marks_of(each.co_filename)):
+            self.marks.update(_mark_without_source(code, n) for *_, n in code.co_lines() if n)
 
     def _marks_of(self, file: str) -> list[str]:
         """For each line, a checksum of its text and of how often that came before."""
@@ -46,30 +59,41 @@ class _Script:
                 marks.append(format(zlib.crc32(f"{counts[text]} {text!a}".encode()), "08x"))
         return self._marks[file]
 
-    def lines(self) -> dict[str, str]:
-        """The script's lines that have begun since `track` and are running: by mark, their file."""
-        stack = [(e.f_code.co_filename, e.f_lineno) for e in sites.users_frames(sys._getframe())]
+    def lines(self) -> dict[str, sites.Site]:
+        """By mark: the script's lines that are running, and have begun since `track`."""
+        stack, found = _stack(), {}
         # The callers that `track` had too say how the script was started, and not what it does.
         start = len(list(takewhile(bool, map(eq, stack, self._at_track))))
-        found = {}
-        for file, number in stack[start:]:
-            if file in self._files or "-packages" not in file:
-                marks = self._marks_of(file)
-                mark = marks[number - 1] if 0 < number <= len(marks) else f"line {number}"
-                found[mark] = os.path.relpath(file, self._folder or os.curdir)
+        for code, number in stack[start:]:
+            if (file := code.co_filename) not in self._files and "-packages" in file:
+                continue
+            if 0 < number <= len(marks := self._marks_of(file)):
+                found[marks[number - 1]] = file, number
+            elif code in self._codes:
+                found[_mark_without_source(code, number)] = file, number
         return found
 
-    def has(self, marks: Iterable[str]) -> bool:
-        """Whether the files that called `track` have all these lines."""
-        return {mark for file in self._files for mark in self._marks_of(file)}.issuperset(marks)
+    def relative(self, file: str) -> str:
+        return os.path.relpath(file, self._folder or os.curdir)
 
-    def has_lost(self, lines: dict[str, str]) -> bool:
-        """Whether one was edited or removed. A notebook's cell leaves no file to ask."""
-        for mark, file in lines.items():
-            marks = self._marks_of(os.path.normpath(os.path.join(self._folder, file)))
-            if marks and mark not in marks and not self.has([mark]):
-                return True
-        return False
+    def outermost_line(self) -> list[str]:
+        """Its mark and its file's name, or nothing."""
+        lines = [[mark, os.path.basename(file)] for mark, (file, _) in self.lines().items()]
+        return lines[0] if lines else []
+
+    def is_same(self, old_name: list[str], loop: list[str]) -> bool:
+        """It may have been renamed, or started by a debugger. `loop` began the training."""
+        if old_name == self.name or old_name[-1:] != self.name[-1:] or not loop:
+            return old_name == self.name
+        new = [file for file in self._files if os.path.basename(file) not in old_name]
+        return loop[1] in self.name or any(loop[0] in self._marks_of(file) for file in new)
+
+    def has_lost(self, mark: str, file: str, old_name: list[str]) -> bool:
+        """Whether the line was edited or removed. A notebook's cell leaves no file to ask."""
+        if os.path.basename(file) in old_name:
+            return mark not in self.marks
+        path = os.path.normpath(os.path.join(self._folder, file))
+        return path.endswith(".py") and os.path.isfile(path) and mark not in self._marks_of(path)
 
 
 class Prelude:
@@ -81,7 +105,8 @@ class Prelude:
         """`saved` is the state of the checkpoint, or empty."""
         self._tracked, self._release, self._uses = tracked, release, Uses(self._on_use)
         self.paused = self._uses.paused
-        # What goes into checkpoints. It is empty in a run that was saved before its first loop.
+        # What goes into checkpoints. It is empty until the first loop, and None in a run that an
+        # earlier release began.
         self.note: dict[str, Any] | None = saved.get("prelude") if saved else {}
         self._script: _Script | None = None
         # By name: the lines of the first start that used the object, and those of this start.
@@ -103,23 +128,25 @@ class Prelude:
         if not self._script:
             self._meet(_Script())
         self.held |= (self._known.keys() - self._got_saved.keys()).intersection(names)
+        if any(isinstance(objects[name], nn.Module) for name in self.held):
+            # An optimizer's state fits the model as the loop has it, which may be pruned by then.
+            self.held |= self._tracked.optimizers().keys() & names
         for name, optimizer in product(names, self._tracked.optimizers()):
             if getattr(objects[name], "optimizer", None) is objects[optimizer]:
                 if optimizer not in names:  # a scheduler is compared by what it finds in there
                     self._on_use({optimizer})
                 self.held.update([name] * (optimizer in self.held))
-        self._uses.watch({k: v for k, v in objects.items() if k in self._known or not self.note})
+        watched = self.held.union(self._known) if self.note else objects
+        self._uses.watch({name: each for name, each in objects.items() if name in watched})
 
     def _meet(self, script: _Script) -> None:
         self._script = script
         if note := self.note:
-            lines = {k: v for each in note["uses"].values() for k, v in each.items()}
-            is_renamed = bool(note["loop"]) and script.has([*lines, *note["loop"]])
-            self.is_same_script = note["script"] == script.name
-            self.is_same_script |= is_renamed and note["script"][-1:] == script.name[-1:]
+            name, lines = note["script"], [e for v in note["uses"].values() for e in v.items()]
+            self.is_same_script = script.is_same(name, note["loop"])
             self._known = note["uses"] if self.is_same_script else {}
             # Then a line that isn't known may be an old one in new words.
-            self._is_edited = script.has_lost(lines)
+            self._is_edited = any(script.has_lost(*line, name) for line in lines)
 
     def use_models(self) -> bool:
         """For an evaluation, or the like. It says whether a model is held back from it."""
@@ -132,7 +159,9 @@ class Prelude:
 
     def _on_use(self, names: set[str]) -> None:
         assert self._script
-        lines, here = self._script.lines(), sites.describe(sites.find())
+        running = self._script.lines()
+        lines = {mark: self._script.relative(file) for mark, (file, _) in running.items()}
+        here = sites.describe(next(iter(running.values()), None) or sites.find())
         for name in sorted(names):
             is_known = name in self._known and lines.keys() <= self._known[name].keys()
             if not self.note or (name in self.held and (is_known or self._is_edited)):
@@ -177,7 +206,7 @@ class Prelude:
             kept = {} if self._is_edited else self._known
             self.note = {
                 "script": self._script.name,
-                "loop": list(self._script.lines()),
+                "loop": self._script.outermost_line(),
                 "uses": {k: kept.get(k, {}) | self._seen.get(k, {}) for k in kept | self._seen},
                 "groups": (self.note or {}).get("groups", {}) | now,
             }

@@ -131,10 +131,14 @@ class Restorer:
             elif not catching_up and name in self.waiting:
                 self.waiting.discard(name)
                 self._say(f"{name!r} is tracked anew, so it starts as it was built.")
+            else:
+                self._hyperparameters.compare_finished(name, self._checkpoint.state)
             # A scheduler sets the learning rate when it is built, which may be after `track`.
             for other in sorted(self._restored.keys() - set(names)):
                 if self._tracked.objects[other] is getattr(value, "optimizer", None):
                     self._restore(other)
+        if self._has_checked:
+            self._hyperparameters.require_unedited()
 
     def _has_to_wait(self, name: str, names: list[str]) -> bool:
         """A scheduler that is tracked later must find the optimizer as the script has built it."""
@@ -180,9 +184,8 @@ class Restorer:
             self._restore(name)
         except entries.Mismatch as error:
             loops = self._checkpoint.state["clock"]["loops"].values()
-            if not (
-                catching_up and (self._is_built_alike(name) or any(e["sealed"] for e in loops))
-            ):
+            may_change = self._is_built_alike(name) or any(each["sealed"] for each in loops)
+            if not (catching_up and (may_change or self._prelude.held)):
                 raise
             self._mismatches[name] = error
             self._say(
