@@ -15,6 +15,7 @@ from samestep.checkpoint.best import Best
 from samestep.checkpoint.changes import Form
 from samestep.checkpoint.directory import RunDirectory, is_in
 from samestep.checkpoint.hyperparameters import Hyperparameters
+from samestep.checkpoint.prelude import Prelude
 from samestep.checkpoint.saver import Saver
 from samestep.checkpoint.script_files import ScriptFiles
 from samestep.checkpoint.small_state import SmallState
@@ -26,6 +27,7 @@ from samestep.position.loops import Observer, Point
 from samestep.position.state import TrainState
 from samestep.state.account import NO_ENTRY, Account, Look
 from samestep.state.draws import Draws
+from samestep.state.manual_seed import ManualSeed
 from samestep.state.tracked import Tracked
 from samestep.watchdog.signals import Signals
 
@@ -39,6 +41,7 @@ class Policy:
     window: LossWindow
     # All that the bits depend on, besides the script.
     conditions: dict[str, Any]
+    manual_seed: ManualSeed
 
 
 class CheckpointManager(Observer):
@@ -72,8 +75,9 @@ class CheckpointManager(Observer):
         # The variables when the script last left a loop or a pass, until its next step.
         self._left_with: Look | None = None
         self._looks_early, self._counters = 2, dict[Any, Any]()
-        script_wins = options.hyperparameters == "script"
-        self._hyperparameters = Hyperparameters(tracked, script_wins, self._say)
+        self._hyperparameters = Hyperparameters(tracked, state, options.hyperparameters, self._say)
+        saved = directory.checkpoint.state if directory.checkpoint else {}
+        self.prelude = Prelude(tracked, saved, self._release)
         self._restorer: restoring.Restorer | None = None
         self._unread = restoring.UnreadOptimizers()
         self._departures: dict[str, changes.Departure] = {}
@@ -127,6 +131,8 @@ class CheckpointManager(Observer):
         return self._variables.have_begun_again()
 
     def busy(self, is_busy: bool) -> None:
+        if is_busy and self.position.has_looped:
+            self._begin_training()
         if is_busy and not self._signals.is_busy:
             self._tracked.written.begin_loop(self._settle)
         if is_busy and not self._account.has_begun:
@@ -155,7 +161,7 @@ class CheckpointManager(Observer):
         self._policy.window.restore(saved)
         self._form.renewed.update(saved.get("tracked_anew", ()))
         self._restorer = restoring.Restorer(
-            checkpoint, self._tracked, self._hyperparameters, self._say
+            checkpoint, self._tracked, self._hyperparameters, self.prelude, self._say
         )
         self._restorer.restore_state(self._state)
         self._variables.saved = checkpoint.decode(saved.get("variables"), self._comm.device)
@@ -180,10 +186,24 @@ class CheckpointManager(Observer):
         Encoder().encode(self._state, "run.state")
         scope = self.position.scope
         self._form.on_track(names, in_first_iteration=bool(scope) and scope[0][1] == 0)
+        self.prelude.on_track(names)
         if self._restorer:
             self._directory.mend_constants(self._tracked.parameters())
             with self._form.ignoring_changes():
                 self._restorer.on_track(names, self.position.catching_up)
+
+    def _release(self, names: set[str], is_at_loop: bool) -> None:
+        if self._restorer:
+            with self._form.ignoring_changes():
+                self._restorer.release(names, is_at_loop)
+
+    def _begin_training(self, may_only_look: bool = False) -> None:
+        """The script has come to a loop or a step. Nothing in the folder has been touched yet."""
+        self.prelude.end(self._hyperparameters.of_optimizers)
+        if not may_only_look:
+            self._policy.manual_seed.require_used()
+            if self._restorer:
+                self._restorer.require_unedited()
 
     def log(self, row: dict[str, Any]) -> None:
         self._best.observe(row, self.position.calls, is_logged=True)
@@ -193,6 +213,8 @@ class CheckpointManager(Observer):
         self._rows.add(row, may_be_known=self.position.catching_up or is_repeat)
 
     def set_up(self) -> None:
+        # A script that evaluates calls `run.split` too.
+        self._begin_training(may_only_look=self.position.target == Point("split"))
         if self._restorer:
             self._restorer.keep_settings()
 
@@ -208,6 +230,7 @@ class CheckpointManager(Observer):
         self._updates.note()
 
     def first_step(self) -> None:
+        self._begin_training()
         if self.position.catching_up:
             self._files.arrive()
         self._signals.training = True
@@ -254,6 +277,7 @@ class CheckpointManager(Observer):
         """Around step and backward, where the weights that were last evaluated are about to go."""
         state, best = self.position, self._best
         self.busy(True)
+        self._hyperparameters.note_rates()
         best.is_of_loaded_weights, self._left_with = False, None
         if best.is_pending and not self._updates.weights_were_edited():
             best.adopt_newest(state.calls)
@@ -363,6 +387,8 @@ class CheckpointManager(Observer):
         if self._signals.has_stopped:
             return  # from a `finally`
         (point, doubt), target = points.of_call(self.position), self.position.target
+        if target == Point("none"):  # any other checkpoint has more than this one would
+            self.prelude.give_all()
         if self._restorer and target and point.saves and point[:3] == target[:3]:
             if point.saves == target.saves:  # the call that wrote the checkpoint, once more
                 self.caught_up(skipped_loops=True, with_variables=bool(self.position.context))
@@ -388,6 +414,7 @@ class CheckpointManager(Observer):
     def flush(self) -> None:
         """Every process calls this before it loads weights. Then the disk has all, the best too."""
         state, best = self.position, self._best
+        self.prelude.give_all()
         if not state.context and state.was_left and not best.is_of_loaded_weights:
             with points.tentatively(state):
                 self._save_the_end(may_go_on=True)
@@ -437,7 +464,9 @@ class CheckpointManager(Observer):
             data |= {
                 "settings": self._policy.conditions,
                 "tracked_anew": sorted(self._form.renewed),
-                "hyperparameters": dict(self._hyperparameters.in_force),
+                **self._hyperparameters.saved(),
+                "prelude": self.prelude.note,
+                "takes_manual_seed": self._policy.manual_seed.counts,
                 "edited_after_loop": list(edited),
                 "metrics_bytes": self._rows.size if metrics_bytes is None else metrics_bytes,
                 "files": self._files.saved(as_left=metrics_bytes is not None),
@@ -464,6 +493,7 @@ class CheckpointManager(Observer):
         if state.failed:
             self.after_failure()
         elif self._restorer:
+            self.prelude.finish()
             self._restorer.require_whole()
         if not (state.failed or state.has_looped):
             self._files.write_through()
