@@ -51,7 +51,11 @@ def variables(devices):
     """Those with which a command sees so many devices, or on a real machine at most so many."""
     if KIND != "sim":
         visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(devices)))
-        return {"CUDA_VISIBLE_DEVICES": ",".join(visible.split(",")[:devices])}
+        # `make gpu` sets the second for the jobs' server. A user's command must fork without it.
+        return {
+            "CUDA_VISIBLE_DEVICES": ",".join(visible.split(",")[:devices]),
+            "PYTORCH_NVML_BASED_CUDA_CHECK": "0",
+        }
     support = Path(__file__).parent
     paths = [support / "simulated", support, os.environ.get("PYTHONPATH", "")]
     return {"SIMULATED_DEVICES": str(devices), "PYTHONPATH": os.pathsep.join(map(str, paths))}
