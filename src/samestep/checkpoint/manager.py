@@ -74,7 +74,7 @@ class CheckpointManager(Observer):
         self._account, self._variables = account, Variables(account, self._comm, self._say)
         # The variables when the script last left a loop or a pass, until its next step.
         self._left_with: Look | None = None
-        self._looks_early, self._counters = 2, dict[Any, Any]()
+        self._looks_early, self._counters = 0, dict[Any, Any]()
         self._hyperparameters = Hyperparameters(tracked, state, options.hyperparameters, self._say)
         saved = directory.checkpoint.state if directory.checkpoint else {}
         self.prelude = Prelude(tracked, saved, self._release)
@@ -111,9 +111,11 @@ class CheckpointManager(Observer):
             self._variables.set_counters(self._counters)
 
     def enter(self, is_outermost: bool) -> Any:
-        if is_outermost:
-            self._account.begin(is_resume=self._restorer is not None)
-        return self._account.entry()
+        with self.prelude.paused():
+            if is_outermost:
+                self._looks_early = 2
+                self._account.begin(is_resume=self._restorer is not None)
+            return self._account.entry()
 
     def variables(self, entry: Any) -> Any:
         return self._variables.look(entry or NO_ENTRY, is_thorough=False).entries
@@ -136,7 +138,7 @@ class CheckpointManager(Observer):
         if is_busy and not self._signals.is_busy:
             self._tracked.written.begin_loop(self._settle)
         if is_busy and not self._account.has_begun:
-            self._account.begin(is_resume=self._restorer is not None)
+            self.enter(is_outermost=True)
         self._signals.is_busy = is_busy
         if not is_busy:
             self._signals.obey()

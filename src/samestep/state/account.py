@@ -138,7 +138,11 @@ class Account:
         calls: Counter[str] = Counter()
         for frame in frames.of_script(self.packages):
             module = str(frame.f_globals.get("__name__", "a script"))
-            found.setdefault(module, frame.f_globals)
+            if not any(each is frame.f_globals for each in found.values()):
+                # A launcher or a debugger is `__main__` too, and the script is the inner one.
+                if module in found and not self._baseline:
+                    found[f"{module} {len(found)}"] = found.pop(module)
+                found.setdefault(module, frame.f_globals)
             if frames.is_function(frame) or frame.f_locals is not frame.f_globals:
                 calls[name := f"{module}:{frame.f_code.co_name}"] += 1
                 found[name + "'" * (calls[name] - 1)] = frame
