@@ -227,7 +227,8 @@ class ScriptFiles:
 
     def _drop_stand_ins(self) -> None:
         self._stand_ins = {}
-        shutil.rmtree(self._scratch, ignore_errors=True)
+        if self._scratch.exists():
+            shutil.rmtree(self._scratch, ignore_errors=True)
 
 
 def _end_of(path: Path, rank: int, is_log: bool) -> End | None:
