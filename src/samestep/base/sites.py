@@ -12,6 +12,8 @@ Site = tuple[str, int]
 PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _RECIPES = PACKAGE + "recipes"
 _LIBRARIES = (PACKAGE, os.path.dirname(torch.__file__) + os.sep, "<")
+# The file of any function that cloudpickle has sent.
+_SENT = "<dynamic-code>"
 _PYTHON = os.path.dirname(os.__file__) + os.sep
 
 
@@ -33,6 +35,20 @@ def find(frame: FrameType | None = None) -> Site | None:
     while frame and not is_users(frame.f_code.co_filename):
         frame = frame.f_back
     return (frame.f_code.co_filename, frame.f_lineno) if frame else None
+
+
+def users_frames(frame: FrameType | None) -> list[FrameType]:
+    """Those that aren't a library's, from the outermost in to `frame`."""
+    found = []
+    while frame:
+        file = frame.f_code.co_filename
+        found += [frame] * (is_users(file) or file == _SENT)
+        frame = frame.f_back
+    return found[::-1]
+
+
+def is_ours(frame: FrameType) -> bool:
+    return (file := frame.f_code.co_filename).startswith(PACKAGE) and not is_users(file)
 
 
 def describe(site: Site | None) -> str:

@@ -8,22 +8,26 @@ from functools import partial
 from typing import Any, NoReturn
 
 from samestep.base.codec import Encoder
-from samestep.base.errors import cleaning_up_after, notice
+from samestep.base.errors import SamestepError, cleaning_up_after, notice
 from samestep.base.stopwatch import SAVING, Stopwatch
 from samestep.checkpoint import changes, contents, folder, format1, restoring, snapshot
 from samestep.checkpoint.best import Best
 from samestep.checkpoint.changes import Form
 from samestep.checkpoint.directory import RunDirectory, is_in
 from samestep.checkpoint.hyperparameters import Hyperparameters
+from samestep.checkpoint.prelude import Prelude
 from samestep.checkpoint.saver import Saver
 from samestep.checkpoint.script_files import ScriptFiles
 from samestep.checkpoint.small_state import SmallState
+from samestep.checkpoint.variables import Variables
 from samestep.config import Options
 from samestep.logs.rows import LossWindow, MetricsLogger
 from samestep.position import clock, points
 from samestep.position.loops import Observer, Point
 from samestep.position.state import TrainState
+from samestep.state.account import NO_ENTRY, Account, Look
 from samestep.state.draws import Draws
+from samestep.state.manual_seed import ManualSeed
 from samestep.state.tracked import Tracked
 from samestep.watchdog.signals import Signals
 
@@ -37,6 +41,7 @@ class Policy:
     window: LossWindow
     # All that the bits depend on, besides the script.
     conditions: dict[str, Any]
+    manual_seed: ManualSeed
 
 
 class CheckpointManager(Observer):
@@ -50,6 +55,7 @@ class CheckpointManager(Observer):
         policy: Policy,
         tracked: Tracked,
         state: dict[str, Any],
+        account: Account,
         signals: Signals,
         draws: Draws,
         stopwatch: Stopwatch,
@@ -65,8 +71,13 @@ class CheckpointManager(Observer):
         self._form, self._updates = Form(tracked), changes.Updates(tracked)
         self._saver = Saver(directory, options.keep, tracked, self._updates, self._say)
         self._small_state = SmallState(tracked, state)
-        script_wins = options.hyperparameters == "script"
-        self._hyperparameters = Hyperparameters(tracked, script_wins, self._say)
+        self._account, self._variables = account, Variables(account, self._comm, self._say)
+        # The variables when the script last left a loop or a pass, until its next step.
+        self._left_with: Look | None = None
+        self._looks_early, self._counters = 2, dict[Any, Any]()
+        self._hyperparameters = Hyperparameters(tracked, state, options.hyperparameters, self._say)
+        saved = directory.checkpoint.state if directory.checkpoint else {}
+        self.prelude = Prelude(tracked, saved, self._release)
         self._restorer: restoring.Restorer | None = None
         self._unread = restoring.UnreadOptimizers()
         self._departures: dict[str, changes.Departure] = {}
@@ -91,20 +102,48 @@ class CheckpointManager(Observer):
         return self._form()
 
     def small_state(self, any_length: bool) -> Any:
-        return self._small_state.take(any_length)
+        return {**self._small_state.take(any_length), "counters": self._variables.counters()}
 
     def rewind(self, small_state: Any) -> None:
         self._small_state.rewind(small_state)
+        if small_state:
+            self._counters = small_state.get("counters", {})
+            self._variables.set_counters(self._counters)
+
+    def enter(self, is_outermost: bool) -> Any:
+        if is_outermost:
+            self._account.begin(is_resume=self._restorer is not None)
+        return self._account.entry()
+
+    def variables(self, entry: Any) -> Any:
+        return self._variables.look(entry or NO_ENTRY, is_thorough=False).entries
+
+    def put_back(self, variables: Any, small_state: Any = None) -> None:
+        if variables is None:
+            self._variables.arrive()
+            self._variables.set_counters(small_state["counters"] if small_state else self._counters)
+        else:
+            self._variables.put_back(variables)
+        if small_state:
+            self._small_state.put(small_state)
+
+    def has_begun_again(self) -> bool:
+        return self._variables.have_begun_again()
 
     def busy(self, is_busy: bool) -> None:
+        if is_busy and self.position.has_looped:
+            self._begin_training()
         if is_busy and not self._signals.is_busy:
             self._tracked.written.begin_loop(self._settle)
+        if is_busy and not self._account.has_begun:
+            self._account.begin(is_resume=self._restorer is not None)
         self._signals.is_busy = is_busy
         if not is_busy:
             self._signals.obey()
 
-    def left(self, kind: str) -> None:
+    def left(self, kind: str, entry: Any) -> None:
         calls, size = self.position.calls, self._rows.size
+        self._left_with = self._variables.look(entry or NO_ENTRY, is_thorough=True)
         self._departures[kind] = changes.Departure(self._tracked, self._state, calls, size)
         self._files.left()
 
@@ -122,9 +161,10 @@ class CheckpointManager(Observer):
         self._policy.window.restore(saved)
         self._form.renewed.update(saved.get("tracked_anew", ()))
         self._restorer = restoring.Restorer(
-            checkpoint, self._tracked, self._hyperparameters, self._say
+            checkpoint, self._tracked, self._hyperparameters, self.prelude, self._say
         )
         self._restorer.restore_state(self._state)
+        self._variables.saved = checkpoint.decode(saved.get("variables"), self._comm.device)
         self._unread = self._restorer.unread
         if is_in(checkpoint.folder, self._path):
             self._saver.sure, kept_bytes = checkpoint.folder.name, saved["metrics_bytes"]
@@ -132,12 +172,7 @@ class CheckpointManager(Observer):
             self._files.restore(saved.get("files", {}))
             self._best.restore(saved["best"])
             self._best.saved(self._saver.sure, position.calls)
-        hint = ""
-        if position.target and position.target.kind == "pass":
-            hint = " That is in mid-pass, where enumerate and islice count from 0 again."
-            if not position.target.context:
-                hint += " So does `for epoch in range(n)`: write run.epochs(n) in its place."
-        self.say(f"resuming from {checkpoint.folder}, after step {position.steps}.{hint}")
+        self.say(f"resuming from {checkpoint.folder}, after step {position.steps}.")
         if doubt := saved.get("doubt"):
             self.say(f"training from it may give other bits than an unbroken run: {doubt}.")
         return kept_bytes
@@ -151,10 +186,24 @@ class CheckpointManager(Observer):
         Encoder().encode(self._state, "run.state")
         scope = self.position.scope
         self._form.on_track(names, in_first_iteration=bool(scope) and scope[0][1] == 0)
+        self.prelude.on_track(names)
         if self._restorer:
             self._directory.mend_constants(self._tracked.parameters())
             with self._form.ignoring_changes():
                 self._restorer.on_track(names, self.position.catching_up)
+
+    def _release(self, names: set[str], is_at_loop: bool) -> None:
+        if self._restorer:
+            with self._form.ignoring_changes():
+                self._restorer.release(names, is_at_loop)
+
+    def _begin_training(self, may_only_look: bool = False) -> None:
+        """The script has come to a loop or a step. Nothing in the folder has been touched yet."""
+        self.prelude.end(self._hyperparameters.of_optimizers)
+        if not may_only_look:
+            self._policy.manual_seed.require_used()
+            if self._restorer:
+                self._restorer.require_unedited()
 
     def log(self, row: dict[str, Any]) -> None:
         self._best.observe(row, self.position.calls, is_logged=True)
@@ -164,19 +213,24 @@ class CheckpointManager(Observer):
         self._rows.add(row, may_be_known=self.position.catching_up or is_repeat)
 
     def set_up(self) -> None:
+        # A script that evaluates calls `run.split` too.
+        self._begin_training(may_only_look=self.position.target == Point("split"))
         if self._restorer:
             self._restorer.keep_settings()
 
-    def caught_up(self, skipped_loops: bool) -> None:
+    def caught_up(self, skipped_loops: bool, with_variables: bool = True) -> None:
         self._rows.held.clear()  # the file has them from the first time
         self._best.forget_unsaved()
         self._files.arrive()
         if self._restorer:
             with self._form.ignoring_changes():
                 self._restorer.put_back(self._state, self.position.context, skipped_loops)
+                if with_variables:
+                    self._variables.arrive()
         self._updates.note()
 
     def first_step(self) -> None:
+        self._begin_training()
         if self.position.catching_up:
             self._files.arrive()
         self._signals.training = True
@@ -186,8 +240,9 @@ class CheckpointManager(Observer):
                 self._restorer.finish()
             self._restorer.close()
             self._restorer = None
+        with self._form.ignoring_changes():
+            self._variables.first_step()
         self._take_over()
-        self._saver.watch_copies()
 
     def _take_over(self) -> None:
         """Sets aside what is newer than the checkpoint. Only a run that goes on may do this."""
@@ -218,16 +273,12 @@ class CheckpointManager(Observer):
     # Saving.
 
     @contextmanager
-    def training_call(self, optimizers: Sequence[object]) -> Iterator[None]:
+    def training_call(self) -> Iterator[None]:
         """Around step and backward, where the weights that were last evaluated are about to go."""
         state, best = self.position, self._best
-        if not all(map(self._tracked.has, optimizers)):
-            self.say(
-                "this optimizer isn't tracked, so a resume would lose its state. Pass it to "
-                "run.track."
-            )
         self.busy(True)
-        best.is_of_loaded_weights = False
+        self._hyperparameters.note_rates()
+        best.is_of_loaded_weights, self._left_with = False, None
         if best.is_pending and not self._updates.weights_were_edited():
             best.adopt_newest(state.calls)
         self._save_if_best()
@@ -247,6 +298,13 @@ class CheckpointManager(Observer):
         if not self._restorer:  # those that step in each iteration have read their pieces
             self._unread.read()
         state, signals = self.position, self._signals
+        if self._looks_early and state.has_trained:  # so that a refusal doesn't come after hours
+            self._looks_early -= 1
+            if not state.context and point.kind != "loop":
+                state.plain_loops.require_none(
+                    "run.epochs" if point.kind == "pass" else "run.range"
+                )
+            self._variables.require_none_lost(self._look(is_thorough=False))
         every, is_best = self._policy.options.save_every, self._best.is_due(state.calls, self._comm)
         due |= bool(every and state.steps // every > self._saved_steps // every)
         if not (due or signals.agreed or self._is_owed or is_best):
@@ -260,6 +318,9 @@ class CheckpointManager(Observer):
             self._stop(point)
         elif self._make_way(is_best):
             self._save(point, wait=False)
+
+    def _look(self, is_thorough: bool) -> Look:
+        return self._variables.look(self.position.entry or NO_ENTRY, is_thorough)
 
     def _make_way(self, is_best: bool) -> bool:
         """Whether a background save can be made now. While the store fails, it is put off.
@@ -326,9 +387,11 @@ class CheckpointManager(Observer):
         if self._signals.has_stopped:
             return  # from a `finally`
         (point, doubt), target = points.of_call(self.position), self.position.target
+        if target == Point("none"):  # any other checkpoint has more than this one would
+            self.prelude.give_all()
         if self._restorer and target and point.saves and point[:3] == target[:3]:
             if point.saves == target.saves:  # the call that wrote the checkpoint, once more
-                self.caught_up(skipped_loops=True)
+                self.caught_up(skipped_loops=True, with_variables=bool(self.position.context))
                 self._restorer.awaits_save, self._restorer.edited_after_loop = False, []
             if point.saves <= target.saves:
                 return
@@ -340,7 +403,9 @@ class CheckpointManager(Observer):
         if doubt:
             self.say(f"a resume will pass over this run.save(), since {doubt}.")
         departure = self._departure(point) if point.saves and not self.position.context else None
-        self._save(point, wait=True, edited=departure.edited() if departure else [], doubt=doubt)
+        self._save(
+            point, True, None, departure.edited() if departure else [], doubt, bool(departure)
+        )
         if departure:
             departure.metrics_bytes = self._rows.size
         if not self._signals.is_busy:
@@ -349,6 +414,7 @@ class CheckpointManager(Observer):
     def flush(self) -> None:
         """Every process calls this before it loads weights. Then the disk has all, the best too."""
         state, best = self.position, self._best
+        self.prelude.give_all()
         if not state.context and state.was_left and not best.is_of_loaded_weights:
             with points.tentatively(state):
                 self._save_the_end(may_go_on=True)
@@ -368,10 +434,12 @@ class CheckpointManager(Observer):
         metrics_bytes: int | None = None,
         edited: Sequence[str] = (),
         doubt: str = "",
+        is_below: bool = False,
     ) -> None:
         """Every process calls this. With `wait`, all return only when the disk has it.
 
-        The rows after `metrics_bytes` are those that a resumed script will log again.
+        The rows after `metrics_bytes` are those that a resumed script will log again. If it
+        `is_below` the loop, the variables are saved as the loop left them.
         """
         position, best = self.position, self._best
         on_its_way = position.catching_up and position.target != Point("none")
@@ -380,7 +448,13 @@ class CheckpointManager(Observer):
         with position.stopwatch.timing(SAVING), self._signals.saving():
             self._settle()
             self._unread.read()
-            own = {"state": self._state, "clock": clock.saved(position, point)}
+            look = self._left_with if is_below else None
+            if self._account.has_begun and not look:
+                look = self._look(is_thorough=True)
+            refusal = self._variables.refusal(look)
+            doubt = doubt or "a variable of the script couldn't be saved" * bool(refusal)
+            own: dict[str, Any] = {"state": self._state, "clock": clock.saved(position, point)}
+            own["variables"] = self._variables.to_save(look)
             data = self._saver.copy(own, position.steps, self._policy.conditions["lanes"])
             self._note_saved()
             if metrics_bytes is None or not self._restorer:
@@ -390,7 +464,9 @@ class CheckpointManager(Observer):
             data |= {
                 "settings": self._policy.conditions,
                 "tracked_anew": sorted(self._form.renewed),
-                "hyperparameters": dict(self._hyperparameters.in_force),
+                **self._hyperparameters.saved(),
+                "prelude": self.prelude.note,
+                "takes_manual_seed": self._policy.manual_seed.counts,
                 "edited_after_loop": list(edited),
                 "metrics_bytes": self._rows.size if metrics_bytes is None else metrics_bytes,
                 "files": self._files.saved(as_left=metrics_bytes is not None),
@@ -398,9 +474,11 @@ class CheckpointManager(Observer):
                 "doubt": doubt,
                 **self._policy.window.saved(),
             }
-            self._saver.write(name, data, self._rows, wait)
-            if wait:
+            self._saver.write(name, data, self._rows, wait or bool(refusal))
+            if wait or refusal:
                 self._comm.all_gather("save")
+        if refusal:  # the weights are kept all the same
+            raise SamestepError(refusal)
 
     def _note_saved(self) -> None:
         self._saved_steps, self._saved_calls = self.position.steps, self.position.calls
@@ -415,6 +493,7 @@ class CheckpointManager(Observer):
         if state.failed:
             self.after_failure()
         elif self._restorer:
+            self.prelude.finish()
             self._restorer.require_whole()
         if not (state.failed or state.has_looped):
             self._files.write_through()
@@ -453,9 +532,9 @@ class CheckpointManager(Observer):
             self.say(f"the same command will go on from the last sure checkpoint, since {doubt}.")
         if departure:
             with departure.modes():
-                self._save(point, True, departure.metrics_bytes, edited, doubt)
+                self._save(point, True, departure.metrics_bytes, edited, doubt, is_below=True)
         else:
-            self._save(point, wait=True, doubt=doubt)
+            self._save(point, wait=True, doubt=doubt, is_below=True)
 
     def close(self, error: BaseException | None) -> None:
         self.position.detach()
