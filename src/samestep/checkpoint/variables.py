@@ -68,7 +68,7 @@ class Variables:
 
     def arrive(self) -> None:
         if self.saved and self._account.has_begun:
-            self._are_back = True
+            self._are_back, self._counters = True, [*self.saved["counters"]]
             self.put_back(self.saved["changes"])
             if len(own := self.saved["by_process"]) == self._comm.size:
                 self._account.set_numbers(own[self._comm.rank])

@@ -391,7 +391,12 @@ class Iterators:
         state.pass_by(state.context, lead.loader, lead.entry, is_pass=True)
         if lead.answer and lead.answer["ended"]:
             return
-        if not (lead.exhausted or state.context):
+        place, left_at = self.places[lead.loader], None if lead.exhausted else lead.index
+        lead.is_cut_by_its_counter = bool(lead.counter) and (
+            lead.counter != counting.ENUMERATE or (left_at is not None and left_at == place.left_at)
+        )
+        place.left_at = left_at
+        if not (lead.exhausted or state.context or self.is_zipped()):
             state.note_leaving()
         if not (lead.exhausted and state.context):
             state.observer.left("pass", lead.entry)

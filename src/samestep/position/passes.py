@@ -63,6 +63,7 @@ class Pass:
     was_read: bool = False
     site: str = ""  # the names on the script's line that made it
     entry: Any = None  # the script's variables when it began
+    is_cut_by_its_counter: bool = False
     counter: str = ""  # what wraps it and counts its batches, such as "islice"
     # What a checkpoint has said of it, and the batches that it has yet to hand out again.
     answer: dict[str, Any] | None = None
@@ -167,6 +168,7 @@ class LoaderState:
     position: int = 0  # in the last of them
     # By `boundary`: whether the script takes an unfinished pass across it. None if it varies.
     carries: dict[str, bool | None] = field(default_factory=dict)
+    left_at: int | None = None  # where the script left the last pass, if that was early
     # The last pass and its scope, if the script holds it though the body that made it is over.
     held: dict[str, Any] | None = None
     is_open: bool = False  # in the checkpoint, and no pass has taken that up yet

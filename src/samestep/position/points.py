@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from samestep.position.counting import ISLICE, ZIP
 from samestep.position.loops import Point
 from samestep.position.record import ITER
 from samestep.position.state import TrainState
@@ -90,10 +89,9 @@ def _reopen(state: TrainState) -> None:
     now, context = state.now, state.context
     places = [p for p in state.iterators.places.values() if p.last and p.last.context == context]
     lead = state.iterators.leads.get(context)
-    # Outside the run's loops, the script's own condition follows the end of a pass.
-    is_last = bool(lead and lead.exhausted and not context)
-    has_run_out = any(p.exhausted_at == now for p in places) and not is_last
-    if has_run_out or (lead and lead.counter in (ISLICE, ZIP)):
+    # Outside the run's loops, the script's own condition follows the end of a pass too.
+    has_run_out = bool(context) and any(p.exhausted_at == now for p in places)
+    if has_run_out or (lead and lead.is_cut_by_its_counter):
         return
     for place in places:
         if place.last and place.last.closed_at == now:

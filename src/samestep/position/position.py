@@ -105,7 +105,9 @@ class Position:
         """Code that a resume skips ends here. The variables are noted, or else they come back."""
         if saved := self.replay.take((VARIABLES, context, place)):
             self._steps_there = saved["steps"]
-            self.observer.put_back(saved["variables"])
+            # Past the checkpoint's point, the code below a pass runs a second time.
+            small = None if self.catching_up else saved["small state"]
+            self.observer.put_back(saved["variables"], small)
             self._has_variables = True
         elif self.observer.saves and not self.catching_up:
             saved = {"steps": self.steps, "variables": self.observer.variables(entry)}
