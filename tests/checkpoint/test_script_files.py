@@ -160,14 +160,13 @@ def test_rows_below_a_header_that_was_all_at_the_checkpoint_come_once(tmp_path):
     assert (tmp_path / "run" / "rows.txt").read_text().split() == ["header", "1", "2"]
 
 
-def test_a_handle_from_above_the_run_goes_on_once_it_is_adopted(tmp_path):
+def test_a_handle_from_above_the_run_goes_on_where_it_was(tmp_path):
     def start(last):
         with (
             open(tmp_path / "rows.txt", "w") as log,
             samestep.Run(tmp_path / "run", lanes=1) as run,
         ):
             print("header", file=log)
-            run._checkpoints._files.adopt([log, io.StringIO()])
             for epoch in run.epochs(last):
                 print(epoch, file=log)
 

@@ -1,5 +1,6 @@
 """Looks after a run's folder: resumes from it, decides when to save, and stops on a signal."""
 
+import io
 import signal
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -114,8 +115,13 @@ class CheckpointManager(Observer):
         with self.prelude.paused():
             if is_outermost:
                 self._looks_early = 2
-                self._account.begin(is_resume=self._restorer is not None)
+                self._begin_account()
             return self._account.entry()
+
+    def _begin_account(self) -> None:
+        if not self._account.has_begun:
+            self._files.adopt(self._account.find(io.IOBase))
+        self._account.begin(is_resume=self._restorer is not None)
 
     def variables(self, entry: Any) -> Any:
         return self._variables.look(entry or NO_ENTRY, is_thorough=False).entries
