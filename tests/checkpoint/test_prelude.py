@@ -41,6 +41,8 @@ def start(folder, above, epochs=2, below="", name="train.py", looks=False, shard
     text = SCRIPT.format(above=above, below=below)
     if name == "look.py":
         text = text[: text.index("    for epoch")] + "digest = None"
+    elif name == "rewritten.py":
+        text = text.replace("for epoch", "for _")
     # Each process has a copy of its own, and linecache must not remember an earlier one.
     path = folder / os.environ["RANK"] / name
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -147,10 +149,23 @@ def test_another_script_gets_the_saved_weights_and_a_renamed_one_the_first(tmp_p
         trained = start(tmp_path, BASELINE + REFERENCE, 1, below="seen = run.evaluate(score, test)")
         assert start(tmp_path, BASELINE, name="look.py", looks=True)[0] == [trained[0]]
         assert start(tmp_path, "# again\n" + BASELINE + REFERENCE, 2, name="v2.py")[0] == whole[0]
+        with pytest.raises(samestep.SamestepError, match="seems to be another script"):
+            start(tmp_path, BASELINE + REFERENCE, 3, name="rewritten.py")
         reworded = "print(samestep.digest(model))\n" + REFERENCE.replace("reference", "frozen")
         assert start(tmp_path, BASELINE + reworded, 3, name="v2.py") == whole
 
     results(1, job)
+
+
+def test_the_main_process_alone_may_look_and_at_one_model_of_two(tmp_path):
+    above = "run.track(copy=(other := copy.deepcopy(model)))\nif LOOKS and run.is_main:\n    "
+    above += "seen = samestep.digest(other)"
+
+    def job():
+        start(tmp_path, above, 1)
+        return start(tmp_path, above, looks=True)[0]
+
+    assert results(2, job)[0]
 
 
 def test_a_script_that_ends_without_its_weights_fails_with_the_fix(tmp_path):
@@ -166,7 +181,9 @@ def test_a_look_at_the_saved_weights_above_the_reference_is_refused(tmp_path):
     def job():
         above = "if run.steps:\n    " + BASELINE + REFERENCE
         start(tmp_path, above, 1)
-        with pytest.raises(samestep.SamestepError, match=r"py:13, .*Move that line below .*py:15"):
+        with pytest.raises(
+            samestep.SamestepError, match=r"py:13 has .*Move that line below .*py:15"
+        ):
             start(tmp_path, above)
 
     results(1, job)

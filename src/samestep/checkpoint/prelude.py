@@ -116,7 +116,7 @@ class Prelude:
         # By name: the line that first got the object as it was built, or as it was saved.
         self._got_built: dict[str, str] = {}
         self._got_saved: dict[str, str] = {}
-        self._is_edited = self.is_over = False
+        self._is_edited = self._has_loaded = self.is_over = False
         self.is_same_script = False
         self._refusal = ""
 
@@ -127,8 +127,10 @@ class Prelude:
         objects = self._tracked.objects
         if not self._script:
             self._meet(_Script())
-        self.held |= (self._known.keys() - self._got_saved.keys()).intersection(names)
-        if any(isinstance(objects[name], nn.Module) for name in self.held):
+        waiting = self._known.keys() - self._got_saved.keys()
+        if self.is_same_script and not self._has_loaded:
+            self.held |= waiting.intersection(names)
+        if self.held & self._models():
             # An optimizer's state fits the model as the loop has it, which may be pruned by then.
             self.held |= self._tracked.optimizers().keys() & names
         for name, optimizer in product(names, self._tracked.optimizers()):
@@ -136,26 +138,28 @@ class Prelude:
                 if optimizer not in names:  # a scheduler is compared by what it finds in there
                     self._on_use({optimizer})
                 self.held.update([name] * (optimizer in self.held))
-        watched = self.held.union(self._known) if self.note else objects
-        self._uses.watch({name: each for name, each in objects.items() if name in watched})
+        if self._known or not self.note:
+            self._uses.watch(objects)
+
+    def _models(self) -> set[str]:
+        return {k for k, each in self._tracked.objects.items() if isinstance(each, nn.Module)}
 
     def _meet(self, script: _Script) -> None:
         self._script = script
         if note := self.note:
             name, lines = note["script"], [e for v in note["uses"].values() for e in v.items()]
             self.is_same_script = script.is_same(name, note["loop"])
-            self._known = note["uses"] if self.is_same_script else {}
+            self._known = note["uses"]
             # Then a line that isn't known may be an old one in new words.
-            self._is_edited = any(script.has_lost(*line, name) for line in lines)
+            self._is_edited = any(script.has_lost(mark, file, name) for mark, file in lines)
 
     def use_models(self) -> bool:
         """For an evaluation, or the like. It says whether a model is held back from it."""
         if self.is_over or not self._script:
             return False
-        models = {k for k, each in self._tracked.objects.items() if isinstance(each, nn.Module)}
         with self.paused():
-            self._on_use(models)
-        return bool(models & self.held)
+            self._on_use(self._models())
+        return bool(self._models() & self.held)
 
     def _on_use(self, names: set[str]) -> None:
         assert self._script
@@ -167,15 +171,22 @@ class Prelude:
             if not self.note or (name in self.held and (is_known or self._is_edited)):
                 self._seen.setdefault(name, {}).update(lines)
                 self._got_built.setdefault(name, here)
-            elif name in self.held:
-                self._got_saved[name] = here
-            elif is_known and self._got_saved.get(name) and not self._refusal:
-                self._refusal = (
-                    f"{here} needs {name!r} as it was built, as on the first start. But "
-                    f"{self._got_saved[name]}, which that start didn't run, has been given the "
-                    f"saved {name!r} before. Move that line below {here}."
-                )
+            elif not is_known:
+                self._got_saved.setdefault(name, here)
+            elif not self._has_loaded:
+                self._refusal = self._refusal or self._too_late(name, here)
         self._give(self.held & self._got_saved.keys(), is_at_loop=False)
+
+    def _too_late(self, name: str, here: str) -> str:
+        text = f"{here} had {name!r} as it was built on the run's first start, and now as saved"
+        if self.is_same_script:
+            first = self._got_saved.get(name, "an earlier line")
+            return f"{text}, since {first} has asked for that. Move that line below {here}."
+        return (
+            f"{text}, since this seems to be another script. If it is the same, give its file and "
+            "function their old names. If the line is to get the saved values, call "
+            "run.load(model) above it."
+        )
 
     def _give(self, names: set[str], is_at_loop: bool) -> None:
         objects = self._tracked.objects
@@ -187,7 +198,7 @@ class Prelude:
 
     def give_all(self) -> None:
         """The script has asked for what was saved."""
-        self._got_saved |= dict.fromkeys(self.held, "")
+        self._has_loaded = True
         self._give(set(self.held), is_at_loop=False)
 
     def end(self, groups: Callable[[], dict[str, Any]]) -> None:
@@ -212,16 +223,17 @@ class Prelude:
             }
 
     def finish(self) -> None:
-        """The script has ended well."""
-        objects = self._tracked.objects
-        for name in sorted(self.held & self._got_built.keys()):
-            if isinstance(objects[name], nn.Module):
-                raise SamestepError(
-                    f"The script has ended without a loop, and {name!r} never got its saved "
-                    f"weights. {self._got_built[name]} had it as it was built, since the run's "
-                    "first start used it there before training. To look at the trained run, call "
-                    f"run.load({name}) above that line."
-                )
+        """The script has ended well. What the other processes skip, the main one may have seen."""
+        has_looked = self._got_saved.keys() & self._models() and not self._is_edited
+        unrestored = sorted(self.held & self._models() & self._got_built.keys())
+        if unrestored and not has_looked and self._tracked.comm.rank == 0:
+            name = unrestored[0]
+            raise SamestepError(
+                f"The script has ended without a loop, and {name!r} never got its saved weights. "
+                f"{self._got_built[name]} had it as it was built, since the run's first start used "
+                f"it there before training. To look at the trained run, call run.load({name}) "
+                "above that line."
+            )
         self.give_all()
 
     def close(self) -> None:
