@@ -1,6 +1,7 @@
 """An edited hyper-parameter in a used folder is refused, and an unedited script never is."""
 
 import functools
+import gc
 from types import SimpleNamespace
 
 import pytest
@@ -17,6 +18,7 @@ refused = functools.partial(pytest.raises, samestep.SamestepError)
 
 def train(out, steps=6, schedule=None, apart=False, each_step=None, below=None, sgd=(), **options):
     """The rates that it has trained with."""
+    gc.freeze()  # each run's first step looks through the heap
     with samestep.Run(out, lanes=2, progress=False, **options) as run:
         model, rates = nn.Linear(3, 1), []
         optimizer = torch.optim.SGD(model.parameters(), **{"lr": 0.1, "momentum": 0.5, **dict(sgd)})
@@ -83,6 +85,10 @@ EDITS = {
     # Both functions have come to the full rate by the time of the checkpoint.
     "0.05 at its step 1, and now gives 0.025": [
         {"schedule": warm_up(SimpleNamespace(steps=n))} for n in (2, 4)
+    ],
+    "0.06 at its step 6, and now gives 0.03": [
+        {"schedule": of(lr_scheduler.LambdaLR, lambda step, table=table: table[step].item())}
+        for table in (torch.arange(12) / 10, torch.arange(12) / 20)
     ],
     "the function gave a rate of": [{"schedule": nested(n)} for n in (2, 3)],
     "and is now 0.7": (

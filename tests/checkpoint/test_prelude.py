@@ -1,6 +1,7 @@
 """The code between `run.track` and the loop sees in a resume what it saw the first time."""
 
 import copy
+import gc
 import linecache
 import os
 import runpy
@@ -48,6 +49,7 @@ def start(folder, above, epochs=2, below="", name="train.py", looks=False, shard
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(text)
     linecache.clearcache()
+    gc.freeze()  # each run's first step looks through the heap
     flags = {"OUT": out and folder / out, "EPOCHS": epochs, "LOOKS": looks, "SHARDS": shards}
     found = runpy.run_path(str(path), flags)
     return found["seen"], found["digest"]

@@ -71,7 +71,7 @@ def fit(run, model, optimizer, fn=None, data=None, batch_size=11, clip=None, aft
 def _all_cases(cases, options):
     warnings.filterwarnings("error", message=".*lr_scheduler")
     found = {}
-    with samestep.Run(**{"lanes": 4, **options}) as run:
+    with samestep.Run(**{"lanes": 4, "seed": 0, **options}) as run:
         for name, case in cases.items():
             torch.manual_seed(1)
             try:

@@ -13,11 +13,14 @@ from functools import partial
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+import numpy as np
+import torch
 from torch.optim.lr_scheduler import LambdaLR
 
 from samestep.base import compat
 
-_DEPTH = 6
+# How far a function's variables are followed, and how many items of a table are looked at.
+_DEPTH, _ITEMS = 6, 256
 
 
 def _inner(scheduler: Any) -> list[LambdaLR]:
@@ -41,10 +44,14 @@ def _parts(value: Any, names: set[str]) -> list[Any]:
     if isinstance(value, MethodType):
         return [value.__func__, value.__self__]
     if isinstance(value, list | tuple):
-        return list(value)
+        return [len(value), *value[:: 1 + len(value) // _ITEMS]]
+    if type(value) in (np.ndarray, torch.Tensor) or isinstance(value, np.generic):
+        with suppress(RuntimeError):  # it is sparse, or has no values
+            flat = value.reshape(-1)
+            return [len(flat), *flat[:: 1 + len(flat) // _ITEMS].tolist()]
     if isinstance(value, dict):
         return list(map(value.get, sorted(names)))
-    if type(value).__module__.startswith(("samestep.run", "torch.")):
+    if type(value).__module__.startswith(("samestep.", "torch.")):
         return []
     known = vars(value) if isinstance(value, ModuleType) else dir(value)
     parts = [inspect.getattr_static(type(value), "__call__", None)]
@@ -87,7 +94,8 @@ class RateFunctions:
     def note(self) -> None:
         """Before a step of training."""
         for scheduler, factors in zip(self.schedulers, self._factors, strict=True):
-            if (step := scheduler.last_epoch) > 0 and not step & (step - 1) and step not in factors:
+            step = scheduler.last_epoch
+            if type(step) is int and step > 0 and step.bit_count() == 1 and step not in factors:
                 factors[step] = _last_factors(scheduler)
 
     def saved(self) -> dict[str, Any]:
