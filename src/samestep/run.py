@@ -722,8 +722,6 @@ class Run:
         _open_runs.remove(self)
         atexit.unregister(self._at_exit)
         engine, checkpoints = self.engine, self._checkpoints
-        if checkpoints:
-            checkpoints.prelude.close()
         if error is not None:
             if checkpoints and isinstance(error, Exception):
                 checkpoints.after_failure()

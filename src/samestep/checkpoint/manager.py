@@ -429,6 +429,7 @@ class CheckpointManager(Observer):
     def finish(self) -> None:
         """Every process calls this when the script has ended without an uncaught error."""
         state = self.position
+        self.prelude.stop_watching()
         if state.fault and (state.catching_up or not state.was_left):
             self.after_failure()
             raise state.fault
@@ -478,6 +479,7 @@ class CheckpointManager(Observer):
 
     def close(self, error: BaseException | None) -> None:
         self.position.detach()
+        self.prelude.close()
         self._updates.close()
         try:
             with cleaning_up_after(error), self._signals.saving():

@@ -207,8 +207,7 @@ class Prelude:
             raise SamestepError(self._refusal)
         if self.is_over:
             return
-        self.is_over = True
-        self._uses.close()
+        self.stop_watching()
         now = {name: each for name, each in groups().items() if name in self._seen}
         self._give(set(self.held), is_at_loop=True)
         if self._script and (
@@ -236,6 +235,11 @@ class Prelude:
             )
         self.give_all()
 
-    def close(self) -> None:
+    def stop_watching(self) -> None:
         self.is_over = True
         self._uses.close()
+
+    def close(self) -> None:
+        """Without a cycle of references, the models of a run that has ended are freed at once."""
+        self.stop_watching()
+        self._release = lambda names, is_at_loop: None

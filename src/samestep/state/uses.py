@@ -107,7 +107,7 @@ class Uses:
 
     def close(self) -> None:
         self._stop()
-        self._watched = {}
+        self._watched, self._on_use = {}, lambda names: None
 
     @contextmanager
     def paused(self) -> Iterator[None]:
