@@ -7,7 +7,7 @@ from samestep.base.errors import SamestepError
 from samestep.comm import values
 from samestep.comm.communicator import Communicator
 from samestep.parallel.state import unshard
-from samestep.state.account import Account, Look
+from samestep.state.account import Account, Look, Numbers
 from samestep.state.changes import Entry
 
 # So many counters are noted in each step.
@@ -57,10 +57,12 @@ class Variables:
         for name in self._account.put_back(changes):
             self._say(f"the script no longer has `{name}` above its loop, so that is dropped.")
 
-    def arrive(self) -> None:
+    def arrive(self, standing: Numbers | None = None) -> None:
+        """`standing` are numbers of this process that it doesn't take from the main one."""
         if self.saved and self._account.has_begun:
             self._are_back = True
             self.put_back(self.saved["changes"])
+            self._account.set_numbers(standing or {})
             if len(own := self.saved["by_process"]) == self._comm.size:
                 self._account.set_numbers(own[self._comm.rank])
 

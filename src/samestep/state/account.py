@@ -4,6 +4,7 @@ It begins with the first loop. `walk.py` finds the objects, `changes.py` compare
 of then, and `returning.py` puts saved changes back.
 """
 
+import sys
 import time
 import weakref
 from collections import Counter
@@ -21,6 +22,7 @@ from samestep.comm.membership import Membership
 from samestep.state import frames, walk
 from samestep.state.changes import Baseline, Changes, Entry
 from samestep.state.frames import UNBOUND
+from samestep.state.framework import NO_FRAMEWORK, Framework
 from samestep.state.returning import Return, assign
 from samestep.state.tracked import Tracked
 from samestep.state.walk import Walk
@@ -46,12 +48,21 @@ class Look(NamedTuple):
 
 
 class Account:
-    def __init__(self, tracked: Tracked, state: dict[str, Any], membership: Membership) -> None:
+    def __init__(
+        self,
+        tracked: Tracked,
+        state: dict[str, Any],
+        membership: Membership,
+        framework: Framework = NO_FRAMEWORK,
+    ) -> None:
+        self._framework, self._start = framework, NO_ENTRY
         self._tracked, self._state, self._membership = tracked, state, membership
         # Code that makes a run is the script's, also if it has been installed.
-        maker = next(frames.callers(), None)
+        others = {*framework.packages, *sys.stdlib_module_names} if framework.packages else ()
+        makers = (e for e in frames.callers() if _package_of_frame(e) not in others)
+        maker = next(makers, None)
         is_installed = maker and "-packages" in maker.f_code.co_filename
-        names = [frames.package_of(maker.f_globals.get("__name__"))] if maker else []
+        names = [_package_of_frame(maker)] if maker else []
         self.packages = frozenset(names if is_installed else ())
         self._began = time.monotonic()
         self._ignored: dict[Any, Any] = {}
@@ -62,6 +73,7 @@ class Account:
         self._baseline: Baseline | None = None
         # The script's modules, which still count when their frames have ended.
         self._globals: dict[str, Any] = {}
+        self._first_scopes: frozenset[str] = frozenset()
         self._earlier: frozenset[int] = frozenset()
 
     def ignore(self, name_or_object: Any) -> None:
@@ -79,9 +91,22 @@ class Account:
                 self._earlier = frozenset(now.by_id)
             return
         self._globals = {k: v for k, v in self._scopes().items() if isinstance(v, dict)}
+        self._first_scopes = frozenset(self._scopes())
         self._earlier = frozenset((now := self._walk(self._named())).by_id)
         is_main = self._tracked.comm.rank == 0
         self._baseline = Baseline(now, self._began, is_thorough=is_main, holds=is_resume)
+
+    def note_start(self) -> None:
+        """A framework's first hooks have run. They stand where a script has code between loops."""
+        with self._walking() as now:
+            found = {}
+            for node in (each for each in now.nodes if each.kind in (walk.OBJECT, walk.SCOPE)):
+                for key, each in node.items():
+                    is_node = type(each) is walk.Node
+                    is_watched = is_node and each.kind in (walk.ITERATOR, walk.OPAQUE)
+                    sign = now.sign_of(each, False) if is_watched else None
+                    found[id(node.value), key] = (id(each.value),) if is_node else each, sign
+            self._start = Entry(found, frozenset(now.by_id))
 
     def let_go(self) -> None:
         """A resumed script has arrived, so nothing will be put back any more."""
@@ -102,6 +127,7 @@ class Account:
     def look(self, entry: Entry = NO_ENTRY, is_thorough: bool = True) -> Look:
         """`entry` is that of the innermost loop or pass."""
         assert self._baseline
+        entry = self._start if entry is NO_ENTRY else entry
         with self._walking() as now:
             found = Changes(now, self._baseline, entry, is_thorough)
             stateful = (each.value for each in now.nodes if each.kind == walk.STATEFUL)
@@ -117,7 +143,7 @@ class Account:
         """It names the saved variables that the script no longer has."""
         assert self._baseline
         with self._walking(named := self._named()) as now:
-            given = now, self._baseline, named, self.packages, self._membership
+            given = now, self._baseline, named, self.packages, self._membership, self._start
             return Return(entries, *given).missing
 
     def numbers(self, paths: Iterable[tuple[Any, ...]]) -> Numbers:
@@ -142,6 +168,8 @@ class Account:
             if frames.is_function(frame) or frame.f_locals is not frame.f_globals:
                 calls[name := f"{module}:{frame.f_code.co_name}"] += 1
                 found[name + "'" * (calls[name] - 1)] = frame
+        if self._framework.packages and self._baseline:  # a hook's frame is gone when it returns
+            return {key: each for key, each in found.items() if key in self._first_scopes}
         return found
 
     def _named(self) -> dict[str, Any]:
@@ -177,8 +205,12 @@ class Account:
         # A model that makes functions for itself in `fn` makes them again after a resume.
         set_up = self._tracked.written.set_up
         modules = {k: v for k, v in named.items() if _is_module(v) and v not in set_up}
-        roots = self._scopes() | self.roots | {"run.loader": datasets, "run.track": modules}
-        return Walk(roots, datasets.values(), self.packages, names, self._ignored)
+        roots = self.roots | self._scopes() | {"run.loader": datasets, "run.track": modules}
+        return Walk(roots, datasets.values(), self.packages, names, self._ignored, self._framework)
+
+
+def _package_of_frame(frame: FrameType) -> str:
+    return frames.package_of(frame.f_globals.get("__name__"))
 
 
 def _is_module(value: Any) -> bool:

@@ -82,9 +82,12 @@ class Baseline:
 
 
 class Entry(NamedTuple):
-    """What the frames held when a loop or a pass began: by scope and name, the id and a sign."""
+    """What the frames held when a loop or a pass began: by scope and name, the id and a sign.
 
-    variables: dict[tuple[str, str], tuple[Any, Any]]
+    A framework's has every object's attributes too, and goes by the holder's id.
+    """
+
+    variables: dict[tuple[Any, str], tuple[Any, Any]]
     # The ids of all objects when the outermost loop began. A resume makes those again.
     earlier: frozenset[int]
 
@@ -201,17 +204,17 @@ class Changes:
     def _notes(self, node: Node, items: list[Any]) -> dict[str, list[Any]]:
         """Which values are a clock's, and which variables the innermost loop hasn't assigned."""
         clocks = [key for key, each in items if self._baseline.is_reading_of_a_clock(each)]
-        steady, path = [], (*node.path(),)
+        steady, path, then = [], (*node.path(),), self._entry.variables
         for key, value in items:
             if type(value) in (bool, int, float):
                 self.numbers[(*path, key)] = value
-            was, sign = self._entry.variables.get((node.key, key), (UNBOUND, None))
+            was, sign = then.get((node.key, key)) or then.get((id(node.value), key), (UNBOUND, 0))
             if type(value) is not Node:
                 steady += [key] * (was is value)
             elif type(was) is tuple and was[0] == id(value.value):
                 steady.append(key)
                 if value.kind in _WATCHED and sign != self._now.sign_of(value, False):
-                    self._refuse(value, key, "has changed")
+                    self._refuse(value, node.name(key), "has changed")
         return {"clocks": clocks, "steady": steady}
 
     def _fill(self, node: Node, entry: list[Any], items: list[Any]) -> None:
@@ -289,18 +292,20 @@ class Changes:
     def _refuse(self, node: Node, name: str, what: str) -> None:
         if self.refusal or (node.foreign and what != "is new"):
             return
+        words = self._now.framework
         if node.kind == walk.ITERATOR:
-            fix = "Take the batches from run.loader, as in `batches = run.loader(...).forever()`."
+            fix = words.for_an_iterator
         elif node.kind == walk.STATEFUL or isinstance(node.value, torch.Tensor):
-            fix = "Pass it to run.track, or the module that has it."
+            fix = f"Pass it to {words.owner}.track, or the module that has it."
         elif callable(node.value):
-            fix = "Define it above the loop, and choose it here."
+            fix = f"Define it {words.above}, and choose it here."
         else:
             fix = "Keep numbers, text, tensors and arrays, in lists, dicts or your own objects."
         self.refusal = (
-            f"The script's `{name}` {what} since the loop began, and a resume couldn't bring it "
-            f"back: it is a {node.type.__name__}. {fix} If the result doesn't depend on it, call "
-            f"run.ignore({name.rpartition('.')[2].partition('[')[0]!r}) above the loop."
+            f"The script's `{name}` {what} since {words.loop} began, and a resume couldn't bring "
+            f"it back: it is a {node.type.__name__}. {fix} If the result doesn't depend on it, "
+            f"call {words.owner}.ignore({name.rpartition('.')[2].partition('[')[0]!r}) "
+            f"{words.above}."
         )
 
 

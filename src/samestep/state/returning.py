@@ -17,7 +17,7 @@ from samestep.base.errors import SamestepError
 from samestep.comm.membership import Membership
 from samestep.data.batch import split
 from samestep.state import changes, frames, walk
-from samestep.state.changes import Baseline
+from samestep.state.changes import Baseline, Entry
 from samestep.state.frames import UNBOUND
 from samestep.state.tensors import overwrite
 from samestep.state.walk import FIELDS, PLAIN, Node, Walk
@@ -30,6 +30,7 @@ class Return:
 
     Args:
         named: What the run keeps, by name.
+        start: What a framework's first hooks have left.
     """
 
     def __init__(
@@ -40,7 +41,9 @@ class Return:
         named: dict[str, Any],
         packages: frozenset[str],
         membership: Membership,
+        start: Entry,
     ) -> None:
+        self._start = start
         self._entries, self._now, self._baseline, self._named = entries, now, baseline, named
         self._packages, self._membership = packages, membership
         self._match = baseline.match(now)
@@ -127,6 +130,8 @@ class Return:
             return False
         if current is self._first_value(scope, key):
             return False
+        if self._start.variables.get((id(scope), key), [current])[0] is not current:
+            return False  # a later hook, which a resume repeats in the middle of an epoch
         return not isinstance(current, float | np.floating) or id(current) in self._written
 
     def _first_value(self, scope: Any, key: str) -> Any:

@@ -27,6 +27,7 @@ from samestep.base.digests import SHARD, condensed, flat_bytes
 from samestep.data.batch import Batch, is_from_split, whole_of
 from samestep.state import frames
 from samestep.state.frames import UNBOUND, package_of
+from samestep.state.framework import Framework
 
 # The kinds of node. Checkpoints store these words.
 ATOM = "atom"  # a number or a text: it lies in its holder, and has no node
@@ -105,7 +106,9 @@ class Walk:
         packages: frozenset[str],
         named: dict[Any, str],
         ignored: Container[Any],
+        framework: Framework,
     ) -> None:
+        self.framework = framework
         self._packages, self._named, self._ignored = packages, named, ignored
         self.samples = {id(each) for dataset in datasets for each in _held_by(dataset)}
         self.by_id: dict[int, Node] = {}
@@ -139,6 +142,12 @@ class Walk:
             name = self._named.get(place_of(value))
         if name or id(value) in self._ignored:
             kind = NAMED if name else FREE
+        elif issubclass(type(value), self.framework.shared):
+            kind = OBJECT
+        elif issubclass(type(value), self.framework.closed) or (
+            kind == OBJECT and self.framework.owns(type(value), holder.type)
+        ):
+            kind = FREE
         elif kind == MAPPING and (holder.holder is None or key == GLOBALS):
             kind = SCOPE
         self.by_id[id(value)] = node = Node(value, kind, holder, key)
@@ -164,7 +173,8 @@ class Walk:
         return not has_no_whole and node.kind not in (ITERATOR, OPAQUE, STATEFUL, SCOPE, SAMPLES)
 
     def _fill_fields(self, node: Node, fields: dict[str, Any]) -> None:
-        keys = [key for key in fields if key not in self._ignored]
+        theirs = self.framework.attributes_of(node.type)
+        keys = [key for key in fields if key not in self._ignored and key not in theirs]
         self._fill(node, keys, [fields[key] for key in keys])
 
     def _open(self, node: Node) -> None:

@@ -12,6 +12,7 @@ from samestep.engine.step import add_to_grad
 from samestep.integrations.front.driver import Front
 from samestep.integrations.front.feeds import Feed
 from samestep.integrations.front.lazy import LazyBatch
+from samestep.integrations.front.script import Script, by_class
 from samestep.lanes.lane import current, lane
 from samestep.lanes.process_group import View, view
 from samestep.lanes.world import lanes_as_ranks
@@ -20,10 +21,13 @@ from samestep.parallel.sharded.model import gathered, outline
 from samestep.parallel.sharded.shards import Shard, shard_of, shards_of
 from samestep.parallel.sharded.updates import on_their_owners, shards_in
 from samestep.state.draws import LARGEST_CHOSEN_SEED
+from samestep.state.framework import Framework
 from samestep.state.meters import is_meter
 
 __all__ = [  # noqa: RUF022  (by topic)
     "Front", "Feed", "LazyBatch", "LARGEST_CHOSEN_SEED",
+    # The script's own state.
+    "Script", "Framework", "by_class",
     # Which process or lane this is.
     "detect_placement", "current", "lane", "View", "view", "lanes_as_ranks",
     # Losses, metrics and gradients.

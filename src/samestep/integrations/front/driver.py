@@ -127,6 +127,10 @@ class Front:
         self._objects = objects
         self.run.track(**objects)
 
+    def track_more(self, **objects: Any) -> None:
+        self.run.track(**objects)
+        self._objects |= objects
+
     def feed(self, loader: Any, name: str, order_seed: int | None = None) -> Feed:
         """`name` seeds the samples' augmentation, and is "train" for what is trained on."""
         if isinstance(loader, Feed):
@@ -247,13 +251,12 @@ class Front:
         timeout_s = self.run.options.timeout_s
         self.from_main("the lock", lambda: self.folders.claim(folder, timeout_s, file_system))
 
-    def module_states(self) -> dict[str, dict[str, Any]]:
-        """What the tracked modules' state dicts leave out, such as modes and metrics."""
+    def module_states(self, *names: str) -> dict[str, dict[str, Any]]:
+        """What these tracked modules' state dicts leave out, such as modes and metrics."""
         run = self._run
         run.engine.settle_for_a_save()
         tracked = run.engine.tracked
-        modules = {k: v for k, v in tracked.objects.items() if isinstance(v, nn.Module)}
-        return {name: entries.capture_module(each, tracked) for name, each in modules.items()}
+        return {name: entries.capture_module(tracked.objects[name], tracked) for name in names}
 
     def state_dict(self, **own: Any) -> tuple[str, dict[str, torch.Tensor]]:
         """JSON, and the tensors that it names. They are the same on every process."""
@@ -273,19 +276,22 @@ class Front:
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """It loads the `modules` among what `decode` gives, and goes to that place in the run."""
+        """It goes to the place in the run at which what `decode` gives was saved."""
         run = self.run
         now = _conditions(run)
         for name, old in state["settings"].items():
             if old != now.get(name, old):
                 self.say(name, f"{name} was {old} and is now {now[name]}, so the bits will differ.")
-        for name, extra in state["modules"].items():
+        run.position.go_to(*state["counts"])
+        self._next_evaluation = -1, 0
+
+    def load_module_states(self, states: dict[str, dict[str, Any]]) -> None:
+        run = self.run
+        for name, extra in states.items():
             if (module := run.engine.tracked.objects.get(name)) is not None:
                 extra["written"] = [e for e in extra.get("written", []) if self._fits(module, *e)]
                 entries.load_written(module, extra, run.engine.tracked)
                 entries.load_module_extras(module, extra)
-        run.position.go_to(*state["counts"])
-        self._next_evaluation = -1, 0
 
     def mention_recast(self, names: list[str]) -> None:
         if names:

@@ -58,7 +58,7 @@ class Evaluating(Base):
     def evaluation_loop(self, dataloader: Any, *arguments: Any, **options: Any) -> Any:
         if not self.is_in_train:
             self._open()
-            self._front.track(model=self.model, trainer=self._kept)
+            self._front.track(model=self.model, trainer=self._kept, **self._script.tracked)
         feed = self._front.feed(unprepared(dataloader), "evaluation")
         batches = _Batches(feed, self.accelerator.gradient_state)
         # The logits are made small in the lanes, before they travel.

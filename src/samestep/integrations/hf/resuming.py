@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from accelerate.optimizer import AcceleratedOptimizer
 from safetensors.torch import load_file, save_file
-from transformers import TrainerCallback
+from transformers import Trainer, TrainerCallback, TrainingArguments
 from transformers.trainer import OPTIMIZER_NAME
 from transformers.trainer_callback import ExportableState
 from transformers.trainer_utils import has_length
@@ -14,11 +16,23 @@ from transformers.trainer_utils import has_length
 from samestep.base import compat, limits
 from samestep.base.digests import entries_of
 from samestep.base.errors import SamestepError
-from samestep.integrations.front import Feed, Front, checksums
+from samestep.integrations.front import Feed, Framework, Front, Script, by_class, checksums
 from samestep.integrations.hf import weights
 from samestep.integrations.hf.saving import TENSORS, TEXT, Saving
 
 _UNCHECKED = f"To take the checkpoint as it is, move {TEXT} and {TENSORS} out of it."
+FRAMEWORK = Framework(
+    packages=frozenset({"transformers", "accelerate"}),
+    closed=(TrainingArguments, AcceleratedOptimizer),
+    shared=(Trainer,),
+    added=frozenset({"_kept", "_saved", "_counts", "_written"}),
+    owner="trainer",
+    loop="training",
+    above="before trainer.train()",
+    for_an_iterator="Keep a list and an index in its place, or go by state.global_step.",
+)
+# What Trainer holds for the script, besides the callbacks.
+_GIVEN = "compute_loss_func", "compute_metrics", "preprocess_logits_for_metrics", "data_collator"
 
 
 class _Events(TrainerCallback):
@@ -26,9 +40,6 @@ class _Events(TrainerCallback):
 
     def __init__(self, trainer: "Resuming") -> None:
         self._trainer = trainer
-
-    def on_train_begin(self, *_: Any, **__: Any) -> None:
-        self._trainer._restore_loss()
 
     def on_epoch_begin(self, *_: Any, **__: Any) -> None:
         self._trainer._begin_epoch()
@@ -40,13 +51,19 @@ class _Events(TrainerCallback):
 class Resuming(Saving):
     _front: Front
     _feed: Feed
+    _script: Script
     _tr_loss: Any
     # What the checkpoint has, until training begins.
     _saved: Any = None
+    # The gradient's norm and the learning rate, for the row of the log at an epoch's end.
+    _last_step: tuple[Any, Any] = None, None
+    _epoch_is_over = True
     _stored: weights.KeptTensors
 
     def _listen(self) -> None:
-        self.callback_handler.callbacks.insert(0, _Events(self))
+        handler = self.callback_handler
+        handler.callbacks.insert(0, _Events(self))
+        handler.on_train_begin = partial(self._begin_training, handler.on_train_begin)
 
     def _read_own(self, checkpoint: str | None) -> Any:
         if not (checkpoint and (path := Path(checkpoint, TEXT)).exists()):
@@ -93,8 +110,22 @@ class Resuming(Saving):
         parts = self._front.run.gather(checksums.of_optimizers([self._plain_optimizer]))
         return {name: each for part in parts for name, each in part.items()}
 
-    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+    def _init_training_state(
+        self, max_steps: int, steps_in_epoch: int, epochs: int, checkpoint: str | None, trial: Any
+    ) -> tuple[int, int]:
+        """After an epoch's last step Trainer would go on with the next, and leave out its end."""
         self.__dict__["_saved"] = saved = self._read_own(checkpoint)
+        self._steps_in_epoch = steps_in_epoch
+        given = max_steps, steps_in_epoch, epochs, checkpoint, trial
+        self._epoch, batches = super()._init_training_state(*given)
+        is_open = saved and saved.get("epoch") == "open"
+        self._owes_epoch_end = bool(is_open and self._epoch and not batches)
+        self._epoch -= self._owes_epoch_end
+        self._is_in_epoch = bool(batches) or self._owes_epoch_end
+        return self._epoch, batches
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        saved = self._saved
         if checkpoint and not Path(checkpoint, OPTIMIZER_NAME).exists():
             raise SamestepError(
                 f"{checkpoint} has no optimizer state, as after save_only_model=True, so a resume "
@@ -131,10 +162,32 @@ class Resuming(Saving):
         feed.restore(saved["feed"], in_mid_pass=True)
         if not has_length(feed):  # and it takes a stream for one long epoch
             self._in_stream = feed.trained
+            if saved.get("epoch") == "ended":
+                self._in_stream, self._is_in_epoch = (feed.trained[0] + 1, 0), False
 
     def get_resumed_dataloader(self, dataloader: Feed, num_batches: int) -> Feed:
         dataloader.start = num_batches
         return dataloader
+
+    def _begin_training(self, plain: Callable[..., Any], *arguments: Any) -> Any:
+        callbacks = [e for e in self.callback_handler.callbacks if not isinstance(e, _Events)]
+        given = {name: getattr(self, name) for name in _GIVEN}
+        held = {"trainer": self, **given, **by_class(callbacks)}
+        roots = {"what Trainer holds": held, "Trainer's attributes": self._kept.values}
+        saves = self.args.save_strategy != "no" and not self.args.save_only_model
+        self._restore_loss()
+        self._script.begin(self._front, roots, [self._feed], bool(self._saved), saves)
+        control = plain(*arguments)
+        self._script.started()
+        if not self._is_in_epoch:
+            self._restore_script()
+        return control
+
+    def _restore_script(self) -> None:
+        """After on_train_begin, and in mid-epoch after on_epoch_begin: a resume repeats those."""
+        if self._saved and "modules" in self._saved:
+            self._front.load_module_states(self._saved.pop("modules"))
+            self._script.restore(self._saved.pop("script", None))
 
     def _restore_loss(self) -> None:
         # Sums of 32-bit losses are exact in 64 bits, and so is their mean over the processes.
@@ -143,21 +196,45 @@ class Resuming(Saving):
             self._tr_loss += self._saved["loss since the log"]
             self._total_loss_scalar -= self._saved["loss since the log"]
             self._globalstep_last_logged = self._saved["logged at"]
-        self._epoch = self.state.global_step // self._steps_in_epoch
 
     def _begin_epoch(self) -> None:
         self._feed.set_epoch(self._epoch + self._in_stream[0])
         self._epoch, self._epoch_is_over = self._epoch + 1, False
 
     def _run_epoch(self, **arguments: Any) -> None:
-        if self.state.global_step >= self.state.max_steps:  # or a finished run would take a step
+        is_first = self._saved and "modules" in self._saved
+        self._restore_script()
+        if is_finished := self.state.global_step >= self.state.max_steps:
             self.control.should_training_stop = True
+        if (
+            is_first
+            and self._saved.get("epoch") == "open"
+            and (self._owes_epoch_end or is_finished)
+        ):
+            self._end_epoch(**arguments)
+            return
+        if is_finished:  # or it would take a step
             return
         passes, batches = self._in_stream
-        if batches:
+        if passes or batches:
             arguments["epoch"] += passes
             arguments |= {"epochs_trained": passes, "steps_trained_in_current_epoch": batches}
         super()._run_epoch(**arguments)
+
+    def _end_epoch(
+        self,
+        model: Any,
+        trial: Any,
+        epoch: int,
+        ignore_keys_for_eval: Any,
+        start_time: float,
+        **_: Any,
+    ) -> None:
+        """What Trainer still had to do when it saved, after the epoch's last step."""
+        self.control = self.callback_handler.on_epoch_end(self.args, self.state, self.control)
+        grad_norm, rate = self._saved["last step"]
+        others = model, trial, epoch, ignore_keys_for_eval, start_time
+        self._maybe_log_save_evaluate(self._tr_loss, grad_norm, *others, learning_rate=rate)
 
     def _evaluate(self, trial: Any, ignore_keys: Any, skip_scheduler: bool = False) -> Any:
         """`eval_on_start` has had its turn, and early stopping would count a second one."""
@@ -176,9 +253,13 @@ class Resuming(Saving):
         rest, keeps_optimizer = self._stored.beside_adapters(), not self.args.save_only_model
         live = checksums.of(self._stored.in_files() | rest)
         optimizer = self._optimizer_checksums() if keeps_optimizer else {}
+        is_stopping = self.control.should_training_stop
         own = {
             "logged at": self._globalstep_last_logged,
-            "modules": self._front.module_states() if keeps_optimizer else {},
+            "modules": self._front.module_states("model", "trainer") if keeps_optimizer else {},
+            "script": self._saved_script() if keeps_optimizer else None,
+            "epoch": "open" if not self._epoch_is_over else "cut" if is_stopping else "ended",
+            "last step": self._last_step,
             "loss since the log": self._tr_loss.item(),
             "accumulation": self.args.gradient_accumulation_steps,
             "feed": self._feed.saved(),
@@ -194,6 +275,12 @@ class Resuming(Saving):
             (folder / TEXT).write_text(text)
 
         return write
+
+    def _saved_script(self) -> Any:
+        saved = self._script.saved()
+        if saved and self.args.save_on_each_node:
+            saved["variables"] = self._front.run.broadcast(saved["variables"])
+        return saved
 
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
         """A subclass may save other weights than it trains, such as their average."""
@@ -216,7 +303,8 @@ class Resuming(Saving):
     def _maybe_log_save_evaluate(
         self, tr_loss: Any, grad_norm: Any, model: Any, trial: Any, *others: Any, **options: Any
     ) -> None:
-        self._saved_step = None
+        self._saved_step, self._last_step = None, (grad_norm, options.get("learning_rate"))
+        self._script.after_step()
         super()._maybe_log_save_evaluate(tr_loss, grad_norm, model, trial, *others, **options)
         # An epoch's own evaluation is about to come, and a resume would leave it out.
         ends_epoch = self.state.global_step % self._steps_in_epoch == 0

@@ -16,6 +16,7 @@ from samestep.integrations.front import (
     Feed,
     Front,
     LazyBatch,
+    Script,
     View,
     current,
     declare,
@@ -24,7 +25,7 @@ from samestep.integrations.front import (
 )
 from samestep.integrations.hf import ranks
 from samestep.integrations.hf.evaluating import Count, Evaluating, counted
-from samestep.integrations.hf.resuming import Resuming
+from samestep.integrations.hf.resuming import FRAMEWORK, Resuming
 from samestep.integrations.hf.sharding import Sharding, options_of
 from samestep.metrics import Mean, Sum
 
@@ -57,7 +58,8 @@ class LaneAttributes:
 
     def __setattr__(self, name: str, value: Any) -> None:
         is_container = isinstance(value, dict | list | deque) and not name.endswith("dataset")
-        is_kept = current.running or is_container or name in self._kept.values
+        is_loss = name == "compute_loss_func"  # lanes call it, and it may have attributes
+        is_kept = current.running or is_container or is_loss or name in self._kept.values
         if is_kept and not isinstance(getattr(type(self), name, None), property):
             self._kept.values[name] = value
         else:
@@ -98,7 +100,7 @@ class TrainerMixin(LaneAttributes, Evaluating, Resuming, Sharding):
         run_options: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> None:
-        self._asked = lanes, dict(run_options or {})
+        self._asked, self._script = (lanes, dict(run_options or {})), Script(FRAMEWORK)
         self.__dict__["_shard"] = options_of(shard)
         is_seeded = torch.initial_seed() < LARGEST_CHOSEN_SEED  # Trainer sets its own seed next
         super().__init__(*arguments, **options)
@@ -138,6 +140,14 @@ class TrainerMixin(LaneAttributes, Evaluating, Resuming, Sharding):
     def lanes(self) -> int:
         return self._front.lanes
 
+    def track(self, **objects: Any) -> None:
+        """Keeps these equal across processes, saves them, and restores them in a resume."""
+        self._script.track(objects)
+
+    def ignore(self, *names_or_objects: Any) -> None:
+        """Leaves these out of checkpoints: an object, or any variable or attribute of a name."""
+        self._script.ignore(names_or_objects)
+
     def _open(self) -> None:
         self._front.set_up("ranks", partial(ranks.show, self._front, self.args))
 
@@ -160,19 +170,15 @@ class TrainerMixin(LaneAttributes, Evaluating, Resuming, Sharding):
                 return super().train(checkpoint, *arguments, **options)
         finally:
             self.is_in_train = False
+            self._script.close()
             self._front.folders.release()
-
-    def _init_training_state(self, max_steps: int, steps_in_epoch: int, *others: Any) -> Any:
-        self._steps_in_epoch = steps_in_epoch
-        return super()._init_training_state(max_steps, steps_in_epoch, *others)
 
     def _prepare_for_training(self, max_steps: int, feed: Feed, checkpoint: str | None) -> Any:
         prepared = super()._prepare_for_training(max_steps, feed, checkpoint)
         self._feed, optimizer = feed, self._plain_optimizer
         self._prepare_owners()
-        self._front.track(
-            model=self.model, optimizer=optimizer, scheduler=self.lr_scheduler, trainer=self._kept
-        )
+        own = {"optimizer": optimizer, "scheduler": self.lr_scheduler, "trainer": self._kept}
+        self._front.track(model=self.model, **own, **self._script.tracked)
         self._resume(checkpoint)
         return prepared
 

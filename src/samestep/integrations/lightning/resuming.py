@@ -5,18 +5,31 @@ drops the rest of that batch or epoch: a validation, the module's hooks, a plate
 So the loops' counts are set here as they were, the rest is run, and the loops simply go on.
 """
 
+import copy
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
-from lightning.pytorch import LightningModule
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.core.optimizer import LightningOptimizer
+from lightning.pytorch.loggers import Logger
 from lightning.pytorch.loops.fit_loop import RestartStage
 from lightning.pytorch.trainer import call
 from lightning.pytorch.utilities.combined_loader import CombinedLoader
 from lightning.pytorch.utilities.data import sized_len
 from torch.utils import _pytree
 
-from samestep.integrations.front import Feed, Front
+from samestep.integrations.front import Feed, Framework, Front, Script, by_class
+
+FRAMEWORK = Framework(
+    packages=frozenset({"lightning", "lightning_utilities"}),
+    closed=(Trainer, Logger, LightningOptimizer),
+    owner="strategy",
+    loop="training",
+    above="before trainer.fit()",
+    for_an_iterator="Keep a list and an index in its place, or go by trainer.global_step.",
+)
 
 # All that a module has before its own `__init__` adds to it.
 _LIGHTNING_S_OWN = frozenset(vars(LightningModule())) | {
@@ -33,9 +46,73 @@ def feeds_of(trainer: Any) -> list[Feed]:
     return list(loader.flattened) if loader is not None else []
 
 
+def roots(trainer: Any) -> dict[str, dict[str, Any]]:
+    """What Lightning holds for the script."""
+    held = {"datamodule": (data := trainer.datamodule), **by_class(trainer.callbacks)}
+    for name, each in (("hparams", trainer.lightning_module), ("datamodule.hparams", data)):
+        held[name] = getattr(each, "hparams", None)
+    held["train_dataloaders"] = trainer.fit_loop._data_source.instance
+    return {"what Lightning holds": held}
+
+
+class Loading:
+    """A resume asks for the training loaders as they were last asked for.
+
+    Lightning would ask in the epoch of the resume, and count its reloads from there.
+    """
+
+    def __init__(self, script: Script) -> None:
+        self._script = script
+        # The epoch; and after a reload the script's variables just before it.
+        self.saved: dict[str, Any] = {}
+
+    def begin(self, fit: Any, saved: dict[str, Any] | None) -> None:
+        """Before the loop's first `setup_data`."""
+        self.saved = saved or {}
+
+        def load() -> None:
+            if fit._combined_loader is None:  # `estimated_stepping_batches` has asked already
+                self._load(fit)
+            fit._last_train_dl_reload_epoch = self.saved["epoch"]
+
+        if saved:
+            once(fit, "setup_data", load)
+
+    def _load(self, fit: Any) -> None:
+        progress, epoch = fit.epoch_progress, self.saved["epoch"]
+        now = progress.current
+        progress.current = type(now)(**dict.fromkeys(dataclasses.asdict(now), epoch))
+        try:
+            type(fit).setup_data(fit)
+        finally:
+            progress.current = now
+
+    def reload(self, fit: Any) -> None:
+        """In a resume, once the script's variables can be put back."""
+        if "variables" in self.saved:
+            self._script.put_back(copy.deepcopy(self.saved["variables"]))
+            fit._last_train_dl_reload_epoch = float("-inf")
+            self._load(fit)
+
+    @contextmanager
+    def noting_reloads(self, fit: Any) -> Iterator[None]:
+        def load() -> None:
+            if fit._should_reload_train_dl:
+                epoch = fit.trainer.current_epoch
+                self.saved = {"epoch": epoch, "variables": self._script.small_changes()}
+            type(fit).setup_data(fit)
+
+        self.saved = self.saved or {"epoch": fit._last_train_dl_reload_epoch}
+        fit.setup_data = load
+        try:
+            yield
+        finally:
+            del fit.setup_data
+
+
 def capture(front: Front, trainer: Any, outputs: Any) -> dict[str, Any]:
     """`outputs` are those of the last training step."""
-    loop, modules = trainer.fit_loop.epoch_loop, front.module_states()
+    loop, modules = trainer.fit_loop.epoch_loop, front.module_states("model")
     extra = modules["model"]
     extra["written"] = [e for e in extra.get("written", []) if e[1][0] not in _LIGHTNING_S_OWN]
     if not loop._should_accumulate():

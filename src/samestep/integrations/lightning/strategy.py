@@ -23,6 +23,7 @@ from samestep.integrations.front import (
     LARGEST_CHOSEN_SEED,
     Front,
     Gradients,
+    Script,
     add_to_grad,
     checksums,
     declare,
@@ -88,7 +89,17 @@ class Strategy(Ranks):
         self._outputs: Any = None
         self._error: BaseException | None = None
         self._loaded: _Loaded | None = None
+        self._script = Script(resuming.FRAMEWORK)
+        self._loading = resuming.Loading(self._script)
         files.find_last_in_stores()
+
+    def track(self, **objects: Any) -> None:
+        """Keeps these equal across processes, saves them, and restores them in a resume."""
+        self._script.track(objects)
+
+    def ignore(self, *names_or_objects: Any) -> None:
+        """Leaves these out of checkpoints: an object, or any variable or attribute of a name."""
+        self._script.ignore(names_or_objects)
 
     def __getstate__(self) -> dict[str, Any]:
         """For `spawn`, and for a callback that copies the trainer."""
@@ -153,7 +164,11 @@ class Strategy(Ranks):
         named = {
             f"{type(each).__name__} {index}": each for index, each in enumerate(others * is_fit)
         }
-        self._front.track(model=module, **named)
+        self._front.track(model=module, **named, **self._script.tracked)
+        if is_fit:
+            loaded, saves = self._loaded, bool(trainer.checkpoint_callbacks)
+            self._script.begin(self._front, resuming.roots(trainer), [], bool(loaded), saves)
+            self._loading.begin(trainer.fit_loop, loaded and loaded.own.get("loading"))
 
     def process_dataloader(self, dataloader: Any) -> Any:
         trainer = self.lightning_module.trainer
@@ -255,6 +270,7 @@ class Strategy(Ranks):
         module = self.lightning_module
         if checkpoint.get("optimizer_states") and self._front and resuming.feeds_of(module.trainer):
             own = resuming.capture(self._front, module.trainer, self._outputs)
+            own |= {"script": self._script.saved(), "loading": self._loading.saved}
             # A hook may have left weights out of the checkpoint, or put in an average.
             weights = {**module.state_dict(), **checkpoint.get("state_dict", {})}
             if self.is_global_zero:
@@ -317,14 +333,24 @@ class Strategy(Ranks):
         loop.on_advance_end = partial(self._after_batch, loop.on_advance_end)
         for name in ("_broadcast_sigterm_tensor", "on_advance_end"):
             self._listening.callback(delattr, loop, name)
+        self._script.started()
+        self._listening.enter_context(self._loading.noting_reloads(trainer.fit_loop))
         if loaded:
-            self._front.load_state_dict(loaded.own)
+            self._restore(trainer, loaded.own)
             resuming.go_on(trainer, loaded.own, loaded.loops)
         elif trainer.fit_loop.is_resuming or not loop.batch_progress.total.processed:
             self._front.start_at(loop.batch_progress.total.processed)
 
+    def _restore(self, trainer: Any, saved: dict[str, Any]) -> None:
+        self._front.load_state_dict(saved)
+        self._front.load_module_states(saved["modules"])
+        if not trainer.fit_loop.skip:
+            self._loading.reload(trainer.fit_loop)
+        self._script.restore(saved.get("script"))
+
     def _after_batch(self, plain: Callable[[Any], None], fetcher: Any) -> None:
         plain(fetcher)
+        self._script.after_step()
         front, trainer = self._front, self.lightning_module.trainer
         if not front.signal or trainer.should_stop:
             return
@@ -348,6 +374,7 @@ class Strategy(Ranks):
         front.stop(save, trainer.global_step, f"ckpt_path={path!r}")
 
     def on_train_end(self) -> None:
+        self._script.end()
         self._listening.close()
 
     def on_exception(self, exception: BaseException) -> None:
@@ -357,6 +384,11 @@ class Strategy(Ranks):
     def teardown(self) -> None:
         # Not DDP's, which takes from the environment what a later trainer's run needs.
         try:
+            trainer, loaded, self._loaded = self.lightning_module.trainer, self._loaded, None
+            if loaded and not trainer.interrupted:  # a finished run, which doesn't start again
+                self._script.started()
+                self._restore(trainer, loaded.own)
+                self._script.end()
             super(ParallelStrategy, self).teardown()
         finally:
             if self._front:

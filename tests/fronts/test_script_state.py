@@ -1,0 +1,228 @@
+"""A resume under Trainer or Lightning brings back the callbacks, the loss and the variables.
+
+Imports take seconds, so each front has one job that trains and one that resumes.
+"""
+
+import copy
+import itertools
+import time
+
+import pytest
+import torch
+from processes import results
+from torch import nn
+
+import samestep
+from samestep import SamestepError
+
+
+class Temperature(nn.Module):
+    """A loss's state, which each lane writes."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("center", torch.zeros(()))
+        self.calls = 0
+
+    def forward(self, logits):
+        self.calls += 1
+        self.center.lerp_(logits.detach().mean(), 0.5)
+        return (logits - self.center).square().mean() / self.calls
+
+
+def average(shadow, model):
+    with torch.no_grad():
+        for old, new in zip(shadow, model.parameters(), strict=True):
+            old.lerp_(new, 0.3)
+
+
+def with_trainer(folder, checkpoint=None):
+    import transformers as hf
+    from trainer_scripts import gpt2, trainer_for
+
+    steps, history = 0, []
+
+    class Loss:
+        calls = 0
+
+        def __call__(self, outputs, labels, num_items_in_batch):
+            self.calls += 1
+            extra = temperature(outputs.logits) * trainer.weight
+            return outputs.logits.square().mean() * min(1, self.calls / 5) + extra
+
+    class Watch(hf.TrainerCallback):
+        best, is_main = 1e9, True
+
+        def on_train_begin(self, args, state, control, model, **_):
+            self.shadow = [each.detach().clone() for each in model.parameters()]
+            self.first = self.shadow[0].sum().item()
+            self.epochs, self.began, self.is_new = 0, time.time(), False
+            self.is_main, self.processes = state.is_world_process_zero, args.world_size
+
+        def on_epoch_begin(self, *_, **__):
+            self.epochs, self.is_new = self.epochs + 1, True
+
+        def on_step_end(self, args, state, control, model, **_):
+            nonlocal steps
+            assert (self.is_main, self.processes) == (state.is_world_process_zero, args.world_size)
+            steps, self.is_new = steps + 1 + self.is_new, False
+            average(self.shadow, model)
+
+        def on_epoch_end(self, *_, **__):
+            trainer.weight *= 0.5
+
+        def on_evaluate(self, *_, metrics, **__):
+            history.append(metrics["eval_loss"])
+            self.best = min(self.best, metrics["eval_loss"])
+
+    def script(p):
+        return hf.Trainer, {}, {"model": gpt2(p), "compute_loss_func": Loss()}
+
+    trainer = trainer_for(script, folder, 0.1, logging_strategy="epoch")
+    trainer.weight = 1.0
+    trainer.add_callback(Watch)
+    trainer.track(temperature=(temperature := Temperature()))
+    state, optimizer = trainer.state, trainer.create_optimizer()  # noqa: F841  (Trainer's own)
+    trainer.train(checkpoint and str(checkpoint))
+    watch = trainer.pop_callback(Watch)
+    tensors = trainer.model, dict(enumerate(watch.shadow)), temperature
+    rows = [each for each in trainer.state.log_history if "loss" in each]
+    numbers = watch.best, watch.first, watch.epochs, trainer.weight, temperature.calls
+    return [*map(samestep.digest, tensors)], numbers, steps, history, rows
+
+
+def with_dpo(folder, checkpoint=None):
+    import datasets
+    import trl
+    from trainer_scripts import supervised
+
+    class Trainer(samestep.hf.TrainerMixin, trl.DPOTrainer):
+        pass
+
+    torch.manual_seed(0)
+    options = supervised(0.0)[2]
+    settings = {"sync_ref_model": True, "ref_model_sync_steps": 1, "learning_rate": 0.01}
+    settings |= {"per_device_train_batch_size": 1, "max_steps": 3, "save_steps": 2}
+    pairs = [{"prompt": f"{n}", "chosen": "3", "rejected": "4"} for n in range(2, 14)]
+    trainer = Trainer(
+        options["model"],
+        copy.deepcopy(options["model"]),
+        trl.DPOConfig(str(folder), use_cpu=True, bf16=False, disable_tqdm=True, **settings),
+        train_dataset=datasets.Dataset.from_list(pairs),
+        processing_class=options["processing_class"],
+        lanes=2,
+    )
+    trainer.train(checkpoint and str(checkpoint))
+    return samestep.digest(trainer.model), samestep.digest(trainer.ref_model)
+
+
+def test_trainer(tmp_path):
+    def first():
+        import transformers as hf
+        from trainer_scripts import language_model, trainer_for
+
+        class Prompts(hf.TrainerCallback):
+            def on_train_begin(self, *_, **__):
+                self.prompts = itertools.cycle("abc")
+
+            def on_step_end(self, *_, **__):
+                next(self.prompts)
+
+        trainer = trainer_for(language_model, tmp_path / "refused", 0.1, max_steps=3, save_steps=3)
+        trainer.add_callback(Prompts)
+        with pytest.raises(SamestepError, match=r"`Prompts.prompts`.* trainer.ignore\('prompts'\)"):
+            trainer.train()
+        assert trainer.state.global_step == 1
+        trainer.ignore("prompts")
+        trainer.train()
+        return with_trainer(tmp_path / "own"), with_dpo(tmp_path / "dpo")
+
+    def again():
+        # In each epoch, after the first one's last step, and when the run has finished.
+        paths = [tmp_path / f"own/checkpoint-{step}" for step in (2, 5, 7, 10)]
+        found = [with_trainer(tmp_path / each.name, each) for each in paths]
+        return found, with_dpo(tmp_path / "dpo again", tmp_path / "dpo/checkpoint-2")
+
+    ((own, dpo),) = results(1, first)
+    assert results(2, again) == [([own] * 4, dpo)] * 2
+
+
+def with_lightning(folder, checkpoint=None):
+    import lightning as L
+    from lightning_scripts import Classifier, Data, samples, set_up
+
+    steps, history = 0, []
+
+    class Model(Classifier):
+        def training_step(self, batch, batch_idx):
+            loss = super().training_step(batch, batch_idx)
+            return loss | {"loss": loss["loss"] + temperature(self.net(batch[0]))}
+
+    class Growing(Data):
+        count = 6
+
+        def train_dataloader(self):
+            self.count += 6 + 6 * self.trainer.current_epoch
+            return torch.utils.data.DataLoader(samples(self.count), batch_size=2)
+
+    class Watch(L.Callback):
+        def __init__(self):
+            self.best, self.rank = 1e9, 0
+
+        def on_fit_start(self, trainer, module):
+            self.ema, self.rank = copy.deepcopy(module.net), trainer.global_rank
+
+        def on_train_batch_end(self, trainer, module, *_):
+            nonlocal steps
+            assert self.rank == trainer.global_rank
+            steps += 1
+            average(self.ema.parameters(), module.net)
+
+        def on_validation_end(self, trainer, module):
+            history.append(trainer.callback_metrics["val"].item())
+            self.best = min(self.best, history[-1])
+
+    class Saver(L.pytorch.callbacks.ModelCheckpoint):
+        batches = 0
+
+        def on_train_batch_start(self, *_):
+            self.batches += 1
+
+    saver = Saver(folder, "{step}", every_n_train_steps=1, save_top_k=-1)
+    options = {"max_epochs": 4, "reload_dataloaders_every_n_epochs": 2}
+    trainer, *_ = set_up("plain", folder, 0.3, callbacks=[watch := Watch(), saver], **options)
+    trainer.strategy.track(temperature=(temperature := Temperature()))
+    trainer.fit(model := Model(0.3), data := Growing(2, "plain"), ckpt_path=checkpoint)
+    assert saver.dirpath == str(folder)
+    found = [*map(samestep.digest, (model, watch.ema, temperature))]
+    found += watch.best, data.count, saver.batches, temperature.calls, steps, history[:]
+    steps += 100  # a resumed script does this again
+    trainer.save_checkpoint(folder / "finished.ckpt")
+    return found
+
+
+def test_lightning(tmp_path):
+    def first():
+        import lightning as L
+        from lightning_scripts import set_up
+
+        class Probe(L.Callback):
+            def on_train_batch_end(self, trainer, module, *_):
+                self.optimizer = torch.optim.SGD(module.teacher.parameters(), 0.1)
+
+        saver = L.pytorch.callbacks.ModelCheckpoint(tmp_path / "refused")
+        trainer, model, data = set_up("plain", tmp_path, 0.3, callbacks=[Probe(), saver])
+        with pytest.raises(SamestepError, match=r"`Probe.optimizer`.* strategy.track.*y.ignore"):
+            trainer.fit(model, data)
+        assert trainer.global_step == 1
+        trainer.strategy.ignore("optimizer")
+        trainer.fit(model, data)
+        return with_lightning(tmp_path / "own")
+
+    def again():
+        # Before the loader is made anew, just before, in the two epochs after, and at the end.
+        names = "step=1", "step=3", "step=4", "step=6", "step=11", "finished"
+        return [with_lightning(tmp_path / each, tmp_path / f"own/{each}.ckpt") for each in names]
+
+    (own,) = results(1, first)
+    assert results(2, again) == [[own] * 6] * 2
