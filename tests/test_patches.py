@@ -58,13 +58,14 @@ def test_a_run_applies_them_and_puts_them_back(tmp_path):
 
         with samestep.Run(tmp_path, lanes=2) as run:
             run.track(model=(model := torch.nn.Linear(2, 1)))
+            look(torch.ones(2))
             for x in run.parts(batch := run.split(torch.ones(2, 2))):
                 look(x)["loss"].backward()
             run.evaluate(look, [batch])
         assert now() == before
         return set(OF_A_RUN) - seen
 
-    assert results(2, script) == [{"TORCH_SAVE", "MAKE_GROUP"}] * 2  # the check's, and a rank's
+    assert results(2, script) == [{"MAKE_GROUP"}] * 2  # a rank's
 
 
 def test_the_script_s_own_replacement_stays_where_a_patch_gives_way(monkeypatch):

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import samestep
+from samestep.comm import transfers
 
 KIND = os.environ.get("TEST_DEVICE", "sim")
 needs_simulation = pytest.mark.skipif(
@@ -38,11 +39,23 @@ def prepare(kind=KIND, per_host=None, shared=False):
         os.environ.update(NCCL_HOSTID=f"host{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
 
 
+def queue_transfers():
+    """Makes samestep treat the simulated backend as it does NCCL.
+
+    A simulated wait blocks the host, as if a wait for the whole device followed every transfer.
+    """
+    transfers.STREAM_ORDERED.add("strict")
+
+
 def variables(devices):
     """Those with which a command sees so many devices, or on a real machine at most so many."""
     if KIND != "sim":
         visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(devices)))
-        return {"CUDA_VISIBLE_DEVICES": ",".join(visible.split(",")[:devices])}
+        # `make gpu` sets the second for the jobs' server. A user's command must fork without it.
+        return {
+            "CUDA_VISIBLE_DEVICES": ",".join(visible.split(",")[:devices]),
+            "PYTORCH_NVML_BASED_CUDA_CHECK": "0",
+        }
     support = Path(__file__).parent
     paths = [support / "simulated", support, os.environ.get("PYTHONPATH", "")]
     return {"SIMULATED_DEVICES": str(devices), "PYTHONPATH": os.pathsep.join(map(str, paths))}

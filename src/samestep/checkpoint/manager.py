@@ -15,7 +15,9 @@ from samestep.checkpoint.best import Best
 from samestep.checkpoint.changes import Form
 from samestep.checkpoint.directory import RunDirectory, is_in
 from samestep.checkpoint.hyperparameters import Hyperparameters
+from samestep.checkpoint.prelude import Prelude
 from samestep.checkpoint.saver import Saver
+from samestep.checkpoint.script_files import ScriptFiles
 from samestep.checkpoint.small_state import SmallState
 from samestep.checkpoint.variables import Variables
 from samestep.config import Options
@@ -25,6 +27,7 @@ from samestep.position.loops import Observer, Point
 from samestep.position.state import TrainState
 from samestep.state.account import NO_ENTRY, Account, Look
 from samestep.state.draws import Draws
+from samestep.state.manual_seed import ManualSeed
 from samestep.state.tracked import Tracked
 from samestep.watchdog.signals import Signals
 
@@ -38,6 +41,7 @@ class Policy:
     window: LossWindow
     # All that the bits depend on, besides the script.
     conditions: dict[str, Any]
+    manual_seed: ManualSeed
 
 
 class CheckpointManager(Observer):
@@ -70,13 +74,15 @@ class CheckpointManager(Observer):
         self._account, self._variables = account, Variables(account, self._comm, self._say)
         # The variables when the script last left a loop or a pass, until its next step.
         self._left_with: Look | None = None
-        self._looks_early = 2
-        script_wins = options.hyperparameters == "script"
-        self._hyperparameters = Hyperparameters(tracked, script_wins, self._say)
+        self._looks_early, self._counters = 2, dict[Any, Any]()
+        self._hyperparameters = Hyperparameters(tracked, state, options.hyperparameters, self._say)
+        saved = directory.checkpoint.state if directory.checkpoint else {}
+        self.prelude = Prelude(tracked, saved, self._release)
         self._restorer: restoring.Restorer | None = None
         self._unread = restoring.UnreadOptimizers()
         self._departures: dict[str, changes.Departure] = {}
         self._is_owed = False  # a save is waiting for a sure point
+        self._files = ScriptFiles(directory.path, self._comm, self.position)
         kept_bytes = self._resume(directory.checkpoint) if directory.checkpoint else 0
         directory.checkpoint = None
         rows = directory.path / "metrics.jsonl"
@@ -85,6 +91,7 @@ class CheckpointManager(Observer):
         directory.outage.is_stopping = lambda: bool(signals.received or signals.agreed)
         directory.outage.loss = self._loss
         signals.install(self.is_main, options.timeout_s, lambda: self._comm.calls)
+        self._files.watch()
 
     # What the position asks, and tells.
 
@@ -100,7 +107,8 @@ class CheckpointManager(Observer):
     def rewind(self, small_state: Any) -> None:
         self._small_state.rewind(small_state)
         if small_state:
-            self._account.set_numbers(small_state.get("counters", {}))
+            self._counters = small_state.get("counters", {})
+            self._variables.set_counters(self._counters)
 
     def enter(self, is_outermost: bool) -> Any:
         if is_outermost:
@@ -111,11 +119,20 @@ class CheckpointManager(Observer):
         return self._variables.look(entry or NO_ENTRY, is_thorough=False).entries
 
     def put_back(self, variables: Any, small_state: Any = None) -> None:
-        self._variables.put_back(variables)
+        if variables is None:
+            self._variables.arrive()
+            self._variables.set_counters(small_state["counters"] if small_state else self._counters)
+        else:
+            self._variables.put_back(variables)
         if small_state:
             self._small_state.put(small_state)
 
+    def has_begun_again(self) -> bool:
+        return self._variables.have_begun_again()
+
     def busy(self, is_busy: bool) -> None:
+        if is_busy and self.position.has_looped:
+            self._begin_training()
         if is_busy and not self._signals.is_busy:
             self._tracked.written.begin_loop(self._settle)
         if is_busy and not self._account.has_begun:
@@ -128,6 +145,7 @@ class CheckpointManager(Observer):
         calls, size = self.position.calls, self._rows.size
         self._left_with = self._variables.look(entry or NO_ENTRY, is_thorough=True)
         self._departures[kind] = changes.Departure(self._tracked, self._state, calls, size)
+        self._files.left()
 
     # Resuming.
 
@@ -143,7 +161,7 @@ class CheckpointManager(Observer):
         self._policy.window.restore(saved)
         self._form.renewed.update(saved.get("tracked_anew", ()))
         self._restorer = restoring.Restorer(
-            checkpoint, self._tracked, self._hyperparameters, self._say
+            checkpoint, self._tracked, self._hyperparameters, self.prelude, self._say
         )
         self._restorer.restore_state(self._state)
         self._variables.saved = checkpoint.decode(saved.get("variables"), self._comm.device)
@@ -151,6 +169,7 @@ class CheckpointManager(Observer):
         if is_in(checkpoint.folder, self._path):
             self._saver.sure, kept_bytes = checkpoint.folder.name, saved["metrics_bytes"]
             self._saver.stored = self._saver.sure
+            self._files.restore(saved.get("files", {}))
             self._best.restore(saved["best"])
             self._best.saved(self._saver.sure, position.calls)
         self.say(f"resuming from {checkpoint.folder}, after step {position.steps}.")
@@ -167,10 +186,24 @@ class CheckpointManager(Observer):
         Encoder().encode(self._state, "run.state")
         scope = self.position.scope
         self._form.on_track(names, in_first_iteration=bool(scope) and scope[0][1] == 0)
+        self.prelude.on_track(names)
         if self._restorer:
             self._directory.mend_constants(self._tracked.parameters())
             with self._form.ignoring_changes():
                 self._restorer.on_track(names, self.position.catching_up)
+
+    def _release(self, names: set[str], is_at_loop: bool) -> None:
+        if self._restorer:
+            with self._form.ignoring_changes():
+                self._restorer.release(names, is_at_loop)
+
+    def _begin_training(self, may_only_look: bool = False) -> None:
+        """The script has come to a loop or a step. Nothing in the folder has been touched yet."""
+        self.prelude.end(self._hyperparameters.of_optimizers)
+        if not may_only_look:
+            self._policy.manual_seed.require_used()
+            if self._restorer:
+                self._restorer.require_unedited()
 
     def log(self, row: dict[str, Any]) -> None:
         self._best.observe(row, self.position.calls, is_logged=True)
@@ -180,12 +213,15 @@ class CheckpointManager(Observer):
         self._rows.add(row, may_be_known=self.position.catching_up or is_repeat)
 
     def set_up(self) -> None:
+        # A script that evaluates calls `run.split` too.
+        self._begin_training(may_only_look=self.position.target == Point("split"))
         if self._restorer:
             self._restorer.keep_settings()
 
     def caught_up(self, skipped_loops: bool, with_variables: bool = True) -> None:
         self._rows.held.clear()  # the file has them from the first time
         self._best.forget_unsaved()
+        self._files.arrive()
         if self._restorer:
             with self._form.ignoring_changes():
                 self._restorer.put_back(self._state, self.position.context, skipped_loops)
@@ -194,6 +230,9 @@ class CheckpointManager(Observer):
         self._updates.note()
 
     def first_step(self) -> None:
+        self._begin_training()
+        if self.position.catching_up:
+            self._files.arrive()
         self._signals.training = True
         self.busy(True)
         if self._restorer:
@@ -238,6 +277,7 @@ class CheckpointManager(Observer):
         """Around step and backward, where the weights that were last evaluated are about to go."""
         state, best = self.position, self._best
         self.busy(True)
+        self._hyperparameters.note_rates()
         best.is_of_loaded_weights, self._left_with = False, None
         if best.is_pending and not self._updates.weights_were_edited():
             best.adopt_newest(state.calls)
@@ -347,6 +387,8 @@ class CheckpointManager(Observer):
         if self._signals.has_stopped:
             return  # from a `finally`
         (point, doubt), target = points.of_call(self.position), self.position.target
+        if target == Point("none"):  # any other checkpoint has more than this one would
+            self.prelude.give_all()
         if self._restorer and target and point.saves and point[:3] == target[:3]:
             if point.saves == target.saves:  # the call that wrote the checkpoint, once more
                 self.caught_up(skipped_loops=True, with_variables=bool(self.position.context))
@@ -372,6 +414,7 @@ class CheckpointManager(Observer):
     def flush(self) -> None:
         """Every process calls this before it loads weights. Then the disk has all, the best too."""
         state, best = self.position, self._best
+        self.prelude.give_all()
         if not state.context and state.was_left and not best.is_of_loaded_weights:
             with points.tentatively(state):
                 self._save_the_end(may_go_on=True)
@@ -410,7 +453,7 @@ class CheckpointManager(Observer):
                 look = self._look(is_thorough=True)
             refusal = self._variables.refusal(look)
             doubt = doubt or "a variable of the script couldn't be saved" * bool(refusal)
-            own = {"state": self._state, "clock": clock.saved(position, point)}
+            own: dict[str, Any] = {"state": self._state, "clock": clock.saved(position, point)}
             own["variables"] = self._variables.to_save(look)
             data = self._saver.copy(own, position.steps, self._policy.conditions["lanes"])
             self._note_saved()
@@ -421,9 +464,12 @@ class CheckpointManager(Observer):
             data |= {
                 "settings": self._policy.conditions,
                 "tracked_anew": sorted(self._form.renewed),
-                "hyperparameters": dict(self._hyperparameters.in_force),
+                **self._hyperparameters.saved(),
+                "prelude": self.prelude.note,
+                "takes_manual_seed": self._policy.manual_seed.counts,
                 "edited_after_loop": list(edited),
                 "metrics_bytes": self._rows.size if metrics_bytes is None else metrics_bytes,
+                "files": self._files.saved(as_left=metrics_bytes is not None),
                 "best": best.record,
                 "doubt": doubt,
                 **self._policy.window.saved(),
@@ -447,7 +493,10 @@ class CheckpointManager(Observer):
         if state.failed:
             self.after_failure()
         elif self._restorer:
+            self.prelude.finish()
             self._restorer.require_whole()
+        if not (state.failed or state.has_looped):
+            self._files.write_through()
         self.say(self._best.absence() if state.has_trained else "")
         due = (
             state.calls != self._saved_calls
@@ -490,6 +539,7 @@ class CheckpointManager(Observer):
     def close(self, error: BaseException | None) -> None:
         self.position.detach()
         self._updates.close()
+        self._files.close()
         try:
             with cleaning_up_after(error), self._signals.saving():
                 self._saver.close(is_stop=self._signals.has_stopped)

@@ -7,6 +7,7 @@ from samestep.base.errors import SamestepError
 from samestep.comm import values
 from samestep.comm.communicator import Communicator
 from samestep.parallel.state import unshard
+from samestep.state import frames
 from samestep.state.account import Account, Look, Numbers
 from samestep.state.changes import Entry
 
@@ -34,6 +35,10 @@ class Variables:
         """The integers that the loop is known to change. They say where a body stood."""
         return self._account.numbers(self._counters) if self._counters else {}
 
+    def set_counters(self, counters: dict[Any, Any]) -> None:
+        self._counters = self._counters or [*counters]
+        self._account.set_numbers(counters)
+
     def require_none_lost(self, look: Look) -> None:
         """Every process calls this."""
         if refusal := self.refusal(look):
@@ -51,7 +56,11 @@ class Variables:
             unshard(optimizer)
         everyone = values.gather(self._comm, look.numbers, "save") if self._comm.size > 1 else []
         own = [{k: v for k, v in e.items() if everyone[0].get(k) != v} for e in everyone]
-        return {"changes": look.changes() if self._comm.rank == 0 else [], "by_process": own}
+        return {
+            "changes": look.changes() if self._comm.rank == 0 else [],
+            "by_process": own,
+            "counters": {k: v for k, v in look.numbers.items() if k in self._counters},
+        }
 
     def put_back(self, changes: list[list[Any]]) -> None:
         for name in self._account.put_back(changes):
@@ -65,6 +74,12 @@ class Variables:
             self._account.set_numbers(standing or {})
             if len(own := self.saved["by_process"]) == self._comm.size:
                 self._account.set_numbers(own[self._comm.rank])
+
+    def have_begun_again(self) -> bool:
+        saved = self.saved["counters"] if self.saved else {}
+        # An object's count is mostly a tally, where the loop goes by the run's own.
+        now = self._account.numbers(e for e in saved if len(e) == 2 or not frames.reads_counts())
+        return any(type(saved[path]) is int and each < saved[path] for path, each in now.items())
 
     def first_step(self) -> None:
         if not self._are_back:
