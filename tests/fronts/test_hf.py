@@ -16,10 +16,12 @@ SHARDED = ["language_model", "lora_in_bf16", "tagger_that_stops_early", "transla
 
 
 def on_one_process(folder):
+    from stateful_scripts import refused_by_trainer, with_dpo, with_trainer
     from trainer_scripts import SCRIPTS, outcome, trainer_for
 
     stock = {s.__name__: outcome(trainer_for(s, folder / "stock", 0, True)) for s in SCRIPTS}
-    return {
+    refused_by_trainer(folder / "refused")
+    return {"state": with_trainer(folder / "state"), "dpo": with_dpo(folder / "dpo")} | {
         s.__name__: {
             "stock": stock[s.__name__],
             "no dropout": outcome(trainer_for(s, folder / "no dropout", 0)),
@@ -64,9 +66,13 @@ def from_the_meta_device(folder):
 
 
 def on_several(folder, step):
+    from stateful_scripts import with_dpo, with_trainer
     from trainer_scripts import SCRIPTS, outcome, trainer_for
 
-    found = {}
+    # In each epoch, after the first one's last step, and when the run has finished.
+    paths = [folder / f"state/checkpoint-{each}" for each in ((2, 10) if step == 2 else (5, 7))]
+    found = {"state": [with_trainer(folder / each.name, each) for each in paths]}
+    found["dpo"] = with_dpo(folder / f"dpo {step}", folder / "dpo/checkpoint-2")
     for script in SCRIPTS:
         name = script.__name__
         whole = outcome(trainer_for(script, folder / f"{name} {step}", 0.2))
@@ -115,6 +121,12 @@ def test_one_digest_and_one_log_on_any_count_and_after_a_resume(alone, several, 
             assert found_rows == rows
 
 
+def test_callbacks_a_loss_variables_and_a_moving_reference_model_come_back(alone, several):
+    for process in several:
+        assert process["state"] == [alone["state"]] * 2
+        assert process["dpo"] == alone["dpo"]
+
+
 def test_sharding_from_a_folder_with_the_script_s_optimizer_and_a_new_head(several):
     whole, sharded = several[0]["meta"]
     assert whole == sharded
@@ -140,6 +152,7 @@ def test_a_signal_a_kill_and_what_is_refused(folder, alone):
         def new(**changes):
             trainer = trainer_for(language_model, out, 0.2, save_steps=99, **changes)
             trainer.train_dataset = Rows({"input_ids": each} for each in ROWS)
+            trainer.ignore(read)
             return trainer
 
         (trainer := new()).add_callback(Stop())

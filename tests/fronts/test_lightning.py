@@ -33,9 +33,11 @@ def everything(kind, folder, dropout, is_stock=False, **changes):
 
 def on_one_process(folder):
     from lightning_scripts import SaveEverywhere
+    from stateful_scripts import refused_by_lightning, with_lightning
 
     stock = {kind: everything(kind, folder, 0, is_stock=True) for kind in KINDS}
-    return {
+    refused_by_lightning(folder / "refused")
+    return {"state": with_lightning(folder / "state")} | {
         kind: {
             "stock": stock[kind],
             "no dropout": everything(kind, folder, 0),
@@ -47,8 +49,12 @@ def on_one_process(folder):
 
 def on_several(folder):
     from lightning_scripts import set_up
+    from stateful_scripts import with_lightning
 
-    found = {}
+    # Before the loader is made anew, just before, in the two epochs after, and at the end.
+    names = "step=1", "step=3", "step=4", "step=6", "step=11", "finished"
+    paths = [folder / f"state/{e}.ckpt" for e in names[int(os.environ["WORLD_SIZE"]) % 2 :: 2]]
+    found = {"state": [with_lightning(folder / each.stem, each) for each in paths]}
     for kind in KINDS:
         resumed = {}
         for path in sorted((folder / kind).iterdir())[int(os.environ["WORLD_SIZE"]) % 2 :: 2]:
@@ -97,6 +103,10 @@ def test_a_resume_is_exact_from_every_place_in_an_epoch(alone, several, kind):
     digest = samestep.digest(expected["weights"])
     assert {name for name, (found, _) in resumed if found != digest} == set()
     assert {name for name, (_, found) in resumed if found != rows[-len(found) :]} == set()
+
+
+def test_callbacks_a_loss_variables_and_a_reloaded_loader_come_back(alone, several):
+    assert [process["state"] for process in several] == [[alone["state"]] * 3] * 5
 
 
 def test_stops_precision_and_what_is_refused(folder, alone):

@@ -1,7 +1,4 @@
-"""A resume under Trainer or Lightning brings back the callbacks, the loss and the variables.
-
-Imports take seconds, so each front has one job that trains and one that resumes.
-"""
+"""Scripts whose callbacks, losses and variables have state. Each imports its own framework."""
 
 import copy
 import itertools
@@ -9,7 +6,6 @@ import time
 
 import pytest
 import torch
-from processes import results
 from torch import nn
 
 import samestep
@@ -110,41 +106,30 @@ def with_dpo(folder, checkpoint=None):
         trl.DPOConfig(str(folder), use_cpu=True, bf16=False, disable_tqdm=True, **settings),
         train_dataset=datasets.Dataset.from_list(pairs),
         processing_class=options["processing_class"],
-        lanes=2,
+        lanes=3,
     )
     trainer.train(checkpoint and str(checkpoint))
     return samestep.digest(trainer.model), samestep.digest(trainer.ref_model)
 
 
-def test_trainer(tmp_path):
-    def first():
-        import transformers as hf
-        from trainer_scripts import language_model, trainer_for
+def refused_by_trainer(folder):
+    import transformers as hf
+    from trainer_scripts import language_model, trainer_for
 
-        class Prompts(hf.TrainerCallback):
-            def on_train_begin(self, *_, **__):
-                self.prompts = itertools.cycle("abc")
+    class Prompts(hf.TrainerCallback):
+        def on_train_begin(self, *_, **__):
+            self.prompts = itertools.cycle("abc")
 
-            def on_step_end(self, *_, **__):
-                next(self.prompts)
+        def on_step_end(self, *_, **__):
+            next(self.prompts)
 
-        trainer = trainer_for(language_model, tmp_path / "refused", 0.1, max_steps=3, save_steps=3)
-        trainer.add_callback(Prompts)
-        with pytest.raises(SamestepError, match=r"`Prompts.prompts`.* trainer.ignore\('prompts'\)"):
-            trainer.train()
-        assert trainer.state.global_step == 1
-        trainer.ignore("prompts")
+    trainer = trainer_for(language_model, folder, 0.1, max_steps=3, save_steps=3)
+    trainer.add_callback(Prompts)
+    with pytest.raises(SamestepError, match=r"`Prompts.prompts`.* trainer.ignore\('prompts'\)"):
         trainer.train()
-        return with_trainer(tmp_path / "own"), with_dpo(tmp_path / "dpo")
-
-    def again():
-        # In each epoch, after the first one's last step, and when the run has finished.
-        paths = [tmp_path / f"own/checkpoint-{step}" for step in (2, 5, 7, 10)]
-        found = [with_trainer(tmp_path / each.name, each) for each in paths]
-        return found, with_dpo(tmp_path / "dpo again", tmp_path / "dpo/checkpoint-2")
-
-    ((own, dpo),) = results(1, first)
-    assert results(2, again) == [([own] * 4, dpo)] * 2
+    assert trainer.state.global_step == 1
+    trainer.ignore("prompts")
+    trainer.train()
 
 
 def with_lightning(folder, checkpoint=None):
@@ -201,28 +186,18 @@ def with_lightning(folder, checkpoint=None):
     return found
 
 
-def test_lightning(tmp_path):
-    def first():
-        import lightning as L
-        from lightning_scripts import set_up
+def refused_by_lightning(folder):
+    import lightning as L
+    from lightning_scripts import set_up
 
-        class Probe(L.Callback):
-            def on_train_batch_end(self, trainer, module, *_):
-                self.optimizer = torch.optim.SGD(module.teacher.parameters(), 0.1)
+    class Probe(L.Callback):
+        def on_train_batch_end(self, trainer, module, *_):
+            self.optimizer = torch.optim.SGD(module.teacher.parameters(), 0.1)
 
-        saver = L.pytorch.callbacks.ModelCheckpoint(tmp_path / "refused")
-        trainer, model, data = set_up("plain", tmp_path, 0.3, callbacks=[Probe(), saver])
-        with pytest.raises(SamestepError, match=r"`Probe.optimizer`.* strategy.track.*y.ignore"):
-            trainer.fit(model, data)
-        assert trainer.global_step == 1
-        trainer.strategy.ignore("optimizer")
+    saver = L.pytorch.callbacks.ModelCheckpoint(folder)
+    trainer, model, data = set_up("plain", folder, 0.3, callbacks=[Probe(), saver])
+    with pytest.raises(SamestepError, match=r"`Probe.optimizer`.* strategy.track.*y.ignore"):
         trainer.fit(model, data)
-        return with_lightning(tmp_path / "own")
-
-    def again():
-        # Before the loader is made anew, just before, in the two epochs after, and at the end.
-        names = "step=1", "step=3", "step=4", "step=6", "step=11", "finished"
-        return [with_lightning(tmp_path / each, tmp_path / f"own/{each}.ckpt") for each in names]
-
-    (own,) = results(1, first)
-    assert results(2, again) == [[own] * 6] * 2
+    assert trainer.global_step == 1
+    trainer.strategy.ignore("optimizer")
+    trainer.fit(model, data)
