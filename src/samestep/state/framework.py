@@ -20,7 +20,8 @@ class Framework(NamedTuple):
     packages: frozenset[str] = frozenset()
     # So are objects of these classes, also those of a subclass that the script has written.
     closed: tuple[type, ...] = ()
-    # The script may add attributes to objects of these. `added` names those that the front adds.
+    # In a subclass of these, the attributes that it adds are the script's. `added` names those that
+    # the front's own subclass puts into the `__dict__`.
     shared: tuple[type, ...] = ()
     added: frozenset[str] = frozenset()
     # For messages: what has `track` and `ignore`, where to call them, and how to keep batches.
@@ -38,12 +39,9 @@ class Framework(NamedTuple):
 
     def attributes_of(self, kind: type) -> frozenset[str]:
         """Those that the script's subclass has from the framework's classes, or the front's."""
-        if not self.packages or issubclass(kind, nn.Module):
-            return frozenset()
-        packages = self.packages | {"samestep"}
-        bases = (each for each in kind.__mro__[1:] if package_of(each.__module__) in packages)
-        own = self.added if issubclass(kind, self.shared) else frozenset()
-        return own.union(*map(_assigned_by, bases))
+        ours = [each for each in kind.__mro__ if package_of(each.__module__) == "samestep"]
+        theirs = [each for each in kind.__mro__ if package_of(each.__module__) in self.packages]
+        return (self.added if ours else frozenset()).union(*map(_assigned_by, ours + theirs))
 
 
 @functools.cache

@@ -142,12 +142,12 @@ class Walk:
             name = self._named.get(place_of(value))
         if name or id(value) in self._ignored:
             kind = NAMED if name else FREE
-        elif issubclass(type(value), self.framework.shared):
-            kind = OBJECT
         elif issubclass(type(value), self.framework.closed) or (
             kind == OBJECT and self.framework.owns(type(value), holder.type)
         ):
             kind = FREE
+        elif issubclass(type(value), self.framework.shared):
+            kind = OBJECT
         elif kind == MAPPING and (holder.holder is None or key == GLOBALS):
             kind = SCOPE
         self.by_id[id(value)] = node = Node(value, kind, holder, key)
@@ -173,7 +173,8 @@ class Walk:
         return not has_no_whole and node.kind not in (ITERATOR, OPAQUE, STATEFUL, SCOPE, SAMPLES)
 
     def _fill_fields(self, node: Node, fields: dict[str, Any]) -> None:
-        theirs = self.framework.attributes_of(node.type)
+        is_shared = issubclass(node.type, self.framework.shared)
+        theirs = self.framework.attributes_of(node.type) if is_shared else ()
         keys = [key for key in fields if key not in self._ignored and key not in theirs]
         self._fill(node, keys, [fields[key] for key in keys])
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from accelerate.optimizer import AcceleratedOptimizer
 from safetensors.torch import load_file, save_file
-from transformers import Trainer, TrainerCallback, TrainingArguments
+from transformers import PreTrainedTokenizerBase, Trainer, TrainerCallback, TrainingArguments
 from transformers.trainer import OPTIMIZER_NAME
 from transformers.trainer_callback import ExportableState
 from transformers.trainer_utils import has_length
@@ -23,8 +23,8 @@ from samestep.integrations.hf.saving import TENSORS, TEXT, Saving
 _UNCHECKED = f"To take the checkpoint as it is, move {TEXT} and {TENSORS} out of it."
 FRAMEWORK = Framework(
     packages=frozenset({"transformers", "accelerate"}),
-    closed=(TrainingArguments, AcceleratedOptimizer),
-    shared=(Trainer,),
+    closed=(TrainingArguments, AcceleratedOptimizer, PreTrainedTokenizerBase),
+    shared=(Trainer, TrainerCallback),
     added=frozenset({"_kept", "_saved", "_counts", "_written"}),
     owner="trainer",
     loop="training",
@@ -121,7 +121,9 @@ class Resuming(Saving):
         is_open = saved and saved.get("epoch") == "open"
         self._owes_epoch_end = bool(is_open and self._epoch and not batches)
         self._epoch -= self._owes_epoch_end
-        self._is_in_epoch = bool(batches) or self._owes_epoch_end
+        # Trainer begins an epoch even if it has no step left, as it always does with a stream.
+        is_idle = self.state.global_step >= max_steps and self._epoch < epochs
+        self._is_in_epoch = bool(batches) or self._owes_epoch_end or is_idle
         return self._epoch, batches
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:

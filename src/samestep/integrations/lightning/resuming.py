@@ -11,10 +11,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.core.optimizer import LightningOptimizer
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.loops.fit_loop import RestartStage
+from lightning.pytorch.profilers import Profiler
 from lightning.pytorch.trainer import call
 from lightning.pytorch.utilities.combined_loader import CombinedLoader
 from lightning.pytorch.utilities.data import sized_len
@@ -24,7 +25,8 @@ from samestep.integrations.front import Feed, Framework, Front, Script, by_class
 
 FRAMEWORK = Framework(
     packages=frozenset({"lightning", "lightning_utilities"}),
-    closed=(Trainer, Logger, LightningOptimizer),
+    closed=(Trainer, Logger, LightningOptimizer, Profiler),
+    shared=(Callback, LightningDataModule),
     owner="strategy",
     loop="training",
     above="before trainer.fit()",
