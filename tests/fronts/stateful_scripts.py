@@ -3,6 +3,7 @@
 import copy
 import itertools
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -139,8 +140,15 @@ def with_lightning(folder, checkpoint=None):
     steps, history = 0, []
 
     class Model(Classifier):
+        def on_fit_start(self):
+            self.helper = SimpleNamespace(total=torch.zeros(3))
+
+        def on_train_batch_start(self, *_):
+            self.helper.total.add_(self.net[3].bias.detach())
+
         def training_step(self, batch, batch_idx):
             loss = super().training_step(batch, batch_idx)
+            self.prior = torch.distributions.Normal(0.0, 1.0)
             return loss | {"loss": loss["loss"] + temperature(self.net(batch[0]))}
 
     class Growing(Data):
@@ -179,7 +187,7 @@ def with_lightning(folder, checkpoint=None):
     trainer.strategy.track(temperature=(temperature := Temperature()))
     trainer.fit(model := Model(0.3), data := Growing(2, "plain"), ckpt_path=checkpoint)
     assert saver.dirpath == str(folder)
-    found = [*map(samestep.digest, (model, watch.ema, temperature))]
+    found = [*map(samestep.digest, (model, watch.ema, temperature, vars(model.helper)))]
     found += watch.best, data.count, saver.batches, temperature.calls, steps, history[:]
     steps += 100  # a resumed script does this again
     trainer.save_checkpoint(folder / "finished.ckpt")

@@ -199,7 +199,9 @@ class Changes:
         is_variable = node.kind == walk.SCOPE or node.type is CellType
         bound = {*(before.keys or ())} if before and is_variable else set()
         for key, value in items:
-            if type(value) is Node and (key in bound or not is_variable):
+            if type(value) is not Node or (node.kind == walk.NAMED and not callable(value.value)):
+                continue  # a lane's own, such as a distribution, which the next step makes again
+            if key in bound or not is_variable:
                 self._required.append((node, key, value))
 
     def _notes(self, node: Node, items: list[Any]) -> dict[str, list[Any]]:

@@ -25,7 +25,7 @@ from torch.utils.data import Dataset, IterableDataset, Sampler
 from samestep.base import codec, compat, generators, records, sites
 from samestep.base.digests import SHARD, condensed, flat_bytes
 from samestep.data.batch import Batch, is_from_split, whole_of
-from samestep.state import frames
+from samestep.state import frames, meters
 from samestep.state.frames import UNBOUND, package_of
 from samestep.state.framework import Framework
 
@@ -185,9 +185,7 @@ class Walk:
         elif kind == OBJECT:
             self._open_object(node)
         elif kind == NAMED and isinstance(value, nn.Module):
-            # The run keeps a tracked module's numbers and tensors, and not its functions.
-            own = sorted(vars(value).keys() - compat.MODULE_ATTRIBUTES)
-            self._fill_fields(node, {k: v for k in own if callable(v := vars(value)[k])})
+            self._open_tracked(node)
         elif kind == SCOPE:
             is_code = isinstance(value, type | ModuleType)
             if is_code and not is_defined_by_script(value, self._packages):
@@ -205,6 +203,22 @@ class Walk:
             node.kind = OPAQUE
         elif kind == ITERATOR and _draws_on_the_run(value, 5):
             node.kind = FREE
+
+    def _open_tracked(self, node: Node) -> None:
+        """The run keeps what is assigned to a tracked module, if it is data.
+
+        Under a framework the module is also where the script has its loop's state, so there the
+        walk looks for edits in place too.
+        """
+        fields = vars(node.value)
+        holds_state = bool(self.framework.packages) and not meters.is_meter(node.value)
+        holds_state = holds_state and is_defined_by_script(node.type, self._packages)
+        own = fields.keys() - compat.MODULE_ATTRIBUTES
+        own -= self.framework.attributes_of(node.type) if holds_state else set()
+        kept = (
+            k for k in own if (type(fields[k]) not in PLAIN if holds_state else callable(fields[k]))
+        )
+        self._fill_fields(node, {key: fields[key] for key in sorted(kept)})
 
     def _open_object(self, node: Node) -> None:
         value = node.value
