@@ -53,6 +53,7 @@ class Resuming(Saving):
     _feed: Feed
     _script: Script
     _tr_loss: Any
+    control: Any
     # What the checkpoint has, until training begins.
     _saved: Any = None
     # The gradient's norm and the learning rate, for the row of the log at an epoch's end.

@@ -168,7 +168,7 @@ class Strategy(Ranks):
         if is_fit:
             loaded, saves = self._loaded, bool(trainer.checkpoint_callbacks)
             self._script.begin(self._front, resuming.roots(trainer), [], bool(loaded), saves)
-            self._loading.begin(trainer.fit_loop, loaded and loaded.own.get("loading"))
+            self._loading.begin(trainer.fit_loop, loaded.own.get("loading") if loaded else None)
 
     def process_dataloader(self, dataloader: Any) -> Any:
         trainer = self.lightning_module.trainer
