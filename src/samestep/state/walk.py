@@ -25,8 +25,9 @@ from torch.utils.data import Dataset, IterableDataset, Sampler
 from samestep.base import codec, compat, generators, records, sites
 from samestep.base.digests import SHARD, condensed, flat_bytes
 from samestep.data.batch import Batch, is_from_split, whole_of
-from samestep.state import frames
+from samestep.state import frames, meters
 from samestep.state.frames import UNBOUND, package_of
+from samestep.state.framework import Framework
 
 # The kinds of node. Checkpoints store these words.
 ATOM = "atom"  # a number or a text: it lies in its holder, and has no node
@@ -105,7 +106,9 @@ class Walk:
         packages: frozenset[str],
         named: dict[Any, str],
         ignored: Container[Any],
+        framework: Framework,
     ) -> None:
+        self.framework = framework
         self._packages, self._named, self._ignored = packages, named, ignored
         self.samples = {id(each) for dataset in datasets for each in _held_by(dataset)}
         self.by_id: dict[int, Node] = {}
@@ -139,6 +142,12 @@ class Walk:
             name = self._named.get(place_of(value))
         if name or id(value) in self._ignored:
             kind = NAMED if name else FREE
+        elif issubclass(type(value), self.framework.closed) or (
+            kind == OBJECT and self.framework.owns(type(value), holder.type)
+        ):
+            kind = FREE
+        elif issubclass(type(value), self.framework.shared):
+            kind = OBJECT
         elif kind == MAPPING and (holder.holder is None or key == GLOBALS):
             kind = SCOPE
         self.by_id[id(value)] = node = Node(value, kind, holder, key)
@@ -164,7 +173,9 @@ class Walk:
         return not has_no_whole and node.kind not in (ITERATOR, OPAQUE, STATEFUL, SCOPE, SAMPLES)
 
     def _fill_fields(self, node: Node, fields: dict[str, Any]) -> None:
-        keys = [key for key in fields if key not in self._ignored]
+        is_shared = issubclass(node.type, self.framework.shared)
+        theirs = self.framework.attributes_of(node.type) if is_shared else ()
+        keys = [key for key in fields if key not in self._ignored and key not in theirs]
         self._fill(node, keys, [fields[key] for key in keys])
 
     def _open(self, node: Node) -> None:
@@ -174,9 +185,7 @@ class Walk:
         elif kind == OBJECT:
             self._open_object(node)
         elif kind == NAMED and isinstance(value, nn.Module):
-            # The run keeps a tracked module's numbers and tensors, and not its functions.
-            own = sorted(vars(value).keys() - compat.MODULE_ATTRIBUTES)
-            self._fill_fields(node, {k: v for k in own if callable(v := vars(value)[k])})
+            self._open_tracked(node)
         elif kind == SCOPE:
             is_code = isinstance(value, type | ModuleType)
             if is_code and not is_defined_by_script(value, self._packages):
@@ -194,6 +203,22 @@ class Walk:
             node.kind = OPAQUE
         elif kind == ITERATOR and _draws_on_the_run(value, 5):
             node.kind = FREE
+
+    def _open_tracked(self, node: Node) -> None:
+        """The run keeps what is assigned to a tracked module, if it is data.
+
+        Under a framework the module is also where the script has its loop's state, so there the
+        walk looks for edits in place too.
+        """
+        fields = vars(node.value)
+        holds_state = bool(self.framework.packages) and not meters.is_meter(node.value)
+        holds_state = holds_state and is_defined_by_script(node.type, self._packages)
+        own = fields.keys() - compat.MODULE_ATTRIBUTES
+        own -= self.framework.attributes_of(node.type) if holds_state else set()
+        kept = (
+            k for k in own if (type(fields[k]) not in PLAIN if holds_state else callable(fields[k]))
+        )
+        self._fill_fields(node, {key: fields[key] for key in sorted(kept)})
 
     def _open_object(self, node: Node) -> None:
         value = node.value
