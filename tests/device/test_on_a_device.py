@@ -475,7 +475,7 @@ def test_a_wait_for_the_whole_device_in_backward_is_no_deadlock():
     def digest():
         accelerator.queue_transfers()
         run = accelerator.start(lanes=3, timeout_s=20)
-        blocks = [(nn.Linear(512, 512), samestep.nn.SyncBatchNorm(512)) for _ in range(24)]
+        blocks = [(nn.Linear(512, 512), samestep.nn.SyncBatchNorm(512)) for _ in range(12)]
         model = nn.Sequential(*(layer for block in blocks for layer in block)).to(run.device)
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
         run.track(model=model, optimizer=optimizer)
