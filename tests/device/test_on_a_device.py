@@ -624,7 +624,7 @@ def test_ranks_that_share_devices_are_nodes_and_have_the_same_bits(tmp_path):
 def test_a_rank_that_runs_out_of_memory_is_told_of_lanes(tmp_path):
     body = """
     if kind == "sim":
-        raise torch.OutOfMemoryError("The simulated device has all of the host's memory.")
+        raise torch.OutOfMemoryError(f"Out of memory. Process {os.getpid()} has 1 GiB in use.")
     torch.empty(1 << 42, device=device)
     """
     ended = launches.run(2, launches.script(tmp_path, ON_RANKS + body), **accelerator.variables(1))

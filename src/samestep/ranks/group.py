@@ -18,7 +18,7 @@ from samestep.ranks import collectives, sparse
 from samestep.ranks.arithmetic import Reduction
 from samestep.ranks.backend import Backend, Program
 from samestep.ranks.calls import NOTHING, Call, Channel, Steps
-from samestep.ranks.operands import Operands, plain
+from samestep.ranks.operands import Operands, make_stream_early, plain
 from samestep.ranks.work import Reception, Work
 
 Tensors = Sequence[torch.Tensor]
@@ -37,6 +37,7 @@ class RankGroup(dist.ProcessGroup):
         self._me, self._everyone = self._channel.position, range(len(members))
         self._batch: list[Work] | None = None
         self.set_timeout(timeout)
+        make_stream_early()
 
     # What torch asks of any group.
 

@@ -50,6 +50,15 @@ def _stream(device: torch.device) -> Any:
     return torch.get_device_module(device).Stream(device)
 
 
+def make_stream_early() -> None:
+    """A GPU's first stream waits for the kernels that run, and holds Python's lock meanwhile.
+
+    If one of them is stuck, the rank can then tell nobody where it is.
+    """
+    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        _stream(torch.device("cuda", torch.cuda.current_device()))
+
+
 class Operands:
     """It is made on the script's thread, and used on the one that carries out the calls."""
 

@@ -92,11 +92,12 @@ class _Reporter:
             if error.__suppress_context__:
                 break
             error = error.__context__
+        lines = [line for _, line in traceback.walk_tb(error.__traceback__)]
         self._send(
             kind="failed",
             report=_describe(error, self._seat.rank),
-            # Reports with one gist tell of one fault.
-            gist=f"{type(error).__name__} {str(error)[:200].partition(':')[0]}",
+            # Reports with one gist tell of one fault. Their words may differ, as in free memory.
+            gist=f"{type(error).__name__} {lines}",
             guilt=0
             if isinstance(error, PeerError)
             else 1
