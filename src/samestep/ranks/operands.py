@@ -55,7 +55,7 @@ def make_stream_early() -> None:
 
     If one of them is stuck, the rank can then tell nobody where it is.
     """
-    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+    if torch.cuda.is_initialized():
         _stream(torch.device("cuda", torch.cuda.current_device()))
 
 
