@@ -8,7 +8,6 @@ from pathlib import Path
 from samestep.base import statuses
 from samestep.check import objective
 from samestep.check.trials import Orders, Parting, Script, Trial, first_difference
-from samestep.checkpoint import copies
 
 # Of a pass, unless the steps are given; and before the first stop.
 _BATCHES, _FIRST_STOP = 8, 4
@@ -89,11 +88,7 @@ def _resume_differs(script: Script, alone: Trial) -> bool:
         again = calls - 2 if calls - 2 > trial.calls + 2 and len(titles) == 1 else None
         trial = script.run("resumed", hash_seed=4, stop_at=again)
     if titles:
-        if _differs(script, alone, trial, titles, resumed=True):
-            return True
-        if lost := {**trial.notices, **alone.notices}.get(copies.TOPIC):
-            _say(f"FAILED: {lost}")
-        return bool(lost)
+        return _differs(script, alone, trial, titles, resumed=True)
     if trial.status:
         _fail("Asked to save and stop, the script fails.", trial)
         return True

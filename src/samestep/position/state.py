@@ -58,13 +58,13 @@ class TrainState(Position):
                 "run.epochs or run.range, keep the loops' names, and make the same previews on "
                 "every start and process. Above a batch loop, train only `if loader.position == 0`."
             )
-        if self.target == Point("none") and not self.open and self.calls:
-            if self.draws_between_splits or self.observer.has_begun_again():
-                raise SamestepError(
-                    "The run had ended, and the script's own loop has begun again, with other "
-                    "counts or random numbers than it had at that end. To go on, write "
-                    "`for step in run.range(n):` in its place."
-                )
+        had_ended = self.target == Point("none") and not self.open and self.calls
+        if had_ended and (self.draws_between_splits or self.observer.has_begun_again()):
+            raise SamestepError(
+                "The run had ended, and the script's own loop has begun again, with other "
+                "counts or random numbers than it had at that end. To go on, write "
+                "`for step in run.range(n):` in its place."
+            )
         self.observer.first_step()
         self.replay.end()
         self.paused_clock = None
