@@ -29,10 +29,11 @@ def stopped_in(call, program, *arguments):
     calls = itertools.count(1)
 
     def counted(method):
-        def signalling(*args, **options):
+        def signalling(run, *args, **options):
+            run.ignore(calls)  # it counts in this start alone
             if next(calls) == call:
                 os.kill(os.getpid(), signal.SIGTERM)
-            return method(*args, **options)
+            return method(run, *args, **options)
 
         return signalling
 

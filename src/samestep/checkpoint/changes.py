@@ -1,10 +1,9 @@
 """Notices what the script's own code has changed in the tracked objects."""
 
-import copy
 import json
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from itertools import chain
 from operator import attrgetter
 from typing import Any
@@ -16,7 +15,6 @@ from torch.optim import Optimizer
 from samestep.base import compat
 from samestep.base.codec import Encoder
 from samestep.base.digests import word_sums
-from samestep.base.errors import SamestepError
 from samestep.base.seeds import CPU
 from samestep.checkpoint import entries, snapshot
 from samestep.parallel.optimizer import StepListener
@@ -99,43 +97,6 @@ class Updates:
         yield
         self.by_lanes.update(k for k in names if of_object(k, self._tracked) != before[k])
         self.note()
-
-
-class Departure:
-    """How things stood when the script left a loop or a pass. A longer run goes on from there."""
-
-    def __init__(
-        self, tracked: Tracked, state: dict[str, Any], calls: int, metrics_bytes: int
-    ) -> None:
-        self.state = copy.deepcopy(state)
-        self.calls, self.metrics_bytes = calls, metrics_bytes
-        self._tracked = tracked
-        self._modes = [(module, module.training) for module in tracked.modules()]
-        self._before = self._fingerprints()
-
-    def _fingerprints(self) -> dict[str, str]:
-        found = {}
-        for name in self._tracked.objects:
-            # This runs while a generator is closed, where an error is lost. A save raises it.
-            with suppress(SamestepError):
-                found[name] = of_object(name, self._tracked)
-        return {name: each for name, each in found.items() if each}
-
-    def edited(self) -> list[str]:
-        now = self._fingerprints()
-        return [name for name, each in self._before.items() if now.get(name, each) != each]
-
-    @contextmanager
-    def modes(self) -> Iterator[None]:
-        """Hides a `model.eval()` below the loop from the last checkpoint."""
-        now = [(module, module.training) for module, _ in self._modes]
-        for module, mode in self._modes:
-            module.training = mode
-        try:
-            yield
-        finally:
-            for module, mode in now:
-                module.training = mode
 
 
 # The form of the tracked objects: their types, layers, hooks and dtypes, and not their values.

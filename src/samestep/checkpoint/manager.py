@@ -3,7 +3,7 @@
 import io
 import signal
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NoReturn
@@ -14,6 +14,7 @@ from samestep.base.stopwatch import SAVING, Stopwatch
 from samestep.checkpoint import changes, contents, folder, format1, restoring, snapshot
 from samestep.checkpoint.best import Best
 from samestep.checkpoint.changes import Form
+from samestep.checkpoint.departure import Departure
 from samestep.checkpoint.directory import RunDirectory, is_in
 from samestep.checkpoint.hyperparameters import Hyperparameters
 from samestep.checkpoint.prelude import Prelude
@@ -33,6 +34,7 @@ from samestep.state.tracked import Tracked
 from samestep.watchdog.signals import Signals
 
 _FOR_BEST = "it was written in the middle of the loop's body, to keep the best weights"
+_EDITED = "the script had changed it below the loop"
 
 
 @dataclass(frozen=True)
@@ -81,7 +83,7 @@ class CheckpointManager(Observer):
         self.prelude = Prelude(tracked, saved, self._release)
         self._restorer: restoring.Restorer | None = None
         self._unread = restoring.UnreadOptimizers()
-        self._departures: dict[str, changes.Departure] = {}
+        self._departures: dict[str, Departure] = {}
         self._is_owed = False  # a save is waiting for a sure point
         self._files = ScriptFiles(directory.path, self._comm, self.position)
         kept_bytes = self._resume(directory.checkpoint) if directory.checkpoint else 0
@@ -119,11 +121,13 @@ class CheckpointManager(Observer):
             return self._account.entry()
 
     def _begin_account(self) -> None:
-        if not self._account.has_begun:
+        anew = not self._variables.are_in_use
+        if anew:
             self._files.adopt(self._account.find(io.IOBase))
-        self._account.begin(is_resume=self._restorer is not None)
+        self._account.begin(is_resume=self._restorer is not None, anew=anew)
 
     def variables(self, entry: Any) -> Any:
+        self._variables.are_in_use = True
         return self._variables.look(entry or NO_ENTRY, is_thorough=False).entries
 
     def put_back(self, variables: Any, small_state: Any = None) -> None:
@@ -152,7 +156,9 @@ class CheckpointManager(Observer):
     def left(self, kind: str, entry: Any) -> None:
         calls, size = self.position.calls, self._rows.size
         self._left_with = self._variables.look(entry or NO_ENTRY, is_thorough=True)
-        self._departures[kind] = changes.Departure(self._tracked, self._state, calls, size)
+        # The end of a loop that has run out is saved already.
+        keeps = kind == "pass" or bool(self.position.left)
+        self._departures[kind] = Departure(self._tracked, self._state, calls, size, keeps)
         self._files.left()
 
     # Resuming.
@@ -286,7 +292,7 @@ class CheckpointManager(Observer):
         state, best = self.position, self._best
         self.busy(True)
         self._hyperparameters.note_rates()
-        best.is_of_loaded_weights, self._left_with = False, None
+        best.is_of_loaded_weights, self._left_with, self._departures = False, None, {}
         if best.is_pending and not self._updates.weights_were_edited():
             best.adopt_newest(state.calls)
         self._save_if_best()
@@ -431,7 +437,7 @@ class CheckpointManager(Observer):
         self._saver.writer.wait()
         self._comm.all_gather("save")
 
-    def _departure(self, point: Point) -> changes.Departure | None:
+    def _departure(self, point: Point) -> Departure | None:
         found = self._departures.get(point.kind)
         return found if found and found.calls == self.position.calls else None
 
@@ -529,21 +535,34 @@ class CheckpointManager(Observer):
         state.failed = any(self._comm.payloads("the end of the script", state.failed))
         point, doubt = points.of_end(state)
         departure = self._departure(point)
-        edited = departure.edited() if departure else []
         # After a signal the same command will come again, and run the code below the loop.
-        signalled, is_edited = self._comm.payloads("save", (self._signals.received, edited))[0]
+        signalled = self._comm.payloads("save", self._signals.received)[0]
         state.has_left_for_now = bool(may_go_on or signalled or self._signals.agreed)
         if departure and state.has_left_for_now and not may_go_on:
             self._state.clear()
             self._state.update(departure.state)
-            doubt = doubt or "the script had changed it below the loop" * bool(is_edited)
+
+        def save(doubt: str) -> None:
+            rows = departure.metrics_bytes if departure else None
+            self._save(point, True, rows, doubt=doubt, is_below=True)
+
+        def is_edited() -> bool:
+            return any(self._comm.payloads("save", bool(departure and departure.edited())))
+
+        with departure.modes() if departure else nullcontext():
+            if not doubt and is_edited():
+                # A resume needs the objects as they were left, and `export` takes the last ones.
+                with departure.undone() if departure else nullcontext():
+                    if is_undone := not is_edited():
+                        save("")
+                if is_undone and state.has_left_for_now:
+                    return
+                save(_EDITED)
+                doubt = _EDITED * (state.was_left and not is_undone)
+            else:
+                save(doubt)
         if doubt:
             self.say(f"the same command will go on from the last sure checkpoint, since {doubt}.")
-        if departure:
-            with departure.modes():
-                self._save(point, True, departure.metrics_bytes, edited, doubt, is_below=True)
-        else:
-            self._save(point, wait=True, doubt=doubt, is_below=True)
 
     def close(self, error: BaseException | None) -> None:
         self.position.detach()

@@ -24,6 +24,8 @@ class Variables:
         self.saved: dict[str, Any] | None = None
         self._are_back = False
         self._counters: list[tuple[Any, ...]] = []
+        # Until then a pass or a split may be only a preview, and the account begins with the next.
+        self.are_in_use = False
 
     def look(self, entry: Entry, is_thorough: bool) -> Look:
         found = self._account.look(entry, is_thorough and self._comm.rank == 0)
@@ -63,6 +65,7 @@ class Variables:
         }
 
     def put_back(self, changes: list[list[Any]]) -> None:
+        self.are_in_use = True
         for name in self._account.put_back(changes):
             self._say(f"the script no longer has `{name}` above its loop, so that is dropped.")
 
@@ -84,5 +87,5 @@ class Variables:
     def first_step(self) -> None:
         if not self._are_back:
             self.arrive()
-        self.saved = None
+        self.saved, self.are_in_use = None, True
         self._account.let_go()

@@ -15,6 +15,7 @@ from samestep.position.iterators import Iterators
 from samestep.position.loops import Iteration, Loop, Numbers, Observer, Point
 from samestep.position.position import Position
 from samestep.position.record import EVALUATE, ITERATION, TRAIN
+from samestep.state import frames
 from samestep.state.draws import Draws
 
 
@@ -26,6 +27,8 @@ class TrainState(Position):
         self.iterators, self._entries = Iterators(self), list[Any]()
         # Where the last call failed, and the seed that followed it.
         self._failure = "", 0
+        # The lines of run.split above the first step, and of the last one that followed a step.
+        self._first_splits, self._last_split = set[str](), ""
 
     @property
     def is_between_phases(self) -> bool:
@@ -57,6 +60,11 @@ class TrainState(Position):
                 "before it gets there, and would repeat those steps. Put all training inside "
                 "run.epochs or run.range, keep the loops' names, and make the same previews on "
                 "every start and process. Above a batch loop, train only `if loader.position == 0`."
+            )
+        if self.target == Point("split") and self.splitting:
+            raise SamestepError(
+                "The run was saved at a run.split on a line that the script no longer has, with "
+                f"the names {self.splitting[1]!r}. Change that line back to resume."
             )
         had_ended = self.target == Point("none") and not self.open and self.calls
         if had_ended and (self.draws_between_splits or self.observer.has_begun_again()):
@@ -153,17 +161,23 @@ class TrainState(Position):
         """
         if self.is_paused or self.open:
             return batch
+        site = frames.words_of_caller() if self.observer.saves else ""
         if not self.ended:
+            if not self.has_trained and site not in self._first_splits:
+                self._first_splits.add(site)
+                self.observer.enter(is_outermost=True)
             self.observer.busy(True)
-        if self.target == Point("split"):
+        if self.target == Point("split") and self.splitting[1:] in ([], [site]):
             self.plain_loops.require_at(self.plain_numbers)
             self._catch_up()
-            [batch], self.splitting = self.splitting or [batch], []
+            [batch, *_], self.splitting = self.splitting or [batch], []
         elif self._just_trained and not self.ended and not self.iterators.lead():
-            self._just_trained, self.splitting = False, [batch]
+            self._just_trained, self.splitting = False, [batch, site]
             self.draws_between_splits |= self.calls <= 2 and self.draws.has_drawn()
-            self.observer.save_point(Point("split"), due=False)
-            self.splitting = []
+            # A resume can't begin at the second of two that take turns.
+            if site in self._first_splits or site == self._last_split:
+                self.observer.save_point(Point("split"), due=False)
+            self.splitting, self._last_split = [], site
         else:
             return batch
         self.draws.seed(seeds.derive(seeds.named(self.seed, "request"), self.calls))

@@ -84,8 +84,10 @@ class Account:
     def has_begun(self) -> bool:
         return self._baseline is not None
 
-    def begin(self, is_resume: bool) -> None:
-        """At the start of each outermost loop."""
+    def begin(self, is_resume: bool, anew: bool = False) -> None:
+        """At the start of each outermost loop. `anew` if what came before was only a preview."""
+        if anew:
+            self._baseline, self._globals = None, {}
         if self._baseline:
             with self._walking() as now:
                 self._earlier = frozenset(now.by_id)

@@ -7,6 +7,7 @@ origin of an object that the baseline has is its path there, and that of a new o
 
 import builtins
 import datetime
+import itertools
 import math
 import time
 import weakref
@@ -297,7 +298,9 @@ class Changes:
         if self.refusal or (node.foreign and what != "is new"):
             return
         words = self._now.framework
-        if node.kind == walk.ITERATOR:
+        if node.type is itertools.count:
+            fix = "Count in a variable, as in `n += 1`."
+        elif node.kind == walk.ITERATOR:
             fix = words.for_an_iterator
         elif node.kind == walk.STATEFUL or isinstance(node.value, torch.Tensor):
             fix = f"Pass it to {words.owner}.track, or the module that has it."

@@ -183,8 +183,11 @@ def reads_counts() -> bool:
 def words_of_caller() -> str:
     """The names on the script's line. They tell one place from another after lines have moved."""
     frame = next((each for each in callers() if is_script_file(each.f_code.co_filename)), None)
-    if frame is None:
-        return ""
-    steps = _on_line(frame.f_code, frame.f_lineno)
+    return _words(frame.f_code, frame.f_lineno) if frame else ""
+
+
+@functools.cache
+def _words(code: CodeType, line: int) -> str:
+    steps = _on_line(code, line)
     names = {name for each in steps for verb in ("LOAD", "STORE") for name in _names(each, verb)}
-    return " ".join([frame.f_code.co_name, *sorted(names)])
+    return " ".join([code.co_name, *sorted(names)])
