@@ -1,7 +1,6 @@
 """An edited hyper-parameter in a used folder is refused, and an unedited script never is."""
 
 import functools
-import gc
 from types import SimpleNamespace
 
 import pytest
@@ -17,10 +16,10 @@ refused = functools.partial(pytest.raises, samestep.SamestepError)
 
 
 def train(out, steps=6, schedule=None, apart=False, each_step=None, below=None, sgd=(), **options):
-    """The rates that it has trained with."""
-    gc.freeze()  # each run's first step looks through the heap
+    """The rates that this start has trained with."""
     with samestep.Run(out, lanes=2, progress=False, **options) as run:
         model, rates = nn.Linear(3, 1), []
+        run.ignore("rates")
         optimizer = torch.optim.SGD(model.parameters(), **{"lr": 0.1, "momentum": 0.5, **dict(sgd)})
         if apart:
             run.track(model=model, optimizer=optimizer)

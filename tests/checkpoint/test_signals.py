@@ -140,6 +140,7 @@ def test_a_script_that_cannot_come_back_to_its_evaluation_goes_on_from_before(tm
     def script(s):
         train, s.test = s.loader(3), s.loader(3)
         s.track()
+        s.run.ignore("number")
         for _ in s.run.epochs(3):
             number = 0
             for batch in train:
@@ -163,19 +164,24 @@ def test_a_signal_in_the_step_before_a_break_does_not_make_the_run_longer(in_a_l
     def script(s):
         train = s.loader(5)
         s.track()
-        for _ in s.run.epochs(1) if in_a_loop else [0]:
+
+        def one_pass():
             for batch in train:
                 s.step(batch)
                 if s.run.steps == 3:
                     return
+
+        if not in_a_loop:
+            return one_pass()
+        for _ in s.run.epochs(1):
+            return one_pass()
 
     def job():
         with pytest.raises(SystemExit, match="75"):
             play(script, tmp_path, signal_at(2))
         return [play(script, tmp_path)["steps"] for _ in range(2)]
 
-    # The start after that takes up the pause, as it does after an unbroken run.
-    assert results(1, job) == [[3, 5]]
+    assert results(1, job) == [[3, 3]]
 
 
 def test_only_process_0_s_doubt_decides_whether_all_save(tmp_path):

@@ -97,9 +97,11 @@ def test_a_scripts_own_stand_in_for_stderr_is_enough(tmp_path):
 def test_without_a_terminal_the_main_process_prints_spaced_lines(tmp_path):
     def body(s):
         s.run.set_progress(total=12, unit="tokens")
-        for batch in itertools.islice(s.train.forever(), 12):
+        for batch in s.train.forever():
             time.sleep(0.03)
             s.step(batch, lambda part: {"loss": s.loss(part), "tokens": samestep.Sum(7)})
+            if s.run.steps == 12:
+                break
 
     def script():
         progress.LINE_EVERY_S = 0.1

@@ -188,7 +188,7 @@ def test_a_class_is_found_by_its_name_and_one_that_is_gone_is_named(tmp_path):
             run.backward(loss, run.split(torch.ones(1, 1)))
         return seen
 
-    assert [results(1, program, True)[0] for _ in range(2)] == [["NoneType"], ["Local"]]
+    assert [results(1, program, True)[0][-1] for _ in range(2)] == ["NoneType", "Local"]
     assert "Local. Define it before run.carry" in failure(1, program, False)
 
 

@@ -99,4 +99,4 @@ def test_each_evaluation_draws_anew_and_the_same_after_a_resume(tmp_path):
     (whole,) = results(1, draws_of_evaluations, None)
     assert len(set(whole)) == len(whole) == 22
     assert [each.status for each in Job(3, draws_of_evaluations, tmp_path, 0).wait()] == [75] * 3
-    assert results(2, draws_of_evaluations, tmp_path) == [whole[6:]] * 2
+    assert results(2, draws_of_evaluations, tmp_path) == [whole] * 2

@@ -226,10 +226,10 @@ class CheckpointManager(Observer):
             self._take_over()
         self._rows.add(row, may_be_known=self.position.catching_up or is_repeat)
 
-    def set_up(self) -> None:
+    def set_up(self, holds_the_point: bool = True) -> None:
         # A script that evaluates calls `run.split` too.
         self._begin_training(may_only_look=self.position.target == Point("split"))
-        if self._restorer:
+        if self._restorer and holds_the_point:
             self._restorer.keep_settings()
 
     def caught_up(self, skipped_loops: bool, with_variables: bool = True) -> None:

@@ -60,7 +60,7 @@ class Variables:
         own = [{k: v for k, v in e.items() if everyone[0].get(k) != v} for e in everyone]
         return {
             "changes": look.changes() if self._comm.rank == 0 else [],
-            "by_process": own,
+            "by_process": own if any(own) else [],
             "counters": {k: v for k, v in look.numbers.items() if k in self._counters},
         }
 

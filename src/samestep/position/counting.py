@@ -20,7 +20,7 @@ _COUNTERS: dict[type, str] = {
 }
 FOR_A_PASS = {
     ENUMERATE: "Write `enumerate(train, train.position)`, or count with batch.index",
-    ISLICE: "Write `if batch.index == n: break` in the loop, or cycle with train.forever()",
+    ISLICE: "Write `if batch.index == n: break` in the loop, or `for step in run.range(n):`",
     ZIP: "Write `for batch in train:`, and find the other values by batch.index",
 }
 # With one of these, a statement begins where the run stands.

@@ -136,6 +136,8 @@ class Iterators:
         if answer and answer["ended"]:
             if answer.get("left"):
                 state.reach_pass()
+            elif current.trained:
+                state.skip_pass()
             self._seed(current, current.spot, leads and current.index == current.length)
             return None
         is_known = current.trained if answer else current.peeks < MOST_EVENTS

@@ -36,8 +36,8 @@ class Observer:
     def save_point(self, point: Point, due: bool, doubt: str = "") -> None:
         """The script's code for a step has finished. `doubt` says why a resume may err."""
 
-    def set_up(self) -> None:
-        """A resumed script has come to its first loop, and that holds the checkpoint's point."""
+    def set_up(self, holds_the_point: bool = True) -> None:
+        """A resumed script has come to its first loop or pass."""
 
     def caught_up(self, skipped_loops: bool) -> None:
         """A resumed script is at its point. A preview looks the same, so this may come again."""

@@ -152,6 +152,12 @@ class Position:
         self.observer.rewind(None)
         (self.steps, self.calls), self.repeating = self.saved_counts, False
 
+    def skip_pass(self) -> None:
+        """What the script changes from here on is the training's, and no edit of a setting."""
+        if self.catching_up and not self.context:
+            self.observer.set_up(holds_the_point=False)
+            self._skipped_loops = True
+
     def reach_pass(self) -> None:
         if not self.context:
             self.plain_loops.require_at(self.plain_numbers)
@@ -181,7 +187,7 @@ class Position:
         self.observer.put_back(variables, small)
 
     def _catch_up(self) -> None:
-        if self.catching_up and not self._begun:
+        if self.catching_up and not (self._begun or self._skipped_loops):
             self.observer.set_up()
         if self.repeating:
             self.leave_repeat()

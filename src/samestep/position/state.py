@@ -24,7 +24,7 @@ class TrainState(Position):
 
     def __init__(self, seed: int, draws: Draws, stopwatch: Stopwatch, observer: Observer) -> None:
         super().__init__(seed, draws, stopwatch, observer)
-        self.iterators, self._entries = Iterators(self), list[Any]()
+        self.iterators, self._entries = Iterators(self), dict[str, Any]()
         # Where the last call failed, and the seed that followed it.
         self._failure = "", 0
         # The lines of run.split above the first step, and of the last one that followed a step.
@@ -40,7 +40,7 @@ class TrainState(Position):
     def entry(self) -> Any:
         """That of the innermost loop, or of its pass."""
         lead = self.iterators.lead()
-        return lead.entry if lead else self._entries[-1] if self._entries else None
+        return lead.entry if lead else next(reversed(self._entries.values()), None)
 
     # Calls.
 
@@ -221,7 +221,7 @@ class TrainState(Position):
             counting.require_none_on_a_loop()
         for each in self.open:
             self.loops[each.key].nests = True
-        self._entries.append(entry := self.observer.enter(is_outermost=not outer))
+        self._entries[key] = self.observer.enter(is_outermost=not outer)
         try:
             for iteration in self._iterations(key, name, loop, is_epochs):
                 self.context, self.scope = iteration.context, (*scope, (name, iteration.number))
@@ -237,7 +237,7 @@ class TrainState(Position):
                 self._finish(iteration, loop)
             self._end(key, outer, left=not outer)
         finally:
-            self._entries = [each for each in self._entries if each is not entry]
+            self._entries.pop(key, None)
         if not outer and not self.iterators.lead() and not self.is_between_phases:
             self.observer.busy(False)
 
@@ -354,7 +354,7 @@ class TrainState(Position):
         if not self.catching_up:
             self.loops[key].counts_after = self.counts
         self.saves = 0
-        self.pass_by(outer, key, self._entries[-1])
+        self.pass_by(outer, key, self._entries.get(key))
         if left:
-            self.observer.left("loop", self._entries[-1])
+            self.observer.left("loop", self._entries.get(key))
         self.draws.seed(seeds.named(self.seed, key))
