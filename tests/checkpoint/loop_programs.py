@@ -284,7 +284,7 @@ import numpy as np, samestep, torch
 from torch import nn
 from torch.optim import lr_scheduler, swa_utils
 from tqdm import tqdm
-from loop_trials import Interrupted, is_out_of_time, may_stop, report"""
+from loop_trials import Interrupted, is_out_of_time, may_stop, phase_ends, report"""
 RUN = "with samestep.Run('run', lanes=1, threads=1, progress=False, save_every={}) as run:"
 SET_UP = """model = nn.Sequential(nn.Linear(3, 4), nn.Dropout(0.2), nn.Linear(4, 1))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.5)
@@ -381,7 +381,7 @@ class Writer:
             text = under(header, epoch, breaks)
         if self.sometimes(0.15 * is_last, "caught"):
             text = block(under("try:", text), "except Interrupted:\n    pass")
-        return block(function, text, self.lines("below"), "may_stop()", self.aside())
+        return block(function, text, self.lines("below"), "phase_ends(run)", self.aside())
 
     def as_function(self, epoch):
         outer = assigned(epoch) & {*assigned(self.lines("above")), *self.names}

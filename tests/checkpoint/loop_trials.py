@@ -47,6 +47,12 @@ def is_out_of_time():
     return _is_due("TRIAL_CLOCKS")
 
 
+def phase_ends(run):
+    """The next loop may be refused too, as long as that comes before any save of its own."""
+    os.environ["TRIAL_PHASE"] = str(run.steps)
+    may_stop()
+
+
 def plain(value):
     """`value` as JSON's data, with the types that it had."""
     if isinstance(value, torch.nn.Module):
@@ -70,7 +76,7 @@ def report(run, model, /, **variables):
 
 def start(folder, how="", stop=""):
     os.environ.update(TRIAL_HOW=how, TRIAL_STOP=stop, TRIAL_PLACES="0", TRIAL_CLOCKS="0")
-    os.environ["TRIAL_REPORT"] = "{}"
+    os.environ.update(TRIAL_REPORT="{}", TRIAL_PHASE="0")
     folder.mkdir(exist_ok=True)
     os.chdir(folder)
     runpy.run_path(str(folder.parent / "train.py"), run_name="__main__")
@@ -89,8 +95,9 @@ def _compare(root, stops):
     try:
         start(root / "unbroken")
     except samestep.SamestepError as error:
-        has_saved = any(root.glob("unbroken/run/checkpoints/step-*"))
-        return "refused after a save" if has_saved else "refused", str(error)
+        saves = [int(each.name[5:14]) for each in root.glob("unbroken/run/checkpoints/step-*")]
+        is_late = max(saves, default=0) > int(os.environ["TRIAL_PHASE"])
+        return "refused after a save" if is_late else "refused", str(error)
     expected = ending(root / "unbroken")
     counts = {each: int(os.environ[each]) for each in ("TRIAL_PLACES", "TRIAL_CLOCKS")}
     try:
@@ -116,7 +123,7 @@ def _compare(root, stops):
 
 
 def outcome(script, stops):
-    """A verdict and its details. Only "exact" and "refused", by the first save, are good.
+    """A verdict and its details. Only "exact" and "refused", by the loop's first save, are good.
 
     With "other rows", nothing but metrics.jsonl differs.
     """

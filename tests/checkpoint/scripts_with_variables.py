@@ -275,6 +275,19 @@ def epochs_of_its_own(s):
 
 
 @script
+def a_preview_and_a_split_above_epochs_of_its_own(s):
+    train, valid = batches(s), [s.random_batch()]
+    next(iter(train))
+    epoch, scores = 0, []
+    while epoch < 3:
+        epoch += 1
+        for batch in train:
+            s.step(batch)
+        scores.append(s.run.evaluate(lambda part: {"loss": s.loss(part)}, valid)["loss"])
+    return epoch, scores
+
+
+@script
 def two_passes_and_no_loop(s):
     first, second, scheduler, losses = s.loader(3), s.loader(2), s.scheduler(), []
     s.track(scheduler=scheduler)

@@ -13,7 +13,7 @@ from processes import failure, results
 from scripts_with_variables import SCRIPTS, batches
 
 import samestep
-from samestep.checkpoint import files, folder
+from samestep.checkpoint import departure, files, folder
 
 
 def finish(script, out, stops=False, **options):
@@ -101,6 +101,48 @@ def test_a_break_in_a_range_is_a_pause(tmp_path):
         return [finish(lambda s: script(s, False), tmp_path / each) for each in "ab"]
 
     [(resumed, unbroken)] = results(1, job)
+    assert resumed == unbroken
+
+
+def test_a_split_above_the_loop_or_a_second_in_it_does_not_get_the_saved_batch(tmp_path):
+    def script(s):
+        s.track()
+        valid, rounds = s.random_batch(), 0
+        while rounds < 4:
+            s.step(s.random_batch())
+            other = s.run.split((torch.ones(9, 6), torch.zeros(9).long()))
+            s.step(other)
+            rounds += 1
+        return s.run.evaluate(lambda part: {"loss": s.loss(part)}, [valid])["loss"]
+
+    def job():
+        return finish(script, tmp_path / "a", stops=True), finish(script, tmp_path / "b")
+
+    [(resumed, unbroken)] = results(1, job)
+    assert resumed == unbroken
+
+
+@pytest.mark.parametrize("is_copied", [True, False], ids=["small", "too large to copy"])
+def test_an_edit_below_a_pause_is_exported_and_not_trained_on(is_copied, tmp_path):
+    def script(s, pause):
+        scheduler = s.scheduler()
+        s.track(scheduler=scheduler)
+        for step in s.run.range(6):
+            s.step(s.random_batch())
+            if pause and step == 2:
+                break
+        scheduler.step()
+        s.model[0].weight.data.mul_(0.5)
+        return s.model[0].weight.tolist()
+
+    def job():
+        departure._MOST_BYTES *= is_copied
+        weights, _, _ = finish(lambda s: script(s, True), tmp_path / "a")
+        assert samestep.load(tmp_path / "a")["0.weight"].tolist() == weights
+        assert len(names(tmp_path / "a")) == 1 + is_copied
+        return [finish(lambda s: script(s, False), tmp_path / each) for each in "ab"]
+
+    [(resumed, unbroken), _] = results(2, job)
     assert resumed == unbroken
 
 

@@ -19,13 +19,13 @@ def early_stopping(example):
     def start():
         given = script(folder="runs/early")
         with given.run as run:
-            example(
+            found = example(
                 **vars(given),
                 plateau=ReduceLROnPlateau(given.optimizer, patience=3),
                 score=lambda part: {"loss": abs(run.steps - 6)},
                 valid=run.loader(torch.zeros(4), 4),
             )
-            assert run.state["scores"] == [3, 0, 3, 6, 9, 12, 15]
+            assert found["scores"] == [3, 0, 3, 6, 9, 12, 15]
         plain.has_weights_of(given.model)
 
     plain = Plain().train(6)
