@@ -113,6 +113,8 @@ def test_a_split_above_the_loop_or_a_second_in_it_does_not_get_the_saved_batch(t
             other = s.run.split((torch.ones(9, 6), torch.zeros(9).long()))
             s.step(other)
             rounds += 1
+            if rounds == 3:
+                s.stop = None  # the last round has no sure point
         return s.run.evaluate(lambda part: {"loss": s.loss(part)}, [valid])["loss"]
 
     def job():
@@ -138,7 +140,8 @@ def test_an_edit_below_a_pause_is_exported_and_not_trained_on(is_copied, tmp_pat
     def job():
         departure._MOST_BYTES *= is_copied
         weights, _, _ = finish(lambda s: script(s, True), tmp_path / "a")
-        assert samestep.load(tmp_path / "a")["0.weight"].tolist() == weights
+        samestep.load(tmp_path / "a", model := Script(None).model)
+        assert model[0].weight.tolist() == weights
         assert len(names(tmp_path / "a")) == 1 + is_copied
         return [finish(lambda s: script(s, False), tmp_path / each) for each in "ab"]
 

@@ -126,8 +126,11 @@ class Replay:
         """
         queue = self.waiting(key)
         found = [each for each in queue if each.get("site") == site]
-        found += [each for each in queue if not (each["preview"] and "site" in each)]
+        if not found and queue and "site" in queue[0] and queue[0]["looks"]:
+            queue[0]["looks"] -= 1  # this is a preview that the record has left out
+            return None
         # With none for its line, that has been edited, or the saved run didn't make this preview.
+        found += [each for each in queue if not (each["preview"] and "site" in each)]
         queue[:] = [each for each in queue if each is not found[0]] if found else queue
         return found[0] if found else None
 

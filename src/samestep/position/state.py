@@ -29,6 +29,7 @@ class TrainState(Position):
         self._failure = "", 0
         # The lines of run.split above the first step, and of the last one that followed a step.
         self._first_splits, self._last_split = set[str](), ""
+        self._outer_lines = frames.open_lines()
 
     @property
     def is_between_phases(self) -> bool:
@@ -161,7 +162,7 @@ class TrainState(Position):
         """
         if self.is_paused or self.open:
             return batch
-        site = frames.words_of_caller() if self.observer.saves else ""
+        site = frames.words_of_callers(self._outer_lines) if self.observer.saves else ""
         if not self.ended:
             if not self.has_trained and site not in self._first_splits:
                 self._first_splits.add(site)

@@ -186,6 +186,15 @@ def words_of_caller() -> str:
     return _words(frame.f_code, frame.f_lineno) if frame else ""
 
 
+def open_lines() -> list[tuple[CodeType, int]]:
+    return [(each.f_code, each.f_lineno) for each in of_script()]
+
+
+def words_of_callers(outer: Container[tuple[CodeType, int]]) -> str:
+    """The same for all the script's calls that are open, but for the `outer` ones."""
+    return "; ".join(_words(*each) for each in open_lines() if each not in outer)
+
+
 @functools.cache
 def _words(code: CodeType, line: int) -> str:
     steps = _on_line(code, line)
