@@ -44,8 +44,8 @@ class Position:
         self.saved_counts = 0, 0
         # Whether the checkpoint is of a script that had left its loop, and now decides again.
         self.decides_again = False
-        # For a script without loops and loaders: the batch that it was splitting at the save, in a
-        # list with its line; and whether it draws random numbers between its steps.
+        # For a script without loops and loaders: the batch that it was splitting at the save, its
+        # line, and how many lines split above the first step; and whether it draws random numbers between its steps.
         self.splitting: list[Any] = []
         self.draws_between_splits = False
         self.plain_loops, self.plain_numbers = PlainLoops(), list[int]()

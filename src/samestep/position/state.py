@@ -29,7 +29,7 @@ class TrainState(Position):
         self._failure = "", 0
         # The lines of run.split above the first step, and of the last one that followed a step.
         self._first_splits, self._last_split = set[str](), ""
-        self._outer_lines = frames.open_lines()
+        self._outer_lines, self._saved_split = frames.open_lines(), ""
 
     @property
     def is_between_phases(self) -> bool:
@@ -62,10 +62,11 @@ class TrainState(Position):
                 "run.epochs or run.range, keep the loops' names, and make the same previews on "
                 "every start and process. Above a batch loop, train only `if loader.position == 0`."
             )
-        if self.target == Point("split") and self.splitting:
+        is_unclear = len(self._first_splits) > 1 and self._saved_split not in self._first_splits
+        if self._saved_split and (self.splitting or is_unclear):
             raise SamestepError(
-                "The run was saved at a run.split on a line that the script no longer has, with "
-                f"the names {self.splitting[1]!r}. Change that line back to resume."
+                "The run was saved at a run.split that the script no longer has, on a line with "
+                f"the names {self._saved_split!r}. Change that line back to resume."
             )
         had_ended = self.target == Point("none") and not self.open and self.calls
         if had_ended and (self.draws_between_splits or self.observer.has_begun_again()):
@@ -168,12 +169,12 @@ class TrainState(Position):
                 self._first_splits.add(site)
                 self.observer.enter(is_outermost=True)
             self.observer.busy(True)
-        if self.target == Point("split") and self.splitting[1:] in ([], [site]):
+        if self.target == Point("split") and self._is_the_saved_split(site):
             self.plain_loops.require_at(self.plain_numbers)
             self._catch_up()
             [batch, *_], self.splitting = self.splitting or [batch], []
         elif self._just_trained and not self.ended and not self.iterators.lead():
-            self._just_trained, self.splitting = False, [batch, site]
+            self._just_trained, self.splitting = False, [batch, site, len(self._first_splits)]
             self.draws_between_splits |= self.calls <= 2 and self.draws.has_drawn()
             # A resume can't begin at the second of two that take turns.
             if site in self._first_splits or site == self._last_split:
@@ -183,6 +184,13 @@ class TrainState(Position):
             return batch
         self.draws.seed(seeds.derive(seeds.named(self.seed, "request"), self.calls))
         return batch
+
+    def _is_the_saved_split(self, site: str) -> bool:
+        """If the script had only one above its first step, its line may have been edited."""
+        if not self.splitting:
+            return True
+        _, self._saved_split, count = self.splitting
+        return bool(site == self._saved_split or count == 1)
 
     def detach(self) -> None:
         """After the run's end, a loop that is still open must not save."""
