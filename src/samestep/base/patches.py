@@ -128,6 +128,12 @@ ATOMIC_KERNELS = (
 
 # In a lane, Accelerate's count and index of processes are the lanes'.
 ACCELERATE_STATES = [Patch(f"accelerate.state:{each}State") for each in ("Partial", "Accelerator")]
+# In `samestep.hf.lanes_as_ranks`. GRPO's arguments size its batches by it when they are made.
+WORLD_SIZE = Patch("transformers:TrainingArguments", "world_size")
+# During an epoch. Before transformers 5.25, a resume has no method by which to skip batches.
+SKIP_BATCHES = Patch("transformers.trainer", "skip_first_batches")
+# During an evaluation. It would cut an evaluator's texts into batches by the number of processes.
+SHARED_EVALUATOR = Patch("sentence_transformers.base.trainer", "distributed_evaluation")
 # The lanes' calls of `self.log` are joined, and each lane transfers its own part of a batch.
 LIGHTNING_MODULE = Patch("lightning.pytorch:LightningModule", "log", "_on_before_batch_transfer")
 
