@@ -152,7 +152,7 @@ def needs(front, package, release):
     return pytest.param(front, marks=pytest.mark.skipif(is_old, reason=f"no {package} {release}"))
 
 
-FRONTS = [needs(trainer, "transformers", "5.27"), needs(lightning, "lightning", "2.6")]
+FRONTS = [needs(trainer, "transformers", "5.17"), needs(lightning, "lightning", "2.6")]
 
 
 def job(front, folder, cases, shared=False):

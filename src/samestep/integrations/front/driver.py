@@ -14,7 +14,7 @@ from samestep.base import codec, limits, seeds
 from samestep.base.errors import SamestepError, notice, notice_once
 from samestep.checkpoint import entries, restoring
 from samestep.comm.values import from_main
-from samestep.data.batch import index_of, parts_of
+from samestep.data.batch import filled_in, index_of, parts_of
 from samestep.engine.losses import counting_targets
 from samestep.engine.passes import Gradients, Request
 from samestep.engine.result import Result
@@ -154,6 +154,12 @@ class Front:
         membership, inner = self.run.engine.membership, batch.samestep_batch
         with seeds.preserved(self.device):
             return dict(zip(membership.filled(inner.size), parts_of(inner), strict=True))
+
+    def last_lanes(self, batch: LazyBatch) -> list[int]:
+        """Of each process, the last lane that has samples."""
+        filled, membership = filled_in(batch.samestep_batch), self.run.engine.membership
+        hosted = ([i for i in lanes if i < filled] for lanes in membership.lanes_by_rank)
+        return sorted(each[-1] for each in hosted if each)
 
     def train(
         self,

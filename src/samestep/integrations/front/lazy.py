@@ -42,7 +42,8 @@ class LazyBatch:
     def _refuse_edit(self, *_: object) -> NoReturn:
         raise SamestepError(
             "A hook or a callback has changed the batch, which the lanes wouldn't see: each reads "
-            "its own part. Make that change in collate_fn or in the step itself."
+            "its own part. Make that change in collate_fn or in the step itself. Or run the stock "
+            "script with `samestep run --ranks`."
         )
 
     __setitem__ = _refuse_edit

@@ -55,11 +55,15 @@ class Evaluating(Base):
     _batch_losses: torch.Tensor | None
     preprocess_logits_for_metrics: Any
 
+    def _for_lanes(self, loader: Any) -> Any:
+        """The loader that a feed is made of, for training too."""
+        return unprepared(loader)
+
     def evaluation_loop(self, dataloader: Any, *arguments: Any, **options: Any) -> Any:
         if not self.is_in_train:
             self._open()
             self._front.track(model=self.model, trainer=self._kept, **self._script.tracked)
-        feed = self._front.feed(unprepared(dataloader), "evaluation")
+        feed = self._front.feed(self._for_lanes(dataloader), "evaluation")
         batches = _Batches(feed, self.accelerator.gradient_state)
         # The logits are made small in the lanes, before they travel.
         self._preprocess = self.preprocess_logits_for_metrics
@@ -115,7 +119,7 @@ class Evaluating(Base):
 
     def _tokens(self, part: Any, samples: int) -> Any:
         """What a lane's loss is a mean over, if neither a cross entropy nor Trainer says."""
-        labels = part.get("shift_labels", part.get("labels"))
+        labels = part.get("shift_labels", part.get("labels")) if hasattr(part, "get") else None
         if not torch.is_tensor(labels) or labels.dim() < 2 or labels.is_floating_point():
             return samples
         is_causal = hasattr(self.model, "generate") and not self.model.config.is_encoder_decoder

@@ -1,13 +1,16 @@
 """Makes Accelerate see the run's processes, and inside a lane the lanes."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from accelerate import DistributedType
 from accelerate.state import PartialState
+from torch.utils.data import DataLoader
 
 from samestep.base import patches, seeds
+from samestep.base.errors import require_count
 from samestep.integrations.front import Front, View, detect_placement, view
 
 _UNPREPARED = "samestep_unprepared"
@@ -27,9 +30,22 @@ _IN_A_LANE: dict[str, Callable[[View], Any]] = {
 }
 
 
+_alone: list[View] = []
+
+
+@contextmanager
+def alone(front: Front) -> Iterator[None]:
+    """In this block Accelerate takes this process for the only one."""
+    _alone.append(View(0, 1, 1, front.device))
+    try:
+        yield
+    finally:
+        _alone.pop()
+
+
 def _by_lane(name: str) -> property:
     def get(state: Any) -> Any:
-        if seen := view():
+        if seen := view() or next(iter(_alone), None):
             return _IN_A_LANE[name](seen)
         if name not in vars(state):
             raise AttributeError(name)
@@ -59,12 +75,17 @@ def show(front: Front, args: Any) -> None:
         front.on_close(patch.apply(**{name: _by_lane(name) for name in names}).undo)
 
 
+def lanes_as_ranks(lanes: int) -> AbstractContextManager[None]:
+    """In this block `args.world_size` is `lanes`, for arguments that are computed from it."""
+    require_count("lanes", lanes)
+    return patches.WORLD_SIZE.apply(lanes)
+
+
 def prepare_loader(plain: Callable[..., Any], loader: Any, **options: Any) -> Any:
     """A script's own loop gets what Accelerate makes. Trainer's gets the loader as it was."""
     if hasattr(loader, _UNPREPARED):
         return loader
-    twin = copy.copy(loader)
-    vars(twin)["batch_sampler"] = copy.copy(loader.batch_sampler)  # Accelerate may edit it
+    twin = with_batches(loader, copy.copy(loader.batch_sampler))  # Accelerate may edit that
     with seeds.preserved():
         prepared = plain(twin, **options)
     vars(prepared)[_UNPREPARED] = loader
@@ -73,3 +94,9 @@ def prepare_loader(plain: Callable[..., Any], loader: Any, **options: Any) -> An
 
 def unprepared(loader: Any) -> Any:
     return getattr(loader, _UNPREPARED, loader)
+
+
+def with_batches(loader: DataLoader[Any], batch_sampler: Any) -> DataLoader[Any]:
+    twin = copy.copy(loader)
+    vars(twin)["batch_sampler"] = batch_sampler
+    return twin

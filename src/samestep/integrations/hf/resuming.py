@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from accelerate.optimizer import AcceleratedOptimizer
 from safetensors.torch import load_file, save_file
 from transformers import PreTrainedTokenizerBase, Trainer, TrainerCallback, TrainingArguments
@@ -13,12 +14,12 @@ from transformers.trainer import OPTIMIZER_NAME
 from transformers.trainer_callback import ExportableState
 from transformers.trainer_utils import has_length
 
-from samestep.base import compat, limits
+from samestep.base import compat, limits, patches
 from samestep.base.digests import entries_of
-from samestep.base.errors import SamestepError
+from samestep.base.errors import PeerError, SamestepError
 from samestep.integrations.front import Feed, Framework, Front, Script, by_class, checksums
 from samestep.integrations.hf import weights
-from samestep.integrations.hf.saving import TENSORS, TEXT, Saving
+from samestep.integrations.hf.saving import AFTER_SAVE, TENSORS, TEXT, Saving
 
 _UNCHECKED = f"To take the checkpoint as it is, move {TEXT} and {TENSORS} out of it."
 FRAMEWORK = Framework(
@@ -65,13 +66,18 @@ class Resuming(Saving):
         handler = self.callback_handler
         handler.callbacks.insert(0, _Events(self))
         handler.on_train_begin = partial(self._begin_training, handler.on_train_begin)
+        handler.on_save = partial(self._after_save, handler.on_save)
 
     def _read_own(self, checkpoint: str | None) -> Any:
         if not (checkpoint and (path := Path(checkpoint, TEXT)).exists()):
             return None
         with path.open("rb") as file:
             text = limits.read(file, path, limits.STATE_BYTES)
-        return self._front.decode(text, load_file(path.with_name(TENSORS)))
+        saved = self._front.decode(text, load_file(path.with_name(TENSORS)))
+        if (later := path.with_name(AFTER_SAVE)).exists():
+            tensors = load_file(later)
+            saved |= self._front.decode(tensors.pop(TEXT).numpy().tobytes(), tensors)
+        return saved
 
     def _converting(self, checkpoint: str) -> AbstractContextManager[None]:
         plain = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
@@ -119,6 +125,12 @@ class Resuming(Saving):
         self._steps_in_epoch = steps_in_epoch
         given = max_steps, steps_in_epoch, epochs, checkpoint, trial
         self._epoch, batches = super()._init_training_state(*given)
+        if saved and "epoch" in saved and has_length(self._feed):
+            # Trainer divides the step by an epoch's length, but an epoch may have ended early.
+            self._epoch, batches = saved["feed"]["trained"]
+            is_over = saved["epoch"] == "ended" or saved.get("epoch is stopped")
+            if is_over or batches >= len(self._feed):
+                self._epoch, batches = self._epoch + 1, 0
         is_open = saved and saved.get("epoch") == "open"
         self._owes_epoch_end = bool(is_open and self._epoch and not batches)
         self._epoch -= self._owes_epoch_end
@@ -160,6 +172,17 @@ class Resuming(Saving):
                 f"gradient_accumulation_steps was {saved['accumulation']} and is now "
                 f"{self.args.gradient_accumulation_steps}, so the place in the data is lost. Set "
                 "it back: here it needn't change with the number of processes."
+            )
+        if lost := saved.get("lost in on_save"):
+            raise SamestepError(
+                f"{checkpoint} lacks something that on_save changed. {lost} To resume without "
+                f"those changes, move {AFTER_SAVE} out of it."
+            )
+        if saved.get("lacks a gradient"):
+            raise SamestepError(
+                f"{checkpoint} was saved when an epoch had ended between two updates, and lacks "
+                "the gradient so far. Resume from a checkpoint of save_strategy='steps'. From "
+                "transformers 5.27 on, an epoch whose data runs out ends with an update."
             )
         # Trainer finds its place from the step, which holds only for the same batches.
         feed.restore(saved["feed"], in_mid_pass=True)
@@ -222,7 +245,8 @@ class Resuming(Saving):
         if passes or batches:
             arguments["epoch"] += passes
             arguments |= {"epochs_trained": passes, "steps_trained_in_current_epoch": batches}
-        super()._run_epoch(**arguments)
+        with patches.SKIP_BATCHES.apply(self.get_resumed_dataloader):
+            super()._run_epoch(**arguments)
 
     def _end_epoch(
         self,
@@ -259,9 +283,10 @@ class Resuming(Saving):
         is_stopping = self.control.should_training_stop
         own = {
             "logged at": self._globalstep_last_logged,
-            "modules": self._front.module_states("model", "trainer") if keeps_optimizer else {},
-            "script": self._saved_script() if keeps_optimizer else None,
+            **(self._script_state() if keeps_optimizer else {"modules": {}, "script": None}),
             "epoch": "open" if not self._epoch_is_over else "cut" if is_stopping else "ended",
+            "epoch is stopped": self.control.should_epoch_stop,
+            "lacks a gradient": not self.accelerator.sync_gradients,
             "last step": self._last_step,
             "loss since the log": self._tr_loss.item(),
             "accumulation": self.args.gradient_accumulation_steps,
@@ -279,11 +304,36 @@ class Resuming(Saving):
 
         return write
 
-    def _saved_script(self) -> Any:
-        saved = self._script.saved()
+    def _script_state(self) -> dict[str, Any]:
+        modules, saved = self._front.module_states("model", "trainer"), self._script.saved()
         if saved and self.args.save_on_each_node:
             saved["variables"] = self._front.run.broadcast(saved["variables"])
-        return saved
+        return {"modules": modules, "script": saved}
+
+    def _after_save(self, plain: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        """`on_save` needs the checkpoint in its place, so what it changes is added afterwards."""
+        hooks = {type(each).on_save for each in self.callback_handler.callbacks}
+        if self.args.save_only_model or all(
+            e.__module__.startswith("transformers.") for e in hooks
+        ):
+            return plain(*arguments, **options)
+
+        def encoded() -> dict[str, torch.Tensor]:
+            try:
+                state = self._script_state()
+            except PeerError:
+                raise
+            except SamestepError as error:  # the checkpoint is written, and the run may be over
+                state = {"lost in on_save": str(error)}
+            text, tensors = self._front.state_dict(**state)
+            return tensors | {TEXT: torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)}
+
+        before = checksums.of(encoded())
+        control = plain(*arguments, **options)
+        if checksums.of(after := encoded()) != before:
+            self._add_file(AFTER_SAVE, partial(save_file, after))
+        self._front.barrier("on_save")
+        return control
 
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
         """A subclass may save other weights than it trains, such as their average."""

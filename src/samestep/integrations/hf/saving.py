@@ -5,6 +5,7 @@ import re
 import secrets
 import shutil
 import zipfile
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from samestep.integrations.front import Front
 # Trainer's methods aren't typed, so to mypy a mixin's base is anything.
 Base: Any = object
 TEXT, TENSORS = "samestep.json", "samestep.safetensors"
+AFTER_SAVE = "samestep.after_save.safetensors"
 _NAME = re.compile(rf"{PREFIX_CHECKPOINT_DIR}-(\d+)")
 _WEIGHTS = re.compile(r"(?!samestep\.|training_args\.).*\.(safetensors|bin)")
 # With a leading underscore, push_to_hub leaves these out.
@@ -81,7 +83,7 @@ def _clear_unfinished(run: Path) -> None:
 
 def _publish(staged: Path, target: Path) -> None:
     def copy_if_new(source: str, copy: str) -> None:
-        if not os.path.lexists(copy):
+        if not os.path.lexists(copy) and Path(copy).name != AFTER_SAVE:
             shutil.copy2(source, copy)
 
     if target.exists():  # it may hold files that the script has just put there
@@ -102,6 +104,7 @@ class Saving(Base):
     _front: Front
     # The run's damaged checkpoints that the resume has passed over.
     _passed_over: tuple[Path, ...] = ()
+    _last_saved = ""
 
     def _claim(self, trial: Any) -> Path:
         """Every process calls this."""
@@ -163,6 +166,7 @@ class Saving(Base):
         front, state, args, run = self._front, self.state, self.args, self._claim(trial)
         staged = run / _UNFINISHED / f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}"
         target, pushes = run / staged.name, list[str]()
+        self._last_saved = str(target)
         if args.should_save:
             _clear_unfinished(run)
         savers = [rank for rank, saves in enumerate(front.run.gather(args.should_save)) if saves]
@@ -193,6 +197,15 @@ class Saving(Base):
         front.barrier("a checkpoint")
         if pushes:
             self._push_from_checkpoint(str(target))
+
+    def _add_file(self, name: str, write: Callable[[Path], None]) -> None:
+        """To the checkpoint that was just saved, unless a callback has taken that away."""
+        folder = Path(self._last_saved)
+        if self.args.should_save and (folder / TEXT).exists():
+            write(staged := folder / f"_{secrets.token_hex(3)}")
+            files.sync(staged)
+            staged.rename(folder / name)
+            files.sync(folder)
 
     def _finish_checkpoint(self, staged: Path, target: Path) -> None:
         self._front.folders.require_held()

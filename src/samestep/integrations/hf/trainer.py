@@ -10,9 +10,7 @@ import transformers
 from torch import nn
 
 from samestep.base.errors import SamestepError
-from samestep.checkpoint import stores
 from samestep.integrations.front import (
-    LARGEST_CHOSEN_SEED,
     Feed,
     Front,
     LazyBatch,
@@ -23,9 +21,12 @@ from samestep.integrations.front import (
     lane,
     lanes_as_ranks,
 )
-from samestep.integrations.hf import ranks
+from samestep.integrations.hf import ranks, refusals
 from samestep.integrations.hf.evaluating import Count, Evaluating, counted
+from samestep.integrations.hf.gathering import Gathering
+from samestep.integrations.hf.references import References
 from samestep.integrations.hf.resuming import FRAMEWORK, Resuming
+from samestep.integrations.hf.rollouts import Rollouts
 from samestep.integrations.hf.sharding import Sharding, options_of
 from samestep.metrics import Mean, Sum
 
@@ -70,7 +71,9 @@ class LaneAttributes:
             super().__delattr__(name)
 
 
-class TrainerMixin(LaneAttributes, Evaluating, Resuming, Sharding):
+class TrainerMixin(
+    LaneAttributes, Rollouts, References, Gathering, Evaluating, Resuming, Sharding
+):
     """Put it before a subclass of `Trainer`: `class SFT(samestep.hf.TrainerMixin, SFTTrainer)`.
 
     Args:
@@ -102,14 +105,12 @@ class TrainerMixin(LaneAttributes, Evaluating, Resuming, Sharding):
     ) -> None:
         self._asked, self._script = (lanes, dict(run_options or {})), Script(FRAMEWORK)
         self.__dict__["_shard"] = options_of(shard)
-        is_seeded = torch.initial_seed() < LARGEST_CHOSEN_SEED  # Trainer sets its own seed next
+        refusals.refuse_unserved(self, [*arguments, *options.values()])
         super().__init__(*arguments, **options)
-        refuse_kept_batches(self)
+        refusals.refuse_built(self)
         self._finish_sharding()
         self._logged_in_lanes: list[dict[str, float]] = []
         self._listen()
-        if not (is_seeded or self.model_init):
-            self._front.mention_no_seed("transformers.set_seed(0)")
         # On the instance, since the script's own subclass comes before this class.
         own = self.__dict__
         own["training_step"] = partial(self._train_in_lanes, self.training_step)
@@ -120,7 +121,7 @@ class TrainerMixin(LaneAttributes, Evaluating, Resuming, Sharding):
 
     def create_accelerator_and_postprocess(self) -> None:
         args, (lanes, options) = self.args, self._asked
-        refuse_breaking(args)
+        refusals.refuse_breaking(args)
         if "_front" not in vars(self):
             self._front = Front(lanes, args.seed, "cpu" if args.use_cpu else "auto", options)
         if scratch := self._front.scratch:
@@ -135,6 +136,8 @@ class TrainerMixin(LaneAttributes, Evaluating, Resuming, Sharding):
         accelerator.prepare_data_loader = partial(
             ranks.prepare_loader, accelerator.prepare_data_loader
         )
+        accelerator.gather = partial(self._gather, accelerator.gather)
+        accelerator.backward = partial(refusals.backward_in_lanes, self, accelerator.backward)
 
     @property
     def lanes(self) -> int:
@@ -152,7 +155,7 @@ class TrainerMixin(LaneAttributes, Evaluating, Resuming, Sharding):
         self._front.set_up("ranks", partial(ranks.show, self._front, self.args))
 
     def _train_feed(self, plain: Callable[[], Any]) -> Feed:
-        return self._front.feed(ranks.unprepared(plain()), "train", self.args.data_seed)
+        return self._front.feed(self._for_lanes(plain()), "train", self.args.data_seed)
 
     def get_total_train_batch_size(self, args: Any) -> int:
         size: int = self._train_batch_size * args.gradient_accumulation_steps * self.lanes
@@ -173,9 +176,13 @@ class TrainerMixin(LaneAttributes, Evaluating, Resuming, Sharding):
             self._script.close()
             self._front.folders.release()
 
+    def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
+        self._feed = dataloader
+        return super().set_initial_training_values(args, dataloader)
+
     def _prepare_for_training(self, max_steps: int, feed: Feed, checkpoint: str | None) -> Any:
         prepared = super()._prepare_for_training(max_steps, feed, checkpoint)
-        self._feed, optimizer = feed, self._plain_optimizer
+        optimizer = self._plain_optimizer
         self._prepare_owners()
         own = {"optimizer": optimizer, "scheduler": self.lr_scheduler, "trainer": self._kept}
         self._front.track(model=self.model, **own, **self._script.tracked)
@@ -211,10 +218,12 @@ class TrainerMixin(LaneAttributes, Evaluating, Resuming, Sharding):
             if self.args.include_num_input_tokens_seen != "no":
                 counts["tokens"] = Sum(self._input_tokens(part))
             # Lanes count by their samples, so these sums add up to the mean over all tokens.
-            plain(model, part, None if tokens is None else tokens * (lane().size / samples))
+            share = None if tokens is None else tokens * (lane().size / samples)
+            in_lane(partial(plain, model, part, share))
             return counts
 
-        result = self._front.train(train, inputs, self.accelerator.scaler, takes_owned=True)
+        with self._relaying(inputs) as in_lane:
+            result = self._front.train(train, inputs, self.accelerator.scaler, takes_owned=True)
         self._after_lanes()
         self.__dict__["_counts"] = result.metrics
         return torch.tensor(result.loss, dtype=torch.float, device=self.args.device)
@@ -271,56 +280,3 @@ class TrainerMixin(LaneAttributes, Evaluating, Resuming, Sharding):
 
 class Trainer(TrainerMixin, transformers.Trainer):
     """`transformers.Trainer` with the same bits on any number of processes. See `TrainerMixin`."""
-
-
-# The training arguments, and the trainers, that would break the promise.
-
-
-_SHARDS = "It sums the gradients in an order of its own, where shard=True keeps the bits."
-
-
-def refuse_breaking(args: Any) -> None:
-    stores.local_place(args.output_dir, "Trainer's output_dir")
-    optimizer = getattr(args.optim, "value", args.optim)
-    refused = {
-        "deepspeed": (args.deepspeed or args.deepspeed_plugin, _SHARDS),
-        "fsdp": (args.fsdp, _SHARDS),
-        "parallelism_config": (args.parallelism_config, _SHARDS),
-        "auto_find_batch_size": (
-            args.auto_find_batch_size,
-            "The batch would depend on the machine. Set per_device_train_batch_size.",
-        ),
-        "split_batches": (
-            args.accelerator_config.split_batches,
-            "per_device_train_batch_size is a lane's, so divide it by `lanes`.",
-        ),
-        "train_sampling_strategy='batch_rebalance'": (
-            args.train_sampling_strategy == "batch_rebalance",
-            "It deals the samples by process. Use 'group_by_length'.",
-        ),
-        "ignore_data_skip": (
-            args.ignore_data_skip,
-            "A resume would repeat samples, and here it jumps to its place without reading them.",
-        ),
-        "enable_jit_checkpoint": (
-            args.enable_jit_checkpoint,
-            "samestep itself saves on SIGTERM, after the same step on every process.",
-        ),
-        f"optim={optimizer!r}": (
-            "lomo" in optimizer or "layerwise" in optimizer,
-            "It updates the weights during backward, from one lane's gradient.",
-        ),
-    }
-    for name, (is_set, why) in refused.items():
-        if is_set:
-            raise SamestepError(f"samestep.hf can't keep its promise with {name}. {why} Remove it.")
-
-
-def refuse_kept_batches(trainer: Any) -> None:
-    """TRL's GRPO, RLOO and distillation generate once, and train on that in the next steps."""
-    if hasattr(trainer, "_buffered_inputs"):
-        raise SamestepError(
-            f"samestep.hf can't run {type(trainer).__name__}. It keeps each rank's generated "
-            "batches for later steps, and only lane 0's would be kept, so every lane would train "
-            "on those. Use it without TrainerMixin, on as many processes as it has ranks."
-        )
