@@ -27,6 +27,7 @@ from samestep.integrations.hf.gathering import Gathering
 from samestep.integrations.hf.references import References
 from samestep.integrations.hf.resuming import FRAMEWORK, Resuming
 from samestep.integrations.hf.rollouts import Rollouts
+from samestep.integrations.hf.sentences import Sentences
 from samestep.integrations.hf.sharding import Sharding, options_of
 from samestep.metrics import Mean, Sum
 
@@ -72,7 +73,7 @@ class LaneAttributes:
 
 
 class TrainerMixin(
-    LaneAttributes, Rollouts, References, Gathering, Evaluating, Resuming, Sharding
+    LaneAttributes, Sentences, Rollouts, References, Gathering, Evaluating, Resuming, Sharding
 ):
     """Put it before a subclass of `Trainer`: `class SFT(samestep.hf.TrainerMixin, SFTTrainer)`.
 
@@ -252,6 +253,7 @@ class TrainerMixin(
             super().log(logs, *arguments, **options)
 
     def _after_lanes(self) -> None:
+        self._track_terms()
         while self._logged_in_lanes:
             self.log(self._logged_in_lanes.pop(0))
 
