@@ -7,6 +7,8 @@ import pytest
 
 HURRIED = Path(__file__).parent / "support" / "hurried"
 
+# TRL's trainers would report to the Hub.
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 # On a machine with a GPU a `Run` would take it, and most tests' models are on the CPU.
 if os.environ.get("TEST_DEVICE") != "cuda":
     os.environ["CUDA_VISIBLE_DEVICES"] = ""

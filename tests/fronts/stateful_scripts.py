@@ -64,9 +64,13 @@ def with_trainer(folder, checkpoint=None):
             assert (self.is_main, self.processes) == (state.is_world_process_zero, args.world_size)
             steps, self.is_new = steps + 1 + self.is_new, False
             average(self.shadow, model)
+            control.should_epoch_stop = state.global_step == 4  # the epoch has five
 
         def on_epoch_end(self, *_, **__):
             trainer.weight *= 0.5
+
+        def on_save(self, *_, **__):
+            trainer.weight += 0.125
 
         def on_evaluate(self, *_, metrics, **__):
             history.append(metrics["eval_loss"])
@@ -86,31 +90,6 @@ def with_trainer(folder, checkpoint=None):
     rows = [each for each in trainer.state.log_history if "loss" in each]
     numbers = watch.best, watch.first, watch.epochs, trainer.weight, temperature.calls
     return [*map(samestep.digest, tensors)], numbers, steps, history, rows
-
-
-def with_dpo(folder, checkpoint=None):
-    import datasets
-    import trl
-    from trainer_scripts import supervised
-
-    class Trainer(samestep.hf.TrainerMixin, trl.DPOTrainer):
-        pass
-
-    torch.manual_seed(0)
-    options = supervised(0.0)[2]
-    settings = {"sync_ref_model": True, "ref_model_sync_steps": 1, "learning_rate": 0.01}
-    settings |= {"per_device_train_batch_size": 1, "max_steps": 3, "save_steps": 2}
-    pairs = [{"prompt": f"{n}", "chosen": "3", "rejected": "4"} for n in range(2, 14)]
-    trainer = Trainer(
-        options["model"],
-        copy.deepcopy(options["model"]),
-        trl.DPOConfig(str(folder), use_cpu=True, bf16=False, disable_tqdm=True, **settings),
-        train_dataset=datasets.Dataset.from_list(pairs),
-        processing_class=options["processing_class"],
-        lanes=3,
-    )
-    trainer.train(checkpoint and str(checkpoint))
-    return samestep.digest(trainer.model), samestep.digest(trainer.ref_model)
 
 
 def refused_by_trainer(folder):

@@ -13,15 +13,32 @@ import samestep
 NAMES = ["language_model", "lora_in_bf16", "own_loss", "tagger_that_stops_early", "stream"]
 NAMES += ["translation", "supervised", "two_heads", "masked_mean"]
 SHARDED = ["language_model", "lora_in_bf16", "tagger_that_stops_early", "translation", "supervised"]
+# The subclasses, with a count of rows. Batches have 6, and lanes don't fill a short one up.
+AS_ON_RANKS = [("sft", 18), ("dpo", 18), ("kto", 18), ("reward", 18), ("sentences", 24)]
+AS_ON_RANKS += [("cached_negatives_from_all_lanes", 24)]
+AS_ON_ONE_DEVICE = [("dpo", 22), ("classifier_in_the_loss", 24)]
+RESUMED = [*AS_ON_ONE_DEVICE, ("precomputed", 21), ("cached_negatives_from_all_lanes", 24)]
+
+
+def subclasses_on_one_process(folder):
+    from subclass_scripts import outcomes, passes_of_a_step, refusals
+
+    refusals(folder / "refused")
+    return {
+        "subclasses": outcomes(sorted({*AS_ON_RANKS, *RESUMED}), folder, lanes=3),
+        "stock": outcomes(AS_ON_ONE_DEVICE, folder, size=6),
+        "passes": passes_of_a_step(folder / "passes"),
+    }
 
 
 def on_one_process(folder):
-    from stateful_scripts import refused_by_trainer, with_dpo, with_trainer
+    from stateful_scripts import refused_by_trainer, with_trainer
     from trainer_scripts import SCRIPTS, outcome, trainer_for
 
     stock = {s.__name__: outcome(trainer_for(s, folder / "stock", 0, True)) for s in SCRIPTS}
     refused_by_trainer(folder / "refused")
-    return {"state": with_trainer(folder / "state"), "dpo": with_dpo(folder / "dpo")} | {
+    found = {"state": with_trainer(folder / "state")} | subclasses_on_one_process(folder)
+    return found | {
         s.__name__: {
             "stock": stock[s.__name__],
             "no dropout": outcome(trainer_for(s, folder / "no dropout", 0)),
@@ -66,13 +83,16 @@ def from_the_meta_device(folder):
 
 
 def on_several(folder, step):
-    from stateful_scripts import with_dpo, with_trainer
+    from stateful_scripts import with_trainer
+    from subclass_scripts import outcomes
     from trainer_scripts import SCRIPTS, outcome, trainer_for
 
-    # In each epoch, after the first one's last step, and when the run has finished.
-    paths = [folder / f"state/checkpoint-{each}" for each in ((2, 10) if step == 2 else (5, 7))]
-    found = {"state": [with_trainer(folder / each.name, each) for each in paths]}
-    found["dpo"] = with_dpo(folder / f"dpo {step}", folder / "dpo/checkpoint-2")
+    # Three processes are the stock trainers' ranks, and two go on from one's checkpoints.
+    cases, options = (RESUMED, {"step": 1, "lanes": 3}) if step == 2 else (AS_ON_RANKS, {})
+    found = {"subclasses": outcomes(cases, folder, save_steps=99, **options)}
+    # In each epoch, where a callback cuts the first one short, and when the run has finished.
+    paths = [folder / f"state/checkpoint-{each}" for each in ((2, 9) if step == 2 else (4, 7))]
+    found["state"] = [with_trainer(folder / each.name, each) for each in paths]
     for script in SCRIPTS:
         name = script.__name__
         whole = outcome(trainer_for(script, folder / f"{name} {step}", 0.2))
@@ -121,10 +141,30 @@ def test_one_digest_and_one_log_on_any_count_and_after_a_resume(alone, several, 
             assert found_rows == rows
 
 
-def test_callbacks_a_loss_variables_and_a_moving_reference_model_come_back(alone, several):
+def test_callbacks_a_loss_and_variables_come_back(alone, several):
     for process in several:
         assert process["state"] == [alone["state"]] * 2
-        assert process["dpo"] == alone["dpo"]
+
+
+@pytest.mark.parametrize("case", AS_ON_RANKS + AS_ON_ONE_DEVICE, ids=str)
+def test_a_subclass_equals_its_stock_form(alone, several, case):
+    on_ranks, (ours, our_rows) = several[2]["subclasses"], alone["subclasses"][case]
+    stock, stock_rows = (on_ranks | alone["stock"])[case]
+    # TRL's log-probabilities have 32 bits, in which unequal parts round in another way.
+    torch.testing.assert_close(ours, stock, rtol=0, atol=1e-8 if case == ("dpo", 22) else 1e-10)
+    if case[0] == "sft":  # ranks average their means, and `supervised` has the mean over all tokens
+        our_rows, stock_rows = ([e | {"eval_loss": 0} for e in r] for r in (our_rows, stock_rows))
+    assert our_rows == [pytest.approx(row, abs=1e-5) for row in stock_rows]
+
+
+@pytest.mark.parametrize("case", RESUMED, ids=str)
+def test_a_subclass_resumes_on_another_count(alone, several, case):
+    (weights, rows), (found, found_rows) = (e["subclasses"][case] for e in (alone, several[0]))
+    assert (samestep.digest(found), found_rows) == (samestep.digest(weights), rows)
+
+
+def test_trl_s_gathers_for_its_logs_make_no_lane_wait_with_its_activations(alone):
+    assert alone["passes"] == ["forward", "backward"] * 9
 
 
 def test_sharding_from_a_folder_with_the_script_s_optimizer_and_a_new_head(several):

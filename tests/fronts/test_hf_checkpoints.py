@@ -158,7 +158,7 @@ def test_a_layer_that_trains_beside_adapters_comes_back(tmp_path):
     results(1, job)
 
 
-def test_a_folder_in_use_a_url_and_rollouts_are_refused(tmp_path):
+def test_a_folder_in_use_and_a_url_are_refused(tmp_path):
     def first():
         import transformers
         from architectures import digest_after, trainer_for
@@ -172,24 +172,12 @@ def test_a_folder_in_use_a_url_and_rollouts_are_refused(tmp_path):
         return digest_after(trainer)
 
     def second():
-        import datasets
-        import trl
         from architectures import digest_after, trainer_for
-        from trainer_scripts import supervised
 
         os.chdir(tmp_path)
         for url in ("gs://bucket/run", "s3://bucket/run"):
             with pytest.raises(SamestepError, match="URL"):
                 trainer_for("GPT-2", url).train()
-        with pytest.raises(SamestepError, match="It keeps each rank's"):
-            type("Ours", (samestep.hf.TrainerMixin, trl.GRPOTrainer), {})(
-                (options := supervised(0)[2])["model"],
-                reward_funcs=len,
-                args=trl.GRPOConfig("own", use_cpu=True, bf16=False),
-                train_dataset=datasets.Dataset.from_dict({"prompt": ["2"] * 8}),
-                processing_class=options["processing_class"],
-                lanes=2,
-            )
         while not (tmp_path / "run/checkpoint-2").exists():
             time.sleep(0.01)
         with pytest.raises(SamestepError, match="Another run"):

@@ -103,3 +103,14 @@ def sharded(example):
         return trained(found["trainer"])
 
     assert_same_bits(on(2, script), on(1, lambda: trained(ours(0.2))))
+
+
+@starts_jobs
+def arguments_for_lanes(example):
+    import trl
+
+    def script():
+        args = example(samestep=samestep, trl=trl, others={"use_cpu": True, "bf16": False})["args"]
+        return args.generation_batch_size, args.world_size
+
+    assert on(1, script) == (8, 1)
