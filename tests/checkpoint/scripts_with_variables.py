@@ -315,6 +315,22 @@ def counting_iterators(s):
 
 
 @script
+def a_count_of_steps_around_next(s):
+    train, seen = batches(s), []
+
+    def one_epoch():
+        source = iter(train)
+        for number in range(5):
+            if (batch := next(source, None)) is None:
+                batch = next(source := iter(train))
+            seen.append((number, s.step(batch).loss))
+
+    for _ in s.run.epochs(2):
+        one_epoch()
+    return seen
+
+
+@script
 def a_split_batch_is_made_ahead(s):
     s.track()
     batch = s.random_batch()

@@ -12,7 +12,7 @@ from samestep.state import frames, walk
 from samestep.state.frames import Statement
 from samestep.state.tracked import BatchSequence
 
-ENUMERATE, ISLICE, ZIP = "enumerate", "islice", "zip"
+ENUMERATE, ISLICE, ZIP, FOR = "enumerate", "islice", "zip", "a `for` around next()"
 _COUNTERS: dict[type, str] = {
     enumerate: ENUMERATE,
     itertools.islice: ISLICE,
@@ -22,9 +22,13 @@ FOR_A_PASS = {
     ENUMERATE: "Write `enumerate(train, train.position)`, or count with batch.index",
     ISLICE: "Write `if batch.index == n: break` in the loop, or `for step in run.range(n):`",
     ZIP: "Write `for batch in train:`, and find the other values by batch.index",
+    FOR: "Write `for batch in train:`, or `for step in run.range(n):`",
 }
 # With one of these, a statement begins where the run stands.
 _PLACES = {"position", "steps", "state", "last_epoch"}
+
+# Where a `for` statement begins.
+Place = tuple[CodeType, int]
 
 
 def counter(is_pass: bool) -> str:
@@ -77,6 +81,30 @@ def _begins_at_a_place(statement: Statement) -> bool:
     return any(_PLACES.intersection(names[1:]) for names in statement.loads)
 
 
+def open_statements() -> set[Place]:
+    found = ((each.f_code, frames.open_statements(each)) for each in frames.of_script())
+    return {(code, each.start) for code, statements in found for each in statements}
+
+
+def counter_around_next(outer: set[Place]) -> str:
+    """As in `for i in range(100): batch = next(batches)`, below the `outer` statements."""
+    for frame in frames.of_script()[::-1]:
+        statements = frames.open_statements(frame)
+        if any(each.start == frame.f_lasti for each in statements):
+            if frame.f_code.co_flags & inspect.CO_GENERATOR:
+                continue  # it hands the batches on
+            break
+        for each in statements:
+            if (frame.f_code, each.start) not in outer and not _goes_by_the_run(each, frame):
+                return FOR
+    return ""
+
+
+def _goes_by_the_run(statement: Statement, frame: FrameType) -> bool:
+    is_endless = itertools.count in map(_if_a_class, statement.values(frame))
+    return (is_endless and not statement.used) or _begins_at_a_place(statement)
+
+
 def require_none_on_a_loop() -> None:
     if found := counter(is_pass=False):
         raise SamestepError(
@@ -90,7 +118,7 @@ class PlainLoops:
 
     def __init__(self) -> None:
         # These began before the run did, as over a sweep's settings.
-        self._earlier: set[tuple[CodeType, int]] = set()
+        self._earlier: set[Place] = set()
         self._earlier = {(frame.f_code, each.start) for frame, each in self._open()}
 
     def _open(self) -> list[tuple[FrameType, Statement]]:
@@ -105,10 +133,9 @@ class PlainLoops:
         """One that has a start of the script's choice is checked by the resume."""
         for frame, each in self._open():
             values = each.values(frame)
-            is_endless = itertools.count in map(_if_a_class, values) and not each.used
             starts = [now for was, now in zip(values, each.loads[1:], strict=False) if was is range]
             has_start = any(starts) and each.most_arguments > 1
-            if not (is_endless or has_start or _begins_at_a_place(each)):
+            if not (has_start or _goes_by_the_run(each, frame)):
                 name = ", ".join(each.targets) or "_"
                 raise SamestepError(
                     f"The loop at {frame.f_code.co_filename}:{each.line} would begin again in a "

@@ -116,6 +116,7 @@ class Iteration:
     is_answered: bool = False  # by the record
     is_repeat: bool = False  # of one that had ended when the run was saved
     entry: Any = None  # the script's variables when its loop began
+    statements: Any = None  # the script's open `for` statements, if a save may come inside it
     was_left: bool = False  # by `break`, and a resume runs it again to see if it still is
     has_changed_form: bool = False  # when it was left
     is_guarded: bool = False  # it has asked a loader for its position

@@ -282,6 +282,8 @@ class TrainState(Position):
         self.iterations += 1
         self.just_evaluated, self.saves = False, 0
         self.open.append(iteration)
+        if iteration.is_epoch and self.observer.saves:
+            iteration.statements = counting.open_statements()
         small = self.observer.small_state(any_length=iteration.is_epoch)
         self.record.add(
             ITERATION, self.context, iteration.key, iteration.number, self.counts, small
