@@ -216,6 +216,7 @@ class Run:
         options, settings, engine = self.options, self.settings, self.engine
         recording, self._checkpoints = None, None
         self.account = Account(engine.tracked, engine.state, engine.membership)
+        engine.tracked.reach.bounds = self.account.bounds
         if directory:
             conditions = restoring.conditions(
                 settings, self.device, options.precision, options.compress

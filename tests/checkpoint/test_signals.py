@@ -175,6 +175,7 @@ def test_a_signal_in_the_step_before_a_break_does_not_make_the_run_longer(in_a_l
             return one_pass()
         for _ in s.run.epochs(1):
             return one_pass()
+        return None
 
     def job():
         with pytest.raises(SystemExit, match="75"):

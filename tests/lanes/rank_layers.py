@@ -1,6 +1,6 @@
 """Layers written for DDP, each with one habit of real models. All map [rows, 4] to [rows, 4].
 
-DDP shares only buffers, so whatever else a layer keeps between steps is the same on every rank.
+DDP shares only buffers, so whatever else a layer keeps between steps is its rank's own.
 """
 
 import types
@@ -149,6 +149,66 @@ class Attributes(Layer):
         return x * self.penalty + noise + kept * sum(self.meter.values) / self.meter.total
 
 
+class CachedTargets(Layer):
+    def prepare(self):
+        self.targets, self.length = {}, 0
+
+    def forward(self, x):
+        if x.device.type not in self.targets:
+            self.targets[x.device.type] = torch.arange(4) + 4 * dist.get_rank()
+            self.length = len(x)
+        return self.linear(x) + self.targets[x.device.type] / self.length / 10
+
+
+class OwnStatistics(Layer):
+    def prepare(self):
+        self.hidden, self.total, self.best = None, 0.0, -1.0
+        self.recent, self.by_sign, self.signs = deque(maxlen=2), {}, set()
+        self.small, self.large = torch.zeros(4).double(), torch.zeros(3000, 4).double()
+        self.array, self.generator = np.zeros(4), np.random.default_rng(0)
+
+    def forward(self, x):
+        mean = x.detach().mean(0)
+        old = 0 if self.hidden is None else self.hidden
+        self.hidden, self.total = 0.5 * old + mean, self.total + float(mean[0])
+        self.best = max(self.best, float(mean[1]))
+        self.recent.append(mean)
+        self.by_sign.setdefault(sign := bool(mean[2] > 0), []).append(float(mean[3]))
+        self.signs.add(sign)
+        self.small += mean
+        self.large.data[1] += mean
+        self.array += mean.numpy()
+        noise = self.generator.random(1 + dist.get_rank()).sum()
+        kept = (
+            self.hidden + sum(self.recent) + self.small + self.large[1] + torch.tensor(self.array)
+        )
+        numbers = self.total + self.best + sum(self.by_sign[sign]) + len(self.signs) + noise
+        return self.linear(x) + (kept + numbers) / 10
+
+    def between(self, step):
+        self.hidden = self.hidden.detach()
+        if step == 1:
+            self.total, self.best = 0.0, -1.0
+            self.small.zero_()
+            self.recent.append(torch.ones(4))
+
+
+class OneRankWrites(Layer):
+    def prepare(self):
+        self.scale, self.shift, self.notes = 1.0, torch.zeros(4).double(), {"old": [0.5]}
+        self.steps = 0
+
+    def forward(self, x):
+        self.steps += 1
+        if dist.get_rank() == self.steps % 3:
+            self.scale *= 0.9
+            self.shift.add_(0.1)
+            self.notes = {f"at {self.steps}": [0.1 * self.steps]}
+        elif dist.get_rank() == 3:
+            next(iter(self.notes.values())).append(0.2)
+        return self.linear(x) * self.scale + self.shift + sum(map(sum, self.notes.values()))
+
+
 class MomentumEncoder(Layer):
     def prepare(self):
         self.keys = nn.ModuleList(nn.Linear(4, 4) for _ in range(3)).requires_grad_(False)
@@ -226,6 +286,12 @@ class Stack:
     @staticmethod
     def loss(model, part):
         return (model(part) - part.flip(1)).square().mean()
+
+    @staticmethod
+    def between(model, step):
+        for layer in model:
+            if hasattr(layer, "between"):
+                layer.between(step)
 
     @staticmethod
     def batch(step):

@@ -1,9 +1,12 @@
 """Models that were written for DDP, unedited, beside real DDP on as many ranks as lanes."""
 
+import random
 from dataclasses import dataclass
 
+import numpy as np
 import real_ddp
 import torch
+import torch.distributed as dist
 from hypothesis import Phase, given, seed, settings
 from hypothesis import strategies as st
 from loop_checks import fork_jobs_from_here
@@ -26,9 +29,55 @@ def generated():
     return found
 
 
+class Centre(torch.nn.Module):
+    centre, calls = 0.0, 0
+
+    def forward(self, x):
+        self.centre, self.calls = 0.5 * self.centre + x.detach().mean(0), self.calls + 1
+        return (x - self.centre).square().mean() / self.calls
+
+
+class Pool:
+    def __init__(self):
+        self.images, self.random = [], random.Random(0)
+
+    def swap(self, x):
+        self.images.append(x.detach())
+        return self.random.choice(self.images[: 1 + dist.get_rank()])
+
+
+last_mean = 0.0
+
+
+class Untracked(Stack):
+    """Its loss keeps state in a module, a helper, a closure and a global, and none is tracked."""
+
+    def build(self):
+        global last_mean
+        centre, pool, generator = Centre(), Pool(), np.random.default_rng(0)
+        baseline = last_mean = 0.0
+
+        def loss(x):
+            global last_mean
+            nonlocal baseline
+            noise = generator.random(1 + dist.get_rank()).sum()
+            value = (
+                centre(x) * noise + (x * pool.swap(x)).mean() + x.mean() * (baseline + last_mean)
+            )
+            baseline, last_mean = 0.5 * baseline + value.item(), x.mean().item()
+            return value
+
+        vars(self)["own"] = loss
+        return super().build()
+
+    def loss(self, model, part):
+        return self.own(model(part))
+
+
 def test_generated_models(tmp_path):
-    output = real_ddp.compare([Stack(tuple(LAYERS)), *generated()], 4, tmp_path)
-    assert "samestep.all_reduce(x)" in output
+    programs = [Stack(tuple(LAYERS)), Untracked(("ByRank",)), *generated()]
+    programs.append(Stack(("CachedTargets", "OwnStatistics", "OneRankWrites")))
+    assert "samestep.all_reduce(x)" in real_ddp.compare(programs, 4, tmp_path)
 
 
 @dataclass

@@ -1,6 +1,7 @@
 """Trains one program under real DDP and under samestep, for rule 1: a lane is a rank.
 
-A program has `build()`, which makes its model, `loss(model, part)` and `batch(step)`.
+A program has `build()`, which makes its model, `loss(model, part)` and `batch(step)`. It may
+have `between(model, step)`, which the loop calls after each step.
 """
 
 import contextlib
@@ -26,6 +27,11 @@ def _outcome(model):
     return {name: each.detach().clone() for name, each in tensors.items()}
 
 
+def _between(program, model, step):
+    if hasattr(program, "between"):
+        program.between(model, step)
+
+
 class _Loss(nn.Module):
     def __init__(self, program, model):
         super().__init__()
@@ -48,6 +54,7 @@ def under_ddp(programs):
             optimizer.zero_grad()
             wrapped(program.batch(step).chunk(dist.get_world_size())[dist.get_rank()]).backward()
             optimizer.step()
+            _between(program, model, step)
         outcomes.append(_outcome(model))
     # If DDP's reducer outlives the group, it joins gloo's threads while it holds the GIL, and one
     # of them may be waiting for the GIL.
@@ -69,6 +76,7 @@ def _train(program, lanes, folder, stop_at):
             run.step(
                 lambda part: program.loss(model, part), run.split(program.batch(step)), optimizer
             )
+            _between(program, model, step)
     return _outcome(model)
 
 

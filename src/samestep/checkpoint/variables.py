@@ -1,6 +1,8 @@
 """The script's variables in checkpoints: when they are looked at, saved and put back."""
 
 from collections.abc import Callable
+from itertools import chain
+from operator import itemgetter
 from typing import Any
 
 from samestep.base.errors import SamestepError
@@ -56,11 +58,15 @@ class Variables:
             return self.saved
         for optimizer in look.optimizers:
             unshard(optimizer)
-        everyone = values.gather(self._comm, look.numbers, "save") if self._comm.size > 1 else []
+        mine = look.numbers, self._account.of_lanes()
+        gathered = values.gather(self._comm, mine, "save") if self._comm.size > 1 else [mine]
+        everyone, of_lanes = zip(*gathered, strict=True)
         own = [{k: v for k, v in e.items() if everyone[0].get(k) != v} for e in everyone]
         return {
             "changes": look.changes() if self._comm.rank == 0 else [],
             "by_process": own if any(own) else [],
+            "lanes": self._account.lanes,
+            "by_lane": sorted(chain.from_iterable(of_lanes), key=itemgetter(0)),
             "counters": {k: v for k, v in look.numbers.items() if k in self._counters},
         }
 
@@ -75,6 +81,7 @@ class Variables:
             self._are_back, self._counters = True, [*self.saved["counters"]]
             self.put_back(self.saved["changes"])
             self._account.set_numbers(standing or {})
+            self._account.put_back_lanes(self.saved.get("lanes", 0), self.saved.get("by_lane", []))
             if len(own := self.saved["by_process"]) == self._comm.size:
                 self._account.set_numbers(own[self._comm.rank])
 

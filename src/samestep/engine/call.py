@@ -3,6 +3,8 @@
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +16,6 @@ from samestep.base.scalars import Scalar
 from samestep.base.stopwatch import COMPUTE, DATA, OTHER, WAITING, Stopwatch
 from samestep.comm.membership import Membership
 from samestep.data.batch import Batch, describe, filled_in, parts_of, pass_of, rows_of
-from samestep.data.reachable import reachable
 from samestep.engine.agreement import Agreement
 from samestep.engine.guards import StockLoops
 from samestep.engine.precision import Precision
@@ -23,9 +24,10 @@ from samestep.lanes.rounds import Gathered, Rounds
 from samestep.lanes.scheduler import Scheduler, Threads, refuse_to_wait
 from samestep.lanes.world import lanes_as_world
 from samestep.parallel.sharded.gatherer import Gatherer
-from samestep.state import meters
+from samestep.state import additions
 from samestep.state.agreement import Comparison, edited_places
 from samestep.state.modules import ModuleState, StateReport
+from samestep.state.reach import A_LOOP, Body
 from samestep.state.tracked import Tracked
 from samestep.watchdog.signals import Signals
 
@@ -41,12 +43,7 @@ class Runner:
         self.stopwatch, self.signals = Stopwatch(), Signals()
         self.stock_loops = StockLoops(speaks=self.comm.rank == 0)
         self.threads, self.gatherer = Threads(), Gatherer(self.comm)
-        self.modules = ModuleState(self.comm, membership.lanes, tracked.written, tracked.name_of)
-
-    def adopt_meters(self, fn: object) -> None:
-        """Every process calls this. A torchmetrics object that `fn` names needn't be tracked."""
-        if fn is not None and self.membership.lanes > 1 and meters.is_in_use():
-            self.modules.meters.adopt(reachable([fn]))
+        self.modules = ModuleState(tracked, membership)
 
 
 class HostedLane(Running):
@@ -56,9 +53,11 @@ class HostedLane(Running):
     part: Any
     seed: int
     batch_size: int
+    # What is called when the lane's code has run well.
+    finish: Callable[["HostedLane"], None] | None
 
     def __enter__(self) -> None:
-        self.runner.modules.start_lane()
+        self.runner.modules.start_lane(self.lane.index)
         seeds.seed_all(self.seed, self.device)
         compat.use_static_shapes()
         current.running = self
@@ -68,6 +67,8 @@ class HostedLane(Running):
         try:
             if error is None:
                 runner.gatherer.refuse_writes()
+                if self.finish:
+                    self.finish(self)
                 runner.modules.end_lane(index, is_first_here=index == runner.membership.hosted[0])
         except Exception as refusal:
             error = refusal
@@ -93,8 +94,9 @@ class _CallReport(NamedTuple):
     # What lane 0 has left in the modules. Its tensors are the last so many.
     modules: StateReport | None
     module_tensors: int
-    # The lanes' shares of torchmetrics objects. Their tensors come before those.
-    meters: codec.Packet | None
+    # The lanes' shares of torchmetrics objects, and what they have collected. Their tensors come
+    # before those.
+    shares: codec.Packet | None
     stop_signal: int
     busy_us: int
 
@@ -110,13 +112,21 @@ class Call:
         self._runner, self._operation, self._modules = runner, operation, modules
         self._batch: Batch | None = None
         self.lanes: list[HostedLane] = []
+        # Each lane's additions: of the hosted lanes, and after `all_gather` of all.
+        self._added: list[tuple[int, list[Any]]] = []
 
-    def start(self, batch: Batch, key: int, trained: Iterable[int] | None, in_loop: bool) -> None:
+    def start(
+        self, batch: Batch, key: int, trained: Iterable[int] | None, fn: Any, collects: str = ""
+    ) -> None:
         """Reads the parts, and makes the lanes, which are seeded from `key`.
 
         `trained` has the ids of the parameters that get gradients, and is None in an evaluation.
+        Without `fn`, the lanes run the body of the script's loop. `collects` names other code that
+        stands for a loop on one device: see `additions`.
         """
-        runner, training = self._runner, trained is not None
+        runner, training, in_loop = self._runner, trained is not None, fn is None
+        has_lanes = runner.membership.lanes > 1
+        code = runner.modules.reach.body() if in_loop and has_lanes else fn
         if not isinstance(batch, Batch):
             raise SamestepError(
                 f"run.{self._operation.split()[0]} needs a batch from run.loader or run.split, not "
@@ -127,35 +137,40 @@ class Call:
         parts = parts_of(batch)
         runner.stopwatch.switch(COMPUTE)
         self._batch, filled = batch, filled_in(batch)
-        self._open(f"{self._operation} on {describe(batch)}", filled, trained or ())
+        self._open(f"{self._operation} on {describe(batch)}", filled, trained or (), code)
         runner.gatherer.begin(self._rounds)
         runner.agreement.note_call(batch, self._modules if training else [])
         self._scheduler = Scheduler(self._rounds, runner.threads, runner.modules.set_aside)
         wait = refuse_to_wait if in_loop else self._scheduler.wait
+        finish = None
+        if has_lanes and (in_loop or collects):
+            body = code if isinstance(code, Body) else None
+            finish = partial(_collect, self._added, body, A_LOOP if in_loop else collects)
         for index, part in zip(runner.membership.filled(filled), parts, strict=False):
             rows = rows_of(batch, index)
             lane = Lane(index, runner.membership.lanes, rows.start, len(rows))
             hosted = HostedLane(lane, filled, runner.comm.device, training, pass_of(batch), wait)
             hosted.runner, hosted.part, hosted.batch_size = runner, part, batch.size
             hosted.seed = seeds.derive(key, index)
+            hosted.finish = finish
             self.lanes.append(hosted)
 
-    def _open(self, operation: str, filled: int, trained: Iterable[int]) -> None:
-        runner, modules = self._runner, self._modules
+    def _open(self, operation: str, filled: int, trained: Iterable[int], code: Any = None) -> None:
+        runner = self._runner
         self._rounds = Rounds(runner.comm, operation, filled, runner.gatherer.serve)
         groups = [g for each in runner.tracked.optimizers().values() for g in each.param_groups]
         trained = {id(p) for g in groups for p in g["params"] if p.requires_grad}.union(trained)
-        changes, tensors = runner.modules.look(modules)
-        runner.tracked.written.note_from_script(changes, modules)
+        changes, tensors = runner.modules.look(self._modules, code)
+        runner.tracked.written.note_from_script(changes, runner.modules.attributes.modules)
         self._edited = edited_places(changes, tensors, trained)
         runner.modules.begin(trained)
 
-    def align(self) -> None:
+    def align(self, fn: Any) -> None:
         """Every process calls this, and gets what the loop has done to process 0's modules."""
+        self._open(self._operation, 0, (), fn)
         if self._runner.comm.size > 1:
-            self._open(self._operation, 0, ())
             self.all_gather(None, [])
-            self._runner.modules.end()
+        self._runner.modules.end()
 
     def run(self, work: Callable[[HostedLane], None]) -> None:
         """Calls `work` for each lane. One that waits in a collective lets the next one run."""
@@ -188,8 +203,8 @@ class Call:
         if self._edited:
             edits = zlib.crc32(repr(sorted(self._edited.items())).encode(), edits)
         checksums = agreement.checksum() if has_run else 0, edits, modules.tensors.flat.layout
-        tensors, shares = [*tensors], modules.meters.shares
-        packet = codec.pack(shares, "A metric's state", tensors) if shares else None
+        tensors, shares = [*tensors], [modules.meters.shares, self._added]
+        packet = codec.pack(shares, "A metric's state", tensors) if any(shares) else None
         busy = stopwatch.busy_us() if has_run else 0
         mine = _CallReport(
             payload, *checksums, report, len(own), packet, runner.signals.received, busy
@@ -204,7 +219,8 @@ class Call:
             if any(packets):
                 pairs = [pair for pair in zip(packets, sent, strict=True) if pair[0]]
                 lists = [codec.unpack(*pair, runner.comm.device) for pair in pairs]
-                modules.meters.keep([share for each in lists for share in each])
+                modules.meters.keep([share for each, _ in lists for share in each])
+                self._added = sorted((e for _, added in lists for e in added), key=itemgetter(0))
             if has_run:
                 stopwatch.met(busy_us)
             runner.signals.agreed = max(signals)
@@ -230,6 +246,8 @@ class Call:
         """With `undo` the metrics are kept, and the modules' other state isn't."""
         self._runner.modules.meters.commit()
         self._runner.modules.end(undo)
+        for _, added in self._added:
+            additions.put(self._runner.modules, added)
 
     def drop(self) -> None:
         """Puts the modules back as the call found them. After `keep` it does nothing."""
@@ -237,6 +255,14 @@ class Call:
         self._runner.stopwatch.switch(OTHER)
         if self._batch is not None:
             self._runner.agreement.forget()
+
+
+def _collect(added: list[Any], body: Body | None, where: str, lane: HostedLane) -> None:
+    modules = lane.runner.modules
+    if body:
+        body.refuse_carried(modules.reach.bounds.ignored)
+    if taken := additions.take(modules, where, lane.training):
+        added.append((lane.lane.index, taken))
 
 
 def _explain(error: Exception, lane: int, batch_size: int) -> None:

@@ -26,6 +26,7 @@ from samestep.engine.carry import forget_evaluation, keep_carried
 from samestep.engine.losses import counting_targets, scores_of
 from samestep.lanes import scheduler
 from samestep.lanes.lane import current
+from samestep.state.reach import A_SCORE
 
 Score = Callable[[Any], Mapping[str, Any] | None]
 _SHORT_S = 0.5
@@ -43,18 +44,18 @@ class Scoring:
         self._reports: dict[int, metrics.Packed] = {}
         self._tensors: list[torch.Tensor] = []
 
-    def run_lanes(self, fn: Score) -> None:
+    def run_lanes(self, fn: Score, collects: str = "") -> None:
         def run_lane(lane: HostedLane) -> None:
             with lane:
                 with self._runner.precision.autocast():
                     values = scores_of(fn, lane.part)
                 self._report(lane, values)
 
-        with self._calling("evaluate", in_loop=False) as call:
+        with self._calling("evaluate", fn, collects) as call:
             call.run(run_lane)
 
     def parts(self) -> Iterator[Any]:
-        with self._calling("parts (in an evaluation)", in_loop=True) as call, call.one_by_one():
+        with self._calling("parts (in an evaluation)", None) as call, call.one_by_one():
             for lane in call.lanes:
                 with lane:
                     with self._runner.precision.autocast(), (own := Body(lane, None, {})).running():
@@ -70,10 +71,10 @@ class Scoring:
         self._reports[lane.lane.index] = metrics.pack(values or {}, lane.lane.size, self._tensors)
 
     @contextmanager
-    def _calling(self, operation: str, in_loop: bool) -> Iterator[Call]:
+    def _calling(self, operation: str, fn: Score | None, collects: str = "") -> Iterator[Call]:
         runner, call = self._runner, Call(self._runner, operation, self._modules)
         try:
-            call.start(self._batch, self._key, None, in_loop)
+            call.start(self._batch, self._key, None, fn, collects)
             yield call
             mine = [self._reports[lane] for lane in sorted(self._reports)]
             reports, sent = call.all_gather(mine, self._tensors)
@@ -101,14 +102,20 @@ def evaluate(
     # After a signal from before, a short evaluation ends: the next save point is a better one.
     stops_at = time.monotonic() + _SHORT_S * bool(runner.signals.agreed)
     tally, pending = metrics.Tally(), list[Scoring]()
-    runner.adopt_meters(fn)
-    Call(runner, "evaluate", modules).align()
+    Call(runner, "evaluate", modules).align(fn)
+    # A lane's own switch of their mode would be undone before the next lane.
+    reached = [e for e in runner.modules.reach.root.values.values() if isinstance(e, nn.Module)]
     try:
         # How often a script evaluates must not change what it trains.
-        with evaluating(modules), counting_targets(), torch.no_grad(), seeds.preserved(device):
+        with (
+            evaluating([*modules, *reached]),
+            counting_targets(),
+            torch.no_grad(),
+            seeds.preserved(device),
+        ):
             for number, batch in enumerate([batches] if isinstance(batches, Batch) else batches):
                 pending.append(Scoring(runner, batch, seeds.derive(key, number), modules))
-                pending[-1].run_lanes(fn)
+                pending[-1].run_lanes(fn, A_SCORE)
                 # A GPU has the next batch to work on while the host waits for this one's metrics.
                 if len(pending) > (device.type != "cpu"):
                     pending.pop(0).add_to(tally)

@@ -1,6 +1,5 @@
 """The only source of gradients: a hook on each tracked parameter, which empties its `.grad`."""
 
-from collections import Counter
 from collections.abc import Sequence
 
 import torch
@@ -19,8 +18,7 @@ class Hooks:
         self._handles: list[RemovableHandle] = []
         self._attached_for: object = None
         self._held: dict[torch.Tensor, torch.Tensor] = {}
-        # How often each function has run; and those whose graph ends in tracked parameters alone.
-        self.calls: Counter[object] = Counter()
+        # The functions whose graph ends in tracked parameters alone.
         self.plain: set[object] = set()
 
     def attach(self, parameters: Sequence[torch.Tensor]) -> None:

@@ -17,7 +17,7 @@ from samestep.base.errors import SamestepError, notice_once
 from samestep.base.scalars import Scalar
 from samestep.base.stopwatch import NO_BLOCK
 from samestep.data.batch import Batch, filled_in
-from samestep.engine import body, guards, losses
+from samestep.engine import body, losses
 from samestep.engine.call import Call, HostedLane, Runner
 from samestep.engine.hooks import Hooks, hand_over
 from samestep.engine.losses import Loss, read_loss
@@ -138,19 +138,12 @@ class Passes:
         """Around all lanes."""
         task, request, hooks, fn = self.task, self.request, self.hooks, self.request.fn
         self._versions = list(map(compat.version, self._parameters))
-        hooks.calls[code := getattr(fn, "__code__", None)] += 1
-        guard: AbstractContextManager[None] = NO_BLOCK
-        if request.calls_backward:
-            guard = body.intercepting()
-        elif fn and hooks.calls[code] <= guards.WATCHED_CALLS:
-            self.runner.adopt_meters(fn)
-            if self.runner.comm.rank == 0:
-                guard = guards.watching_untracked(fn, task.modules)
+        guard = body.intercepting() if request.calls_backward else NO_BLOCK
         hooks.attach(compat.trainable(task.modules))
         hooks.set_aside()
         try:
             with guard:
-                self.call.start(request.batch, task.key, self._positions, in_loop=fn is None)
+                self.call.start(request.batch, task.key, self._positions, fn)
                 yield
         except BaseException:
             hooks.discard()

@@ -119,9 +119,9 @@ class Iterators:
         leads = is_live and current is self.lead()
         if leads and current.stepped:
             self._end_body(current)
-        if leads and current.handed <= _FIRST_FEW and (epoch := state.iteration):
-            if epoch.statements is not None and not current.counter:
-                current.counter = counting.counter_around_next(epoch.statements)
+        outer = state.iteration.statements if state.iteration else None
+        if leads and current.handed <= _FIRST_FEW and outer is not None and not current.counter:
+            current.counter = counting.counter_around_next(outer)
         while current.again:
             number, index, *then = current.again.pop(0)
             if not then or not current.trained:  # an evaluation's loop goes on past the point

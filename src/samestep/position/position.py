@@ -45,7 +45,8 @@ class Position:
         # Whether the checkpoint is of a script that had left its loop, and now decides again.
         self.decides_again = False
         # For a script without loops and loaders: the batch that it was splitting at the save, its
-        # line, and how many lines split above the first step; and whether it draws random numbers between its steps.
+        # line, and how many lines split above the first step;
+        # and whether it draws random numbers between its steps.
         self.splitting: list[Any] = []
         self.draws_between_splits = False
         self.plain_loops, self.plain_numbers = PlainLoops(), list[int]()

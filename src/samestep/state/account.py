@@ -23,6 +23,7 @@ from samestep.state import frames, walk
 from samestep.state.changes import Baseline, Changes, Entry
 from samestep.state.frames import UNBOUND
 from samestep.state.framework import NO_FRAMEWORK, Framework
+from samestep.state.reach import Bounds
 from samestep.state.returning import Return, assign
 from samestep.state.tracked import Tracked
 from samestep.state.walk import Walk
@@ -66,6 +67,7 @@ class Account:
         self.packages = frozenset(names if is_installed else ())
         self._began = time.monotonic()
         self._ignored: dict[Any, Any] = {}
+        self.bounds = Bounds(self.packages, self._ignored, framework)
         # By name: the loaders, which hold the datasets.
         self.loaders: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
         # What a framework holds, and no frame of the script need reach.
@@ -147,6 +149,20 @@ class Account:
         with self._walking(named := self._named()) as now:
             given = now, self._baseline, named, self.packages, self._membership, self._start
             return Return(entries, *given).missing
+
+    def of_lanes(self) -> list[Any]:
+        """What the hosted lanes have otherwise than lane 0."""
+        own = self._tracked.own
+        return own.saved(self._tracked.module_names()) if any(own.by_lane.values()) else []
+
+    def put_back_lanes(self, lanes: int, saved: list[Any]) -> None:
+        modules = {name: each for each, name in self._tracked.module_names().items()}
+        hosted = self._membership.hosted if lanes == self._membership.lanes else ()
+        self._tracked.own.load(modules, saved, hosted)
+
+    @property
+    def lanes(self) -> int:
+        return self._membership.lanes
 
     def numbers(self, paths: Iterable[tuple[Any, ...]]) -> Numbers:
         """The present values at some of the paths of `Changes.numbers`. It needs no walk."""

@@ -1,56 +1,141 @@
-"""What lanes add to the modules' lists and dicts, for a framework that keeps every lane's.
+"""For lane code that stands for a loop on one device: what it collects is the whole batch's.
 
-`self.outputs.append(...)` is how a LightningModule collects an epoch.
+Each lane's additions to a list, a set or a dict are joined in lane order. A count can't be, since
+nothing tells a sum over samples from a sum over batches, so it is refused.
 """
 
+from collections import deque
+from collections.abc import Container
+from operator import is_
 from typing import Any
 
-from samestep.base import compat
-from samestep.state import edits
-from samestep.state.attributes import container_of, follow
-from samestep.state.edits import ADD, TAIL, NotData
+import numpy as np
+import torch
+from torch import nn
+
+from samestep.base import generators
+from samestep.base.errors import SamestepError
+from samestep.state import edits, own
+from samestep.state.attributes import Change, Path, Reached, container_of, fill
+from samestep.state.edits import ADD, NotData
 from samestep.state.modules import ModuleState
-from samestep.state.tensors import as_tensor
+from samestep.state.names import AN_ITEM
+from samestep.state.reach import A_STEP, count_refused
+
+_NUMBERS = int, float, np.number, np.ndarray, torch.Tensor
 
 
-def take(state: ModuleState, of_first: bool) -> tuple[list[Any], list[str]]:
-    """Takes out the running lane's additions, and names the numbers that it has changed besides.
+def take(state: ModuleState, where: str, training: bool, others: Container[int] = ()) -> list[Any]:
+    """Takes out the running lane's additions to the script's objects.
 
-    With `of_first`, only the first module's additions are taken.
+    `others` are the positions of the modules that count as such objects.
     """
-    taken, changed = [], []
+    modules, taken = state.attributes.modules, []
+
+    def is_script_s(position: int, path: Path) -> bool:
+        if isinstance(root := modules[position], Reached):
+            return len(path) > 1 and not isinstance(root.values.get(path[1]), nn.Module)
+        return position in others
+
+    if not isinstance(modules[-1] if modules else None, Reached):  # there is only one lane
+        return []
+    found = _Counts(state, where, training)
     for change in state.attributes.changes():
-        position, path, container, before, _ = change
-        is_table = bool(path) and path[0] in compat.MODULE_ATTRIBUTES
-        for edit in edits.edits_of(change) if not (is_table or (of_first and position)) else ():
-            is_appended = (
-                edit.kind == TAIL and type(container) is list and edit.value[0] == len(before)
-            )
-            if not (is_appended or (edit.kind == ADD and path)):
-                if type(edit.value) in (int, float) or as_tensor(edit.value) is not None:
-                    changed.append(state.name(position, edit.path))
-                continue
+        if is_script_s(change.position, change.path) and own.is_own(change.path):
+            found.check(change)
+            if new := _take(state, change):
+                taken.append((change.position, change.path, new))
+    if not state.tensors.are_untouched():
+        writes = state.tensors.writes(copy=False, peeks=True)
+        for each in {**writes.values, **writes.moved}:
+            if is_script_s(each.position, each.path) and own.is_own(each.path):
+                found.check_tensor(each.position, each.path)
+    return taken
+
+
+def _appended(change: Change) -> list[Any] | None:
+    _, _, container, before, after = change
+    if isinstance(container, set):
+        return sorted(container.difference(before), key=repr) if container >= {*before} else None
+    is_full = len(after) == getattr(container, "maxlen", None)
+    for cut in range(len(before) + 1 if is_full else 1):
+        if len(after) >= len(before) and all(map(is_, before[cut:], after)):
+            return list(after[len(before) - cut :])
+    return None
+
+
+def _take(state: ModuleState, change: Change) -> Any:
+    position, path, container, before, _ = change
+    if isinstance(before, list):
+        if new := _appended(change):
             try:
-                edits.as_data(edit)
-            except NotData:
-                continue  # a notice says that it can't be sent
-            taken.append(
-                (position, path, edit.value[1] if is_appended else {edit.path[-1]: edit.value})
-            )
-            del container[slice(len(before), None) if is_appended else edit.path[-1]]
-    return taken, changed
+                edits.encoded(new)
+            except NotData as error:
+                raise SamestepError(
+                    f"A lane adds a {type(error.args[0]).__name__} to {state.name(position, path)}"
+                    ", which can't be sent to the other processes. Collect tensors, numbers and "
+                    "text, in lists, dicts or dataclasses."
+                ) from None
+            fill(container, before)
+        return new
+    holder = own.at((state.attributes.modules[position], path))
+    added: dict[Any, Any] = {}
+    for edit in edits.edits_of(change) if holder is container else ():
+        try:
+            added |= {edit.path[-1]: edits.as_data(edit).value} if edit.kind == ADD else {}
+        except NotData:
+            continue  # such as a cached function
+    # Anything else may be a cache, which also stays the lane's own.
+    for key in [key for key, each in added.items() if isinstance(each, list | dict)]:
+        del container[key]
+    return added
+
+
+class _Counts:
+    def __init__(self, state: ModuleState, where: str, training: bool) -> None:
+        self._state, self._where, reach = state, where, state.reach
+        # In training, `self.steps += 1` counts batches.
+        self._names = reach.counts if training else reach.counts | reach.ones
+        # Under DDP, a step may keep a queue for its rank.
+        self._fills = AN_ITEM in self._names or (reach.fills and not (training and where == A_STEP))
+
+    def _refuse(self, position: int, path: Path) -> None:
+        modules = self._state.attributes.modules
+        if position == 0 or isinstance(modules[position], Reached):
+            raise count_refused(self._state.name(position, path), self._where)
+
+    def check(self, change: Change) -> None:
+        position, path, container, before, after = change
+        holder = own.at((self._state.attributes.modules[position], path))
+        if isinstance(before, list):
+            is_filled = len(before) == len(after) and all(isinstance(e, _NUMBERS) for e in after)
+            is_used_up = 0 < len(after) < len(before) and {*map(id, after)} <= {*map(id, before)}
+            if _appended(change) is None and (is_used_up or (is_filled and AN_ITEM in self._names)):
+                self._refuse(position, path)
+        elif not generators.is_own(holder):
+            for edit in edits.edits_of(change):
+                name = (
+                    AN_ITEM if holder is container and isinstance(holder, dict) else edit.path[-1]
+                )
+                if name in self._names and isinstance(edit.value, _NUMBERS):
+                    self._refuse(position, edit.path)
+
+    def check_tensor(self, position: int, path: Path) -> None:
+        if self._fills or path[-1] in self._names:
+            self._refuse(position, path)
 
 
 def put(state: ModuleState, taken: list[Any]) -> None:
     """Every process calls this with each lane's, in order."""
     for position, path, new in taken:
         module = state.attributes.modules[position]
-        _merge(container_of(follow(module, path), module), new)
+        if (held := container_of(own.at((module, path)), module)) is not None:
+            _merge(held, new)
 
 
 def _merge(held: Any, new: Any) -> None:
-    if isinstance(held, list):
-        held.extend(new)
+    if isinstance(held, list | deque | set):
+        held.update(new) if isinstance(held, set) else held.extend(new)
         return
     for key, value in new.items():
         if key in held and isinstance(value, list | dict) and type(held[key]) is type(value):

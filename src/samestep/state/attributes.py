@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from operator import is_
-from types import SimpleNamespace
+from types import CellType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,13 +17,16 @@ from torch import nn
 
 from samestep.base import compat, generators, sites
 from samestep.state import meters
+from samestep.state.frames import UNBOUND
 
 # The keys that lead from a module to a value.
 Path = tuple[Any, ...]
 
 # A longer container is taken to be unchanged while its length is, and isn't searched.
-_MOST_ITEMS = 4096
+MOST_ITEMS = 4096
 _DEEPEST = 6
+# Outside the tracked modules, more tensors than this in one container are taken for samples.
+_FEW_TENSORS = 64
 _PLAIN = frozenset({type(None), bool, int, float, str, bytes})
 _SEQUENCES = (list, deque, set)
 
@@ -55,6 +58,59 @@ class _Foreign:
             self._source[key] = value
 
 
+class Variable:
+    """Shows as a dict a variable in a cell, in a module's globals or in a class."""
+
+    def __init__(self, holder: Any, name: str) -> None:
+        self._holder, self.name, self.identity = holder, name, (id(holder), name)
+        self._key = "cell_contents" if isinstance(holder, CellType) else name
+
+    def get(self) -> Any:
+        if isinstance(self._holder, dict):
+            return self._holder.get(self._key, UNBOUND)
+        try:
+            return getattr(self._holder, self._key, UNBOUND)
+        except ValueError:  # an empty cell
+            return UNBOUND
+
+    def items(self) -> Any:
+        return [(self.name, self.get())]
+
+    def __iter__(self) -> Iterator[Any]:
+        yield self.get()
+
+    def __len__(self) -> int:
+        return 1
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.get()
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        if isinstance(self._holder, dict):
+            self._holder[self._key] = value
+        elif value is UNBOUND:
+            delattr(self._holder, self._key)
+        else:
+            setattr(self._holder, self._key, value)
+
+
+class Reached(nn.Module):
+    """Holds by name what `reach.py` has found, so that it is watched as a tracked module is."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.values: dict[str, Any] = {}
+        # The ids of the objects to look into; and the ids and attributes' names to leave alone.
+        self.opened: frozenset[int] = frozenset()
+        self.skipped: frozenset[Any] = frozenset()
+
+    def hold(self, values: dict[str, Any], opened: set[int], skipped: set[Any]) -> None:
+        if not _is_same(self.values, values) or opened != self.opened:
+            self.values, self.opened = values, frozenset(opened)
+        if self.values and skipped != self.skipped:
+            self.skipped = frozenset(skipped)
+
+
 @functools.cache
 def _is_helper(kind: Any, owner: Any) -> bool:
     """Whether objects of `kind` are part of a model, as a meter is and a logger isn't."""
@@ -71,6 +127,11 @@ def container_of(value: Any, module: nn.Module) -> Any:
         return value
     if generators.is_own(value) or compat.is_script_table(value):
         return _Foreign(value)
+    if isinstance(module, Reached) and value is not module:
+        if isinstance(value, Variable):
+            return value
+        is_open = id(value) in module.opened or _is_helper(type(value), type(module))  # type: ignore[arg-type]
+        return getattr(value, "__dict__", None) if is_open else None
     if value is module or _is_helper(type(value), type(module)):  # type: ignore[arg-type]
         return getattr(value, "__dict__", None)
     return None
@@ -110,7 +171,7 @@ class _Snapshot:
         self._empty = [each for each in views if not each]
         self._filled = [each for each in views if each]
         self._lengths = list(map(len, self._filled))
-        self._short = [each for each in self._filled if len(each) <= _MOST_ITEMS]
+        self._short = [each for each in self._filled if len(each) <= MOST_ITEMS]
         self._items = list(chain.from_iterable(self._short))
 
     def holds(self) -> bool:
@@ -139,6 +200,7 @@ class _Holdings:
         self.containers: dict[int, tuple[Path, Any, Any]] = {}
         self.tensors: list[tuple[Path, Any]] = []
         self.views: list[Any] = []
+        self._skipped = module.skipped if isinstance(module, Reached) else None
         if not (meters.is_meter(module) or meters.is_collection(module)):
             self._visit(module, ())
         self.snapshot = _Snapshot(self.views)
@@ -155,10 +217,19 @@ class _Holdings:
         else:
             contents, value = self._add(id(value), path, held), held
             items = contents.items() if isinstance(contents, dict) else enumerate(contents)
-        if 0 < len(value) <= _MOST_ITEMS and len(path) < _DEEPEST and not isinstance(value, set):
+        if 0 < len(value) <= MOST_ITEMS and len(path) < _DEEPEST and not isinstance(value, set):
             for key, item in items:
-                if type(item) not in _PLAIN:
+                if type(item) not in _PLAIN and not self._skips(key, item, path, len(value)):
                     self._visit(item, (*path, key))
+
+    def _skips(self, key: Any, item: Any, path: Path, siblings: int) -> bool:
+        if self._skipped is None or len(path) < 2:
+            return False
+        if isinstance(item, torch.Tensor | np.ndarray) and siblings > _FEW_TENSORS:
+            return True
+        # Each module has an entry of its own.
+        is_skipped = id(item) in self._skipped or (type(key) is str and key in self._skipped)
+        return is_skipped or isinstance(item, nn.Module)
 
     def _add(self, key: int, path: Path, container: Any) -> Any:
         self.containers[key] = path, container, (contents := contents_of(container))
@@ -179,6 +250,8 @@ class Attributes:
         self.modules: list[nn.Module] = []
         self._holdings: list[_Holdings] = []
         self._snapshot = _Snapshot([])
+        # The positions of the modules whose long containers are compared too.
+        self.suspects: set[int] = set()
 
     def record(self, modules: Sequence[nn.Module]) -> list[Change] | None:
         """Takes the present as the start. Gives the changes since the last, or else None."""
@@ -198,8 +271,15 @@ class Attributes:
             for path, tensor in holdings.tensors:
                 yield position, path, tensor
 
+    def ids(self, but: nn.Module) -> Iterator[int]:
+        """Of all containers, objects and tensors."""
+        for holdings in (each for each in self._holdings if each.module is not but):
+            yield from holdings.containers
+            yield from (id(tensor) for _, tensor in holdings.tensors)
+
     def changes(self) -> list[Change]:
-        return [] if self._snapshot.holds() else self._changes(self._stale())
+        stale = [] if self._snapshot.holds() else self._stale()
+        return self._changes(sorted(self.suspects.union(stale))) if stale or self.suspects else []
 
     def _stale(self) -> list[int]:
         return [i for i, each in enumerate(self._holdings) if not each.snapshot.holds()]
@@ -208,7 +288,8 @@ class Attributes:
         found: dict[int, Change] = {}
         for position in positions:
             for key, (path, container, before) in self._holdings[position].containers.items():
-                if key in found or len(container) == len(before) > _MOST_ITEMS:
+                is_long = len(container) == len(before) > MOST_ITEMS
+                if key in found or (is_long and position not in self.suspects):
                     continue
                 if (before or container) and not _is_same(before, now := contents_of(container)):
                     found[key] = Change(position, path, container, before, now)

@@ -1,6 +1,8 @@
 """What a lane did to a module, as data: for the other processes, and for a checkpoint."""
 
+import json
 import weakref
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from itertools import takewhile
@@ -11,8 +13,9 @@ from torch import nn
 
 from samestep.base import compat
 from samestep.base.codec import Encoder
+from samestep.base.digests import digest
 from samestep.base.errors import SamestepError, notice_once
-from samestep.state.attributes import Change, Path, container_of, fill, follow
+from samestep.state.attributes import Change, Path, Reached, container_of, fill, follow
 from samestep.state.tensors import as_tensor, overwrite
 
 # An entry is new, is replaced or is gone; a list keeps its first `value[0]` items and gets those of
@@ -59,12 +62,23 @@ class _Strict(Encoder):
             raise NotData(value) from None
 
 
+def encoded(value: Any) -> tuple[Any, dict[str, torch.Tensor]]:
+    """It raises `NotData`."""
+    encoder = _Strict()
+    return encoder.encode(value, ""), encoder.tensors
+
+
+def checksum(value: Any) -> int:
+    data, tensors = encoded(value)
+    return zlib.crc32((json.dumps(data) + digest(tensors)).encode())
+
+
 def as_data(edit: Edit) -> Edit:
     """It raises `NotData`."""
     value = edit.value
     if edit.path[0] == compat.PARAMETERS and value is not None and not value.requires_grad:
         value = value.detach()
-    _Strict().encode((edit.path, value), "")
+    encoded((edit.path, value))
     return edit._replace(value=None if edit.kind == DELETE else value)
 
 
@@ -107,7 +121,7 @@ class Written:
         self._is_above = False
 
     def note(self, module: nn.Module, edit: Edit) -> None:
-        if edit.path == ("training",):
+        if edit.path == ("training",) or isinstance(module, Reached):  # the account keeps that
             return
         kinds = self._kinds.setdefault(module, {})
         if edit.kind == DELETE and kinds.get(edit.path) == ADD:
@@ -132,6 +146,7 @@ class Written:
         """The loop's own edits, such as a new `dropout.p`. Layers and hooks aren't data."""
         if self._above_loop is None:
             return
+        changes = [each for each in changes if not isinstance(modules[each.position], Reached)]
         for edit in (edit for change in changes for edit in edits_of(change)):
             module = modules[edit.position]
             key = id(module), edit.path

@@ -39,12 +39,13 @@ def callers() -> Iterator[FrameType]:
 
 def of_script(packages: Container[str] = ()) -> list[FrameType]:
     """The outermost first. `packages` count as the script, although they are installed."""
-    return [
-        each
-        for each in callers()
-        if is_script_file(each.f_code.co_filename)
-        or package_of(each.f_globals.get("__name__")) in packages
-    ][::-1]
+    return [each for each in callers() if is_script(each, packages)][::-1]
+
+
+def is_script(frame: FrameType, packages: Container[str]) -> bool:
+    return is_script_file(frame.f_code.co_filename) or (
+        package_of(frame.f_globals.get("__name__")) in packages
+    )
 
 
 def is_function(frame: FrameType) -> bool:
@@ -116,12 +117,12 @@ def _loads(steps: list[dis.Instruction]) -> list[tuple[str, ...]]:
     for each in steps:
         if each.opname in ("LOAD_ATTR", "LOAD_METHOD") and loads:
             loads[-1] += (each.argval,) * bool(loads[-1])
-        loads += [(name,) for name in _names(each, "LOAD")]
+        loads += [(name,) for name in names_in(each, "LOAD")]
         loads += [()] * (each.opname in ("LOAD_CONST", "LOAD_SMALL_INT"))
     return loads
 
 
-def _names(step: dis.Instruction, verb: str) -> list[str]:
+def names_in(step: dis.Instruction, verb: str) -> list[str]:
     """The variables that an instruction loads or stores. Some do both, or take two."""
     kinds = "FAST", "NAME", "GLOBAL", "DEREF"
     if not any(f"{verb}_{kind}" in step.opname for kind in kinds):
@@ -134,7 +135,7 @@ def _names(step: dis.Instruction, verb: str) -> list[str]:
 @functools.lru_cache(maxsize=256)
 def _statements(code: CodeType) -> list[Statement]:
     steps = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
-    read = {name for each in steps for name in _names(each, "LOAD")} | {*code.co_cellvars}
+    read = {name for each in steps for name in names_in(each, "LOAD")} | {*code.co_cellvars}
     read |= {name for inner in codes_in(code) if inner is not code for name in inner.co_names}
     found = []
     for at, step in enumerate(steps):
@@ -149,7 +150,7 @@ def _statements(code: CodeType) -> list[Statement]:
         wanted = 1
         for each in steps[at + 1 :]:
             wanted += (each.arg or 0) - 1 if each.opname == "UNPACK_SEQUENCE" else 0
-            targets += _names(each, "STORE")
+            targets += names_in(each, "STORE")
             if len(targets) >= wanted or not each.opname.startswith(("UNPACK", "STORE")):
                 break
         calls = [each.arg or 0 for each in steps[first:at] if each.opname.startswith("CALL")]
@@ -159,6 +160,12 @@ def _statements(code: CodeType) -> list[Statement]:
             Statement(step.offset, step.argval, line, loads, targets, used, max(calls, default=0))
         )
     return found
+
+
+def variable_names(code: CodeType) -> set[str]:
+    """All that it or its inner functions load as variables."""
+    steps = (step for each in codes_in(code) for step in dis.get_instructions(each))
+    return {name for step in steps for name in names_in(step, "LOAD")} | {*code.co_cellvars}
 
 
 def codes_in(code: CodeType) -> Iterator[CodeType]:
@@ -198,5 +205,5 @@ def words_of_callers(outer: Container[tuple[CodeType, int]]) -> str:
 @functools.cache
 def _words(code: CodeType, line: int) -> str:
     steps = _on_line(code, line)
-    names = {name for each in steps for verb in ("LOAD", "STORE") for name in _names(each, verb)}
+    names = {name for each in steps for verb in ("LOAD", "STORE") for name in names_in(each, verb)}
     return " ".join([code.co_name, *sorted(names)])

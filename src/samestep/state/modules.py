@@ -1,4 +1,4 @@
-"""The tracked modules through one call: each lane starts from the step's state, and lane 0's stays.
+"""The script's state through one call: each lane starts from its own, and the script gets lane 0's.
 
 A call is `begin`; for each hosted lane `start_lane` and `end_lane`; `report`; `keep`; and `end`.
 Whoever gives up the turn undoes its writes first, so a lane always finds the step's state.
@@ -6,10 +6,11 @@ Whoever gives up the turn undoes its writes first, so a lane always finds the st
 
 import zlib
 from collections import Counter
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -17,12 +18,16 @@ from samestep.base import codec, compat
 from samestep.base.digests import Heads
 from samestep.base.errors import SamestepError, notice_once
 from samestep.base.scalars import Scalar
-from samestep.comm.communicator import Communicator
-from samestep.state import edits
-from samestep.state.attributes import Attributes, Change, Path, fill, follow
-from samestep.state.edits import VALUES, Edit, NotData, Written
+from samestep.comm.membership import Membership
+from samestep.state import edits, own
+from samestep.state.attributes import Attributes, Change, Path, Reached, Variable, fill, follow
+from samestep.state.edits import DELETE, TAIL, VALUES, Edit, NotData
+from samestep.state.frames import UNBOUND
 from samestep.state.meters import Meters
+from samestep.state.reach import Reach
 from samestep.state.tensors import Tensors, Watched, Writes, as_tensor, same_bits
+from samestep.state.tracked import Tracked
+from samestep.state.walk import PLAIN
 
 # What a lane may store without a notice, though it can't be sent: code, and parts of the process.
 _NO_STATE = (nn.Module, nn.Parameter, torch.device, torch.distributed.ProcessGroup)
@@ -40,24 +45,52 @@ class StateReport(NamedTuple):
 
 
 class ModuleState:
-    def __init__(
-        self, comm: Communicator, lanes: int, written: Written, name: Callable[[nn.Module], str]
-    ) -> None:
-        self.comm, self._lanes, self.written, self._name = comm, lanes, written, name
-        self.attributes, self.tensors = Attributes(), Tensors(comm.device)
+    def __init__(self, tracked: Tracked, membership: Membership) -> None:
+        self.comm, self._lanes, self._membership = tracked.comm, membership.lanes, membership
+        self._tracked, self.written = tracked, tracked.written
+        self.attributes, self.tensors = Attributes(), Tensors(self.comm.device)
         self.meters = Meters()
         self._is_open, self._heads = False, Heads()
 
-    def name(self, position: int, path: Path) -> str:
-        return edits.describe(self._name(self.attributes.modules[position]), path)
+    @property
+    def reach(self) -> Reach:
+        return self._tracked.reach
 
-    def look(self, modules: Sequence[nn.Module]) -> tuple[list[Change], list[Watched]]:
-        """What the script has done to the modules since the last look or call."""
-        before, changes = self.attributes.modules, self.attributes.record(modules)
-        if changes is not None and self._lanes > 1 and before != self.attributes.modules:
-            self.meters.adopt(modules)
+    def name(self, position: int, path: Path) -> str:
+        return self._name((self.attributes.modules[position], path))
+
+    def _name(self, place: own.Place) -> str:
+        module, path = place
+        if not isinstance(module, Reached):
+            return edits.describe(self._tracked.name_of(module), path)
+        keys = path[2 + isinstance(module.values.get(path[1]), Variable) :]
+        keys = tuple(key for key in keys if key not in compat.MODULE_TABLES)
+        return ".".join([path[1].rstrip("'"), *map(str, keys)])
+
+    def look(
+        self, modules: Sequence[nn.Module], code: Any = None
+    ) -> tuple[list[Change], list[Watched]]:
+        """What the script has done to the modules since the last look or call.
+
+        With several lanes, all else that `code` reaches is watched too, as one more module.
+        """
+        reach, before = self.reach, self.attributes.modules
+        if self._lanes > 1 and not (modules and modules[-1] is reach.root):
+            modules = [*modules, reach.root]
+        changes = self.attributes.record(modules)
+        is_new = changes is not None and before != self.attributes.modules
+        if self._lanes > 1:
+            if is_new:
+                self.meters.adopt(modules)
+            if is_new or (changes and any(map(_brings_objects, changes))):
+                reach.forget()
+            if code is not None and reach.update(code, self.attributes):
+                self.meters.adopt(reach.root.values.values())
+                if self.attributes.record(modules) is not None:
+                    changes = changes or []
         if changes is not None:
-            self.tensors.watch(self.attributes.tensors())
+            untracked = len(modules) - 1 if self._lanes > 1 else None
+            self.tensors.watch(self.attributes.tensors(), untracked)
         return changes or [], self.tensors.edited() if self.comm.size > 1 else []
 
     def note_script_edits(self) -> None:
@@ -67,6 +100,7 @@ class ModuleState:
     def begin(self, trained: Container[int]) -> None:
         """After `look`. `trained` has the ids of the parameters that no lane may write."""
         self.end()  # of a call that an error cut short
+        self._tracked.own.review(self._name)
         self._untrained = self.tensors.untrained(trained) if self.comm.size > 1 else []
         self._first_bytes = self._heads.read([each.tensor for each in self._untrained])
         self.heads = zlib.crc32(b"".join(self._first_bytes))
@@ -80,16 +114,33 @@ class ModuleState:
         self._local: list[Edit] = []
         self._flat_after: torch.Tensor | None = None
         self._has_edits = False
+        # By lane, all in which it differs from the step's state.
+        self._left: dict[int, own.Values] = {}
 
     def heads_by_place(self) -> set[tuple[int, Path, bytes]]:
         """What the checksum `heads` was made of."""
         pairs = zip(self._untrained, self._first_bytes, strict=True)
         return {(each.position, each.path, head) for each, head in pairs}
 
-    def start_lane(self) -> None:
+    def start_lane(self, index: int = 0) -> None:
         if self._flat_is_dirty:
             self.tensors.flat.write(self.tensors.flat_before)
         self._flat_is_dirty = True
+        if not (values := self._tracked.own.by_lane.get(index)):
+            return
+        positions = {each: at for at, each in enumerate(self.attributes.modules)}
+        self._left[index] = absent = {}
+        for place, value in values.items():
+            if place[0] not in positions or not own.OwnValues.is_present(place):
+                absent[place] = value
+                continue
+            self.attributes.suspects.add(positions[place[0]])
+            if type(value) is not own.InPlace:
+                own.put(place, value)
+            elif each := self.tensors.by_id.get(id(own.at(place))):
+                self.tensors.write(each, value.values)
+            else:
+                own.put(place, value.values)
 
     @contextmanager
     def set_aside(self) -> Iterator[None]:
@@ -114,6 +165,7 @@ class ModuleState:
 
     def end_lane(self, index: int, is_first_here: bool) -> None:
         self.meters.end_lane(index)
+        self._left.setdefault(index, {})
         changes = self.attributes.changes()
         if not changes and self.tensors.are_untouched():
             if index == 0:
@@ -126,8 +178,24 @@ class ModuleState:
         self._refuse_trained(changes, writes)
         if is_first_here and (index == 0 or changes):
             self._describe(changes, writes, index == 0)
+        if index:
+            self._note_own(index, changes, writes)
         if self._lanes > 1:
             self._undo(changes, writes)
+
+    def _note_own(self, index: int, changes: list[Change], writes: Writes) -> None:
+        modules, left = self.attributes.modules, self._left[index]
+        known = self._tracked.own.by_lane.get(index, {})
+        for each in {**writes.values, **writes.moved}:
+            if own.is_own(each.path) and not each.is_parameter:
+                left[modules[each.position], each.path] = own.copied(own.InPlace(each.tensor))
+        for change in (each for each in changes if own.is_own(each.path)):
+            for position, path, kind, value in edits.edits_of(change):
+                place = modules[position], path
+                if kind == TAIL:
+                    left[place] = own.copied(change.container, known.get(place, change.before))
+                elif own.is_own(path) and not _is_set_up(value):
+                    left[place] = UNBOUND if kind == DELETE else own.copied(value, known.get(place))
 
     def _undo(self, changes: list[Change], writes: Writes) -> None:
         for change in changes:
@@ -136,6 +204,12 @@ class ModuleState:
 
     def _checked(self, writes: Writes) -> Writes:
         for each in writes.lost:
+            if each.is_left_alone and id(each.source) not in self._trained:
+                raise SamestepError(
+                    f"fn wrote {self.name(each.position, each.path)}, a large tensor that is in no "
+                    "tracked module, so the lanes would see each other's writes. Keep it in a "
+                    "module, and pass that to run.track; or write it between steps."
+                )
             if self._lanes > 1 and id(each.source) not in self._trained:
                 raise SamestepError(
                     f"fn wrote {self.name(each.position, each.path)}, which had long been constant "
@@ -216,12 +290,13 @@ class ModuleState:
             self._data = data
 
     def _mention(self, edit: Edit, value: Any) -> None:
-        if not (callable(value) or isinstance(value, _NO_STATE) or edit.kind == edits.DELETE):
+        is_tracked = not isinstance(self.attributes.modules[edit.position], Reached)
+        if is_tracked and not (_is_set_up(value) or edit.kind == DELETE):
             notice_once(
                 "an object stored by fn",
                 f"fn stores a {type(value).__name__} in {self.name(edit.position, edit.path)}, "
-                "which can't be sent or saved. If a later step reads it, the result will depend on "
-                "the process count; then keep tensors and numbers there.",
+                "which can't be saved. If a later step reads it, a resume will give another "
+                "result; then keep tensors and numbers there.",
             )
 
     def report(self) -> tuple[StateReport | None, list[torch.Tensor]]:
@@ -237,12 +312,14 @@ class ModuleState:
         report = StateReport(*fields) if fields else None
         if self._lanes > 1:
             self._keep_flat(bool(report and report.flat_changed), tensors, alike)
+        modules, decoded = self.attributes.modules, []
+        if report:
+            by_key = dict(zip(report.tensor_keys, tensors))  # noqa: B905
+            decoded = codec.decode(report.edits, by_key.__getitem__, self.comm.device)
+        if decoded or self._tracked.own.by_lane or any(self._left.values()):
+            self._rebase([*map(Edit._make, decoded)])
         if report is None:
             return
-        modules, by_key = self.attributes.modules, dict(zip(report.tensor_keys, tensors))  # noqa: B905
-        decoded = codec.decode(report.edits, by_key.__getitem__, self.comm.device)
-        for edit in map(Edit._make, decoded):
-            self.apply(edit)
         for edit in self._local if self._lanes > 1 else ():
             if edit.position in report.set_up:
                 edits.apply(modules[edit.position], edit)
@@ -251,6 +328,22 @@ class ModuleState:
                 self.written.note(modules[edit.position], edit)
         self.written.set_up.update(modules[position] for position in report.set_up)
         self._has_edits = bool(decoded or report.set_up or self._lanes == 1)
+
+    def _rebase(self, of_lane_0: list[Edit]) -> None:
+        def apply_all() -> None:
+            for edit in of_lane_0:
+                self.apply(edit)
+
+        modules, values = self.attributes.modules, self._tracked.own
+        # A lane without samples hasn't run.
+        lanes = filter(None, self._membership.hosted)
+        left = {lane: self._left.get(lane, values.by_lane.get(lane, {})) for lane in lanes}
+        edited = [
+            ((modules[each.position], each.path), each.kind == VALUES)
+            for each in of_lane_0
+            if own.is_own(each.path)
+        ]
+        values.rebase(left, edited, apply_all)
 
     def _keep_flat(self, changed: bool, tensors: Sequence[torch.Tensor], alike: bool) -> None:
         values = self.tensors.flat_before
@@ -283,13 +376,16 @@ class ModuleState:
         self._is_open, tensors = False, self.tensors
         self.meters.end()
         if isinstance(undo, torch.Tensor):
-            undo = self._undo_on_device(undo)
+            undo = bool(undo) if self._tracked.own.is_pending else self._undo_on_device(undo)
         if undo:
             self._undo(self.attributes.changes(), tensors.writes(copy=False))
             tensors.flat.write(tensors.flat_before)
         elif self._has_edits:
             tensors.writes(copy=False)  # to know which were written
         tensors.end(self._trained)
+        self._tracked.own.commit(bool(undo))
+        self.attributes.suspects.clear()
+        self._left = {}
         self._sent, self._local, self._data, self._flat_after = [], [], [], None
         if self._has_edits:
             self.look(self.attributes.modules)  # so that they don't pass for the script's own
@@ -307,6 +403,21 @@ class ModuleState:
             assert each.before is not None
             tensors.write(each, torch.where(undo, each.before, each.home))
         return False
+
+
+def _is_set_up(value: Any) -> bool:
+    return callable(value) or isinstance(value, _NO_STATE)
+
+
+def _brings_objects(change: Change) -> bool:
+    """Whether there may be new code or objects to reach."""
+    return not all(_is_data(edit.value) for edit in edits.edits_of(change))
+
+
+def _is_data(value: Any) -> bool:
+    if isinstance(value, dict | list | tuple):
+        return all(map(_is_data, value.values() if isinstance(value, dict) else value))
+    return type(value) in PLAIN or isinstance(value, torch.Tensor | np.ndarray | np.generic)
 
 
 def _is_like(new: torch.Tensor, old: torch.Tensor) -> bool:

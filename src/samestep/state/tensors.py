@@ -19,10 +19,12 @@ from samestep.base import compat
 from samestep.state.attributes import Path
 
 # Up to this size, a copy is cheaper than finding out whether a tensor has changed.
-_SMALL_BYTES = 1 << 14
+SMALL_BYTES = 1 << 14
 # Some kernels take a writable address to read from, and some memory can't be copy-on-write. Such a
 # tensor costs a copy in each call. After so many in vain, it gets one only in calls 16, 32, 64...
 _PATIENCE, _SHORT_PATIENCE = 16, 2
+# Outside the tracked modules, a larger tensor gets no copy.
+_LARGEST_LOOSE_BYTES = 1 << 20
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # Stands in for an inference tensor, which has no version counter.
 _NEVER_WRITTEN = torch.empty(0, device="cpu")
@@ -69,6 +71,7 @@ class Watched:
         self.home, self.version = tensor.data, -1
         self.before: torch.Tensor | None = None
         self.copies_in_vain = 0
+        self.is_left_alone = False
         self.fits = True  # whether its device has room for a copy
         # A device's allocator can copy only memory of its own.
         self._can_be_lazy = tensor.is_cpu or tensor.untyped_storage().resizable()
@@ -81,7 +84,7 @@ class Watched:
         self._calls += 1
         patience = _PATIENCE if self._can_be_lazy and not is_trained else _SHORT_PATIENCE
         self.is_seldom_copied = self.copies_in_vain >= patience and not self._is_cheap()
-        if self.is_seldom_copied and not is_audit:
+        if self.is_left_alone or (self.is_seldom_copied and not is_audit):
             return
         if not self.fits or (is_trained and not (self._can_be_lazy or home.is_cpu)):
             return
@@ -97,7 +100,7 @@ class Watched:
             self.before = home.clone()
 
     def _is_cheap(self) -> bool:
-        return self.home.is_cpu and self.home.nbytes <= _SMALL_BYTES
+        return self.home.is_cpu and self.home.nbytes <= SMALL_BYTES
 
     def _shares_memory(self) -> bool:
         address = compat.data_address
@@ -171,12 +174,14 @@ class Tensors:
         self._calls = 0
         self.watch([])
 
-    def watch(self, found: Iterable[tuple[int, Path, Any]]) -> None:
+    def watch(self, found: Iterable[tuple[int, Path, Any]], untracked: int | None = None) -> None:
+        """`untracked` is the position of what is in no tracked module."""
         known, self.by_id = self.by_id, {}
         for position, path, source in found:
             if id(source) not in self.by_id and (tensor := as_tensor(source)) is not None:
                 self.by_id[id(source)] = each = known.get(id(source)) or Watched(source, tensor)
                 each.position, each.path = position, path
+                each.is_left_alone = position == untracked and tensor.nbytes > _LARGEST_LOOSE_BYTES
         if self._all != (now := list(self.by_id.values())) or not now:
             self._all, self._tensors = now, [each.tensor for each in now]
             self._versioned = [_NEVER_WRITTEN if t.is_inference() else t for t in self._tensors]
@@ -184,14 +189,15 @@ class Tensors:
             tables = (compat.BUFFERS,), (compat.PARAMETERS,)
             self._registered = [e for e in now if e.path[:-1] in tables and e.tensor.is_cpu]
             self._sort()
-            self._measure_room([each for key, each in self.by_id.items() if key not in known])
+            new = (each for key, each in self.by_id.items() if key not in known)
+            self._measure_room([each for each in new if not each.is_left_alone])
 
     def _sort(self) -> None:
         for each in self._all:
             tensor = each.tensor
             each.is_flat = (
-                each.path[0] == compat.BUFFERS
-                and 0 < tensor.nbytes <= _SMALL_BYTES
+                each.path[-2:-1] == (compat.BUFFERS,)
+                and 0 < tensor.nbytes <= SMALL_BYTES
                 and tensor.device == self._device
                 and tensor.is_contiguous()
                 and not (tensor.is_inference() or tensor.is_conj() or tensor.requires_grad)
@@ -255,7 +261,7 @@ class Tensors:
             self._versions,
         )
 
-    def _flagged(self) -> tuple[list[Watched], list[Watched]]:
+    def _flagged(self, peeks: bool = False) -> tuple[list[Watched], list[Watched]]:
         """All that may have been written, in order; and those whose version counter says so."""
         addresses, versions, bumped = self._address_list(), self.versions(), []
         if addresses != self._addresses:
@@ -265,11 +271,13 @@ class Tensors:
             pairs = zip(self._all, versions, self._versions, strict=True)
             bumped = [each for each, now, before in pairs if now != before]
             self._suspects.update(bumped)
-        self._addresses, self._versions = addresses, versions
+        if not peeks:
+            self._addresses, self._versions = addresses, versions
         return list(filter(self._suspects.__contains__, self._all)), bumped
 
-    def writes(self, copy: bool = True) -> Writes:
-        flagged, bumped = self._flagged()
+    def writes(self, copy: bool = True, peeks: bool = False) -> Writes:
+        """Unless it only `peeks`, the next call doesn't find the same `lost` ones again."""
+        flagged, bumped = self._flagged(peeks)
         writes = Writes(
             {}, {}, [each for each in bumped if each.before is None and not each.is_flat]
         )

@@ -18,6 +18,8 @@ from samestep.parallel.sharded.model import outline, require_uncompiled
 from samestep.parallel.sharded.shards import shard_of, shards_of, signs_of
 from samestep.parallel.sharded.updates import shards_in
 from samestep.state.edits import Written
+from samestep.state.own import OwnValues
+from samestep.state.reach import Reach
 
 _ORDER = "the order"
 
@@ -35,7 +37,7 @@ class Tracked:
         self.listings: dict[str, int] = {}
         self.objects: dict[str, Any] = {}
         self._models: list[nn.Module] = []
-        self.written = Written()
+        self.written, self.reach, self.own = Written(), Reach(), OwnValues()
 
     def add(self, objects: dict[str, Any], context: str) -> None:
         """Every process calls this. Models end up with process 0's weights and buffers."""
@@ -146,6 +148,16 @@ class Tracked:
             for key, each in model.named_modules(prefix=name)
             if each is module
         )
+
+    def module_names(self) -> dict[nn.Module, str]:
+        """They are the same in each start. What `reach` has found has none."""
+        found: dict[nn.Module, str] = {self.reach.root: ""}
+        for name, model in self.objects.items():
+            for key, each in (
+                model.named_modules(prefix=name) if isinstance(model, nn.Module) else ()
+            ):
+                found.setdefault(each, compat.plain_name(key))
+        return found
 
     def has(self, value: object) -> bool:
         return any(value is each for each in self.objects.values())

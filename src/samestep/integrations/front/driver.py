@@ -24,6 +24,7 @@ from samestep.integrations.front.lazy import LazyBatch
 from samestep.run import Run
 from samestep.state import additions
 from samestep.state.draws import LARGEST_CHOSEN_SEED
+from samestep.state.reach import A_STEP
 
 # Those of `Run`'s arguments that the framework has no word for.
 OPTIONS = "threads", "timeout_s", "deterministic", "transport", "skip_nonfinite", "compress"
@@ -83,6 +84,8 @@ class Front:
                 new.hand_over(self.lanes)
                 new.position.go_to(*old.position.counts)
             vars(new.engine.tracked.written).update(vars(old.engine.tracked.written))
+            new.engine.tracked.reach = old.engine.tracked.reach
+            new.engine.tracked.own = old.engine.tracked.own
             self._run.track(**self._objects)
             for set_up in self._set_ups.values():
                 set_up()
@@ -189,7 +192,9 @@ class Front:
 
     def take_additions(self, of_first: bool) -> tuple[list[Any], list[str]]:
         """In a lane: see `additions.take`."""
-        return additions.take(self.run.engine.modules, of_first)
+        modules = self.run.engine.modules
+        others = range(1 if of_first else len(modules.attributes.modules))
+        return additions.take(modules, A_STEP, of_first, others), []
 
     def add(self, taken: list[Any]) -> None:
         additions.put(self.run.engine.modules, taken)

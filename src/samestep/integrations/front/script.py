@@ -1,6 +1,6 @@
 """The script's own state under a framework: its variables, its callbacks, and what it tracks."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from samestep.base.errors import SamestepError, notice
@@ -34,7 +34,7 @@ class Script:
     def __init__(self, framework: Framework) -> None:
         self._framework = framework
         self.tracked: dict[str, Any] = {}
-        self._ignored: list[Any] = []
+        self._ignored: dict[Any, Any] = {}
         self._account: Account | None = None
         # The variables as the end of training left them, for a save that comes later.
         self._left_with: Look | None = None
@@ -59,7 +59,7 @@ class Script:
             self._front.track_more(**named)
 
     def ignore(self, names_or_objects: tuple[Any, ...]) -> None:
-        self._ignored += names_or_objects
+        self._ignored |= {e if isinstance(e, str) else id(e): e for e in names_or_objects}
         for each in names_or_objects if self._account else ():
             self._begun.ignore(each)
 
@@ -76,6 +76,12 @@ class Script:
     def _say(self, text: str) -> None:
         if self._front.rank == 0:
             notice(text)
+
+    def show(self, front: Front, held: Callable[[], dict[str, Any]]) -> None:
+        """Before any lane runs. `held` gives by name what the framework holds for their code."""
+        engine = front.run.engine
+        account = Account(engine.tracked, engine.state, engine.membership, self._framework)
+        engine.tracked.reach.bounds = account.bounds._replace(ignored=self._ignored, held=held)
 
     def begin(
         self,
@@ -94,7 +100,7 @@ class Script:
         self._account = Account(engine.tracked, engine.state, engine.membership, self._framework)
         self._account.roots = roots
         self._account.loaders.update({each.name: each for each in feeds})
-        for each in self._ignored:
+        for each in self._ignored.values():
             self._account.ignore(each)
         self._account.begin(is_resume)
         self._is_resume = is_resume

@@ -150,6 +150,10 @@ class TrainerMixin(LaneAttributes, Evaluating, Resuming, Sharding):
 
     def _open(self) -> None:
         self._front.set_up("ranks", partial(ranks.show, self._front, self.args))
+        self._script.show(self._front, self._held_for_lanes)
+
+    def _held_for_lanes(self) -> dict[str, Any]:
+        return {"trainer": self, "trainer.state": vars(self.state)}
 
     def _train_feed(self, plain: Callable[[], Any]) -> Feed:
         return self._front.feed(ranks.unprepared(plain()), "train", self.args.data_seed)

@@ -25,6 +25,7 @@ from samestep.integrations.front import (
     Gradients,
     Script,
     add_to_grad,
+    by_class,
     checksums,
     declare,
     is_meter,
@@ -165,6 +166,7 @@ class Strategy(Ranks):
             f"{type(each).__name__} {index}": each for index, each in enumerate(others * is_fit)
         }
         self._front.track(model=module, **named, **self._script.tracked)
+        self._script.show(self._front, lambda: by_class(trainer.callbacks))
         if is_fit:
             loaded, saves = self._loaded, bool(trainer.checkpoint_callbacks)
             self._script.begin(self._front, resuming.roots(trainer), [], bool(loaded), saves)

@@ -1,0 +1,299 @@
+"""What each lane has written otherwise than lane 0. It stays the lane's, as it would a rank's.
+
+The modules hold lane 0's values. Another lane's are put in their places while it runs.
+"""
+
+import copy
+import math
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from itertools import compress, count
+from operator import is_not
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+
+from samestep.base import codec, compat, generators
+from samestep.base.errors import SamestepError
+from samestep.state import edits
+from samestep.state.attributes import MOST_ITEMS, Path, Reached, container_of, fill, follow
+from samestep.state.edits import NotData
+from samestep.state.frames import UNBOUND
+from samestep.state.tensors import SMALL_BYTES, as_tensor, same_bits
+from samestep.state.walk import PLAIN
+
+Place = tuple[nn.Module, Path]
+Values = dict[Place, Any]
+_SEQUENCES = list, deque, set
+_DEEPEST = 5
+
+
+class InPlace(NamedTuple):
+    """New values for the tensor that is there."""
+
+    values: torch.Tensor
+
+
+def is_own(path: Path) -> bool:
+    """Buffers follow lane 0, as under DDP. So do parameters, layers, hooks and the mode."""
+    return compat.MODULE_ATTRIBUTES.isdisjoint(key for key in path if type(key) is str)
+
+
+def at(place: Place) -> Any:
+    try:
+        return follow(*place)
+    except (LookupError, TypeError):
+        return UNBOUND
+
+
+def copied(value: Any, known: Any = ()) -> Any:
+    """As a checkpoint would give it back. Items that begin `known` too are taken as they are."""
+    if type(value) in PLAIN or value is UNBOUND:
+        return value
+    if type(value) in _SEQUENCES[:2]:
+        items, known = [*value], known if isinstance(known, _SEQUENCES[:2]) else ()
+        same = next(compress(count(), map(is_not, items, known)), min(len(items), len(known)))
+        fill(new := copy.copy(value), [*items[:same], *map(copied, items[same:])])
+        return new
+    try:
+        data, tensors = edits.encoded(value.values if type(value) is InPlace else value)
+    except NotData:
+        return value
+    device = next((e.device for e in tensors.values() if not e.is_cpu), torch.device("cpu"))
+    new = codec.decode(data, tensors.__getitem__, device)
+    return InPlace(new) if type(value) is InPlace else new
+
+
+def _equal(first: Any, second: Any, may_wait: bool = True) -> bool:
+    """To compare tensors on a GPU the host has to wait."""
+    if first is second or type(first) is not type(second):
+        return first is second
+    if type(first) in _SEQUENCES[:2]:
+        pairs = zip(reversed(first), reversed(second), strict=False)
+        return len(first) == len(second) and all(_equal(*each, may_wait) for each in pairs)
+    try:
+        (data, ours), (other, theirs) = edits.encoded(first), edits.encoded(second)
+    except NotData:
+        return False
+    if repr(data) != repr(other) or not (may_wait or all(each.is_cpu for each in ours.values())):
+        return False
+    return all(same_bits(ours[key], theirs[key]) for key in ours)
+
+
+def _checksum(value: Any) -> int | None:
+    try:
+        return edits.checksum(None if value is UNBOUND else [value])
+    except NotData:
+        return None
+
+
+def _is_blank(value: Any) -> bool:
+    if isinstance(value, torch.Tensor | np.ndarray):
+        return not value.any()
+    if isinstance(value, int | float | np.number):
+        return not value or math.isinf(value)
+    return not isinstance(value, _SEQUENCES) or not value
+
+
+class _Shared:
+    """Lane 0's value at a place, when the last call ended. It shows what the script does to it."""
+
+    def __init__(self, place: Place, first: int | None) -> None:
+        self.holder, self.value = at((place[0], place[1][:-1])), at(place)
+        # Checksums: of the value before the lanes parted, and of this one if it is a checkpoint's.
+        self.first, self.saved = first, UNBOUND
+        value, self._version = self.value, None
+        if isinstance(value, torch.Tensor) and (value.nbytes > SMALL_BYTES or not value.is_cpu):
+            self._version = value.is_inference() or compat.version(value)
+        else:
+            self.value = copied(value, known=value)
+
+    def _is_intact(self) -> bool:
+        if self._version in (None, True):
+            return True
+        return bool(self._version == compat.version(self.value))
+
+    def is_still(self, now: Any) -> bool:
+        if self.saved is not UNBOUND:
+            return bool(self.saved == _checksum(now))
+        return self._is_intact() and _equal(now, self.value)
+
+    def checksum(self) -> Any:
+        if self.saved is not UNBOUND:
+            return self.saved
+        return _checksum(self.value) if self._is_intact() else -1
+
+
+class OwnValues:
+    """It has those of the hosted lanes. A call is `review`, the lanes, `rebase` and `commit`."""
+
+    def __init__(self) -> None:
+        self.by_lane: dict[int, Values] = {}
+        self._shared: dict[Place, _Shared] = {}
+        self._next: dict[int, Values] | None = None
+        self._firsts: dict[Place, int | None] = {}
+        self._compared: set[tuple[int, int, Path]] = set()
+
+    @staticmethod
+    def is_present(place: Place) -> bool:
+        """Another function's objects may be out of this call's reach."""
+        module, path = place
+        return not isinstance(module, Reached) or path[1] in module.values
+
+    def review(self, name: Callable[[Place], str]) -> None:
+        """What the script has done since the last call, it has done in every lane."""
+        for place in [each for each in self._shared if self.is_present(each)]:
+            shared, now = self._shared[place], at(place)
+            holder = at((place[0], place[1][:-1]))
+            is_same_holder = shared.saved is not UNBOUND or holder is shared.holder
+            if holder is not UNBOUND and is_same_holder and shared.is_still(now):
+                if shared.saved is not UNBOUND:
+                    self._shared[place] = _Shared(place, shared.first)
+                continue
+            is_reset = not is_same_holder or _is_blank(now) or generators.is_own(holder)
+            if is_reset or _checksum(now) == shared.first:
+                del self._shared[place]
+                for values in self.by_lane.values():
+                    values.pop(place, None)
+            elif shared.value is UNBOUND or self._follow_list(place, shared.value, now):
+                self._shared[place] = _Shared(place, shared.first)
+            else:
+                raise SamestepError(
+                    f"Each lane has its own {name(place)}, and the script has changed lane 0's "
+                    "between two steps, which doesn't show what the others' should become. There, "
+                    "only reset it to its first value, to None or to zeros. A script that is "
+                    "written for ranks runs unedited with `samestep run --ranks`."
+                )
+
+    def _follow_list(self, place: Place, old: Any, now: Any) -> bool:
+        """Whether the script has only added items at the end, or dropped the first ones."""
+        if type(old) is not type(now) or type(now) not in _SEQUENCES[:2]:
+            return False
+        is_full = len(now) == getattr(now, "maxlen", None)
+        old, now = [*old], [*now]
+        cuts = range(len(old) + 1) if is_full else (max(0, len(old) - len(now)),)
+        if (cut := next((k for k in cuts if _equal(old[k:], now[: len(old) - k])), None)) is None:
+            return False
+        for values in self.by_lane.values():
+            if isinstance(own := values.get(place), _SEQUENCES[:2]):
+                fill(own, [*[*own][0 if is_full else cut :], *now[len(old) - cut :]])
+        return True
+
+    def rebase(
+        self,
+        left: dict[int, Values],
+        edited: list[tuple[Place, bool]],
+        edit: Callable[[], None],
+    ) -> None:
+        """`edit` gives the modules lane 0's new values, some of them in place.
+
+        `left` has, for each hosted lane but lane 0, all in which it now differs from the modules.
+        """
+        old: Values = {}
+        self._firsts = {}
+        for place, is_in_place in edited if left else ():
+            if any(not _is_covered(place, each) for each in left.values()):
+                value = at(place)
+                tensor = as_tensor(value) if is_in_place else None
+                old[place] = copied(value, value) if tensor is None else InPlace(tensor.clone())
+            if place not in self._shared:
+                self._firsts[place] = _first(at(place))
+        edit()
+        if old or any(left.values()) or self._shared:
+            self._next = {}
+            for lane, values in left.items():
+                values = {k: v for k, v in old.items() if not _is_covered(k, values)} | values
+                found: Values = {}
+                for place in sorted(values, key=lambda each: len(each[1])):
+                    found.pop(place, None)
+                    found.update(self._differences(lane, place, values[place]))
+                self._next[lane] = {k: v for k, v in found.items() if v is not _SAME}
+
+    def _differences(self, lane: int, place: Place, value: Any) -> Iterator[tuple[Place, Any]]:
+        """Dicts are shared, and only their entries differ."""
+        (module, path), shared = place, at(place)
+        is_table = isinstance(value, dict) and type(value) is type(shared)
+        is_table = is_table and not generators.is_own(at((module, path[:-1])))
+        if is_table and len(path) < _DEEPEST and len(value) + len(shared) <= MOST_ITEMS:
+            for key in shared | value:
+                yield from self._differences(lane, (module, (*path, key)), value.get(key, UNBOUND))
+            return
+        # On a GPU each is compared once, which is enough for a cache.
+        may_wait = (mark := (lane, id(module), path)) not in self._compared
+        pair = (value.values, as_tensor(shared)) if type(value) is InPlace else (value, shared)
+        if any(torch.is_tensor(each) and not each.is_cpu for each in pair):
+            self._compared.add(mark)
+        is_same = self.is_present(place) and _equal(pair[0], pair[1], may_wait)
+        yield place, _SAME if is_same else value
+
+    @property
+    def is_pending(self) -> bool:
+        return self._next is not None
+
+    def commit(self, undo: bool) -> None:
+        """After the modules have got their state for the next call."""
+        if self._next is not None and not undo:
+            self.by_lane, known = self._next, self._shared
+            self._shared = {}
+            for place in {each: None for values in self.by_lane.values() for each in values}:
+                if not self.is_present(place):
+                    self._shared[place] = known[place]
+                    continue
+                first = known[place].first if place in known else self._firsts.get(place, UNBOUND)
+                first = _first(at(place)) if first is UNBOUND else first
+                self._shared[place] = _Shared(place, first)
+        self._next, self._firsts = None, {}
+
+    def saved(self, names: dict[nn.Module, str]) -> list[list[Any]]:
+        """What isn't data, such as a cache's plan, each lane makes again."""
+        found = []
+        for lane, values in self.by_lane.items():
+            for place, value in values.items():
+                kind = edits.VALUES if type(value) is InPlace else edits.SET
+                kind = edits.DELETE if value is UNBOUND else kind
+                data = None if value is UNBOUND else value.values if kind == edits.VALUES else value
+                shared = self._shared[place]
+                if place[0] in names and _checksum((place[1], data)) is not None:
+                    sums = shared.checksum(), shared.first
+                    found.append([lane, names[place[0]], place[1], kind, data, *sums])
+        return found
+
+    def load(self, modules: dict[str, nn.Module], saved: list[Any], hosted: Sequence[int]) -> None:
+        self.by_lane, self._shared = {}, {}
+        for lane, name, path, kind, data, checksum, first in saved:
+            if lane in hosted and name in modules:
+                place = modules[name], path
+                value = InPlace(data) if kind == edits.VALUES else data
+                value = UNBOUND if kind == edits.DELETE else value
+                self.by_lane.setdefault(lane, {})[place] = value
+                self._shared[place] = shared = _Shared(place, first)
+                shared.saved = checksum
+
+
+_SAME = object()
+
+
+def _first(value: Any) -> int | None:
+    """A number's or a small tensor's checksum, by which a reset to it is known."""
+    is_small = isinstance(value, torch.Tensor) and value.is_cpu and value.nbytes <= SMALL_BYTES
+    return _checksum(value) if is_small or type(value) in PLAIN else 0
+
+
+def _is_covered(place: Place, values: Values) -> bool:
+    module, path = place
+    return any((module, path[:end]) in values for end in range(len(path), 0, -1))
+
+
+def put(place: Place, value: Any) -> None:
+    """Anything but new values for a tensor. The lane may edit what it gets."""
+    (module, path), held = place, at(place)
+    if isinstance(value, _SEQUENCES) and type(held) is type(value):
+        fill(held, [*value])
+    elif (container := container_of(at((module, path[:-1])), module)) is None:
+        return
+    elif value is UNBOUND and isinstance(container, dict):
+        container.pop(path[-1], None)
+    else:
+        container[path[-1]] = copied(value, known=value)
