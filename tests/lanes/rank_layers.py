@@ -193,6 +193,19 @@ class OwnStatistics(Layer):
             self.recent.append(torch.ones(4))
 
 
+class Rollouts(Layer):
+    """It replaces a list that is its rank's own, and one that it has just added to."""
+
+    def prepare(self):
+        self.kept, self.pending = None, []
+
+    def forward(self, x):
+        self.pending.append(x.detach().mean(0))
+        if self.kept is None or len(self.pending) == 2:
+            self.kept, self.pending = [{"mean": sum(self.pending)}], []
+        return self.linear(x) + self.kept[0]["mean"] + sum(self.pending)
+
+
 class OneRankWrites(Layer):
     def prepare(self):
         self.scale, self.shift, self.notes = 1.0, torch.zeros(4).double(), {"old": [0.5]}

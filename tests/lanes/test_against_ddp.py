@@ -76,7 +76,7 @@ class Untracked(Stack):
 
 def test_generated_models(tmp_path):
     programs = [Stack(tuple(LAYERS)), Untracked(("ByRank",)), *generated()]
-    programs.append(Stack(("CachedTargets", "OwnStatistics", "OneRankWrites")))
+    programs.append(Stack(("CachedTargets", "OwnStatistics", "OneRankWrites", "Rollouts")))
     assert "samestep.all_reduce(x)" in real_ddp.compare(programs, 4, tmp_path)
 
 

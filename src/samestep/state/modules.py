@@ -5,7 +5,7 @@ Whoever gives up the turn undoes its writes first, so a lane always finds the st
 """
 
 import zlib
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -176,12 +176,19 @@ class ModuleState:
             changes = self._put_buffers_back(changes)
         writes = self._checked(self.tensors.writes(copy=False))
         self._refuse_trained(changes, writes)
+        lasting = [each for each in changes if not self._is_replaced(each)]
         if is_first_here and (index == 0 or changes):
-            self._describe(changes, writes, index == 0)
+            self._describe(lasting, writes, index == 0)
         if index:
-            self._note_own(index, changes, writes)
+            self._note_own(index, lasting, writes)
         if self._lanes > 1:
             self._undo(changes, writes)
+
+    def _is_replaced(self, change: Change) -> bool:
+        """Whether the lane has since put something else in the place of what it has edited."""
+        now = own.at((self.attributes.modules[change.position], change.path))
+        is_there = now is change.container or getattr(now, "__dict__", None) is change.container
+        return isinstance(change.container, dict | list | deque | set) and not is_there
 
     def _note_own(self, index: int, changes: list[Change], writes: Writes) -> None:
         modules, left = self.attributes.modules, self._left[index]
