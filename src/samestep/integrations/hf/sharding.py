@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from torch import nn
 from torch.optim import Optimizer
 from transformers.optimization import Adafactor
@@ -28,6 +29,7 @@ from samestep.integrations.front import (
     shards_in,
     shards_of,
 )
+from samestep.integrations.hf.releases import minor_release
 from samestep.integrations.hf.saving import Base
 
 
@@ -106,6 +108,13 @@ class Sharding(Base):
         """`run.gathered`, for the model or a part of it."""
         return self._front.run.gathered(self.model if module is None else module)
 
+    def save_model(self, output_dir: str | None = None, *others: Any, **options: Any) -> None:
+        """Before transformers 5.23, only a process that writes comes to `_save`."""
+        is_old = minor_release(transformers.__version__) < (5, 23)
+        if is_old and not self.args.should_save and shards_of(self.model):
+            self._save(output_dir)
+        super().save_model(output_dir, *others, **options)
+
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
         """The weights go to the main process's CPU. PEFT needs few of the frozen ones."""
         if state_dict is not None or not (shards := shards_of(model := self.model)):
@@ -121,7 +130,8 @@ class Sharding(Base):
         found = {id(like): whole.cpu() for like, whole in wholes if whole is not like}
         state_dict = {key: found.get(id(each), each) for key, each in outline(model).items()}
         with gathered(read_by_peft):
-            super()._save(output_dir, state_dict)
+            if self.args.should_save:
+                super()._save(output_dir, state_dict)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         """The file is the stock one, so a resume needn't be sharded."""
