@@ -82,8 +82,10 @@ def grpo(_):
         pairs = enumerate(zip(prompts, completion_ids, strict=True))
         return [float(len(prompt) * (place + 1) % 5 + ids[0]) for place, (prompt, ids) in pairs]
 
+    # It would shuffle a rank's rows among the batches of an update, which only changes rounding.
+    mock.patch("trl.trainer.grpo_trainer.shuffle_sequence_dict", dict).start()
     arguments = {"num_generations": 3, "num_iterations": 2, "max_completion_length": 3}
-    arguments |= {"top_k": 1, "shuffle_dataset": False, "max_steps": 5}
+    arguments |= {"top_k": 1, "max_steps": 8}
     options = {"model": gpt2(), "reward_funcs": by_place, "processing_class": tokenizer()}
     return trl.GRPOTrainer, trl.GRPOConfig, lambda n: {"prompt": text(n)}, arguments, options
 
@@ -214,6 +216,9 @@ def refusals(folder):
         plain(OwnLoop).train()
     with refused("use_vllm"):
         trainer_for(grpo, folder, 18, 3, use_vllm=True)
+    miscounted = pytest.raises(samestep.SamestepError, match=r"size=1, .*lanes_as_ranks\(3\)")
+    with miscounted, mock.patch("samestep.hf.lanes_as_ranks"):
+        trainer_for(grpo, folder, 18, 3, size=3)
     with refused("a model that uses FSDPModule"):
         model = torch.nn.Linear(1, 1)
         model.__class__ = type("FSDPLinear", (FSDPModule, torch.nn.Linear), {})  # as in fully_shard

@@ -15,9 +15,9 @@ NAMES += ["translation", "supervised", "two_heads", "masked_mean"]
 SHARDED = ["language_model", "lora_in_bf16", "tagger_that_stops_early", "translation", "supervised"]
 # The subclasses, with a count of rows. Batches have 6, and lanes don't fill a short one up.
 AS_ON_RANKS = [("sft", 18), ("dpo", 18), ("kto", 18), ("reward", 18), ("sentences", 24)]
-AS_ON_RANKS += [("cached_negatives_from_all_lanes", 24)]
+AS_ON_RANKS += [("cached_negatives_from_all_lanes", 24), ("grpo", 13)]
 AS_ON_ONE_DEVICE = [("dpo", 22), ("classifier_in_the_loss", 24)]
-RESUMED = [*AS_ON_ONE_DEVICE, ("precomputed", 21), ("cached_negatives_from_all_lanes", 24)]
+RESUMED = [*AS_ON_ONE_DEVICE, *AS_ON_RANKS[-2:], ("precomputed", 21)]
 
 
 def subclasses_on_one_process(folder):
@@ -152,7 +152,8 @@ def test_a_subclass_equals_its_stock_form(alone, several, case):
     stock, stock_rows = (on_ranks | alone["stock"])[case]
     # TRL's log-probabilities have 32 bits, in which unequal parts round in another way.
     torch.testing.assert_close(ours, stock, rtol=0, atol=1e-8 if case == ("dpo", 22) else 1e-10)
-    if case[0] == "sft":  # ranks average their means, and `supervised` has the mean over all tokens
+    # SFT's ranks average their means, and GRPO's cut a batch that they have filled up.
+    if case[0] in ("sft", "grpo"):
         our_rows, stock_rows = ([e | {"eval_loss": 0} for e in r] for r in (our_rows, stock_rows))
     assert our_rows == [pytest.approx(row, abs=1e-5) for row in stock_rows]
 
