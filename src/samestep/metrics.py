@@ -115,6 +115,8 @@ Packed = dict[str, Entry]
 # What a `Tally` has added up so far, as a checkpoint can store it.
 Totals = Mapping[str, Sequence[Any]]
 _LISTED = ("Cat", "Each")
+# Integers are summed. But one may be a placeholder among floats, so `pad` has what a Mean would.
+_INTEGER = "integer"
 
 _REDUCE: dict[str, Callable[..., torch.Tensor]] = {
     "Sum": torch.sum,
@@ -200,6 +202,10 @@ def _entry(name: str, value: Any, samples: int, tensors: list[torch.Tensor]) -> 
         tensors.append(_REDUCE[kind](wide, dim=() if value.dim is None else value.dim))
         return Entry(kind, len(tensors) - 1, None)
     tensor = _tensor(name, value)
+    if tensor.dim() == 0 and not (tensor.is_floating_point() or tensor.dtype is torch.bool):
+        if not tensor.is_cpu:
+            return _entry(name, Sum(tensor), samples, tensors)
+        return Entry(_INTEGER, number := int(tensor), samples, float(number * samples))
     if tensor.dim() == 0:
         return mean(tensor, samples, tensors)
     return mean(tensor.sum(dtype=torch.float64), tensor.numel(), tensors, is_sum=True)
@@ -242,6 +248,14 @@ class Tally:
     def _add(self, name: str, entry: Entry) -> None:
         kind, value, count, pad = entry
         total = self._totals.setdefault(name, Entry(kind, [] if kind in _LISTED else None, 0, pad))
+        if kind == total.kind == _INTEGER:
+            sums: Any = ((a or 0) + (b or 0) for a, b in zip(total[1:], entry[1:], strict=True))
+            self._totals[name] = Entry(kind, *sums) if total.value is not None else entry
+            return
+        if {kind, total.kind} == {_INTEGER, "Mean"}:
+            self._totals[name] = _as_mean(total)
+            self._add(name, _as_mean(entry))
+            return
         if total.kind != kind:
             raise SamestepError(
                 f"The metric {name!r} is a {total.kind} in one lane and a {kind} in another. "
@@ -265,6 +279,10 @@ class Tally:
         return {name: _finish(name, *total) for name, total in self._totals.items()}
 
 
+def _as_mean(entry: Entry) -> Entry:
+    return Entry("Mean", entry.pad, entry.count) if entry.kind == _INTEGER else entry
+
+
 def _join(name: str, kind: str, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     if left.shape != right.shape:
         raise SamestepError(
@@ -279,7 +297,7 @@ def _finish(name: str, kind: str, value: Any, count: float | None, pad: float | 
         return math.nan
     if kind == "Mean":
         return value / count
-    if kind == "Each":
+    if kind in ("Each", _INTEGER):
         return value
     if kind != "Cat":
         return value if value.dim() else value.item()

@@ -258,7 +258,10 @@ class Term(NamedTuple):
 
     count: Any
     is_scaled: bool = False
-    counts_targets: bool = False
+    # For a cross entropy: how many targets it was given, the ignored ones included.
+    targets: int = 0
+    # Whether it is multiplied or divided by a tensor.
+    has_factor: bool = False
 
 
 _LINEAR = re.compile("(Add|Sub|Mul|Div|Neg|ToCopy|Clone|View|Squeeze|Unsqueeze|Alias)Backward")
@@ -274,6 +277,10 @@ def _is_plain_one(value: Any) -> bool:
 
 def terms_of(loss: torch.Tensor | None) -> list[Term]:
     """The means and sums that a loss adds up, as far as the last few nodes of its graph show."""
+    last: Any = getattr(loss, "grad_fn", None)
+    is_usual = type(last).__name__ == "NllLossBackward0" and last._saved_reduction == _MEAN
+    if is_usual and not getattr(last._raw_saved_total_weight, "unpack_hook", None):
+        return [Term(last._saved_total_weight, False, max(1, last._saved_target.numel()))]
 
     def saved(node: Any, name: str) -> Any:
         # Under activation checkpointing, to read it would run the block again.
@@ -286,20 +293,24 @@ def terms_of(loss: torch.Tensor | None) -> list[Term]:
             return []
         name, inputs = node.name(), [each for each, _ in node.next_functions]
         if _LINEAR.match(name):
+            factors = [saved(node, e) for e in ("other", "self") if name.startswith(("Mul", "Div"))]
             if name.startswith("Div"):
-                other, inputs = saved(node, "other"), inputs[:1]
-                if _is_plain_one(other):  # as a framework divides by its accumulation
+                inputs = inputs[:1]
+                if _is_plain_one(factors[0]):  # as a framework divides by its accumulation
                     return visit(inputs[0], depth + 1, divisor, is_scaled)
-                divisor = other
-            is_scaled |= name.startswith(("Mul", "Div"))
-            return [t for each in inputs for t in visit(each, depth + 1, divisor, is_scaled)]
+                divisor, factors = factors[0], factors[:1]
+            found = [
+                t for e in inputs for t in visit(e, depth + 1, divisor, is_scaled or bool(factors))
+            ]
+            has_factor = any(map(torch.is_tensor, factors))
+            return [each._replace(has_factor=True) for each in found] if has_factor else found
         kinds = {"MeanBackward0": _MEAN, "SumBackward0": _SUM}
         kind = kinds.get(name) or getattr(node, "_saved_reduction", None)
         if kind not in (_MEAN, _SUM) or inputs[0] is None:
             return []
         if kind == _MEAN and name.startswith("NllLoss"):
-            count = saved(node, "total_weight")
-            return [] if count is None else [Term(count, is_scaled, counts_targets=True)]
+            count, targets = saved(node, "total_weight"), saved(node, "target")
+            return [] if count is None else [Term(count, is_scaled, max(1, targets.numel()))]
         elements = math.prod(inputs[0]._input_metadata[node.next_functions[0][1]].shape)
         if kind == _MEAN:
             inner = visit(inputs[0], depth + 1, divisor, is_scaled) if elements == 1 else []
@@ -308,7 +319,7 @@ def terms_of(loss: torch.Tensor | None) -> list[Term]:
             return [Term(divisor.detach(), is_scaled)] if divisor.numel() == 1 else []
         return [] if is_scaled or elements == 1 else [Term(None)]
 
-    return visit(getattr(loss, "grad_fn", None), 0, None, False)
+    return visit(last, 0, None, False)
 
 
 def set_engine_modes(optimizes_scripts: bool, uses_threads: bool) -> tuple[bool, bool]:

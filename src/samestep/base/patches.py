@@ -79,7 +79,7 @@ PARAMETER_GRAD = Patch("torch.nn:Parameter", "grad")
 # `fn` may ask for training mode, as Monte Carlo dropout does, and must keep it.
 MODULE_TRAIN = Patch("torch.nn:Module", "train")
 # There is no graph in which to find how many targets a loss is a mean of.
-CROSS_ENTROPY = Patch("torch.nn.functional", "cross_entropy")
+CROSS_ENTROPY = Patch("torch._C:_nn", "cross_entropy_loss", "nll_loss_nd")
 
 # Between `run.track` and the first loop, where a resume must know what the script uses.
 

@@ -25,7 +25,7 @@ from samestep.state.tracked import Tracked
 # The entries of an optimizer's state that lie in parts, by the parameter's number and the key.
 _Large = dict[tuple[int, str], contents.Stored]
 # It rises with each release that changes the bits of some script. docs/compatibility.md says which.
-_ROUNDING = 2
+_ROUNDING = 3
 
 
 def conditions(

@@ -43,6 +43,8 @@ class Made(NamedTuple):
     samples: Any = None
     # The sizes of the parts that aren't empty, unless they are as `share` makes them.
     sizes: list[int] | None = None
+    # Whether the samples of all parts have one shape, as after a default collation.
+    is_stacked: bool = False
 
 
 class Uses(NamedTuple):
@@ -138,6 +140,10 @@ def rows_of(batch: Batch, lane: int) -> range:
     if (sizes := batch._made.sizes) is None:
         return share(batch.size, batch._membership.lanes, lane)
     return range(start := sum(sizes[:lane]), start + sizes[lane])
+
+
+def is_stacked(batch: Batch) -> bool:
+    return batch._made.is_stacked
 
 
 def filled_in(batch: Batch) -> int:
@@ -246,7 +252,13 @@ def split(whole: Any, membership: Membership, on_trained: Callable[[], None] | N
     size = rows_in(whole, "run.split needs")
     parts = [cut(whole, share(size, membership.lanes, lane)) for lane in membership.filled(size)]
     read = Parts(parts, {})
-    batch = Batch(Made(size, lambda: read, lambda: whole), 0, "", membership, Uses(on_trained))
+    batch = Batch(
+        Made(size, lambda: read, lambda: whole, is_stacked=True),
+        0,
+        "",
+        membership,
+        Uses(on_trained),
+    )
     if membership.is_shared:
         read.content["The content of the batch given to run.split"] = checksum(whole)
         leaves: list[torch.Tensor] = []

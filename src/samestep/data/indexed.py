@@ -94,9 +94,8 @@ class Indexed(Source):
         for job, read in ahead:
             self._membership.require_generation(generation)  # workers have read ahead
             samples = job.draw.samples
-            yield Made(
-                len(samples), partial(self._parts, job, read), partial(reader.whole, job), samples
-            )
+            reads = partial(self._parts, job, read), partial(reader.whole, job)
+            yield Made(len(samples), *reads, samples, is_stacked=reader.stacks(len(samples)))
 
     def _job(self, key: int, draw: order.Draw, is_first: bool) -> Job:
         """A process reads only its own samples, so a few are read by all, to compare datasets."""

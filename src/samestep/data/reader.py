@@ -121,6 +121,10 @@ class Reader:
             key = seeds.derive(job.key, -4, job.draw.number)
             return self.seeder.call("transform", key, self._transform, batch)
 
+    def stacks(self, size: int) -> bool:
+        """Whether a batch's samples have one shape. Alone in its lane, each may have its own."""
+        return self._at_once or (self._collate is default_collate and size > self._lanes)
+
     def _all_collated(self, job: Job) -> Any:
         size = len(job.draw.samples)
         lanes = range(min(size, self._lanes))

@@ -44,7 +44,7 @@ class Stream(Source):
         size = len(self._starts)
         for index in range(start, self.length):
             whole = partial(self._read, index, range(size))
-            yield Made(size, partial(self._parts, index, index == start), whole)
+            yield Made(size, partial(self._parts, index, index == start), whole, is_stacked=True)
 
     def _parts(self, index: int, is_first: bool) -> Parts:
         size, lanes, content = len(self._starts), self._membership.lanes, {}

@@ -12,7 +12,7 @@ import torch
 
 from samestep.base import compat, patches
 from samestep.base.errors import SamestepError
-from samestep.engine.losses import Loss, read_loss, with_targets
+from samestep.engine.losses import SUMMED, Loss, counted, read_loss, with_targets
 from samestep.lanes.lane import Running, current
 from samestep.metrics import Mean, Sum
 
@@ -37,11 +37,14 @@ class Body:
         running: Running,
         differentiate: Differentiate | None,
         trained: Mapping[int, int],
-        counts_targets: bool = False,
+        is_stacked: bool | None = None,
     ) -> None:
-        """Without `differentiate` it is an evaluation. `trained` has parameters' ids as keys."""
+        """Without `differentiate` it is an evaluation. `trained` has parameters' ids as keys.
+
+        `is_stacked` is the batch's, or None under a framework.
+        """
         self._running, self._differentiate, self.trained = running, differentiate, trained
-        self._counts_targets = counts_targets
+        self._is_stacked = is_stacked
         # The sum of the losses so far.
         self.loss = Loss(None, 0.0, {}, "")
         self.recorded: dict[str, Any] = {}
@@ -73,10 +76,12 @@ class Body:
             )
         if isinstance(value, torch.Tensor) and self.declared:
             value = dataclasses.replace(self.declared, value=value)
-        elif isinstance(value, torch.Tensor) and self._counts_targets:
-            value = with_targets(value, unless_divided=True)
+        elif isinstance(value, torch.Tensor) and self._is_stacked is None:
+            value = with_targets(value)
             value = Mean(value, self.samples) if self.samples and torch.is_tensor(value) else value
         loss, before = read_loss(value, self._running.lane.size), self.loss
+        if self._is_stacked is not None:
+            loss = counted(loss, self._running, self._is_stacked)
         if loss.value is None:
             return
         total = loss.value.detach()
@@ -110,7 +115,7 @@ def declare(loss: Mean | Sum) -> torch.Tensor:
 
 def _require_same_count(first: Loss, second: Loss) -> None:
     is_same = first.count is second.count or float(first.count) == float(second.count)
-    if first.kind != second.kind or not is_same:
+    if (first.kind == SUMMED) != (second.kind == SUMMED) or not is_same:
         raise SamestepError(
             f"One part has backward calls on {first.kind} over {float(first.count):g} things and "
             f"on {second.kind} over {float(second.count):g}. A lane has one weight in the batch, "

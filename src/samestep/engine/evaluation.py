@@ -23,7 +23,7 @@ from samestep.data.batch import Batch
 from samestep.engine.body import Body
 from samestep.engine.call import Call, HostedLane, Runner
 from samestep.engine.carry import forget_evaluation, keep_carried
-from samestep.engine.losses import counting_targets, scores_of
+from samestep.engine.losses import averaging, counting_targets, scores_of
 from samestep.lanes import scheduler
 from samestep.lanes.lane import current
 from samestep.state.reach import A_SCORE
@@ -47,9 +47,9 @@ class Scoring:
     def run_lanes(self, fn: Score, collects: str = "") -> None:
         def run_lane(lane: HostedLane) -> None:
             with lane:
-                with self._runner.precision.autocast():
-                    values = scores_of(fn, lane.part)
-                self._report(lane, values)
+                with self._runner.precision.autocast(), averaging() as averaged:
+                    values = fn(lane.part)
+                self._report(lane, scores_of(values, averaged))
 
         with self._calling("evaluate", fn, collects) as call:
             call.run(run_lane)
@@ -58,9 +58,10 @@ class Scoring:
         with self._calling("parts (in an evaluation)", None) as call, call.one_by_one():
             for lane in call.lanes:
                 with lane:
-                    with self._runner.precision.autocast(), (own := Body(lane, None, {})).running():
+                    own = Body(lane, None, {})
+                    with self._runner.precision.autocast(), own.running(), averaging() as averaged:
                         yield lane.part
-                    self._report(lane, own.recorded)
+                    self._report(lane, scores_of(own.recorded, averaged))
 
     def _report(self, lane: HostedLane, values: Any) -> None:
         if values is not None and not isinstance(values, Mapping):
@@ -75,7 +76,8 @@ class Scoring:
         runner, call = self._runner, Call(self._runner, operation, self._modules)
         try:
             call.start(self._batch, self._key, None, fn, collects)
-            yield call
+            with counting_targets():
+                yield call
             mine = [self._reports[lane] for lane in sorted(self._reports)]
             reports, sent = call.all_gather(mine, self._tensors)
         except BaseException:
@@ -109,7 +111,6 @@ def evaluate(
         # How often a script evaluates must not change what it trains.
         with (
             evaluating([*modules, *reached]),
-            counting_targets(),
             torch.no_grad(),
             seeds.preserved(device),
         ):

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -10,20 +9,21 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 
 from samestep.base import compat, patches
 from samestep.base.errors import SamestepError
 from samestep.base.scalars import Scalar
-from samestep.lanes.lane import Running
+from samestep.lanes.lane import Running, current
 from samestep.metrics import Mean, Sum, count_of
 
-# By the part's samples, by a count of its own, or added up as it is.
-BY_SAMPLES, BY_COUNT, SUMMED = "a plain loss", "a Mean", "a Sum"
+# By the part's samples, by the share of their targets that count, by a count of its own, or added
+# up as it is.
+BY_SAMPLES, BY_SHARE, BY_COUNT, SUMMED = "a plain loss", "a cross entropy", "a Mean", "a Sum"
+_MEAN, _SUM = 1, 2  # torch's numbers for the reductions
 
 # For a loss of one term, and of several.
 _FIXES = (
-    "Return samestep.Mean(loss, count), or a Hugging Face model's whole output.",
+    "Return samestep.Mean(loss, count).",
     "samestep.Mean(loss, count) weights all terms alike. To weight one, multiply it by "
     "count / samestep.all_reduce(count.float(), 'mean').",
 )
@@ -36,6 +36,8 @@ class Loss(NamedTuple):
     count: Scalar
     metrics: Mapping[str, Any]
     kind: str = BY_SAMPLES
+    # The targets for each sample, where `count` is in samples and so needs them to be equally many.
+    width: float | None = None
 
 
 def is_model_output(value: object) -> bool:
@@ -59,30 +61,32 @@ class _Counted(threading.local):
 
 
 _counted = _Counted()
-_cross_entropy = F.cross_entropy
 
 
-def _counting(input: Any, target: Any, *others: Any, **options: Any) -> Any:
-    loss = _cross_entropy(input, target, *others, **options)
-    if not torch.compiler.is_compiling() and (found := _counted.averaged) is not None:
-        given = dict(zip(("weight", "size_average", "ignore_index"), others, strict=False))
-        given |= options
-        if given.get("reduction", "mean") == "mean" and not target.is_floating_point():
-            found.append((loss, partial(_count, target, given)))
-        found.has_sum |= given.get("reduction") == "sum"
-    return loss
+def _counting(plain: Callable[..., Any]) -> Callable[..., Any]:
+    """For the kernels that torch's functions call, however the script has imported those."""
+
+    def counting(input: Any, target: Any, *others: Any, **options: Any) -> Any:
+        loss = plain(input, target, *others, **options)
+        if not torch.compiler.is_compiling() and (found := _counted.averaged) is not None:
+            given = dict(zip(("weight", "reduction", "ignore_index"), others, strict=False))
+            given |= options
+            if given.get("reduction", _MEAN) == _MEAN and not target.is_floating_point():
+                found.append((loss, partial(_count, target, given)))
+            found.has_sum |= given.get("reduction") == _SUM
+        return loss
+
+    return counting
 
 
-@contextmanager
-def counting_targets(always: bool = False) -> Iterator[None]:
+_COUNTING = [
+    _counting(getattr(patches.CROSS_ENTROPY.owner, e)) for e in patches.CROSS_ENTROPY.names
+]
+
+
+def counting_targets() -> patches.Applied:
     """For `averaging`. An evaluation builds no graph in which to find what a loss is a mean of."""
-    global _cross_entropy
-    if F.cross_entropy is _counting or not (always or "transformers" in sys.modules):
-        yield
-        return
-    _cross_entropy = F.cross_entropy
-    with patches.CROSS_ENTROPY.apply(_counting):
-        yield
+    return patches.CROSS_ENTROPY.apply(*_COUNTING)
 
 
 @contextmanager
@@ -100,30 +104,78 @@ def _count(target: torch.Tensor, given: dict[str, Any]) -> torch.Tensor:
     return (kept if given.get("weight") is None else kept * given["weight"][target * kept]).sum()
 
 
-def scores_of(fn: Callable[[Any], Any], part: Any) -> Any:
-    """What an evaluation's `fn` returns. A model's output counts its tokens, as in training."""
-    with averaging() as averaged:
-        scores = fn(part)
-    if is_model_output(scores):
-        scores = scalars_of(scores)
-        if "loss" in scores and len(averaged) == 1:
-            scores["loss"] = Mean(scores["loss"], averaged[0][1]())
-    return scores
+def scores_of(values: Any, averaged: Averaged) -> Any:
+    """An evaluation's metrics, with each cross entropy and the loss counted as in training."""
+    if is_model_output(values):
+        values = scalars_of(values)
+    if not averaged or not isinstance(values, Mapping):
+        return values
+    found = {**values}
+    for name, value in values.items():
+        if isinstance(value, float) or (isinstance(value, torch.Tensor) and not value.dim()):
+            counts = [count for loss, count in averaged if _is_from(value, loss)]
+            if name == "loss" and len(averaged) == 1 and not averaged.has_sum:
+                counts = [averaged[0][1]]
+            found[name] = Mean(value, counts[0]()) if counts else value
+    return found
 
 
-def with_targets(loss: Any, unless_divided: bool = False) -> Any:
-    """A loss with one cross entropy in it counts by that one's targets.
+def _is_from(value: Any, loss: torch.Tensor) -> bool:
+    """Whether it is the loss, its `detach()` or its `item()`."""
+    if isinstance(value, float):
+        return value == (number := loss.item()) or (math.isnan(value) and math.isnan(number))
+    return bool(value.data_ptr() == loss.data_ptr())
 
-    With `unless_divided` not if it also has a sum that the script has divided by its own count.
+
+def _cross_entropy_in(loss: Any) -> compat.Term | None:
+    """The one by whose targets a loss counts, unless the script has weighted its terms itself."""
+    if len(terms := compat.terms_of(loss)) == 1 and not terms[0].has_factor:
+        return terms[0] if terms[0].targets else None
+    found = [each for each in terms if each.targets]
+    if len(found) != 1 or any(torch.is_tensor(e.count) and not e.targets for e in terms):
+        return None
+    running = current.running
+    return None if found[0].has_factor and running and running.has_reduced_a_number else found[0]
+
+
+def with_targets(loss: Any) -> Any:
+    """A `Mean` over the targets of its cross entropy, if it has one."""
+    return Mean(loss, term.count) if (term := _cross_entropy_in(loss)) else loss
+
+
+def counted(loss: Loss, running: Running, is_stacked: bool) -> Loss:
+    """A plain loss with one cross entropy in it counts by that one's targets.
+
+    In a stacked batch that count is given in samples. Where no target is ignored, the lanes then
+    need no weights.
     """
-    terms = compat.terms_of(loss)
-    targets = [each.count for each in terms if each.counts_targets]
-    is_divided = any(torch.is_tensor(each.count) and not each.counts_targets for each in terms)
-    return (
-        Mean(loss, targets[0])
-        if len(targets) == 1 and not (is_divided and unless_divided)
-        else loss
+    if (
+        loss.kind != BY_SAMPLES
+        or running.filled == 1
+        or not (term := _cross_entropy_in(loss.value))
+    ):
+        return loss
+    value, _, metrics, _, _ = loss
+    samples, count = (
+        running.lane.size,
+        term.count.item() if term.count.is_cpu else term.count.double(),
     )
+    if isinstance(count, float) and not count:
+        return Loss(None, 0.0, metrics, "")
+    if not is_stacked:
+        return Loss(value, count, metrics, BY_COUNT)
+    return Loss(value, count * samples / term.targets, metrics, BY_SHARE, term.targets / samples)
+
+
+def require_one_width(widths: Mapping[float | None, int]) -> None:
+    """Of the lanes' losses. It has a lane for each."""
+    if len(found := {k: v for k, v in widths.items() if k}) > 1:
+        (first, lane), (other, other_lane), *_ = found.items()
+        raise SamestepError(
+            f"The cross entropy has {first:g} targets for each sample in lane {lane}, and "
+            f"{other:g} in lane {other_lane}. If you select the targets, give the others the "
+            "label -100 instead, or return samestep.Mean(loss, number_of_targets)."
+        )
 
 
 def read_loss(returned: Any, samples: int) -> Loss:

@@ -16,7 +16,7 @@ from samestep.base import compat, scalars
 from samestep.base.errors import SamestepError, notice_once
 from samestep.base.scalars import Scalar
 from samestep.base.stopwatch import NO_BLOCK
-from samestep.data.batch import Batch, filled_in
+from samestep.data.batch import Batch, filled_in, is_stacked
 from samestep.engine import body, losses
 from samestep.engine.call import Call, HostedLane, Runner
 from samestep.engine.hooks import Hooks, hand_over
@@ -44,8 +44,8 @@ class Request(NamedTuple):
     clip: float | None = None
     # The code calls `backward` itself. Then `fn` returns metrics alone.
     calls_backward: bool = False
-    # A loss with one cross entropy in it counts by that one's targets, and not by its samples.
-    counts_targets: bool = False
+    # A framework's part may be a ready batch, whose samples the run doesn't know.
+    is_framework: bool = False
     # What the code has multiplied its losses by; and whether a NaN is the caller's to deal with.
     loss_scale: torch.Tensor | None = None
     keeps_nonfinite: bool = False
@@ -76,6 +76,7 @@ class LaneReport(NamedTuple):
     metrics: metrics.Packed
     kind: str
     denominators: list[Any] | None
+    width: float | None
 
     @classmethod
     def of(cls, lane: int, loss: Sequence[Any], *others: Any) -> LaneReport:
@@ -122,6 +123,7 @@ class Passes:
             with _observed(self.request, lane.part), self.runner.precision.autocast():
                 returned = fn(lane.part)
             loss = read_loss(returned, lane.lane.size)
+            loss = losses.counted(loss, lane, is_stacked(self.request.batch))
             packed = metrics.pack(loss.metrics, lane.lane.size, self.tensors)
             self._differentiate(lane, loss, False, ())
             self._end_lane(lane, loss, packed)
@@ -160,7 +162,8 @@ class Passes:
             with precision.autocast(enabled=False):
                 self._differentiate(lane, loss, retain_graph, inputs)
 
-        own = body.Body(lane, without_autocast, self._positions, request.counts_targets)
+        stacked = None if request.is_framework else is_stacked(request.batch)
+        own = body.Body(lane, without_autocast, self._positions, stacked)
         with _observed(request, lane.part), precision.autocast(), own.running():
             yield own
         loss = own.loss
@@ -195,7 +198,7 @@ class Passes:
             value = value.detach().to(lane.device)
         entry, has_graph = metrics.mean(value, loss.count, self.tensors), index in self._with_graph
         self.reports[index] = LaneReport(
-            index, entry, has_graph, packed, loss.kind, self._denominators.get(index)
+            index, entry, has_graph, packed, loss.kind, self._denominators.get(index), loss.width
         )
 
     def _backward(self, running: Running, loss: Loss, retain_graph: bool, inputs: Tensors) -> bool:
@@ -204,7 +207,8 @@ class Passes:
         seeds = [torch.empty_like(token) for token in roots]
         size = self.request.batch.size
         has_graph = loss.value is not None and loss.value.requires_grad
-        count = float(loss.count) if roots else loss.count  # without a loss it passes on others'
+        # Without a loss it passes on others'.
+        count = float(loss.count) if roots and loss.kind != losses.BY_SHARE else loss.count
         counts = loss.value is not None and (isinstance(count, torch.Tensor) or bool(count))
         if counts and loss.value is not None and (has_graph or running.has_own_gradients):
             seed, running.weight = self._weigh(size, running, loss, count)
@@ -253,9 +257,8 @@ class Passes:
         if running.filled > 1 and loss.kind != losses.SUMMED:
             weight = count * running.filled / batch_size
             # torch.distributed may pass gradients between lanes, which must have their weight then.
-            if running.uses_distributed or (
-                isinstance(count, float) and count == running.lane.size
-            ):
+            is_by_size = isinstance(count, float) and count == running.lane.size
+            if running.uses_distributed or is_by_size or loss.kind == losses.BY_SHARE:
                 seed, weight = seed * weight, 1.0
         if (
             self.runner.precision.scales

@@ -58,6 +58,7 @@ def total_of(lanes: Lanes, sent: Sent, device: torch.device) -> Total:
             "The loss doesn't depend on any parameter that requires a gradient. Check for "
             ".detach(), torch.no_grad() and frozen layers."
         )
+    losses.require_one_width({report.width: report.lane for _, report in lanes[::-1]})
     kinds = {report.kind: report.lane for _, report in lanes if report.kind}
     if (is_sum := SUMMED in kinds) and len(kinds) > 1:
         listing = " and ".join(f"{kind} in lane {lane}" for kind, lane in kinds.items())
@@ -149,7 +150,7 @@ class LaneFigures(NamedTuple):
 def read_lanes(lanes: Lanes, sent: Sent) -> LaneFigures:
     """Every process gets the same figures, or the same error."""
     tally, bad_lanes, inspected = metrics.Tally(), [], []
-    for rank, (lane, loss, _, packed, kind, counts) in lanes:
+    for rank, (lane, loss, _, packed, kind, counts, _) in lanes:
         if counts and kind == losses.BY_SAMPLES:
             read = [float(sent[rank][c[0]]) if isinstance(c, list) else c for c in counts]
             inspected.append((lane, read))

@@ -58,7 +58,7 @@ class Running:
         self.request: LaneRequest | None = None
         self.combine: Combine | None = None
         self.site: Any = None
-        self.has_collectives = False
+        self.has_collectives = self.has_reduced_a_number = False
         self.result: Any = None
         self.gate: threading.Lock | None = None
         # One output of each differentiable collective, and a leaf that they all depend on. The
@@ -79,6 +79,7 @@ class Running:
         """Waits until all members have made their request, and returns this lane's result."""
         self.request, self.combine, self.site = request, combine, site
         self.has_collectives = True
+        self.has_reduced_a_number |= "all_reduce" in request.call and request.tensor.numel() == 1
         self._wait(self)
         result, self.result = self.result, None
         return result

@@ -15,7 +15,6 @@ from samestep.base.errors import SamestepError, notice, notice_once
 from samestep.checkpoint import entries, restoring
 from samestep.comm.values import from_main
 from samestep.data.batch import index_of, parts_of
-from samestep.engine.losses import counting_targets
 from samestep.engine.passes import Gradients, Request
 from samestep.engine.result import Result
 from samestep.integrations.front.feeds import Feed
@@ -175,7 +174,7 @@ class Front:
         if scaler is not None and scaler.is_enabled():
             scale = scaler.scale(torch.ones((), device=self.run.device))
             request = request._replace(loss_scale=scale, keeps_nonfinite=True)
-        return self.run.train_on(request._replace(counts_targets=True, takes_owned=takes_owned))
+        return self.run.train_on(request._replace(is_framework=True, takes_owned=takes_owned))
 
     def score(self, code: Code, batch: LazyBatch) -> dict[str, Any]:
         """One batch of an evaluation. It changes nothing that is trained."""
@@ -187,8 +186,7 @@ class Front:
             if torch.initial_seed() < LARGEST_CHOSEN_SEED:  # that seed has been used
                 run.engine.draws.seed(seeds.named(self._evaluation, "the loop"))
         key = seeds.derive(self._evaluation, index_of(inner))
-        with counting_targets(always=True):
-            return run.score(code, inner, key)
+        return run.score(code, inner, key)
 
     def take_additions(self, of_first: bool) -> tuple[list[Any], list[str]]:
         """In a lane: see `additions.take`."""

@@ -55,7 +55,7 @@ class Logs:
 
     def _targets(self, value: Any, otherwise: int) -> Any:
         """A cross entropy counts by its targets, or by their weights."""
-        if isinstance(mean := with_targets(value, unless_divided=True), Mean):
+        if isinstance(mean := with_targets(value), Mean):
             return mean.count
         return next((count() for loss, count in self._averaged if loss is value), otherwise)
 
