@@ -188,6 +188,7 @@ def passes_of_a_step(folder):
         changes = {"max_steps": 1, "eval_strategy": "no", "save_strategy": "no"}
         trainer = trainer_for(script, folder, 18, 3, gradient_accumulation_steps=1, **changes)
         trainer.model.transformer.ln_f.register_forward_hook(note)
+        trainer.ignore(events)  # or each lane would have its own
         trainer.train()
     return events
 
