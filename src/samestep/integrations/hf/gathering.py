@@ -31,8 +31,9 @@ _READ = {(1, 20)}
 class _Relay:
     """One batch's tensors, on their way to the last lane of each process."""
 
-    def __init__(self, last_lanes: list[int]) -> None:
-        self.last_lanes = last_lanes
+    def __init__(self, last_lanes: list[int], is_in_order: bool) -> None:
+        """Under sharding a process's lanes aren't neighbours, so their rows aren't in order."""
+        self.last_lanes, self._is_in_order = last_lanes, is_in_order
         self._left: dict[int, deque[torch.Tensor]] = defaultdict(deque)  # by lane
         # The metrics and the count of tokens, once this process's last lane has them.
         self.figures: tuple[dict[str, Any], int] | None = None
@@ -43,7 +44,8 @@ class _Relay:
             return tensor
         mine = {index: each.popleft() for index, each in self._left.items()}
         rows = all_gather(torch.cat([*mine.values()]), group=self.last_lanes)
-        # Under sharding a process's lanes aren't neighbours.
+        if self._is_in_order:
+            return rows
         owners = torch.tensor([index for index, each in mine.items() for _ in range(len(each))])
         return rows[all_gather(owners, group=self.last_lanes).argsort(stable=True)]
 
@@ -90,11 +92,11 @@ class Gathering(Base):
     @contextmanager
     def _relaying(self, batch: LazyBatch) -> Iterator[Callable[..., Any]]:
         """Around a training step. It gives what runs `training_step` in a lane."""
-        last_lanes = self._front.last_lanes(batch)
-        if last_lanes == list(range(len(last_lanes))) or not self._only_logs_what_it_gathers():
+        # Also where no lane would wait, or one that a short batch leaves out would fall behind.
+        if self._front.lanes == 1 or not self._only_logs_what_it_gathers():
             yield lambda step: step()
             return
-        relay = _Relay(last_lanes)
+        relay = _Relay(self._front.last_lanes(batch), is_in_order=self._shard is None)
         yield partial(self._relay_in_lane, relay)
         # A short batch may have left this process without a lane.
         metrics, self._total_train_tokens = self._front.run.broadcast(relay.figures)

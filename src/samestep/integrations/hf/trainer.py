@@ -220,7 +220,7 @@ class TrainerMixin(
 
         def train(part: Any) -> dict[str, Any]:
             counts = {"operations": Sum(float(self.floating_point_ops(part)))}
-            if self.args.include_num_input_tokens_seen != "no":
+            if self.args.include_num_input_tokens_seen != "no" and hasattr(part, "get"):
                 counts["tokens"] = Sum(self._input_tokens(part))
             # Lanes count by their samples, so these sums add up to the mean over all tokens.
             share = None if tokens is None else tokens * (lane().size / samples)
