@@ -1,10 +1,11 @@
 """The training arguments, and the trainers, that would break the promise."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 from accelerate.state import AcceleratorState
 from accelerate.utils import parse_flag_from_env
+from torch import nn
 from transformers.integrations.deepspeed import deepspeed_config
 
 from samestep.base.errors import SamestepError
@@ -87,8 +88,10 @@ def refuse_trainer(trainer: Any, why: str) -> NoReturn:
     raise SamestepError(f"Lanes can't serve {type(trainer).__name__}: {why}. Instead, {_ON_RANKS}.")
 
 
-def refuse_unserved(trainer: Any, given: Iterable[Any]) -> None:
+def refuse_unserved(trainer: Any, given: list[Any]) -> None:
     """Before the constructor, which is `given` these, and may start a server."""
+    for model in (each for each in given if isinstance(each, nn.Module)):
+        _refuse_wrapped(model)
     if any(getattr(each, "use_vllm", False) is True for each in given):
         refuse_trainer(trainer, "with use_vllm each rank has an engine, or a share of a server")
     names = {each.__name__ for each in type(trainer).__mro__ if each.__module__.startswith("trl.")}
@@ -96,11 +99,15 @@ def refuse_unserved(trainer: Any, given: Iterable[Any]) -> None:
         refuse_trainer(trainer, "what it trains on depends on the speed of its workers")
 
 
-def refuse_built(trainer: Any) -> None:
-    """After the constructor."""
-    kinds = set(map(type, [*trainer.model.modules(), *trainer.model.parameters()]))
+def _refuse_wrapped(model: nn.Module) -> None:
+    kinds = set(map(type, [*model.modules(), *model.parameters()]))
     if found := _WRAPPERS & {base.__name__ for kind in kinds for base in kind.__mro__}:
         _refuse_parallelism(f"a model that uses {min(found)}")
+
+
+def refuse_built(trainer: Any) -> None:
+    """After the constructor, which may have made the model."""
+    _refuse_wrapped(trainer.model)
     if hasattr(trainer, "_maybe_generate") and (trainer.lmbda or trainer.seq_kd):  # TRL's GKD
         refuse_trainer(trainer, "it generates a rank's batch outside training_step")
 
