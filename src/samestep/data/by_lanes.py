@@ -21,9 +21,10 @@ from samestep.comm import values
 from samestep.comm.communicator import Communicator, NotJoinedError
 from samestep.comm.membership import Membership
 from samestep.data.batch import Keys, Made, Parts, Source
+from samestep.data.copies import PassSettings, order_of
 from samestep.data.indexed import WORKER_OPTIONS
 from samestep.data.iterable import check_stream, forget_old, mention_reading_again
-from samestep.data.owned import LanePart, PassSettings, Place, Turns, order_of
+from samestep.data.owned import LanePart, Place, Turns
 from samestep.data.workers import follow_parent, unchanged, with_context
 
 _ORDER = "the checksum of the shards' order and the shuffle's seed"

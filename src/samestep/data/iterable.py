@@ -5,6 +5,7 @@ order on any number of processes from a source that can't be indexed.
 """
 
 import copy
+import inspect
 import itertools
 import weakref
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -192,7 +193,16 @@ def check_stream(dataset: Any, batch_size: int | None, options: dict[str, Any]) 
 def can_seek(dataset: Any, steps: Sequence[Any]) -> bool:
     # Hugging Face's state leaves out the samples in a shuffle buffer, so it isn't exact.
     is_exact = not any("BufferShuffled" in type(step).__name__ for step in steps)
-    return is_exact and hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict")
+    return is_exact and _takes(dataset, "state_dict") and _takes(dataset, "load_state_dict", {})
+
+
+def _takes(dataset: Any, method: str, *arguments: Any) -> bool:
+    """litdata's `state_dict` wants counts from its own loader, so it is of no use here."""
+    try:
+        inspect.signature(getattr(dataset, method)).bind(*arguments)
+    except (AttributeError, TypeError):
+        return False
+    return True
 
 
 def maps_batches(steps: Sequence[Any]) -> bool:

@@ -2,24 +2,19 @@
 
 import copy
 import os
-import random
-import sys
-import zlib
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from pathlib import PurePath
 from typing import Any, NamedTuple
 
-import numpy as np
 from torch.utils.data import IterableDataset
 
-from samestep.base import compat, generators, seeds
+from samestep.base import compat, seeds
 from samestep.base.digests import checksum
-from samestep.base.errors import SamestepError
-from samestep.data.iterable import Cursor, can_seek, maps_batches, with_own_steps
-from samestep.data.reachable import Seeder, reachable
+from samestep.data.copies import PassSettings, copy_for
+from samestep.data.iterable import Cursor, can_seek, maps_batches
+from samestep.data.reachable import Seeder
 from samestep.data.reader import as_in_a_worker
 from samestep.lanes.lane import Lane, current
 from samestep.lanes.process_group import View
@@ -44,18 +39,6 @@ class LanePart(NamedTuple):
     suspect: int = 0
 
 
-class PassSettings(NamedTuple):
-    """What all lanes of a pass have in common."""
-
-    dataset: Any
-    lanes: int
-    rows: int
-    drop_last: bool
-    collate: Callable[[Any], Any]
-    key: int
-    number: int
-
-
 class Turns(IterableDataset[LanePart]):
     """These lanes' parts in turn, until each has ended. It runs in a worker, or in the process."""
 
@@ -71,18 +54,8 @@ class Turns(IterableDataset[LanePart]):
             yield part
 
 
-class _Own(NamedTuple):
-    """A lane's copy of the dataset."""
-
-    dataset: Any
-    # The lanes that take turns at it. They are several if there are fewer shards than lanes.
-    sharers: range
-    steps: Sequence[Any] = ()  # Hugging Face's
-    chooses: bool = False
-
-
 def _parts(plan: PassSettings, lane: int, place: Place) -> Iterator[LanePart]:
-    seeder, (dataset, sharers, steps, chooses) = Seeder(plan.collate), _own(plan, lane)
+    seeder, (dataset, sharers, steps, chooses) = Seeder(plan.collate), copy_for(plan, lane)
     key, count = seeds.derive(plan.key, -5, sharers[0]), plan.rows * len(sharers)
     reading = partial(_reading_as, lane, plan.lanes, is_rank=chooses)
 
@@ -93,7 +66,7 @@ def _parts(plan: PassSettings, lane: int, place: Place) -> Iterator[LanePart]:
 
     def seeks_wrongly() -> bool:
         """It does if it draws an order for the pass, and its state leaves that out."""
-        unbroken, resumed = (opened(_own(plan, lane).dataset, e) for e in (None, cursor.state))
+        unbroken, resumed = (opened(copy_for(plan, lane).dataset, e) for e in (None, cursor.state))
         unbroken.read(0, count)
         return checksum(unbroken.read(1, count)) != checksum(resumed.read(1, count))
 
@@ -139,58 +112,3 @@ def _reading_as(lane: int, lanes: int, is_rank: bool) -> Iterator[None]:
         for name, value in before.items():
             os.environ.pop(name)
             os.environ.update({} if value is None else {name: value})
-
-
-def _own(plan: PassSettings, lane: int) -> _Own:
-    dataset, lanes = plan.dataset, plan.lanes
-    if hasattr(dataset, "_ex_iterable"):
-        groups = min(lanes, dataset.num_shards)
-        own, steps = with_own_steps(dataset.shard(groups, lane % groups, contiguous=False))
-        return _Own(own, range(lane % groups, lanes, groups), steps)
-    held = getattr(dataset, "__dict__", {}).values()
-    try:
-        own = copy.deepcopy(dataset, {id(e): e for e in held if isinstance(e, np.memmap)})
-    except (TypeError, RuntimeError) as error:
-        raise SamestepError(
-            f"With split='lanes' each lane reads a copy of the dataset, and that failed: {error}. "
-            "Open files and connections in __iter__, and take the pass's number in set_epoch."
-        ) from error
-    groups, is_web = lanes, _is_web(own, "DataPipeline")
-    if is_web and _is_web(source := own.pipeline[0], "SimpleShardList"):
-        groups = min(lanes, len(source.urls))
-        source.urls = source.urls[lane % groups :: groups]
-        source.seed = source.seed and seeds.derive(plan.key, -6)
-    elif is_web and not _is_web(source, "ResampledShards"):
-        raise SamestepError(
-            f"split='lanes' needs a WebDataset of a list of shards, not a {type(source).__name__}."
-        )
-    pipelines = {id(each): each for each in reachable([own]) if _is_web(each, "DataPipeline")}
-    for number, each in enumerate(pipelines.values()):
-        _seed_stages(each, seeds.derive(plan.key, -6, lane % groups, number))
-    return _Own(own, range(lane % groups, lanes, groups), chooses=not is_web)
-
-
-def _is_web(value: Any, name: str) -> bool:
-    return isinstance(value, getattr(sys.modules.get("webdataset"), name, ()))
-
-
-def _seed_stages(dataset: Any, key: int) -> None:
-    """WebDataset seeds its shuffles from the time. It also refuses a lane without samples."""
-    dataset.pipeline = [e for e in dataset.pipeline if getattr(e, "__name__", "") != "check_empty"]
-    for number, stage in enumerate(dataset.pipeline):
-        seed = seeds.derive(key, number)
-        if _is_web(stage, "ResampledShards"):
-            stage.deterministic, stage.seed, stage.worker_seed = True, seed, int
-        elif _is_web(stage, "detshuffle"):
-            stage.seed = seed
-        elif getattr(getattr(stage, "f", None), "__name__", "") == "_shuffle":
-            stage.kw = {**stage.kw, "seed": None, "rng": random.Random(seed)}
-
-
-def order_of(dataset: Any) -> str:
-    """A checksum of what fixes the order of a library's shards, which the lanes then divide."""
-    held = [each for step in with_own_steps(dataset)[1] for each in vars(step).values()]
-    found = [generators.get_state(each) for each in held if generators.is_own(each)]
-    if _is_web(dataset, "DataPipeline"):
-        found += [PurePath(each).name for each in getattr(dataset.pipeline[0], "urls", ())]
-    return f"{zlib.crc32(repr(found).encode()):08x}"
