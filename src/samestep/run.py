@@ -584,7 +584,7 @@ class Run:
         It gets the lanes that a batch is sized for. Under `samestep check` it also gets a folder
         for its files, and the most batches that a pass may have.
         """
-        self.engine.stock_loops.speaks, self.engine.draws.is_quiet = False, True
+        self.engine.stock_loops.is_on, self.engine.draws.is_quiet = False, True
         return self.lanes, None, None
 
     # Loops and output.

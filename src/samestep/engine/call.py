@@ -16,7 +16,7 @@ from samestep.comm.membership import Membership
 from samestep.data.batch import Batch, describe, filled_in, parts_of, pass_of, rows_of
 from samestep.data.reachable import reachable
 from samestep.engine.agreement import Agreement
-from samestep.engine.guards import StockLoops
+from samestep.engine.guards import LostGradients, StockLoops
 from samestep.engine.precision import Precision
 from samestep.lanes.lane import Lane, Running, current
 from samestep.lanes.rounds import Gathered, Rounds
@@ -39,7 +39,7 @@ class Runner:
         self.tracked, self.comm, self.membership = tracked, tracked.comm, membership
         self.agreement, self.precision = agreement, precision
         self.stopwatch, self.signals = Stopwatch(), Signals()
-        self.stock_loops = StockLoops(speaks=self.comm.rank == 0)
+        self.stock_loops, self.lost_gradients = StockLoops(), LostGradients(tracked)
         self.threads, self.gatherer = Threads(), Gatherer(self.comm)
         self.modules = ModuleState(self.comm, membership.lanes, tracked.written, tracked.name_of)
 

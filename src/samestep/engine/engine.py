@@ -56,12 +56,13 @@ class Engine(Runner):
         self._hooks, self._plans = Hooks(), Plans(runner, options.compress is not None)
         self._backlog = Backlog(runner, self._hooks, self.state, options.skip_nonfinite)
         self.loops = PartsLoops(runner, self._backlog, self.state)
-        self._listener = StepListener(self.stock_loops)
+        self._listener = StepListener(self.stock_loops, self.lost_gradients.after_step)
         self._seed, self._key = settings.seed, seeds.named(settings.seed, "train")
         self._steps_begun = self._models_sharded = 0
 
     def close(self) -> None:
         self._listener.remove()
+        self.lost_gradients.close()
         self._backlog.guard.disarm()
         self._hooks.attach([])
         self.gatherer.close()

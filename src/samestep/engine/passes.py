@@ -13,7 +13,6 @@ from torch.optim import Optimizer
 
 from samestep import metrics
 from samestep.base import compat, scalars
-from samestep.base.errors import SamestepError, notice_once
 from samestep.base.scalars import Scalar
 from samestep.base.stopwatch import NO_BLOCK
 from samestep.data.batch import Batch, filled_in
@@ -290,29 +289,14 @@ class Passes:
         wanted = self._positions
         # Only parameters are left out: an input may need its gradient, for a hook or a `.grad`.
         others = [leaf for leaf in leaves if id(leaf) not in wanted]
-        if others and not task.request.optimizers:
-            self._mention_untracked(others, refuses=task.request.calls_backward)
+        if others:
+            self.runner.lost_gradients.note_left_out(others, self.hooks.parameters)
         inputs = [leaf for leaf in others if not isinstance(leaf, nn.Parameter)]
         if len(inputs) == len(others):
             self.hooks.plain.add(key)
             return ()
         # A reentrant function hides its parameters from the search, so all of the graph must run.
         return () if may_reenter else [*parameters, *inputs]
-
-    def _mention_untracked(self, leaves: list[torch.Tensor], refuses: bool) -> None:
-        groups = [
-            g for each in self.runner.tracked.optimizers().values() for g in each.param_groups
-        ]
-        held = {id(parameter) for group in groups for parameter in group["params"]}
-        for leaf in (each for each in leaves if id(each) in held):
-            text = (
-                f"the optimizer holds a tensor of shape {list(leaf.shape)} that is in no tracked "
-                "model, so it doesn't get the whole batch's gradient. Make it an nn.Parameter, and "
-                "pass it or its module to run.track."
-            )
-            if refuses:
-                raise SamestepError(text[0].upper() + text[1:])
-            notice_once("an untracked parameter", text)
 
     def _refuse_writes(self) -> None:
         parameters, versions = self._parameters, self._versions

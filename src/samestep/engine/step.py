@@ -91,6 +91,7 @@ class Step(Passes):
         request, verdict, stopwatch = self.request, self.verdict, self.runner.stopwatch
         _, reducer, updater, check = self.task.plan
         self.runner.stock_loops.has_trained = True
+        self.runner.lost_gradients.note_trained(reducer.positions)
         self.runner.precision.adopt(self._next_scale)
         self.call.keep(undo=verdict.nonfinite | self._halted)  # or statistics would keep the NaN
         stopwatch.switch(UPDATE)

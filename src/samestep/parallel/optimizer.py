@@ -47,12 +47,13 @@ class _Stage(NamedTuple):
 class StepListener:
     """Hears of every optimizer's `step` in this process, and doesn't count as a script's hook."""
 
-    def __init__(self, on_step: Callable[[Optimizer], None]) -> None:
+    def __init__(self, *on_step: Callable[[Optimizer], None]) -> None:
         self._on_step = on_step
         self.remove = register_optimizer_step_post_hook(self).remove
 
     def __call__(self, optimizer: Optimizer, *_: object) -> None:
-        self._on_step(optimizer)
+        for each in self._on_step:
+            each(optimizer)
 
 
 def is_observed(optimizer: Optimizer) -> bool:
