@@ -462,3 +462,14 @@ def test_the_schedulers_inside_a_scheduler():
     assert compat.schedulers_in(schedulers.SequentialLR(optimizer, inner, [2])) == inner
     assert compat.schedulers_in(schedulers.ChainedScheduler(inner)) == inner
     assert compat.schedulers_in(inner[0]) == []
+
+
+def test_an_unreadable_tensor_is_reported_by_any_operator():
+    def program():
+        seen, tensor = [], torch.ones(()).expand(3)
+        library = compat.guard_unreadable(seen.append)
+        compat.make_unreadable(tensor)
+        tensor[1:].sum()
+        assert library and seen == [compat.storage_id(tensor)]
+
+    results(1, program)

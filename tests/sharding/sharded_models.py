@@ -101,6 +101,26 @@ class Taught(Language):
         return super().forward(tokens) + hint.sum(2, keepdim=True) * self.head.bias
 
 
+class Shared(Language):
+    """Autocast casts each matrix once for all these uses, unless its cache is off or emptied."""
+
+    def __init__(self):
+        super().__init__()
+        self.head = nn.Linear(WIDTH, WORDS)
+        self.blocks[2].up.weight = self.blocks[0].up.weight
+
+    def forward(self, tokens):
+        x, matrix = self.embed(tokens), self.head.weight
+        for block in [*self.blocks] * 2:
+            x = recomputed(False)(block, block(x))
+        with torch.autocast(x.device.type, torch.bfloat16, cache_enabled=False):
+            x = self.blocks[0](self.blocks[0](x))
+        torch.clear_autocast_cache()
+        x = x + F.linear(self.blocks[1](x), matrix) @ matrix + x @ matrix.T @ matrix
+        x = x + torch.einsum("blw,vw->blv", x, matrix).mean(2, keepdim=True)
+        return torch.cat([self.head(chunk) for chunk in x.split(2, 1)], 1)
+
+
 def attention(width):
     return nn.TransformerEncoderLayer(width, 2, 16, batch_first=True)
 
@@ -143,6 +163,7 @@ PROGRAMS = {
     "16-bit weights": (lambda: Language().bfloat16(), adamw, "fp32"),
     "bf16": (lambda: Language(call=recomputed(False)), adamw, "bf16"),
     "bf16 adapters": (lambda: Language(block=Adapted), adamw, "bf16"),
+    "bf16 with shared matrices": (Shared, adamw, "bf16"),
     "fp16": (Language, adamw, "fp16"),
 }
 

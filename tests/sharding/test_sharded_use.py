@@ -81,9 +81,17 @@ def test_a_weight_that_isnt_here_raises_with_the_way_to_get_it():
             lambda: torch.cat([weight, weight]),
             lambda: copy.deepcopy(model),
             lambda: setattr(weight, "data", torch.zeros(WORDS, 12)),
+            # These go past its class.
+            lambda: torch.tensor(weight),
+            lambda: torch.ones(1).new_tensor(weight),
+            lambda: (setattr(other := torch.ones(1), "data", weight), other.sum()),
+            lambda: torch.ones(12) @ weight.as_subclass(torch.Tensor).T,
         ):
             with pytest.raises(SamestepError, match=r"embed.weight is spread .* run.gathered"):
                 touch()
+        with pytest.raises(RuntimeError, match=r"embed.weight is spread"):
+            torch.jit.CompilationUnit("def twice(x):\n  return 2 * x\n").twice(weight)
+        assert torch.tensor(1j).conj().imag.clone() == -1 and weight.new_ones(()) == 1
         with pytest.raises(RuntimeError, match="incompatible tensor type"):
             nn.Linear(12, WORDS).weight.data = weight.data
         with pytest.raises(SamestepError, match=r"can't be moved or cast"):
@@ -300,12 +308,15 @@ def test_process_0_s_buffers_count_and_a_dropped_model_is_freed():
     results(2, program)
 
 
-def test_a_matrix_that_is_cast_twice_gets_a_notice():
+def test_a_matrix_that_autocast_would_cast_by_itself_too_is_refused():
     def program():
         run, _, model, optimizer = started(precision="bf16")
-        step(run, model, optimizer)
-        print("twice:", flush=True)
-        run.step(lambda x: (model(x) + model(x)).mean(), run.split(TOKENS), optimizer)
 
-    once, twice = Job(1, program).wait()[0].output.split("twice:")
-    assert "several calls" not in once and "uses blocks.0.up.weight in several calls" in twice
+        def loss(x):
+            own = torch.linalg.vecdot(torch.ones(12), model.blocks[0].up.weight)
+            return model(x).mean() + own.mean()
+
+        with pytest.raises(SamestepError, match=r"blocks.0.up.weight is used both by its layer"):
+            run.step(loss, run.split(TOKENS), optimizer)
+
+    results(1, program)

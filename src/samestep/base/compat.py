@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.library import fallthrough_kernel
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.dropout import _DropoutNd
 from torch.optim import Optimizer
@@ -79,6 +80,36 @@ TENSOR_BOOKKEEPING = (
     *("_version", "_grad", "_base", "_is_view", "_backward_hooks", "_post_accumulate_grad_hooks"),
     "_has_compatible_shallow_copy_type",
 )
+
+
+def make_unreadable(tensor: torch.Tensor) -> None:
+    """Each operator that reads it, also from C++, now comes to `guard_unreadable`'s `check`.
+
+    It gets the bit for a lazy negation, which views and `.data =` pass on, and which torch resolves
+    with `copy_`. Native code that asks for its address gets an error of torch's.
+    """
+    torch._C._set_neg(tensor, True)
+    torch._C._set_throw_on_mutable_data_ptr(tensor)  # type: ignore[attr-defined]
+
+
+def guard_unreadable(check: Callable[[int], None]) -> object:
+    """Keep the result. `check` gets the `storage_id` of each tensor in a copy with that bit."""
+    library = torch.library.Library("aten", "IMPL")
+    below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.Negative)
+
+    def copy_(keys: Any, target: torch.Tensor, source: torch.Tensor, *others: Any) -> Any:
+        with without_subclasses():
+            for each in (source, target):
+                if each.is_neg():
+                    check(storage_id(each))
+            return torch.ops.aten.copy_.default.redispatch(keys & below, target, source, *others)
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that a kernel is replaced
+        library.impl("copy_", copy_, "Negative", with_keyset=True)
+        # `.data =` asks this, and in inference mode it would resolve the negation.
+        library.impl("_has_compatible_shallow_copy_type", fallthrough_kernel, "Negative")
+    return library
 
 
 # The oldest releases count only in their CUDA builds.

@@ -133,6 +133,9 @@ LIGHTNING_MODULE = Patch("lightning.pytorch:LightningModule", "log", "_on_before
 
 # For the process's life.
 
+# Once a model is sharded, `compat.guard_unreadable` adds a kernel to torch's dispatcher, so that
+# an absent weight can't be read past its class.
+
 # Behind every group that torch.distributed makes. Under `--ranks` it makes one of samestep's.
 MAKE_GROUP = Patch("torch.distributed.distributed_c10d", "_new_process_group_helper")
 # A rank has imported torch already. Until the script does so, this watches for that moment.

@@ -20,7 +20,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from samestep.base import compat
-from samestep.base.errors import SamestepError, notice_once
+from samestep.base.errors import SamestepError
 from samestep.base.nests import map_leaves
 from samestep.comm.communicator import Communicator, NotJoinedError
 from samestep.lanes.lane import current
@@ -56,14 +56,12 @@ class _Stay(NamedTuple):
     module: nn.Module | None
     key: Key
     undo: ExitStack
-    # The 16-bit weights, as autograd sees them, by shard and by whether it records.
-    cast: dict[tuple[Shard, bool], torch.Tensor]
 
 
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.stays: list[_Stay] = []
-        self.cast: set[Shard] = set()  # in this lane so far
+        self.casts = narrow.Casts()
 
 
 class Gatherer:
@@ -150,7 +148,7 @@ class Gatherer:
         while self._thread.stays:
             self._thread.stays.pop().undo.close()
         self._last = None
-        self._thread.cast.clear()
+        self._thread.casts = narrow.Casts()
         self._drop(None)
 
     def ask(self, keys: Sequence[Key] = ()) -> None:
@@ -230,8 +228,8 @@ class Gatherer:
 
     # Forward.
 
-    def _enter(self, unit: Unit, module: nn.Module | None) -> None:
-        """With a `module`, for its forward; and without, for one operation."""
+    def _enter(self, unit: Unit, module: nn.Module | None, is_cast: bool = False) -> None:
+        """With a `module`, for its forward; and without, for one operation, which may cast."""
         stays = self._thread.stays
         if module is not None and any(each.key.unit == unit.number for each in stays):
             return
@@ -242,10 +240,11 @@ class Gatherer:
                 "torch.func's grad, vjp and jacrev can't run a sharded model. Use "
                 "torch.autograd.grad, with create_graph=True if the loss depends on the result."
             )
-        is_narrow = module is not None and unit.matrices and (module.training or not unit.attends)
-        key = Key(unit.number, narrow.dtype_now(self.comm.device) if is_narrow else "")
+        is_narrow = is_cast if module is None else module.training or not unit.attends
+        dtype = narrow.dtype_now(self.comm.device) if is_narrow and unit.matrices else ""
+        key = Key(unit.number, dtype)
         wholes = self._need(key, _FORWARD if torch.is_grad_enabled() else _NO_GRAD)
-        stays.append(stay := _Stay(module, key, undo := ExitStack(), {}))
+        stays.append(_Stay(module, key, undo := ExitStack()))
         self._running[key] += 1
         undo.callback(self._running.subtract, [key])
         pairs = zip(unit.shards, wholes, strict=True)
@@ -254,7 +253,6 @@ class Gatherer:
             shard.materialize(whole, read_only=True)
             undo.callback(shard.release)
         undo.callback(_watch(here))
-        undo.callback(stay.cast.clear)
         if torch.is_grad_enabled():
             undo.enter_context(without_weights(self._recall))
 
@@ -270,15 +268,20 @@ class Gatherer:
     def use(self, func: Any, args: Any, kwargs: Any, shards: list[Shard]) -> Any:
         """An operation on weights whose unit isn't running, or whose values are here in 16 bits."""
         values: dict[Shard, torch.Tensor] = {}
+        casts, dtype = self._thread.casts, narrow.dtype_now(self.comm.device)
+        matrices = (
+            {e for e in shards if e in e.unit.matrices} if dtype and not self.on_use else set()
+        )
         with ExitStack() as stack:
             for shard in shards:
+                is_cast = shard in matrices and narrow.is_cast_by(func)
                 if self.on_use:
                     self.on_use(shard)
-                elif narrow.is_cast_by(func) and (cast := self._cast(shard)) is not None:
-                    values[shard] = cast
-                elif not shard.users:
-                    self._enter(shard.unit, None)
+                elif not shard.users and not (is_cast and self._narrow(shard, dtype) is not None):
+                    self._enter(shard.unit, None, is_cast)
                     stack.callback(self._leave)
+                if is_cast and (whole := self._narrow(shard, dtype)) is not None:
+                    values[shard] = casts.of(shard, whole)
 
             def value_of(tensor: torch.Tensor) -> torch.Tensor:
                 shard = shard_of(tensor)
@@ -288,28 +291,17 @@ class Gatherer:
                 return values[shard] if tensor is shard.parameter else values[shard].detach()
 
             args, kwargs = map_leaves(value_of, [args, kwargs], lambda e: isinstance(e, Absent))
-            return func(*args, **kwargs)
+            result = func(*args, **kwargs)
+        for shard in matrices - values.keys():
+            casts.note_result(shard, func, result)
+        return result
 
-    def _cast(self, shard: Shard) -> torch.Tensor | None:
-        dtype, which = narrow.dtype_now(self.comm.device), (shard, torch.is_grad_enabled())
-        for _, key, _, cast in reversed(self._thread.stays):
-            if dtype and key.narrow == dtype and shard in (unit := self._units[key.unit]).matrices:
-                if which not in cast:
-                    self._note_cast(shard)
-                    whole = self._held[key][unit.shards.index(shard)]
-                    cast[which] = narrow.as_cast_of(shard.parameter, whole)
-                return cast[which]
+    def _narrow(self, shard: Shard, dtype: str) -> torch.Tensor | None:
+        """Its values in 16 bits, if a running unit has them."""
+        for _, key, _ in reversed(self._thread.stays):
+            if key.narrow == dtype and shard in (unit := self._units[key.unit]).matrices:
+                return self._held[key][unit.shards.index(shard)]
         return None
-
-    def _note_cast(self, shard: Shard) -> None:
-        if torch.is_grad_enabled() and shard.parameter.requires_grad and not compat.in_backward():
-            if shard in self._thread.cast and self.comm.rank == 0:
-                notice_once(
-                    "a matrix that is cast again",
-                    f"a lane uses {shard.name} in several calls under autocast. run.shard adds "
-                    "those gradients in 32 bits, so the bits may differ from an unsharded run's.",
-                )
-            self._thread.cast.add(shard)
 
     # Backward.
 

@@ -1,11 +1,13 @@
 """One parameter, of which each process holds some runs.
 
 The parameter stays the same object, so optimizers, ties and hooks hold. While its values aren't
-here, it lies on a single NaN, and its class is `Absent`, which hears of every use.
+here, its class is `Absent`, which hears of every use. What gets past that, such as TorchScript,
+finds a stand-in that can't be read.
 """
 
+import weakref
 from collections.abc import Callable, Iterable
-from functools import partial
+from functools import cache, partial
 from typing import Any, Protocol
 
 import torch
@@ -54,6 +56,7 @@ class Shard:
         self.unit: Any = None  # the gatherer's
         fill = torch.nan if parameter.is_floating_point() else 0
         self.stand_in = self.nothing.new_full((), fill).expand(parameter.shape)
+        _forbid_reading(self)
         setattr(parameter, SHARD, self)
         self._leave()
 
@@ -166,6 +169,28 @@ class Shard:
         )
 
 
+_by_stand_in = weakref.WeakValueDictionary[int, Shard]()
+
+
+def _forbid_reading(shard: Shard) -> None:
+    _guard()
+    _by_stand_in[compat.storage_id(shard.stand_in)] = shard
+    compat.make_unreadable(shard.stand_in)
+
+
+@cache
+def _guard() -> object:
+    def check(storage: int) -> None:
+        if shard := _by_stand_in.get(storage):
+            raise SamestepError(
+                f"{shard.name} is spread over the processes by run.shard, and was passed to "
+                "something that can't gather it, such as torch.tensor, `other.data =` or "
+                "TorchScript. In fn, pass weight.clone(). Elsewhere use `with run.gathered(module):`."
+            )
+
+    return compat.guard_unreadable(check)
+
+
 def ended(what: str) -> SamestepError:
     return SamestepError(
         f"The script can't {what}: the weights were spread over a run that has ended. Do that "
@@ -190,12 +215,13 @@ def signs_of(parameters: Iterable[torch.Tensor], device: torch.device) -> torch.
 # What needs no values, and can be asked of the stand-in; and what its strides would get wrong.
 _NAMES = """shape size dim ndim ndimension numel nelement __len__ nbytes itemsize element_size dtype
 is_floating_point is_complex is_signed device get_device layout names is_cpu is_cuda is_meta is_mps
-is_xla is_xpu is_mtia is_sparse is_sparse_csr is_nested is_quantized is_mkldnn is_neg is_conj
+is_xla is_xpu is_mtia is_sparse is_sparse_csr is_nested is_quantized is_mkldnn is_conj
 is_inference is_leaf requires_grad requires_grad_ retains_grad grad grad_fn grad_dtype register_hook
-register_post_accumulate_grad_hook __hash__ __dir__ new_zeros new_ones new_empty new_full"""
+register_post_accumulate_grad_hook __hash__ __dir__"""
 _OF_FORM = frozenset(_NAMES.split()).union(compat.TENSOR_BOOKKEEPING)
 _FACTORIES = frozenset(f"{e}_like" for e in ("zeros", "ones", "empty", "full", "rand", "randn"))
-_OF_LAYOUT = frozenset({"stride", "is_contiguous", "dim_order"})
+_OF_LAYOUT = frozenset({"stride", "is_contiguous", "dim_order", "is_neg"})
+_NEW = frozenset({"new_zeros", "new_ones", "new_empty", "new_full"})
 _CASTS = frozenset({"to", "cpu", "cuda", "float", "double", "half", "bfloat16"})
 
 
@@ -232,6 +258,8 @@ class Absent(nn.Parameter):
                 return func(*args, **kwargs)
         if first and name in _OF_LAYOUT:
             return func(first.like, *args[1:], **kwargs)
+        if first and name in _NEW:
+            return func(first.nothing, *args[1:], **kwargs)
         if first and name in _FACTORIES:
             return func(first.like, *args[1:], **{"device": first.nothing.device, **kwargs})
         found: list[Any] = []
