@@ -14,6 +14,7 @@ from samestep.base import compat, patches
 from samestep.base.errors import SamestepError, numbered
 from samestep.comm.group import is_ours
 from samestep.lanes.lane import current
+from samestep.lanes.optimizers import refuse_collective_in_a_step
 from samestep.lanes.process_group import LaneGroup, View, building, group_of, view
 
 _REAL = patches.WORLD.owner
@@ -134,6 +135,8 @@ class _Redirected:
         self.name, self.original, self._other = name, original, other
 
     def __get__(self, group: Any, kind: type) -> Any:
+        if group is not None and not current.running and not is_ours(group):
+            refuse_collective_in_a_step(self.name)
         if group is None or (target := self._other(group)) is None or target is group:
             return self.original.__get__(group, kind)
         return getattr(target, self.name)
