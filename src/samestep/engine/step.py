@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from samestep.base import seeds
 from samestep.base.stopwatch import EXCHANGE, OTHER, UPDATE
 from samestep.engine import agreement
 from samestep.engine.backlog import Backlog
@@ -96,7 +97,11 @@ class Step(Passes):
         self.call.keep(undo=verdict.nonfinite | self._halted)  # or statistics would keep the NaN
         stopwatch.switch(UPDATE)
         if updater:
-            updater.update(request.optimizers, verdict.factor, verdict.skipped, self._is_observed)
+            # With several lanes, each process has the generators as its own last one left them.
+            key = seeds.derive(self.task.key, -1) if self.runner.membership.lanes > 1 else None
+            updater.update(
+                request.optimizers, verdict.factor, verdict.skipped, self._is_observed, key
+            )
             stopwatch.switch(EXCHANGE)
             updater.all_gather_parameters()
             check.note_update()

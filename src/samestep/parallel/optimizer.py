@@ -11,7 +11,7 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from samestep.base import compat, partition
+from samestep.base import compat, partition, seeds
 from samestep.base.digests import is_dense
 from samestep.base.errors import SamestepError
 from samestep.base.scalars import Scalar
@@ -93,11 +93,17 @@ class Updater(ABC, Generic[R]):
         )
 
     def update(
-        self, optimizers: Sequence[Optimizer], factor: Scalar, skips: Scalar, observed: bool
+        self,
+        optimizers: Sequence[Optimizer],
+        factor: Scalar,
+        skips: Scalar,
+        observed: bool,
+        key: int | None,
     ) -> None:
         """Every process calls this after `reducer.finish`, and then `all_gather_parameters`.
 
         The gradient is `factor` times the sum. `observed` must be the same on all processes.
+        An optimizer or a hook that draws random numbers gets them from `key`.
         """
         reducer, skip, first = self.reducer, Skip(skips), optimizers[0]
         for optimizer in optimizers:
@@ -109,6 +115,8 @@ class Updater(ABC, Generic[R]):
         if in_pieces and not observed and not reducer.spans_devices:
             self._update_slices(first, factor, skip)
         elif not skip:
+            if key is not None:
+                seeds.seed_all(key, reducer.comm.device)
             with gradients_set(reducer.parameters, reducer.gradients(factor)):
                 for optimizer in optimizers:
                     self._step_whole(optimizer, observed, in_pieces)
