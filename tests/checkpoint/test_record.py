@@ -193,9 +193,9 @@ def test_an_unchanged_script_resumes_exactly(name, tmp_path):
     assert found == [expected] * 4
 
 
-def test_a_changed_form_is_announced_before_the_save_and_resumes_on_more_processes(tmp_path):
+def test_a_changed_form_resumes_on_more_processes(tmp_path):
     [stop] = Job(1, play, SCRIPTS["pruned"], tmp_path / "a", signal_at(4)).wait()
-    assert "runs that code again, without training" in stop.output.partition("stopped by")[0]
+    assert stop.status == 75 and stop.output.count("samestep:") == 2
     resumed = results(3, play, SCRIPTS["pruned"], tmp_path / "a")[0]
     assert [resumed] == results(1, play, SCRIPTS["pruned"], tmp_path / "b")
 
@@ -296,3 +296,44 @@ def test_a_break_after_an_error_that_was_caught_and_kept_is_still_the_end(tmp_pa
 
     [(first, saved, again)] = results(1, job)
     assert (again, saved, rows(tmp_path)) == (first, names(tmp_path), first["rows"])
+
+
+def test_what_a_resume_would_lose_is_refused(tmp_path):
+    def train(name, epochs, saves_early=False, below=None, **options):
+        with samestep.Run(tmp_path / name, progress=False, **options) as run:
+            model = nn.Linear(1, 1)
+            run.track(model=model, optimizer=(optimizer := torch.optim.SGD(model.parameters())))
+            loader = run.loader(torch.ones(2, 1), 1)
+
+            def one_pass():
+                for batch in loader:
+                    run.step(lambda x: model(x).mean(), batch, optimizer)
+
+            for _ in run.epochs(epochs):
+                one_pass()
+                if saves_early:
+                    run.save()
+                    one_pass()
+            if below:
+                below(run, model)
+            return samestep.digest(model)
+
+    def halve(run, model, saves=True):
+        model.weight.data.mul_(0.5)
+        if saves:
+            run.save()
+
+    def job():
+        with pytest.raises(samestep.SamestepError, match="more training follows"):
+            train("early", 1, saves_early=True)
+        assert not names(tmp_path / "early")
+
+        assert train("edit", 1, below=halve) == train("edit", 1, below=halve)
+        with pytest.raises(samestep.SamestepError, match="changed it a second time"):
+            train("edit", 1, below=lambda run, model: halve(run, model, saves=False))
+        with pytest.raises(samestep.SamestepError, match="wouldn't make one longer run"):
+            train("edit", 2, below=halve)
+        before = tmp_path / "edit" / "checkpoints" / names(tmp_path / "edit")[0]
+        assert train("edit", 2, below=halve, resume=before) == train("whole", 2, below=halve)
+
+    results(1, job)

@@ -1,6 +1,7 @@
 """`run.loader(..., split="lanes")`: each lane reads its own shards."""
 
 import functools
+import multiprocessing
 import os
 import random
 import signal
@@ -60,6 +61,23 @@ class Forgets(Seeks):
         return random.sample(SHARDS, len(SHARDS))
 
 
+class Library(IterableDataset):
+    """Its epoch is shared, as open_clip's and timm's are, and its state is as litdata's."""
+
+    def __init__(self):
+        self.epoch = multiprocessing.Value("i", 0)
+
+    def state_dict(self, samples, workers):
+        raise NotImplementedError
+
+    load_state_dict = state_dict
+
+    def __iter__(self):
+        lane = samestep.lane()
+        for shard in random.sample(SHARDS, len(SHARDS))[lane.index :: lane.count]:
+            yield from (number + self.epoch.value / 4 for number in shard)
+
+
 def hugging_face(shards, shuffles=False, seed=0):
     import datasets
 
@@ -98,6 +116,8 @@ def train(dataset, folder=None, stop_at=None, shard=False, **options):
         return {"loss": model(part[:, None] / 500).square().mean(), "seen": samestep.Cat(part)}
 
     for epoch in run.epochs(2):
+        if isinstance(dataset, Library):
+            dataset.epoch.value = epoch
         for batch in loader:
             seen[epoch].append(run.step(loss, batch, optimizer).metrics["seen"].tolist())
             assert batch.size == len(seen[epoch][-1])
@@ -165,16 +185,16 @@ def test_a_step_on_unequal_parts_is_the_whole_batch_s():
     torch.testing.assert_close(model.state_dict(), results(1, plain)[0], rtol=0, atol=1e-12)
 
 
-@pytest.mark.parametrize("kind", ["seeks", "forgets", "asks", "hugging face"])
+@pytest.mark.parametrize("kind", ["seeks", "forgets", "library", "hugging face"])
 def test_a_resume_is_exact_and_reads_nothing_again_if_it_can_seek(kind, tmp_path):
     def program(folder, stop_at):
         dataset = {
             "seeks": Seeks,
             "forgets": Forgets,
-            "asks": Asks,
+            "library": Library,
             "hugging face": lambda: hugging_face(3),
         }[kind]()
-        return train(dataset, folder, stop_at)
+        return train(dataset, folder, stop_at, num_workers=int(kind == "library"))
 
     [expected] = results(1, program, None, None)
     assert [each.status for each in Job(3, program, tmp_path, 6).wait()] == [75] * 3
@@ -182,8 +202,10 @@ def test_a_resume_is_exact_and_reads_nothing_again_if_it_can_seek(kind, tmp_path
     assert [each.value for each in outcomes] == [expected] * 2
     output = "".join(each.output for each in outcomes)
     assert "after step 7" in output and ("again, to get to its place" in output) == (
-        kind in ("asks", "forgets")
+        kind in ("library", "forgets")
     )
+    if kind == "library":
+        assert [{n % 1 for batch in each for n in batch} for each in expected[1]] == [{0}, {0.25}]
     if kind == "seeks":
         reads = sum(each.output.partition("evaluating")[0].count("read ") for each in outcomes)
         assert reads == sum(map(len, expected[1][1][2:]))
@@ -201,7 +223,12 @@ def test_what_is_refused():
         def first(dataset, size=8, **options):
             return next(iter(run.loader(dataset, size, split="lanes", **options)))
 
+        def change_in_a_pass():
+            for _ in run.loader(library := Library(), 8, split="lanes"):
+                library.epoch.value += 1
+
         for text, call in {
+            "The script changed a multiprocessing.Value from 0 to 1": change_in_a_pass,
             "Lanes 0 and 1 begin with the same sample": lambda: first(Whole()),
             "Give shuffle a seed": lambda: first(hugging_face(5, True, None)),
             "multiple of 4, not 6": lambda: first(Asks(), 6),

@@ -152,7 +152,7 @@ def test_a_dataset_s_own_generators_never_repeat_and_keep_the_bits():
     assert len({value for epoch in same_everywhere(job, layouts=LAYOUTS) for value in epoch}) == 36
 
 
-def test_a_generator_that_cannot_be_reached_gets_a_notice():
+def test_a_generator_that_cannot_be_reached_is_refused():
     class Hidden(Augmented):
         def __init__(self):
             self.draws = itertools.starmap(random.Random(0).random, itertools.repeat(()))
@@ -160,8 +160,14 @@ def test_a_generator_that_cannot_be_reached_gets_a_notice():
         def __getitem__(self, index):
             return torch.tensor([next(self.draws)])
 
-    (outcome,) = Job(1, lambda: passes(directly, Hidden, num_workers=1)).wait()
-    assert outcome.output.count("Hidden gave two values for one sample") == 1
+    def job():
+        with pytest.raises(samestep.SamestepError, match="Hidden gave two values for one sample"):
+            passes(directly, Hidden, num_workers=1)
+        run, weight = samestep.Run(deterministic=False), nn.Parameter(torch.ones(()))
+        run.track(weight=weight)
+        run.backward(lambda x: weight * x.sum(), next(iter(run.loader(Hidden(), 4, num_workers=1))))
+
+    results(1, job)
 
 
 def test_a_worker_starts_with_a_seed_of_the_run_the_pass_and_the_process(tmp_path):

@@ -182,14 +182,14 @@ def test_a_signal_a_kill_and_what_is_refused(folder, alone):
         assert torch.tensor(predicted.predictions)[is_token].equal(expected)
 
         samestep.Run(lanes=2)
-        trainer_for(language_model, out / os.environ["RANK"], 0, True, max_steps=1).train()
+        with pytest.raises(samestep.SamestepError, match="Trainer is training by itself"):
+            trainer_for(language_model, out / os.environ["RANK"], 0, True, max_steps=1).train()
         return samestep.digest(trainer.model)
 
     main, other = Job(2, job).wait()
     expected = samestep.digest(alone["language_model"]["dropout"][0])
     assert main.value == other.value == expected, main.error + other.error
     assert "stopped by SIGTERM after step 4, and saved" in main.output
-    assert main.output.count("transformers.Trainer is training by itself") == 1
 
 
 def test_evaluations_of_the_script_s_own(folder):

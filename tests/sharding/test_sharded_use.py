@@ -7,7 +7,7 @@ import weakref
 
 import pytest
 import torch
-from processes import Job, results
+from processes import results
 from safetensors.torch import load_file, save_file
 from sharded_models import WORDS, Block, Language, adamw, data, loss_of
 from torch import nn

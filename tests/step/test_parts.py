@@ -193,7 +193,6 @@ def test_an_evaluation_gives_the_whole_set_s_figures_and_changes_no_training():
 def test_what_cannot_work_is_refused_alike_on_every_count():
     def job():
         run, model, optimizer, train = set_up()
-        optimizer.add_param_group({"params": [loose := torch.ones((), requires_grad=True)]})
         scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
         before, batch = samestep.digest(model), next(iter(train))
 
@@ -215,7 +214,6 @@ def test_what_cannot_work_is_refused_alike_on_every_count():
             ("Use run.record there", lambda loss: run.state.update(seen=loss.item())),
             ("run.log was called inside", lambda loss: run.log({"loss": loss})),
             ("is shared by a process's lanes", lambda loss: [loss.backward() for _ in "12"]),
-            ("in no tracked model", lambda loss: (loss * loose).backward()),
             ("Step the scheduler below", lambda loss: scheduler.step()),
         ]:
             with pytest.raises(SamestepError, match=words):

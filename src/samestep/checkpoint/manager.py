@@ -250,6 +250,8 @@ class CheckpointManager(Observer):
         self._signals.training = True
         self.busy(True)
         if self._restorer:
+            if not self._directory.named:
+                self._restorer.require_as_the_loop_left()
             with self._form.ignoring_changes():
                 self._restorer.finish()
             self._restorer.close()
@@ -296,7 +298,7 @@ class CheckpointManager(Observer):
         if best.is_pending and not self._updates.weights_were_edited():
             best.adopt_newest(state.calls)
         self._save_if_best()
-        if best.has_evaluated or state.epochs > 1:
+        if best.has_evaluated:
             self.say(best.absence())
         with self._form.ignoring_changes(), self._updates.training_call():
             yield
@@ -425,6 +427,11 @@ class CheckpointManager(Observer):
         if not self._signals.is_busy:
             self._signals.obey()
 
+    def take_back_save(self) -> None:
+        if self.is_main and self._saver.sure and not self._restorer:
+            self._directory.set_aside([self._path / "checkpoints" / self._saver.sure])
+        self._directory.has_newer = True
+
     def flush(self) -> None:
         """Every process calls this before it loads weights. Then the disk has all, the best too."""
         state, best = self.position, self._best
@@ -510,6 +517,8 @@ class CheckpointManager(Observer):
         elif self._restorer:
             self.prelude.finish()
             self._restorer.require_whole()
+            if state.has_looped:
+                self._restorer.require_no_second_edit()
         if not (state.failed or state.has_looped):
             self._files.write_through()
         self.say(self._best.absence() if state.has_trained else "")

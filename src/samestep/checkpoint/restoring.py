@@ -188,10 +188,6 @@ class Restorer:
             if not (catching_up and (may_change or self._prelude.held)):
                 raise
             self._mismatches[name] = error
-            self._say(
-                f"{name!r} has another form in the checkpoint, and is restored once the script "
-                "has come to its place in the loop."
-            )
 
     def _is_built_alike(self, name: str) -> bool:
         """Format 1 doesn't say how a model was when it was tracked."""
@@ -205,10 +201,22 @@ class Restorer:
             self._hyperparameters.require_unedited()
         for name in self.waiting.intersection(self._mismatches):
             raise self._mismatches[name]
+
+    def require_no_second_edit(self) -> None:
         if again := [k for k in self.edited_after_loop if self._has_changed(k)]:
-            self._say(
+            raise SamestepError(
                 f"{', '.join(map(repr, again))} was saved after the code below the loop had "
-                "changed it, and that code has now changed it a second time."
+                "changed it, and that code has now changed it a second time. Keep the call to "
+                "run.save() that follows it, or pass resume= the checkpoint before that one."
+            )
+
+    def require_as_the_loop_left(self) -> None:
+        """Before the loop goes on from a checkpoint that was saved below it."""
+        if self.edited_after_loop:
+            raise SamestepError(
+                f"{', '.join(map(repr, self.edited_after_loop))} changed between the end of the "
+                "loop and the newest checkpoint, so to train on wouldn't make one longer run. Pass "
+                f"resume= the one before it, or {self._checkpoint.folder} to keep the change."
             )
 
     def _has_changed(self, name: str) -> bool:
@@ -244,8 +252,8 @@ class Restorer:
         undone = [*map(repr, changed), *self.restore_state(state)]
         if undone and not expected:
             self._say(
-                f"put {', '.join(undone)} back as saved, since the code on the way to the "
-                "checkpoint's place has run twice. A change inside the batch loop would stand."
+                f"restored {', '.join(undone)} from the checkpoint, and dropped the edits made on "
+                "the way to its place. To keep an edit, make it inside the batch loop."
             )
 
     def finish(self) -> None:
@@ -259,11 +267,6 @@ class Restorer:
             self._restore(name)
         if not self._has_applied:
             self._apply_edits()
-        if self.edited_after_loop:
-            self._say(
-                f"{', '.join(map(repr, self.edited_after_loop))} changed between the end of the "
-                "loop and this checkpoint, so the bits will differ from those of one longer run."
-            )
 
     def _apply_edits(self) -> None:
         self._has_applied = True

@@ -31,6 +31,8 @@ class Parts(NamedTuple):
     parts: list[Any]
     # Checksums of what every process must have read alike, by what the message calls it.
     content: dict[str, int]
+    # Why another reading would give other samples.
+    fault: str = ""
 
 
 class Made(NamedTuple):
@@ -72,6 +74,7 @@ class Batch:
         self._on_trained, self._on_whole = uses
         self._parts: list[Any] | None = None
         self._content: dict[str, int] = {}
+        self._fault = ""
         self._sums: torch.Tensor | None = None
         self._counted_in, self._generation = -1, membership.generation
 
@@ -129,9 +132,15 @@ def parts_of(batch: Batch) -> list[Any]:
     """The parts of the hosted lanes that aren't empty. The first call may reseed the generators."""
     batch._membership.require_generation(batch._generation)
     if batch._parts is None:
-        parts, batch._content = batch._made.read_parts()
+        parts, batch._content, batch._fault = batch._made.read_parts()
         batch._parts = [_on_device(part, batch._membership.device) for part in parts]
     return batch._parts
+
+
+def require_repeatable(batch: Batch) -> None:
+    """After `parts_of`."""
+    if batch._fault:
+        raise SamestepError(batch._fault)
 
 
 def rows_of(batch: Batch, lane: int) -> range:

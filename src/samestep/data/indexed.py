@@ -11,7 +11,7 @@ from torch.utils.data import BatchSampler, DistributedSampler
 
 from samestep.base import seeds
 from samestep.base.digests import checksum
-from samestep.base.errors import SamestepError, notice_once, require_count
+from samestep.base.errors import SamestepError, require_count
 from samestep.comm.membership import Membership
 from samestep.data import order
 from samestep.data.batch import Keys, Made, Parts, Source
@@ -111,20 +111,21 @@ class Indexed(Source):
     def _parts(self, job: Job, read: Read | None) -> Parts:
         parts, checksums = read or self._reader.parts(job)
         self._has_probed |= job.probes_twice
-        if not self._membership.hosted[0] and any(len(set(each)) > 1 for each in checksums):
-            notice_once(
-                "a dataset with state",
+        fault = ""
+        if any(len(set(each)) > 1 for each in checksums):
+            fault = (
                 f"{type(self._reader.dataset).__name__} gave two values for one sample under one "
-                "seed. Its draws or its state will depend on the processes and workers, and may "
-                "repeat. Use the global generators, or keep its own in an attribute.",
+                "seed, so the samples would depend on the processes and workers. Draw from the "
+                "global generators, or from one in an attribute. Or give up equal bits with "
+                "deterministic=False."
             )
         if not self._membership.is_shared:
-            return Parts(list(parts), {})
+            return Parts(list(parts), {}, fault)
         samples = job.draw.samples
         content = {"The choice of samples": zlib.crc32(samples.tobytes())}
         for row, (first, *_) in zip(job.probes, checksums, strict=True):
             content[f"The content of the dataset's sample {samples[row]}"] = first
-        return Parts(list(parts), content)
+        return Parts(list(parts), content, fault)
 
     def _draws(self, key: int, number: int, start: int) -> Iterator[order.Draw]:
         if self._batch_sampler is not None:

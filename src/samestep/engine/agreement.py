@@ -17,7 +17,7 @@ from samestep.base.digests import Heads
 from samestep.base.errors import SamestepError, notice_once
 from samestep.base.scalars import Scalar
 from samestep.comm.values import differences
-from samestep.data.batch import Batch, content_of, sums_on_device
+from samestep.data.batch import Batch, content_of, require_repeatable, sums_on_device
 from samestep.parallel.sharded.shards import shard_of, signs_of
 from samestep.state.draws import Draws
 from samestep.state.tracked import Tracked
@@ -72,6 +72,8 @@ class Agreement:
 
     def note_call(self, batch: Batch, modules: list[nn.Module]) -> None:
         """Before the lanes run. The modes of `modules` are compared."""
+        if self._deterministic:
+            require_repeatable(batch)
         if self._comm.size == 1:
             return
         self._facts["data"] = data = content_of(batch)

@@ -77,6 +77,9 @@ class Observer:
         """Whether a counter of the script is lower than the checkpoint has it."""
         return False
 
+    def take_back_save(self) -> None:
+        """The last `run.save` has counted an iteration as done that wasn't."""
+
     def say(self, text: str) -> None:
         """A notice about saving and resuming."""
 

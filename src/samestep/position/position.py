@@ -198,15 +198,10 @@ class Position:
         self.observer.caught_up(self._skipped_loops)
 
     def mention_form(self, where: str) -> None:
-        if self.record.full_since is not None:
-            advice = (
-                "which is too long to run again, or has a failed step. Make that change at the top "
-                "of every iteration that finds it undone, or between two loops."
+        """A resume runs a body again that has changed the form, if the record has all of it."""
+        if self.record.full_since is not None and self.has_trained:
+            self.observer.say(
+                f"the script changed a tracked object's form in {where}, which is too long to run "
+                "again, or has a failed step. A resume from any later checkpoint will be refused. "
+                "Make that change between two loops."
             )
-        else:
-            advice = (
-                "so a resume runs that code again, without training. Files that it writes there "
-                "would get later weights: write them `if not run.replaying`."
-            )
-        if self.has_trained:
-            self.observer.say(f"the script changed a tracked object's form in {where}, {advice}")

@@ -47,6 +47,13 @@ class TrainState(Position):
 
     def before_training(self) -> None:
         self._thread = threading.get_ident()
+        if not self.fault and any(each.counted_as_done for each in self.open):
+            self.observer.take_back_save()
+            self.fault = SamestepError(
+                "run.save() counted this step or epoch as done, but more training follows in it, "
+                "which a resume would leave out. That checkpoint is set aside. Call run.save() "
+                "last in the loop's body."
+            )
         if self.fault:
             raise self.fault
         if self.has_trained:
@@ -103,12 +110,6 @@ class TrainState(Position):
         self.just_evaluated = self.failed = self.exits_well = False
         for iteration in self.open:
             iteration.trained = True
-            if iteration.counted_as_done and not self.repeating:
-                self.observer.say(
-                    "run.save() counted this step or epoch as done, but more training follows in "
-                    "it, which a resume from that checkpoint would leave out. Call it last in the "
-                    "loop's body."
-                )
             iteration.counted_as_done = False
         if self.ended:
             for key in self.ended:

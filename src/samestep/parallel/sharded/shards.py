@@ -185,7 +185,8 @@ def _guard() -> object:
             raise SamestepError(
                 f"{shard.name} is spread over the processes by run.shard, and was passed to "
                 "something that can't gather it, such as torch.tensor, `other.data =` or "
-                "TorchScript. In fn, pass weight.clone(). Elsewhere use `with run.gathered(module):`."
+                "TorchScript. In fn, pass weight.clone(). Elsewhere use "
+                "`with run.gathered(module):`."
             )
 
     return compat.guard_unreadable(check)
