@@ -328,12 +328,12 @@ def test_what_a_resume_would_lose_is_refused(tmp_path):
             train("early", 1, saves_early=True)
         assert not names(tmp_path / "early")
 
-        assert train("edit", 1, below=halve) == train("edit", 1, below=halve)
+        assert train("edit", 2, below=halve) == train("edit", 2, below=halve)
         with pytest.raises(samestep.SamestepError, match="changed it a second time"):
-            train("edit", 1, below=lambda run, model: halve(run, model, saves=False))
+            train("edit", 2, below=lambda run, model: halve(run, model, saves=False))
         with pytest.raises(samestep.SamestepError, match="wouldn't make one longer run"):
-            train("edit", 2, below=halve)
+            train("edit", 3, below=halve)
         before = tmp_path / "edit" / "checkpoints" / names(tmp_path / "edit")[0]
-        assert train("edit", 2, below=halve, resume=before) == train("whole", 2, below=halve)
+        assert train("edit", 3, below=halve, resume=before) == train("whole", 3, below=halve)
 
     results(1, job)

@@ -207,7 +207,7 @@ class Restorer:
             raise SamestepError(
                 f"{', '.join(map(repr, again))} was saved after the code below the loop had "
                 "changed it, and that code has now changed it a second time. Keep the call to "
-                "run.save() that follows it, or pass resume= the checkpoint before that one."
+                "run.save() that follows it, or pass resume= an earlier checkpoint."
             )
 
     def require_as_the_loop_left(self) -> None:
@@ -216,7 +216,7 @@ class Restorer:
             raise SamestepError(
                 f"{', '.join(map(repr, self.edited_after_loop))} changed between the end of the "
                 "loop and the newest checkpoint, so to train on wouldn't make one longer run. Pass "
-                f"resume= the one before it, or {self._checkpoint.folder} to keep the change."
+                f"resume= an earlier one, or {self._checkpoint.folder} to keep the change."
             )
 
     def _has_changed(self, name: str) -> bool:
