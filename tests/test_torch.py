@@ -473,3 +473,10 @@ def test_an_unreadable_tensor_is_reported_by_any_operator():
         assert library and seen == [compat.storage_id(tensor)]
 
     results(1, program)
+
+
+def test_an_optimizer_s_own_attributes():
+    optimizer = torch.optim.Adam(nn.Linear(1, 1).parameters())
+    optimizer.step()
+    optimizer.count, optimizer.alias = 3, optimizer.state
+    assert compat.own_attributes(optimizer) == {"count": 3}

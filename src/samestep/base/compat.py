@@ -378,6 +378,18 @@ def step_hooks(optimizer: Optimizer) -> list[Callable[..., Any]]:
     return [hook for table in tables for hook in table.values()]
 
 
+_OPTIMIZER_TABLES = "defaults", "state", "param_groups"
+_OPTIMIZER_BOOKKEEPING = "_optimizer_", "_opt_called", "_zero_grad_profile_name", "_warned_"
+
+
+def own_attributes(optimizer: Optimizer) -> dict[str, Any]:
+    """Those that neither torch's base class nor a scheduler has given it."""
+    fields = vars(optimizer)
+    tables = {id(fields[name]) for name in _OPTIMIZER_TABLES if name in fields}
+    names = sorted(name for name in fields if not name.startswith(_OPTIMIZER_BOOKKEEPING))
+    return {name: fields[name] for name in names if id(fields[name]) not in tables}
+
+
 # Inside an elementwise optimizer's `step`, below all hooks and wrappers, this method is given each
 # parameter group, and lists the parameters to update.
 INIT_GROUP = "_init_group"

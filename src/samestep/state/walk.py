@@ -186,6 +186,8 @@ class Walk:
             self._open_object(node)
         elif kind == NAMED and isinstance(value, nn.Module):
             self._open_tracked(node)
+        elif kind == NAMED and isinstance(value, Optimizer):
+            self._open_optimizer(node)
         elif kind == SCOPE:
             is_code = isinstance(value, type | ModuleType)
             if is_code and not is_defined_by_script(value, self._packages):
@@ -219,6 +221,14 @@ class Walk:
             k for k in own if (type(fields[k]) not in PLAIN if holds_state else callable(fields[k]))
         )
         self._fill_fields(node, {key: fields[key] for key in sorted(kept)})
+
+    def _open_optimizer(self, node: Node) -> None:
+        """A state dict leaves out the attributes, such as a count of steps or a generator."""
+        kinds = {ATOM, RANDOM, TENSOR}
+        if is_defined_by_script(node.type, self._packages):
+            kinds |= {SEQUENCE, MAPPING}
+        own = compat.own_attributes(node.value).items()
+        self._fill_fields(node, {k: v for k, v in own if kind_of(type(v), self._packages) in kinds})
 
     def _open_object(self, node: Node) -> None:
         value = node.value
