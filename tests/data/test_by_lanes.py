@@ -62,7 +62,7 @@ class Forgets(Seeks):
 
 
 class Library(IterableDataset):
-    """Its epoch is shared, as open_clip's and timm's are, and its state is as litdata's."""
+    """Its epoch is shared, as open_clip's and timm's are, and the rest is as litdata's."""
 
     def __init__(self):
         self.epoch = multiprocessing.Value("i", 0)
@@ -74,8 +74,12 @@ class Library(IterableDataset):
 
     def __iter__(self):
         lane = samestep.lane()
-        for shard in random.sample(SHARDS, len(SHARDS))[lane.index :: lane.count]:
-            yield from (number + self.epoch.value / 4 for number in shard)
+        shards = random.sample(SHARDS, len(SHARDS))[lane.index :: lane.count]
+        self.numbers = (number for shard in shards for number in shard)
+        return self
+
+    def __next__(self):
+        return next(self.numbers) + self.epoch.value / 4
 
 
 def hugging_face(shards, shuffles=False, seed=0):

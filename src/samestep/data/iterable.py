@@ -9,6 +9,7 @@ import inspect
 import itertools
 import weakref
 from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -67,8 +68,14 @@ class Cursor:
             self._dataset.load_state_dict(copy.deepcopy(self.state))
         if callable(set_epoch := getattr(self._dataset, "set_epoch", None)):
             set_epoch(self._number)
-        samples: Iterator[Any] = iter(self._dataset)
-        return samples
+        return _drained(iter(self._dataset))
+
+
+def _drained(samples: Iterator[Any]) -> Iterator[Any]:
+    """`islice` calls `iter` again, which starts a dataset anew if it is its own iterator."""
+    with suppress(StopIteration):
+        while True:
+            yield next(samples)
 
 
 # A dataset with a state has one position, which belongs to whoever opened it last. By its id:
