@@ -2,6 +2,7 @@
 
 import sys
 import traceback
+from types import FrameType
 
 from torch.optim import Optimizer
 
@@ -9,7 +10,7 @@ from samestep.base.errors import SamestepError
 
 _COLLECTIVES = "all", "_all", "reduce", "_reduce", "broadcast", "gather", "scatter", "send", "recv"
 # A framework runs the whole training step, with its hooks, as the closure of `optimizer.step`.
-_CLOSURES = "samestep.integrations.", "lightning.pytorch.loops.", "pytorch_lightning.loops."
+_CLOSURES = "samestep.integrations.", "lightning.", "pytorch_lightning."
 
 
 def refuse_collective_in_a_step(method: str) -> None:
@@ -23,10 +24,15 @@ def refuse_collective_in_a_step(method: str) -> None:
             return
         if module == "torch.distributed.distributed_c10d":
             call = function
-        elif function == "step" and isinstance(owner := frame.f_locals.get("self"), Optimizer):
+        elif function == "step" and isinstance(owner := _first_argument(frame), Optimizer):
             raise SamestepError(
                 f"{type(owner).__name__}.step calls torch.distributed's {call}. It runs once in "
                 "each process, on the whole batch's gradient, so its result would depend on the "
                 "process count. Use the optimizer's form for one device, or run the script on "
                 "real ranks with `samestep run --ranks`."
             )
+
+
+def _first_argument(frame: FrameType) -> object:
+    code = frame.f_code
+    return frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None

@@ -192,6 +192,11 @@ def _trackable(name: str, value: Any, comm: Communicator) -> Any:
             f"{name} is wrapped in {type(value).__name__}. samestep sums the gradients itself, so "
             "remove the wrapper and track the plain model."
         )
+    if isinstance(value, Optimizer) and hasattr(value, "consolidate_state_dict"):
+        raise SamestepError(
+            f"{name} is a {type(value).__name__}, which calls collectives of its own. Use the "
+            "plain optimizer, whose state run.step shards by itself, or `samestep run --ranks`."
+        )
     if not (hasattr(value, "state_dict") and hasattr(value, "load_state_dict")):
         raise SamestepError(
             f"{name} is a {type(value).__name__}, which has no state_dict and load_state_dict. "
