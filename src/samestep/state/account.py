@@ -211,6 +211,7 @@ class Account:
         # A model that makes functions for itself in `fn` makes them again after a resume.
         set_up = self._tracked.written.set_up
         modules = {k: v for k, v in named.items() if _is_module(v) and v not in set_up}
+        modules |= self._tracked.optimizers()  # a framework may be all that holds them
         roots = self.roots | self._scopes() | {"run.loader": datasets, "run.track": modules}
         return Walk(roots, datasets.values(), self.packages, names, self._ignored, self._framework)
 
