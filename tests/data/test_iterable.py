@@ -41,6 +41,15 @@ class Seekable(IterableDataset):
         self.position = state["position"]
 
 
+class Lagging(Seekable):
+    """Its state doesn't count the sample that it has just yielded."""
+
+    def __iter__(self):
+        while self.position < 23:
+            yield *POINTS[self.position], self.position
+            self.position += 1
+
+
 def train(out, dataset, looks=False, epochs=2):
     run = samestep.Run(out, lanes=4)
     loader, again = run.loader(dataset, 5), run.loader(dataset, 7)
@@ -78,15 +87,15 @@ def test_evaluating_on_a_source_with_a_state_does_not_move_its_training_pass(tmp
 
 def test_a_resume_seeks_where_it_can_and_says_when_it_replays(tmp_path):
     def reads(out, dataset):
-        train(out, dataset, epochs=1)
+        assert sorted(train(out, dataset, epochs=1)[1]) == list(range(23))
         return getattr(dataset, "reads", None)
 
     outcomes = []
-    for dataset in (Seekable(), Shuffled()):
+    for dataset in (Seekable(), Shuffled(), Lagging()):
         stop(1, 3, reads, out := tmp_path / type(dataset).__name__, dataset)
         outcomes += Job(1, reads, out, dataset).wait()
-    assert outcomes[0].value == 23 - 15
-    assert ["reading 3 batches" in each.output for each in outcomes] == [False, True]
+    assert outcomes[0].value == 23 - 15 + 3 * 5  # the trial of its state takes three batches
+    assert ["reading 3 batches" in each.output for each in outcomes] == [False, True, True]
 
 
 def test_a_source_that_differs_between_the_processes_is_refused():

@@ -30,4 +30,4 @@ def a_stream_with_state(example):
 
     squares = [number**2 for number in range(20)]
     assert start(2) == (squares[:8], 8)
-    assert start(None) == (squares[8:] + squares, 32)
+    assert start(None) == (squares[8:] + squares, 32 + 3 * 4)  # with the trial of its state

@@ -89,7 +89,7 @@ def make_unreadable(tensor: torch.Tensor) -> None:
     with `copy_`. Native code that asks for its address gets an error of torch's.
     """
     torch._C._set_neg(tensor, True)
-    torch._C._set_throw_on_mutable_data_ptr(tensor)  # type: ignore[attr-defined]
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
 
 
 def guard_unreadable(check: Callable[[int], None]) -> object:

@@ -37,7 +37,7 @@ class Cursor:
         self, dataset: Any, key: int, number: int, state: Any, opening_key: int | None = None
     ) -> None:
         """Up to its first sample the dataset draws from `opening_key`, as to shuffle its shards."""
-        self._opening_key, self.drew_at_opening = opening_key, False
+        self._opening_key = opening_key
         self._dataset, self._key, self._number = dataset, key, number
         self._samples: Iterator[Any] | None = None
         self.state, self.has_drawn = state, False
@@ -50,9 +50,6 @@ class Cursor:
             batch = []
             if not index and self._opening_key is not None:
                 batch = list(itertools.islice(self._samples, 1))
-                after = seeds.checksums(seeds.CPU)
-                seeds.seed_all(self._opening_key)
-                self.drew_at_opening = after != seeds.checksums(seeds.CPU)
             seeds.seed_all(seeds.derive(self._key, index))
             before = seeds.checksums(seeds.CPU) if note_draws else None
             batch += itertools.islice(self._samples, count - len(batch))
@@ -105,7 +102,7 @@ class Streamed(Source):
         self._collate, self._transform = collate_fn or default_collate, transform
         self._seeder = Seeder(collate_fn, transform)
         self._dataset, steps = with_own_steps(dataset)
-        self._maps_batches = maps_batches(steps)
+        self._maps_batches, self._is_hugging_face = maps_batches(steps), bool(steps)
         seeks = can_seek(dataset, steps)
         self._first_state = copy.deepcopy(dataset.state_dict()) if seeks else None
         # By pass and number of batches read: the dataset's state, and whether it had ended.
@@ -121,9 +118,12 @@ class Streamed(Source):
         saved = self.states.get((number, start))
         if saved and saved["ended"]:
             return  # a dataset that has run out may have gone back to its beginning
+        opened = partial(self._cursor, key, number)
+        if saved and not self._is_hugging_face and seeks_wrongly(opened, self._batch_size):
+            saved = None
         if start and not saved and self._membership.hosted.start == 0:
             mention_reading_again(start)
-        cursor = Cursor(self._dataset, key, number, saved["state"] if saved else self._first_state)
+        cursor = opened(saved["state"] if saved else None)
         for index in itertools.count(start if saved else 0):
             batch = cursor.read(index, self._batch_size, self._maps_batches)
             ended = len(batch) < self._batch_size
@@ -140,6 +140,9 @@ class Streamed(Source):
                 yield Made(len(batch), parts, partial(self._whole, batch, key, index))
             if ended:
                 return
+
+    def _cursor(self, key: int, number: int, state: Any) -> Cursor:
+        return Cursor(self._dataset, key, number, self._first_state if state is None else state)
 
     def _parts(self, batch: list[Any], key: int, index: int, content: dict[str, int]) -> Parts:
         size, lanes, parts = len(batch), self._membership.lanes, []
@@ -162,6 +165,16 @@ class Streamed(Source):
             if self._transform:
                 whole = call("transform", seeds.derive(key, -4, index), self._transform, whole)
         return whole
+
+
+def seeks_wrongly(opened: Callable[[Any], Cursor], count: int) -> bool:
+    """Whether the second batch differs if it is read from the state after the first.
+
+    A state may lag by the sample just yielded, or leave out a shuffle buffer or the pass's order.
+    """
+    (unbroken := opened(None)).read(0, count)
+    state = unbroken.state
+    return checksum(unbroken.read(1, count)) != checksum(opened(state).read(1, count))
 
 
 def forget_old(states: dict[tuple[int, int], Any], number: int, index: int) -> None:

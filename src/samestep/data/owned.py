@@ -13,7 +13,7 @@ from torch.utils.data import IterableDataset
 from samestep.base import compat, seeds
 from samestep.base.digests import checksum
 from samestep.data.copies import PassSettings, copy_for
-from samestep.data.iterable import Cursor, can_seek, maps_batches
+from samestep.data.iterable import Cursor, can_seek, maps_batches, seeks_wrongly
 from samestep.data.reachable import Seeder
 from samestep.data.reader import as_in_a_worker
 from samestep.lanes.lane import Lane, current
@@ -64,11 +64,8 @@ def _parts(plan: PassSettings, lane: int, place: Place) -> Iterator[LanePart]:
             state = copy.deepcopy(copied.state_dict())
         return Cursor(copied, key, plan.number, state, opening_key=plan.key)
 
-    def seeks_wrongly() -> bool:
-        """It does if it draws an order for the pass, and its state leaves that out."""
-        unbroken, resumed = (opened(copy_for(plan, lane).dataset, e) for e in (None, cursor.state))
-        unbroken.read(0, count)
-        return checksum(unbroken.read(1, count)) != checksum(resumed.read(1, count))
+    def anew(state: Any) -> Cursor:
+        return opened(copy_for(plan, lane).dataset, state)
 
     with reading():
         cursor = opened(dataset, place.state)
@@ -78,8 +75,7 @@ def _parts(plan: PassSettings, lane: int, place: Place) -> Iterator[LanePart]:
             read, suspect = cursor.read(place.parts, count, notes_draws), 0
             if chooses and not place.parts:
                 suspect = 0 if current.has_asked else checksum(read[:1])
-                if cursor.state is not None and cursor.drew_at_opening:
-                    cursor.has_drawn = seeks_wrongly()
+                cursor.has_drawn = cursor.state is not None and seeks_wrongly(anew, count)
             samples = read[sharers.index(lane) :: len(sharers)]
             if len(samples) < (plan.rows if plan.drop_last else 1):
                 break

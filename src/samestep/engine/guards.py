@@ -74,12 +74,12 @@ class LostGradients:
         # By id. A lane's backward pass has left out these, or has added its own share to `.grad`.
         self._dropped = weakref.WeakValueDictionary[int, torch.Tensor]()
         self._partial = weakref.WeakValueDictionary[int, torch.Tensor]()
-        self._handles = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self._handles = WeakIdKeyDictionary()
         # How many tensors each optimizer had when they were last looked at.
         self._sizes = weakref.WeakKeyDictionary[Optimizer, int]()
 
     def close(self) -> None:
-        for handle in list(self._handles.values()):  # type: ignore[no-untyped-call]
+        for handle in list(self._handles.values()):
             handle.remove()
 
     def note_trained(self, ids: Container[int]) -> None:
