@@ -1,3 +1,7 @@
+import contextlib
+import os
+import signal
+
 from small_model import LIBRARIES, network, sgd
 
 import samestep
@@ -16,7 +20,7 @@ def a_stream_with_state(example):
                 yield sample
 
         trained, read = [], []
-        with samestep.Run("runs/squares", lanes=4) as run:
+        with contextlib.suppress(SystemExit), samestep.Run("runs/squares", lanes=4) as run:
             model = network()
             run.track(model=model, optimizer=(optimizer := sgd(model.parameters())))
             names = example(**LIBRARIES, run=run)
@@ -25,9 +29,9 @@ def a_stream_with_state(example):
                 for batch in names["train"]:
                     trained += run.step(loss, batch, optimizer).metrics["samples"].tolist()
                     if run.steps == last_step:
-                        return trained, len(read)
+                        os.kill(os.getpid(), signal.SIGTERM)
         return trained, len(read)
 
     squares = [number**2 for number in range(20)]
-    assert start(2) == (squares[:8], 8)
-    assert start(None) == (squares[8:] + squares, 32 + 3 * 4)  # with the trial of its state
+    assert start(1) == (squares[:8], 8)  # a stop comes after the next step
+    assert (found := start(None)) == (squares[8:] + squares, 32 + 3 * 4), found  # and its trial

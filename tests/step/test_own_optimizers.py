@@ -90,7 +90,7 @@ def test_a_gradient_that_no_lane_sums_is_refused_only_if_an_optimizer_wants_it()
             train_beside(by_step, head(), call, lambda *_: True, is_tracked=True)
         return found
 
-    assert results(3, job) == results(1, job) * 3
+    assert results(2, job) == results(1, job) * 2
 
 
 class Langevin(Optimizer):

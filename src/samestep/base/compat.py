@@ -88,8 +88,9 @@ def make_unreadable(tensor: torch.Tensor) -> None:
     It gets the bit for a lazy negation, which views and `.data =` pass on, and which torch resolves
     with `copy_`. Native code that asks for its address gets an error of torch's.
     """
-    torch._C._set_neg(tensor, True)
-    torch._C._set_throw_on_mutable_data_ptr(tensor)
+    if tensor.device.type != plugged_in_device_type():  # there `.data =` refuses that bit
+        torch._C._set_neg(tensor, True)
+        torch._C._set_throw_on_mutable_data_ptr(tensor)
 
 
 def guard_unreadable(check: Callable[[int], None]) -> object:
