@@ -34,4 +34,5 @@ def a_stream_with_state(example):
 
     squares = [number**2 for number in range(20)]
     assert start(1) == (squares[:8], 8)  # a stop comes after the next step
-    assert (found := start(None)) == (squares[8:] + squares, 32 + 3 * 4), found  # and its trial
+    # The resume brings both lists back, and its trial of the state takes three batches.
+    assert start(None) == (squares * 2, 40 + 3 * 4)
