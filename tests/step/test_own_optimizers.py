@@ -34,20 +34,19 @@ def by_step(run, loss, batch, optimizer):
     run.step(loss, batch, optimizer)
 
 
-def train_beside(way, other, use, update, is_tracked=False):
+def train_beside(run, way, other, use, update, is_tracked=False):
     """The loss passes through `other`, whose optimizer the loop steps after `update`."""
-    with samestep.Run(lanes=3) as run:
-        model = nn.Linear(2, 2)
-        own = SGD(other.parameters() if isinstance(other, nn.Module) else [other], 0.1)
-        run.track(model=model, optimizer=(optimizer := SGD(model.parameters(), 0.1)))
-        if is_tracked:
-            run.track(other=other)
-        for step in run.range(4):
-            batch = run.split(x := torch.randn(6, 2))
-            way(run, lambda x, step=step: use(other, model(x), step).mean(), batch, optimizer)
-            if update(own, x):
-                own.step()
-        return samestep.digest(model)
+    model = nn.Linear(2, 2)
+    own = SGD(other.parameters() if isinstance(other, nn.Module) else [other], 0.1)
+    run.track(model=model, optimizer=(optimizer := SGD(model.parameters(), 0.1)))
+    if is_tracked:
+        run.track(other=other)
+    for step in range(4):
+        batch = run.split(x := torch.randn(6, 2))
+        way(run, lambda x, step=step: use(other, model(x), step).mean(), batch, optimizer)
+        if update(own, x):
+            own.step()
+    return samestep.digest(model)
 
 
 def test_a_gradient_that_no_lane_sums_is_refused_only_if_an_optimizer_wants_it():
@@ -79,18 +78,18 @@ def test_a_gradient_that_no_lane_sums_is_refused_only_if_an_optimizer_wants_it()
 
             return other, use, update
 
-        found = []
+        run, found = samestep.Run(lanes=3), []
         for way in by_parts, by_backward, by_step:
             for make, use in (head, call), (lone, scale), (head, later), (head, hidden):
                 with pytest.raises(SamestepError, match=r"SGD holds a tensor .* no tracked model"):
-                    train_beside(way, make(), use, lambda *_: True)
-                found.append(train_beside(way, make(), use, lambda *_: False))  # a teacher
-                found.append(train_beside(way, *on_its_own(make(), use)))  # a discriminator
+                    train_beside(run, way, make(), use, lambda *_: True)
+                found.append(train_beside(run, way, make(), use, lambda *_: False))  # a teacher
+                found.append(train_beside(run, way, *on_its_own(make(), use)))  # a discriminator
         with pytest.raises(SamestepError, match=r"no gradient for other.weight, since run.step"):
-            train_beside(by_step, head(), call, lambda *_: True, is_tracked=True)
+            train_beside(run, by_step, head(), call, lambda *_: True, is_tracked=True)
         return found
 
-    assert results(2, job) == results(1, job) * 2
+    assert results(3, job) == results(1, job) * 3
 
 
 class Langevin(Optimizer):
