@@ -44,6 +44,8 @@ def score(part):
     }
     if 7 in numbers:
         found["only here"] = 7
+    found["counted"] = len(numbers)
+    found["an integer among floats"] = 2 if 7 in numbers else 2.0
     if 22 in numbers:
         found["only there"] = Sum(22)
     return found
@@ -78,8 +80,10 @@ def test_every_kind_of_metric_covers_the_whole_set():
         "min": large.min(),
         "cat": VALUES,
         "picked": VALUES[VALUES[:, 0] > 0.5],
-        "only here": torch.tensor(7.0),
+        "only here": torch.tensor(7),
         "only there": torch.tensor(22),
+        "counted": torch.tensor(len(VALUES)),
+        "an integer among floats": torch.tensor(2.0),
     }
     expected = {name: value.tolist() for name, value in expected.items()}
     torch.testing.assert_close(found, expected, rtol=0, atol=1e-12)

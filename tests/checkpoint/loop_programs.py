@@ -365,7 +365,9 @@ class Writer:
         top, function = self.lines("top"), ""
         log = "run.log({'score': score}, show=False)"
         end = block("score = evaluate()", log, self.lines("end"), "may_stop()", self.aside())
-        limit = self.sometimes(0.15 * is_last, "if is_out_of_time():\n    break")
+        # Below an inner loop's break the script would train on, and so not stop at all.
+        can_stop = is_last and "turn" not in header
+        limit = self.sometimes(0.15 * can_stop, "if is_out_of_time():\n    break")
         breaks = block(self.breaks("stop"), limit)
         if "run.range" in header:
             now_and_then = under("if epoch % 2 == 1:", end, breaks, top)

@@ -85,6 +85,7 @@ def test_an_evaluation_waits_only_for_earlier_batches():
 
         run = accelerator.start(kind="sim", lanes=4)
         loader, seen = run.loader(torch.arange(24.0), 8), []
+        run.ignore(seen)
         with simulation.counting() as counts:
             scores = run.evaluate(lambda x: seen.append(len(counts.waits)) or {"x": x}, loader)
         return scores, seen[::2], counts.waits

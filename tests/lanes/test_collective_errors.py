@@ -80,6 +80,7 @@ def start():
     run = samestep.Run(lanes=3)
     weight = nn.Parameter(torch.ones(2, 3))
     run.track(weight=weight)
+    run.ignore("unwound")
     batch = run.split(torch.zeros(3))
     return lambda fn: run.backward(lambda _: fn(samestep.lane().index, weight * 1).sum(), batch)
 

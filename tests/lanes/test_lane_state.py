@@ -223,7 +223,7 @@ def test_threads_start_at_the_first_collective_and_are_kept_until_the_end():
 
     def job():
         run, model, batch = start(lambda: nn.Linear(4, 4))
-        used = set()
+        run.ignore(used := set())
 
         def fn(x, pause):
             used.add(threading.current_thread())

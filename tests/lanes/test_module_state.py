@@ -49,7 +49,7 @@ def held(model):
 
 
 @pytest.mark.parametrize("pauses", [False, True])
-def test_each_lane_starts_from_the_step_s_state_and_lane_0_s_is_kept(pauses):
+def test_each_lane_keeps_its_attributes_and_the_script_sees_lane_0_s(pauses):
     def job():
         step = start(model := holder())
 
@@ -65,7 +65,7 @@ def test_each_lane_starts_from_the_step_s_state_and_lane_0_s_is_kept(pauses):
         return seen, held(model)
 
     seen, kept = same_everywhere(job)
-    assert seen == [[1, 1, 1, 2, 1, 3, 1, 4], [2, 2, 2, 3, 2, 4, 2, 5]]
+    assert seen == [[1, 1, 1, 2, 1, 3, 1, 4], [2, 2, 2, 4, 2, 6, 2, 8]]
     assert kept == ([2, 2, 2, 2], [1, 1], 2, (False, False))
 
 
@@ -185,13 +185,13 @@ class Centred(nn.Module):
 
 
 def train_centred(is_tracked):
-    run = samestep.Run(lanes=2, threads=1)
+    run = samestep.Run(lanes=4, threads=1)
     model, criterion, constant = nn.Linear(2, 2), Centred(), nn.BatchNorm1d(2).eval()
     run.track(model=model, **{"criterion": criterion} if is_tracked else {})
-    run.backward(lambda x: criterion(constant(model(x))), run.split(torch.randn(4, 2)))
+    for _ in range(3):
+        run.backward(lambda x: criterion(constant(model(x))), run.split(torch.randn(8, 2)))
+    return model.weight.grad.tolist(), criterion.center.tolist()
 
 
-def test_an_untracked_module_that_fn_writes_gets_a_notice():
-    tracked, untracked = (Job(1, train_centred, each).wait()[0] for each in (True, False))
-    assert (tracked.status, tracked.output) == (0, "")
-    assert "fn writes Centred.center, and that module isn't tracked" in untracked.output
+def test_an_untracked_module_s_buffer_follows_lane_0_too():
+    assert results(2, train_centred, False) == results(1, train_centred, True) * 2

@@ -122,6 +122,7 @@ def test_the_loop_and_other_threads_see_the_processes():
 
         seen, captured, method = [], [], vars(dist.ProcessGroup)["allreduce"]
         with samestep.Run(lanes=4) as run:
+            run.ignore(captured)
             run.evaluate(fn, run.split(torch.zeros(4)))
             dist.all_reduce(total := torch.ones(()), group=captured[0])
             seen.append(size())

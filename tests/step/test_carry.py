@@ -85,7 +85,7 @@ def nested(out, lanes=4):
         assert state is None or (type(state) is Pair and not state.cell.requires_grad)
         mean, state = model(*part, state)
         carry.value = Memory({"lstm": [Pair(*state)]}, memory.blocks + 1)
-        return {"loss": samestep.Mean(mean, (part[1] >= 0).sum()), "seen": memory.blocks}
+        return {"loss": samestep.Mean(mean, (part[1] >= 0).sum()), "seen": float(memory.blocks)}
 
     for _ in run.epochs(2):
         for batch in blocks:
@@ -112,6 +112,7 @@ def counting():
     run.track(model=model)
     blocks, other = run.stream(range(7), 2, 1), run.stream(range(3), 2, 1)
     carry, found = run.carry(), []
+    run.ignore(found)
 
     def idle(part):
         return model.bias.sum()

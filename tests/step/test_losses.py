@@ -67,15 +67,54 @@ def masked(logits, labels):
 
 # What the notice must say, or None for none.
 LOSSES = [
-    (entropy, "mean over 6 things in lane 0 and 8 in lane 1"),
-    (lambda z, y: entropy(z, y, label_smoothing=0.1) / 4 + z.square().mean(), "samestep.Mean"),
-    (masked, "samestep.Mean"),
+    (entropy, None),
+    (masked, "mean over 6 things in lane 0 and 8 in lane 1"),
     (lambda z, y: z[y >= 0].square().mean(), "samestep.Mean"),
     (lambda z, y: entropy(z, y, reduction="sum") - 0.5 * z.sum(), "samestep.Sum"),
     (lambda z, y: samestep.Mean(entropy(z, y), (y >= 0).sum()), None),
     (lambda z, y: entropy(z, y.clamp(0)), None),
     (lambda z, y: z.sum() / len(z) + z[0].mean(), None),
 ]
+
+
+def test_a_cross_entropy_counts_by_its_targets_in_training_and_evaluation():
+    def job():
+        from torch.nn.functional import cross_entropy, nll_loss
+
+        run, model, weight = samestep.Run(lanes=4), nn.Linear(3, 5), torch.rand(5)
+        run.track(model=model)
+        x, y = torch.randn(7, 4, 3), torch.randint(5, (7, 4))
+        y[:2] = y[2:5, 1:] = -100
+        losses = [
+            lambda b: cross_entropy(model(b[0]).flatten(0, 1), b[1].flatten()),
+            lambda b: nn.CrossEntropyLoss(weight)(model(b[0]).mT, b[1]) / 3,
+            lambda b: nll_loss(model(b[0]).log_softmax(2).mT, b[1]),
+            lambda b: entropy(model(b[0]), b[1], label_smoothing=0.1),
+        ]
+        for loss in losses:
+            whole = pytest.approx(beside_plain(run, model, loss, (x, y)).loss)
+            assert (
+                run.evaluate(lambda b, f=loss: {"loss": f(b)}, run.split((x, y)))["loss"] == whole
+            )
+            for mode in (torch.enable_grad, torch.no_grad):
+                with mode():
+                    for part in run.parts(run.split((x, y))):
+                        value = loss(part)
+                        value.backward() if value.requires_grad else run.record(loss=value)
+                assert run.figures()["loss"] == whole
+
+        def padded(rows):
+            pad = nn.utils.rnn.pad_sequence
+            return pad([r[0] for r in rows], True), pad([r[1] for r in rows], True, -100)
+
+        rows = [(torch.randn(n, 3), torch.randint(5, (n,))) for n in (1, 2, 3, 3, 7, 2, 5, 5)]
+        (batch,) = run.loader(rows, 8, collate_fn=padded)
+        whole = pytest.approx(losses[0](padded(rows)).item())
+        assert run.evaluate(lambda b: {"nll": losses[0](b).item()}, [batch])["nll"] == whole
+        assert run.backward(losses[0], batch).loss == whole
+        return model.weight.grad.tolist()
+
+    same_everywhere(job, layouts=LAYOUTS)
 
 
 def test_one_term_of_a_loss_is_weighted_as_the_notice_says():
@@ -119,7 +158,10 @@ def test_mistakes_name_their_fix():
         run.track(model=model)
         batch = run.split((torch.randn(2, 1, 3), torch.tensor([[1], [-100]])))
         with pytest.raises(samestep.SamestepError, match=r"(?s)in lane 1.*samestep\.Mean"):
-            run.backward(lambda b: entropy(model(b[0]), b[1]), batch)
+            run.backward(lambda b: masked(model(b[0]), b[1]), batch)
+        picked = run.split((torch.randn(2, 2, 3), torch.tensor([[1, 2], [3, -100]])))
+        with pytest.raises(samestep.SamestepError, match=r"2 targets .* lane 0, and 1 in lane 1"):
+            run.backward(lambda b: F.cross_entropy(model(b[0])[b[1] > 0], b[1][b[1] > 0]), picked)
         kinds = samestep.Sum, torch.mean
         with pytest.raises(samestep.SamestepError, match="a Sum in lane 0 and a plain loss"):
             run.backward(lambda b: kinds[samestep.lane().index](model(b[0])), batch)
@@ -159,6 +201,7 @@ def test_a_hook_on_an_input_runs():
     def job():
         run, model, seen = samestep.Run(lanes=2), nn.Linear(4, 2), []
         run.track(model=model)
+        run.ignore(seen)
 
         def fn(x):
             x.requires_grad_().register_hook(seen.append)

@@ -307,6 +307,14 @@ def _is_plain_one(value: Any) -> bool:
     return bool(value == 1)
 
 
+def _is_label_smoothing(node: Any) -> bool:
+    for name in ("MaskedFillBackward", "NegBackward", "SumBackward1"):
+        if node is None or not node.name().startswith(name):
+            return False
+        node = node.next_functions[0][0]
+    return True
+
+
 def terms_of(loss: torch.Tensor | None) -> list[Term]:
     """The means and sums that a loss adds up, as far as the last few nodes of its graph show."""
     last: Any = getattr(loss, "grad_fn", None)
@@ -347,6 +355,8 @@ def terms_of(loss: torch.Tensor | None) -> list[Term]:
         if kind == _MEAN:
             inner = visit(inputs[0], depth + 1, divisor, is_scaled) if elements == 1 else []
             return inner or [Term(elements, is_scaled)]
+        if _is_label_smoothing(inputs[0]):  # it has the count of its cross entropy
+            return []
         if isinstance(divisor, torch.Tensor):
             return [Term(divisor.detach(), is_scaled)] if divisor.numel() == 1 else []
         return [] if is_scaled or elements == 1 else [Term(None)]

@@ -189,8 +189,6 @@ def explain(script: Script, alone: Trial, difference: Parting, resumed: bool) ->
             "Even two runs on one process differ. Look for an unseeded generator of your own, the "
             "time, or a model that is built before samestep.Run."
         )
-    if notice := alone.notices.get("an untracked module"):
-        return f"Likely cause: {notice}"
     if not resumed and (asked := alone.of_kind("rank")) and difference.kind != "batch":
         return (
             f"Likely cause: fn depends on the rank, which it reads at {asked[0]['line']}. "

@@ -137,7 +137,9 @@ class Streamed(Source):
                 # Now, since collating may edit the samples.
                 content = {_CONTENT: checksum(batch)} if self._membership.is_shared else {}
                 parts = partial(self._parts, batch, key, index, content)
-                yield Made(len(batch), parts, partial(self._whole, batch, key, index))
+                whole = partial(self._whole, batch, key, index)
+                stacks = self._collate is default_collate and len(batch) > self._membership.lanes
+                yield Made(len(batch), parts, whole, is_stacked=stacks)
             if ended:
                 return
 

@@ -127,20 +127,25 @@ def _is_from(value: Any, loss: torch.Tensor) -> bool:
     return bool(value.data_ptr() == loss.data_ptr())
 
 
-def _cross_entropy_in(loss: Any) -> compat.Term | None:
+def _cross_entropy_in(loss: Any, is_output: bool = False) -> compat.Term | None:
     """The one by whose targets a loss counts, unless the script has weighted its terms itself."""
-    if len(terms := compat.terms_of(loss)) == 1 and not terms[0].has_factor:
+    try:
+        terms = compat.terms_of(loss)
+    except RuntimeError:  # the graph has been used, as the backward pass will say
+        return None
+    if len(terms) == 1 and not terms[0].has_factor:
         return terms[0] if terms[0].targets else None
     found = [each for each in terms if each.targets]
-    if len(found) != 1 or any(torch.is_tensor(e.count) and not e.targets for e in terms):
+    is_divided = any(torch.is_tensor(each.count) and not each.targets for each in terms)
+    if len(found) != 1 or (is_divided and not is_output):
         return None
     running = current.running
     return None if found[0].has_factor and running and running.has_reduced_a_number else found[0]
 
 
-def with_targets(loss: Any) -> Any:
+def with_targets(loss: Any, is_output: bool = False) -> Any:
     """A `Mean` over the targets of its cross entropy, if it has one."""
-    return Mean(loss, term.count) if (term := _cross_entropy_in(loss)) else loss
+    return Mean(loss, term.count) if (term := _cross_entropy_in(loss, is_output)) else loss
 
 
 def counted(loss: Loss, running: Running, is_stacked: bool) -> Loss:
@@ -192,7 +197,7 @@ def read_loss(returned: Any, samples: int) -> Loss:
         metrics = {name: value for name, value in returned.items() if name != "loss"}
         returned = returned["loss"]
     if is_output:
-        returned = with_targets(returned)
+        returned = with_targets(returned, is_output)
     count: Scalar = float(samples)
     kind = BY_SAMPLES
     if isinstance(returned, Sum):

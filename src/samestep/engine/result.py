@@ -58,7 +58,7 @@ def total_of(lanes: Lanes, sent: Sent, device: torch.device) -> Total:
             "The loss doesn't depend on any parameter that requires a gradient. Check for "
             ".detach(), torch.no_grad() and frozen layers."
         )
-    losses.require_one_width({report.width: report.lane for _, report in lanes[::-1]})
+    losses.require_one_width({report.width: report.lane for _, report in lanes})
     kinds = {report.kind: report.lane for _, report in lanes if report.kind}
     if (is_sum := SUMMED in kinds) and len(kinds) > 1:
         listing = " and ".join(f"{kind} in lane {lane}" for kind, lane in kinds.items())
