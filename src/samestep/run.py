@@ -232,7 +232,8 @@ class Run:
                 engine.signals,
                 engine.draws,
                 engine.stopwatch,
-                engine.settle_for_a_save,
+                engine.settle,
+                engine.modules.note_script_edits,
             )
             stack.push(lambda kind, error, trace: manager.close(error))
             self.position = manager.position

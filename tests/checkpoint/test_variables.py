@@ -149,6 +149,37 @@ def test_an_edit_below_a_pause_is_exported_and_not_trained_on(is_copied, tmp_pat
     assert resumed == unbroken
 
 
+def test_a_layer_s_setting_below_a_pause_is_not_trained_on_and_no_row_is_lost(tmp_path):
+    def script(s, pause, edits):
+        train = batches(s)
+        for epoch in s.run.epochs(3):
+            for batch in train:
+                s.step(batch)
+                if batch.index == 1:
+                    break
+            s.log(epoch=epoch)
+            if pause and epoch == 1:
+                break
+        for layer in s.model.modules() if edits else ():
+            if isinstance(layer, torch.nn.Dropout):
+                layer.p = 0.9
+
+    def job():
+        for edits in (False, True):
+            paused, unbroken = tmp_path / f"a{edits}", tmp_path / f"b{edits}"
+            finish(lambda s, e=edits: script(s, True, e), paused)
+            ends = [
+                (
+                    finish(lambda s, e=edits: script(s, False, e), each),
+                    (each / "metrics.jsonl").read_text(),
+                )
+                for each in (paused, unbroken)
+            ]
+            assert ends[0] == ends[1]
+
+    results(1, job)
+
+
 def a_plain_range(s):
     train = batches(s)
     for _epoch in range(2):

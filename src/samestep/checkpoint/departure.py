@@ -1,7 +1,7 @@
 """How things stood when the script left a loop or a pass. A longer run goes on from there."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -24,11 +24,17 @@ class Departure:
     """If it `keeps` the weights, it can undo what the code below the loop does to them."""
 
     def __init__(
-        self, tracked: Tracked, state: dict[str, Any], calls: int, metrics_bytes: int, keeps: bool
+        self,
+        tracked: Tracked,
+        note_edits: Callable[[], None],
+        state: dict[str, Any],
+        calls: int,
+        metrics_bytes: int,
+        keeps: bool,
     ) -> None:
         self.state = copy.deepcopy(state)
         self.calls, self.metrics_bytes = calls, metrics_bytes
-        self._tracked = tracked
+        self._tracked, self._note_edits = tracked, note_edits
         self._modes = [(module, module.training) for module in tracked.modules()]
         self._before = self._fingerprints()
         self._small = SmallState(tracked, state)
@@ -43,6 +49,7 @@ class Departure:
 
     def _fingerprints(self) -> dict[str, str]:
         found = {}
+        self._note_edits()
         for name in self._tracked.objects:
             # This runs while a generator is closed, where an error is lost. A save raises it.
             with suppress(SamestepError):

@@ -48,7 +48,10 @@ class Policy:
 
 
 class CheckpointManager(Observer):
-    """It owns the run's `position`. `settle` brings the last step and the modules up to date."""
+    """It owns the run's `position`. `settle` waits for the last step, and may raise its error.
+
+    `note_edits` looks for what the script has stored in the modules since.
+    """
 
     saves = True
 
@@ -63,11 +66,13 @@ class CheckpointManager(Observer):
         draws: Draws,
         stopwatch: Stopwatch,
         settle: Callable[[], None],
+        note_edits: Callable[[], None],
     ) -> None:
         self._directory, self._path, options = directory, directory.store, policy.options
         self._policy, self._best = policy, policy.best
         self._tracked, self._comm = tracked, tracked.comm
-        self._state, self._signals, self._settle = state, signals, settle
+        self._state, self._signals = state, signals
+        self._settle, self._note_edits = settle, note_edits
         self.position = TrainState(policy.conditions["seed"], draws, stopwatch, self)
         self.is_main = self._comm.rank == 0
         self._say = partial(_say_once, set[str]() if self.is_main else None)
@@ -84,6 +89,7 @@ class CheckpointManager(Observer):
         self._restorer: restoring.Restorer | None = None
         self._unread = restoring.UnreadOptimizers()
         self._departures: dict[str, Departure] = {}
+        self._rows_below_the_pass = 0
         self._is_owed = False  # a save is waiting for a sure point
         self._files = ScriptFiles(directory.path, self._comm, self.position)
         kept_bytes = self._resume(directory.checkpoint) if directory.checkpoint else 0
@@ -146,7 +152,7 @@ class CheckpointManager(Observer):
         if is_busy and self.position.has_looped:
             self._begin_training()
         if is_busy and not self._signals.is_busy:
-            self._tracked.written.begin_loop(self._settle)
+            self._tracked.written.begin_loop(self._note_edits)
         if is_busy and not self._account.has_begun:
             self.enter(is_outermost=True)
         self._signals.is_busy = is_busy
@@ -158,7 +164,8 @@ class CheckpointManager(Observer):
         self._left_with = self._variables.look(entry or NO_ENTRY, is_thorough=True)
         # The end of a loop that has run out is saved already.
         keeps = kind == "pass" or bool(self.position.left)
-        self._departures[kind] = Departure(self._tracked, self._state, calls, size, keeps)
+        given = self._tracked, self._note_edits, self._state
+        self._departures[kind] = Departure(*given, calls, size, keeps)
         self._files.left()
 
     # Resuming.
@@ -225,6 +232,8 @@ class CheckpointManager(Observer):
         if not self._restorer and not self._directory.has_newer:
             self._take_over()
         self._rows.add(row, may_be_known=self.position.catching_up or is_repeat)
+        if self.position.is_past_the_break and (self.position.target or Point("")).kind == "pass":
+            self._rows_below_the_pass += 1
 
     def set_up(self, holds_the_point: bool = True) -> None:
         # A script that evaluates calls `run.split` too.
@@ -233,7 +242,8 @@ class CheckpointManager(Observer):
             self._restorer.keep_settings()
 
     def caught_up(self, skipped_loops: bool, with_variables: bool = True) -> None:
-        self._rows.held.clear()  # the file has them from the first time
+        # The file has them from the first time, but it is cut where a pass was left.
+        del self._rows.held[: len(self._rows.held) - self._rows_below_the_pass]
         self._best.forget_unsaved()
         self._files.arrive()
         if self._restorer:
@@ -468,6 +478,7 @@ class CheckpointManager(Observer):
             return  # the checkpoint that is being restored has more than this one would
         with position.stopwatch.timing(SAVING), self._signals.saving():
             self._settle()
+            self._note_edits()
             self._unread.read()
             look = self._left_with if is_below else None
             if self._account.has_begun and not look:
