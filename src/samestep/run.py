@@ -232,7 +232,8 @@ class Run:
                 engine.signals,
                 engine.draws,
                 engine.stopwatch,
-                engine.settle_for_a_save,
+                engine.settle,
+                engine.modules.note_script_edits,
             )
             stack.push(lambda kind, error, trace: manager.close(error))
             self.position = manager.position
@@ -585,7 +586,7 @@ class Run:
         It gets the lanes that a batch is sized for. Under `samestep check` it also gets a folder
         for its files, and the most batches that a pass may have.
         """
-        self.engine.stock_loops.speaks, self.engine.draws.is_quiet = False, True
+        self.engine.stock_loops.is_on, self.engine.draws.is_quiet = False, True
         return self.lanes, None, None
 
     # Loops and output.

@@ -57,14 +57,14 @@ def test_a_finished_run_says_so_and_trains_no_more(tmp_path):
     assert output.count("already finished") == 1
 
 
-def test_an_edit_below_the_loop_that_got_into_the_checkpoint_is_named(tmp_path):
+def test_an_edit_below_the_loop_is_left_out_of_a_longer_run(tmp_path):
     def script(s, count):
         loop_shapes.range_with_forever(s, count)
         s.model[0].weight.data.zero_()
         s.run.state["pruned at"] = count
 
     played(script, tmp_path, None, [2])
-    assert "'model' changed between the end of" in played(script, tmp_path, None, [4])[1]
+    assert played(script, tmp_path, None, [4])[0] == played(script, tmp_path / "4", None, [4])[0]
 
 
 def test_resume_rewinds_and_sets_newer_checkpoints_aside(tmp_path):
@@ -229,17 +229,6 @@ def test_training_above_the_batch_loop_needs_a_guard(guarded, tmp_path):
         assert played(script, tmp_path / "b")[0] == played(script, tmp_path / "a")[0]
     else:
         assert "loader.position == 0" in failure(1, play, script, tmp_path / "b")
-
-
-def test_a_save_that_is_followed_by_more_of_its_epoch_is_pointed_out(tmp_path):
-    def script(s):
-        s.track()
-        for _ in s.run.epochs(1):
-            s.step(s.random_batch())
-            s.run.save()
-            s.step(s.random_batch())
-
-    assert "Call it last" in played(script, tmp_path)[1]
 
 
 def test_random_batches_outside_any_loop_come_back(tmp_path):

@@ -5,9 +5,11 @@ order on any number of processes from a source that can't be indexed.
 """
 
 import copy
+import inspect
 import itertools
 import weakref
 from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -35,7 +37,7 @@ class Cursor:
         self, dataset: Any, key: int, number: int, state: Any, opening_key: int | None = None
     ) -> None:
         """Up to its first sample the dataset draws from `opening_key`, as to shuffle its shards."""
-        self._opening_key, self.drew_at_opening = opening_key, False
+        self._opening_key = opening_key
         self._dataset, self._key, self._number = dataset, key, number
         self._samples: Iterator[Any] | None = None
         self.state, self.has_drawn = state, False
@@ -48,9 +50,6 @@ class Cursor:
             batch = []
             if not index and self._opening_key is not None:
                 batch = list(itertools.islice(self._samples, 1))
-                after = seeds.checksums(seeds.CPU)
-                seeds.seed_all(self._opening_key)
-                self.drew_at_opening = after != seeds.checksums(seeds.CPU)
             seeds.seed_all(seeds.derive(self._key, index))
             before = seeds.checksums(seeds.CPU) if note_draws else None
             batch += itertools.islice(self._samples, count - len(batch))
@@ -66,8 +65,14 @@ class Cursor:
             self._dataset.load_state_dict(copy.deepcopy(self.state))
         if callable(set_epoch := getattr(self._dataset, "set_epoch", None)):
             set_epoch(self._number)
-        samples: Iterator[Any] = iter(self._dataset)
-        return samples
+        return _drained(iter(self._dataset))
+
+
+def _drained(samples: Iterator[Any]) -> Iterator[Any]:
+    """`islice` calls `iter` again, which starts a dataset anew if it is its own iterator."""
+    with suppress(StopIteration):
+        while True:
+            yield next(samples)
 
 
 # A dataset with a state has one position, which belongs to whoever opened it last. By its id:
@@ -97,7 +102,7 @@ class Streamed(Source):
         self._collate, self._transform = collate_fn or default_collate, transform
         self._seeder = Seeder(collate_fn, transform)
         self._dataset, steps = with_own_steps(dataset)
-        self._maps_batches = maps_batches(steps)
+        self._maps_batches, self._is_hugging_face = maps_batches(steps), bool(steps)
         seeks = can_seek(dataset, steps)
         self._first_state = copy.deepcopy(dataset.state_dict()) if seeks else None
         # By pass and number of batches read: the dataset's state, and whether it had ended.
@@ -113,9 +118,12 @@ class Streamed(Source):
         saved = self.states.get((number, start))
         if saved and saved["ended"]:
             return  # a dataset that has run out may have gone back to its beginning
+        opened = partial(self._cursor, key, number)
+        if saved and not self._is_hugging_face and seeks_wrongly(opened, self._batch_size):
+            saved = None
         if start and not saved and self._membership.hosted.start == 0:
             mention_reading_again(start)
-        cursor = Cursor(self._dataset, key, number, saved["state"] if saved else self._first_state)
+        cursor = opened(saved["state"] if saved else None)
         for index in itertools.count(start if saved else 0):
             batch = cursor.read(index, self._batch_size, self._maps_batches)
             ended = len(batch) < self._batch_size
@@ -129,9 +137,14 @@ class Streamed(Source):
                 # Now, since collating may edit the samples.
                 content = {_CONTENT: checksum(batch)} if self._membership.is_shared else {}
                 parts = partial(self._parts, batch, key, index, content)
-                yield Made(len(batch), parts, partial(self._whole, batch, key, index))
+                whole = partial(self._whole, batch, key, index)
+                stacks = self._collate is default_collate and len(batch) > self._membership.lanes
+                yield Made(len(batch), parts, whole, is_stacked=stacks)
             if ended:
                 return
+
+    def _cursor(self, key: int, number: int, state: Any) -> Cursor:
+        return Cursor(self._dataset, key, number, self._first_state if state is None else state)
 
     def _parts(self, batch: list[Any], key: int, index: int, content: dict[str, int]) -> Parts:
         size, lanes, parts = len(batch), self._membership.lanes, []
@@ -154,6 +167,16 @@ class Streamed(Source):
             if self._transform:
                 whole = call("transform", seeds.derive(key, -4, index), self._transform, whole)
         return whole
+
+
+def seeks_wrongly(opened: Callable[[Any], Cursor], count: int) -> bool:
+    """Whether the second batch differs if it is read from the state after the first.
+
+    A state may lag by the sample just yielded, or leave out a shuffle buffer or the pass's order.
+    """
+    (unbroken := opened(None)).read(0, count)
+    state = unbroken.state
+    return checksum(unbroken.read(1, count)) != checksum(opened(state).read(1, count))
 
 
 def forget_old(states: dict[tuple[int, int], Any], number: int, index: int) -> None:
@@ -192,7 +215,16 @@ def check_stream(dataset: Any, batch_size: int | None, options: dict[str, Any]) 
 def can_seek(dataset: Any, steps: Sequence[Any]) -> bool:
     # Hugging Face's state leaves out the samples in a shuffle buffer, so it isn't exact.
     is_exact = not any("BufferShuffled" in type(step).__name__ for step in steps)
-    return is_exact and hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict")
+    return is_exact and _takes(dataset, "state_dict") and _takes(dataset, "load_state_dict", {})
+
+
+def _takes(dataset: Any, method: str, *arguments: Any) -> bool:
+    """litdata's `state_dict` wants counts from its own loader, so it is of no use here."""
+    try:
+        inspect.signature(getattr(dataset, method)).bind(*arguments)
+    except (AttributeError, TypeError):
+        return False
+    return True
 
 
 def maps_batches(steps: Sequence[Any]) -> bool:
