@@ -180,6 +180,27 @@ def test_a_layer_s_setting_below_a_pause_is_not_trained_on_and_no_row_is_lost(tm
     results(1, job)
 
 
+def test_weights_that_are_kept_just_before_a_pause_are_those_of_then(tmp_path):
+    def script(s, pause):
+        train, kept = batches(s), []
+        for name in ("first", "second"):
+            for epoch in s.run.epochs(2, name=name):
+                for batch in train:
+                    s.step(batch)
+                kept.append(s.model[0].bias.detach().clone())
+                if pause and (name, epoch) == ("second", 0):
+                    return None
+            s.model[0].bias.data.mul_(0.5)
+        return [each.tolist() for each in kept]
+
+    def job():
+        finish(lambda s: script(s, True), tmp_path / "a")
+        return [finish(lambda s: script(s, False), tmp_path / each) for each in "ab"]
+
+    [(resumed, unbroken)] = results(1, job)
+    assert resumed == unbroken
+
+
 def a_plain_range(s):
     train = batches(s)
     for _epoch in range(2):

@@ -115,6 +115,9 @@ class CheckpointManager(Observer):
 
     def rewind(self, small_state: Any) -> None:
         self._small_state.rewind(small_state)
+        if small_state and self._restorer and self.position.decides_again:
+            with self._form.ignoring_changes():
+                self._restorer.put_back_models()
         if small_state:
             self._counters = small_state.get("counters", {})
             self._variables.set_counters(self._counters)

@@ -256,6 +256,13 @@ class Restorer:
                 "the way to its place. To keep an edit, make it inside the batch loop."
             )
 
+    def put_back_models(self) -> None:
+        """Before a body runs again that may copy their weights."""
+        for name in list(filter(self._has_changed, self._restored)):
+            if isinstance(self._tracked.objects[name], nn.Module):
+                with suppress(entries.Mismatch):  # that body gives it the saved form
+                    self._restore(name)
+
     def finish(self) -> None:
         if missing := sorted(self.waiting.difference(self._tracked.objects, self._optional)):
             raise SamestepError(

@@ -308,7 +308,8 @@ def _refill(container: Any, keys: list[Any] | None, values: list[Any]) -> None:
 
 
 def _with_state(own: Any, kind: str, name: str, state: Any) -> Any:
-    if own is not UNBOUND:
+    has_grown = isinstance(own, np.ndarray) and own.shape != state.shape
+    if own is not UNBOUND and not has_grown:
         if state is not None:
             _load(own, state)
         return own
