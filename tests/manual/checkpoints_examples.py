@@ -36,9 +36,10 @@ def longer_schedule(example):
             scheduler.step()
         return found
 
-    rates(samestep.Run("runs/line", lanes=4), 4)
+    first = rates(samestep.Run("runs/line", lanes=4), 4)
     curve = 0.05 * (1 + torch.cos(torch.pi * torch.arange(8) / 8)) / 2
-    assert rates(example(samestep=samestep)["run"], 8) == pytest.approx(curve[4:].tolist(), 1e-5)
+    found = rates(example(samestep=samestep)["run"], 8)
+    assert found == pytest.approx(first + curve[4:].tolist(), 1e-5)
 
 
 def going_back(example):

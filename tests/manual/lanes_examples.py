@@ -14,6 +14,7 @@ def random_numbers(example):
             drawn.append(torch.randn_like(part))
             return drawn[-1]
 
+    given.run.ignore(drawn)
     names = example(**vars(given) | {"torch": Watching})
     first, second = given.run.gather(names["inputs"])
     assert torch.equal(first, second)

@@ -22,7 +22,7 @@ def early_stopping(example):
             found = example(
                 **vars(given),
                 plateau=ReduceLROnPlateau(given.optimizer, patience=3),
-                score=lambda part: {"loss": abs(run.steps - 6)},
+                score=lambda part: {"loss": abs(run.steps - 6.0)},
                 valid=run.loader(torch.zeros(4), 4),
             )
             assert found["scores"] == [3, 0, 3, 6, 9, 12, 15]
