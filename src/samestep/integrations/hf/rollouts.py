@@ -33,9 +33,8 @@ class _AsOnRanks:
             sampler.generator.manual_seed(sampler.seed)
             for _ in range(self._epoch):
                 torch.randperm(sampler.num_samples, generator=sampler.generator)
-        if len(sampler) == len(self):
-            return iter(sampler)
-        return itertools.islice(itertools.cycle(sampler), len(self))
+        order = sampler if len(sampler) == len(self) else itertools.cycle(sampler)
+        return itertools.islice(order, len(self))
 
 
 class Rollouts(Base):
