@@ -4,9 +4,10 @@ A lane starts from an empty state. The lanes' states are then added to the metri
 order and by the reductions that it has declared for DDP. So every process holds the whole.
 """
 
+import copy
 import sys
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from operator import is_
 from typing import Any
@@ -74,6 +75,26 @@ def _joined(meter: Any, states: Sequence[State]) -> State:
     return joined
 
 
+def apart(meter: Any, call: Callable[[], Any]) -> tuple[Any, State]:
+    """In a lane: the value of a call to `meter`, and the state of that call alone."""
+    before = _take(meter)
+    value, state = call(), state_of(meter)
+    own = {k: v.detach().clone() if torch.is_tensor(v) else copy.copy(v) for k, v in state.items()}
+    if before[_COUNT]:
+        vars(meter).update(_joined(meter, [before, state]))
+    return value, own
+
+
+def value_of(meter: Any, states: Sequence[State]) -> Any:
+    """What it computes from these states together. Its own stays."""
+    before = _take(meter)
+    try:
+        load(meter, _joined(meter, states))
+        return meter.compute()
+    finally:
+        vars(meter).update(before)
+
+
 def _is_wrapper(meter: Any) -> bool:
     return any(kind.__name__ == "WrapperMetric" for kind in type(meter).__mro__)
 
@@ -125,6 +146,12 @@ class Meters:
             self._outer = [(number, each, _take(each)) for number, each in self._known.items()]
             self.shares = []
             self._wrappers = [(each, _own(each)) for _, each, _ in self._outer if _is_wrapper(each)]
+
+    def with_earlier(self, meter: Any) -> State | None:
+        """The running lane's state added to that from before the call, if the metric is known."""
+        found = [state for _, each, state in self._outer if each is meter]
+        states = [each for each in (*found, state_of(meter)) if each[_COUNT]]
+        return (_joined(meter, states) if states else state_of(meter)) if found else None
 
     def _take_used(self) -> list[tuple[int, Any, State]]:
         return [(n, each, _take(each)) for n, each, _ in self._outer if getattr(each, _COUNT)]
