@@ -130,6 +130,11 @@ ATOMIC_KERNELS = (
 ACCELERATE_STATES = [Patch(f"accelerate.state:{each}State") for each in ("Partial", "Accelerator")]
 # The lanes' calls of `self.log` are joined, and each lane transfers its own part of a batch.
 LIGHTNING_MODULE = Patch("lightning.pytorch:LightningModule", "log", "_on_before_batch_transfer")
+# Lightning calls each hook in this block, so it is where a hook gets its view of the world.
+LIGHTNING_HOOKS = Patch("lightning.pytorch.profilers:Profiler", "profile")
+# In a Lightning step, the value of a call to a metric is followed to `self.log`, and `compute` has
+# all lanes' states. In a hook the state is whole already.
+METRIC = Patch("torchmetrics:Metric", "forward", "sync")
 
 # For the process's life.
 
@@ -140,6 +145,9 @@ IMPORT = Patch("builtins", "__import__", gives_way=True)
 # Lightning drops the scheme from what it lists, so ckpt_path="last" finds nothing in a store. It
 # looks before a strategy is called, so this stays in place, and acts only for samestep's.
 FIND_LAST = Patch("lightning.pytorch.callbacks:ModelCheckpoint", "_find_last_checkpoints")
+# A script scales its rate by it, so under samestep's strategy it counts lanes. It may be read
+# before a run has begun.
+NUM_DEVICES = Patch("lightning.pytorch:Trainer", "num_devices")
 # The store's client draws its pauses from Python's generator, on a thread of its own. That would
 # shift the numbers that the script draws.
 STORE_JITTER = [
