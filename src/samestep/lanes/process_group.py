@@ -7,7 +7,7 @@ import functools
 import threading
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 import torch
 import torch.distributed as dist
@@ -35,11 +35,23 @@ class View(NamedTuple):
     device: torch.device
 
 
+class Outside(Protocol):
+    """What answers for the world in a framework's hook, where no lane runs."""
+
+    def rank(self) -> int: ...
+
+    def size(self) -> int: ...
+
+    def call(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        """The result of the collective `name`, as in a world of one."""
+
+
 class _Building(threading.local):
     view: View | None = None
+    outside: Outside | None = None
 
 
-# Set inside `run.lanes_as_ranks()`.
+# Set inside `run.lanes_as_ranks()`, and in a framework's hook.
 building = _Building()
 
 
@@ -47,6 +59,10 @@ def view() -> View | None:
     if running := current.running:
         return View(running.lane.index, running.filled, running.lane.count, running.device)
     return building.view
+
+
+def _outside() -> Outside | None:
+    return None if current.running else building.outside
 
 
 class LaneGroup(dist.ProcessGroup):
@@ -82,7 +98,9 @@ class LaneGroup(dist.ProcessGroup):
         return f"<{self.group_name}>"
 
     def rank(self) -> int:
-        if building.view and not current.reading:
+        if outside := _outside():
+            return outside.rank()
+        if building.view and not (current.reading or current.running):
             notice_once(
                 "a rank read while building",
                 f"the rank was read inside run.lanes_as_ranks(), at {sites.describe(sites.find())}."
@@ -99,7 +117,7 @@ class LaneGroup(dist.ProcessGroup):
         return members.index(rank) if rank in members else -1
 
     def size(self) -> int:
-        return len(self.members())
+        return outside.size() if (outside := _outside()) else len(self.members())
 
     def name(self) -> str:
         seen = view()
@@ -122,6 +140,8 @@ class LaneGroup(dist.ProcessGroup):
     def _call(self, name: str, operation: Operation, tensor: torch.Tensor) -> torch.Tensor:
         running, members = current.running, self.members()
         if running is None:
+            if outside := _outside():
+                return outside.call(name, tensor.detach())
             if view() and not name.startswith(("broadcast", "barrier")):
                 raise SamestepError(
                     f"torch.distributed's {name} was called inside run.lanes_as_ranks(), where no "
@@ -245,10 +265,10 @@ class LaneGroup(dist.ProcessGroup):
         return lambda: perform(running, call, (tensor if kind == SEND else tensor[None][:0]).data)
 
     def _is(self, rank: int) -> bool:
-        return current.running is None or self.rank() == rank
+        return not (current.running or _outside()) or self.rank() == rank
 
     def _checked(self, rank: int) -> int:
-        if view() and not 0 <= rank < self.size():
+        if view() and not _outside() and not 0 <= rank < self.size():
             raise SamestepError(f"There is no rank {rank} among {self.size()} lanes.{_SHORT}")
         return rank
 

@@ -14,7 +14,7 @@ from samestep.base import compat, patches
 from samestep.base.errors import SamestepError, numbered
 from samestep.comm.group import is_ours
 from samestep.lanes.lane import current
-from samestep.lanes.process_group import LaneGroup, View, building, group_of, view
+from samestep.lanes.process_group import LaneGroup, Outside, View, building, group_of, view
 
 _REAL = patches.WORLD.owner
 _RealWorld: Any = type(_REAL)
@@ -119,12 +119,30 @@ def lanes_as_world() -> Iterator[None]:
 
 @contextmanager
 def lanes_as_ranks(seen: View) -> Iterator[None]:
-    before, building.view = building.view, seen
+    before = show(seen, None)
     try:
         with lanes_as_world():
             yield
     finally:
-        building.view = before
+        show(*before)
+
+
+def show(seen: View | None, outside: Outside | None) -> tuple[View | None, Outside | None]:
+    """Sets what this thread sees outside a lane, under `lanes_as_world`. It returns what it saw."""
+    before, building.view, building.outside = (building.view, building.outside), seen, outside
+    return before
+
+
+def refusing_to_combine(message: str) -> patches.Applied:
+    """Until it is undone, the processes' default group neither reduces nor gathers."""
+
+    def refuse(group: Any) -> None:
+        if not view() and group is dist.group.WORLD:
+            raise SamestepError(message)
+
+    methods = vars(dist.ProcessGroup)
+    names = [n for n in methods if ("reduce" in n or "gather" in n) and not n.startswith("__")]
+    return patches.GROUP_METHODS.apply(**{n: _Redirected(n, methods[n], refuse) for n in names})
 
 
 class _Redirected:

@@ -15,14 +15,14 @@ from samestep.integrations.front.lazy import LazyBatch
 from samestep.integrations.front.script import Script, by_class
 from samestep.lanes.lane import current, lane
 from samestep.lanes.process_group import View, view
-from samestep.lanes.world import lanes_as_ranks
+from samestep.lanes.world import lanes_as_ranks, lanes_as_world, refusing_to_combine, show
 from samestep.parallel.kernels import is_elementwise, is_muon
 from samestep.parallel.sharded.model import gathered, outline
 from samestep.parallel.sharded.shards import Shard, shard_of, shards_of
 from samestep.parallel.sharded.updates import on_their_owners, shards_in
 from samestep.state.draws import LARGEST_CHOSEN_SEED
 from samestep.state.framework import Framework
-from samestep.state.meters import is_meter
+from samestep.state.meters import apart, is_meter, value_of
 
 __all__ = [  # noqa: RUF022  (by topic)
     "Front", "Feed", "LazyBatch", "LARGEST_CHOSEN_SEED",
@@ -30,8 +30,10 @@ __all__ = [  # noqa: RUF022  (by topic)
     "Script", "Framework", "by_class",
     # Which process or lane this is.
     "detect_placement", "current", "lane", "View", "view", "lanes_as_ranks",
+    "lanes_as_world", "show", "refusing_to_combine",
     # Losses, metrics and gradients.
     "declare", "averaging", "Averaged", "with_targets", "is_meter", "Gradients", "add_to_grad",
+    "apart", "value_of",
     # Only for a front that shards.
     "Shard", "shard_of", "shards_of", "shards_in", "on_their_owners", "gathered", "outline",
     "is_elementwise", "is_muon",

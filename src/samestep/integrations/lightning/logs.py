@@ -2,6 +2,8 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -11,10 +13,12 @@ from samestep.base import patches
 from samestep.base.errors import SamestepError
 from samestep.integrations.front import Averaged, Front, current, is_meter, lane, with_targets
 from samestep.integrations.front.lazy import lazy_ones
+from samestep.integrations.lightning.meters import Recipe, States, Trace, whole_value
 from samestep.metrics import Max, Mean, Min, Sum
 
 _REDUCTIONS = {"sum": Sum, "max": Max, "min": Min}
-_OF_BATCH = "the batch's value of"
+# In a call's options, if its value comes from metrics alone: a text that says how.
+_FORMULA = "its formula"
 # Each call's name and options, by a key that is the same in every lane.
 Calls = dict[str, tuple[str, dict[str, Any]]]
 
@@ -27,13 +31,18 @@ class Logs:
         self._times: Counter[str] = Counter()
         self.calls: Calls = {}
         self.figures: dict[str, Any] = {}
+        self.recipes: dict[str, Recipe] = {}
+        self._trace = Trace(module)
+        self.states = self._trace.states
 
     def __enter__(self) -> "Logs":
         log_of[lane().index] = self._log
+        self._following = self._trace.following(lane().index) if lane().count > 1 else ExitStack()
         return self
 
     def __exit__(self, *_: object) -> None:
         del log_of[lane().index]
+        self._following.close()
 
     def _log(self, name: str, value: Any, options: dict[str, Any]) -> None:
         self._times[name] += 1
@@ -44,11 +53,12 @@ class Logs:
         self.calls[key] = name, options
         if is_meter(value):
             options["metric_attribute"] = options.get("metric_attribute") or self._name_of(value)
-        elif source := self._source_of(value):
-            options[_OF_BATCH] = source
         elif isinstance(value, Mapping) or (torch.is_tensor(value) and value.numel() != 1):
             plain_log(self._module, name, value)  # for Lightning's own error
         else:
+            # A sum may be of a figure times the lane's samples, which is no formula of the batch.
+            if (source := self._trace.source_of(value)) and (how == "mean" or source.is_direct):
+                self.recipes[key], options[_FORMULA] = source.recipe, source.formula
             copy = value.detach().clone() if torch.is_tensor(value) else value
             count = self._targets(value, options["batch_size"])
             self.figures[key] = _REDUCTIONS[how](copy) if how in _REDUCTIONS else Mean(copy, count)
@@ -59,13 +69,6 @@ class Logs:
             return mean.count
         return next((count() for loss, count in self._averaged if loss is value), otherwise)
 
-    def _source_of(self, value: Any) -> str | None:
-        """The metric that has just given `value` for this part. An AUROC is no mean of lanes'."""
-        names = self._module._metric_attributes.values() if lane().count > 1 else ()
-        return next(
-            (e for e in names if self._module.get_submodule(e)._forward_cache is value), None
-        )
-
     def _name_of(self, meter: Any) -> str:
         if name := self._module._metric_attributes.get(id(meter)):
             return str(name)
@@ -75,14 +78,25 @@ class Logs:
         )
 
 
-def log_once(module: Any, lanes: Sequence[Calls], figures: Mapping[str, Any]) -> None:
-    for key in dict.fromkeys(key for each in lanes for key in each):
-        given = [each[key] for each in lanes if key in each]
+def log_once(
+    front: Front,
+    module: Any,
+    lanes: Sequence[tuple[Calls, States]],
+    figures: Mapping[str, Any],
+    recipes: Mapping[str, Recipe],
+) -> None:
+    """`recipes` are those of this process's lanes."""
+    values = cache(partial(whole_value, module, [states for _, states in lanes]))
+    for key in dict.fromkeys(key for calls, _ in lanes for key in calls):
+        given = [calls[key] for calls, _ in lanes if key in calls]
         (name, options), samples = given[0], sum(each["batch_size"] for _, each in given)
-        if key in figures:
+        formulas = {each.pop(_FORMULA, None) for _, each in given}
+        if len(formulas) == 1 and None not in formulas:
+            value = recipes[key](values) if key in recipes else None
+            if len(given) < front.lanes:  # a process may have no lane that has logged it
+                value = next(each for each in front.run.gather(value) if each is not None)
+        elif key in figures:
             value = float(figures[key])
-        elif source := options.pop(_OF_BATCH, None):
-            value = module.get_submodule(source)._forward_cache
         else:
             value = module.get_submodule(options["metric_attribute"])
         log(module, name, value, **options | {"batch_size": samples})

@@ -1,19 +1,37 @@
-"""What Lightning sees of processes. In a lane the ranks are the lanes; the world is that large."""
+"""What Lightning sees of processes. In a lane the ranks are the lanes. For hooks see `hooks.py`."""
 
 import os
+from functools import cache
 from typing import Any
 
 import torch
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities.rank_zero import rank_zero_only
 
+from samestep.base import patches
 from samestep.integrations.front import current, detect_placement, lane
+from samestep.integrations.lightning.hooks import Hooks, as_processes, is_asked_by_lightning
+
+
+@cache
+def count_lanes_as_devices() -> None:
+    plain = patches.NUM_DEVICES.original().fget
+
+    def num_devices(trainer: Any) -> Any:
+        if not isinstance(trainer.strategy, Ranks) or is_asked_by_lightning():
+            return plain(trainer)
+        return trainer.world_size // trainer.num_nodes
+
+    patches.NUM_DEVICES.apply(property(num_devices))
 
 
 class Ranks(DDPStrategy):
     def __init__(self, lanes: int | None, start_method: str) -> None:
         super().__init__(start_method=start_method)
-        self._lanes, self._place = lanes, detect_placement()
+        with as_processes():
+            self._lanes, self._place = lanes, detect_placement()
+        self._hooks = Hooks()
+        count_lanes_as_devices()
         self._front: Any = None
 
     @property
@@ -31,10 +49,18 @@ class Ranks(DDPStrategy):
 
     @property
     def global_rank(self) -> int:
-        return lane().index if current.running else self._process
+        if current.running:
+            return lane().index
+        if hook := self._hooks.running:
+            hook.note_rank()
+        return self._process
 
     @property
     def local_rank(self) -> int:
+        return lane().index if current.running else self._local_process
+
+    @property
+    def _local_process(self) -> int:
         rank: int = self._place.local_rank if self._is_launched else super().local_rank
         return rank
 
@@ -42,13 +68,15 @@ class Ranks(DDPStrategy):
     def world_size(self) -> int:
         if current.running:
             return current.running.filled
+        if hook := self._hooks.running:
+            return hook.world_size()
         size: int = self._front.lanes if self._front else self._lanes or super().world_size
         return size
 
     @property
     def root_device(self) -> torch.device:
         devices = self.parallel_devices
-        device: torch.device = devices[self.local_rank % len(devices)]
+        device: torch.device = devices[self._local_process % len(devices)]
         return self._front.device if self._front else device
 
     def set_world_ranks(self) -> None:
@@ -78,10 +106,18 @@ class Ranks(DDPStrategy):
 
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         """Outside the lanes every process has the whole, as one device would."""
-        return super().reduce(tensor, group, reduce_op) if current.running else tensor
+        if current.running:
+            return super().reduce(tensor, group, reduce_op)
+        if (hook := self._hooks.running) and not is_asked_by_lightning():
+            hook.combine("strategy.reduce")
+        return tensor
 
     def all_gather(self, tensor: Any, group: Any = None, sync_grads: bool = False) -> Any:
-        return super().all_gather(tensor, group, sync_grads) if current.running else tensor[None]
+        if current.running:
+            return super().all_gather(tensor, group, sync_grads)
+        if hook := self._hooks.running:
+            hook.combine("all_gather")
+        return tensor[None]
 
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
         decisions = self._front.run.gather(bool(decision))

@@ -8,12 +8,14 @@ So the loops' counts are set here as they were, the rest is run, and the loops s
 import copy
 import dataclasses
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.core.optimizer import LightningOptimizer
 from lightning.pytorch.loggers import Logger
+from lightning.pytorch.loops.fetchers import _DataFetcher
 from lightning.pytorch.loops.fit_loop import RestartStage
 from lightning.pytorch.profilers import Profiler
 from lightning.pytorch.trainer import call
@@ -21,7 +23,9 @@ from lightning.pytorch.utilities.combined_loader import CombinedLoader
 from lightning.pytorch.utilities.data import sized_len
 from torch.utils import _pytree
 
+from samestep.base import seeds
 from samestep.integrations.front import Feed, Framework, Front, Script, by_class
+from samestep.integrations.lightning import callbacks
 
 FRAMEWORK = Framework(
     packages=frozenset({"lightning", "lightning_utilities"}),
@@ -57,59 +61,93 @@ def roots(trainer: Any) -> dict[str, dict[str, Any]]:
     return {"what Lightning holds": held}
 
 
+def draws_of(trainer: Any) -> dict[str, Any]:
+    """The global generators, from which hooks may draw."""
+    device = trainer.strategy.root_device
+    return {device.type: seeds.RandomState(device).state_dict()}
+
+
+def put_back_draws(trainer: Any, saved: dict[str, Any]) -> None:
+    device = trainer.strategy.root_device
+    if found := saved.get("draws", {}).get(device.type):
+        (state := seeds.RandomState(device)).load_state_dict(found)
+        state.restore()
+
+
 class Loading:
-    """A resume asks for the training loaders as they were last asked for.
+    """A resume asks for the training or validation loaders as they were last asked for.
 
     Lightning would ask in the epoch of the resume, and count its reloads from there.
     """
 
-    def __init__(self, script: Script) -> None:
-        self._script = script
-        # The epoch; and after a reload the script's variables just before it.
+    def __init__(self, script: Script, kind: str) -> None:
+        """`kind` is "train" or "val", as in Lightning's names."""
+        self._script, self._kind = script, kind
+        self._last = f"_last_{kind}_dl_reload_epoch"
+        # The epoch and the generators; for a reload also the script's and the module's variables.
         self.saved: dict[str, Any] = {}
 
-    def begin(self, fit: Any, saved: dict[str, Any] | None) -> None:
-        """Before the loop's first `setup_data`."""
-        self.saved = saved or {}
-
-        def load() -> None:
-            if fit._combined_loader is None:  # `estimated_stepping_batches` has asked already
-                self._load(fit)
-            fit._last_train_dl_reload_epoch = self.saved["epoch"]
-
-        if saved:
-            once(fit, "setup_data", load)
-
-    def _load(self, fit: Any) -> None:
-        progress, epoch = fit.epoch_progress, self.saved["epoch"]
-        now = progress.current
-        progress.current = type(now)(**dict.fromkeys(dataclasses.asdict(now), epoch))
-        try:
-            type(fit).setup_data(fit)
-        finally:
-            progress.current = now
-
-    def reload(self, fit: Any) -> None:
-        """In a resume, once the script's variables can be put back."""
-        if "variables" in self.saved:
-            self._script.put_back(copy.deepcopy(self.saved["variables"]))
-            fit._last_train_dl_reload_epoch = float("-inf")
-            self._load(fit)
+    def _loop(self, trainer: Any) -> Any:
+        return trainer.fit_loop if self._kind == "train" else trainer.fit_loop.epoch_loop.val_loop
 
     @contextmanager
-    def noting_reloads(self, fit: Any) -> Iterator[None]:
-        def load() -> None:
-            if fit._should_reload_train_dl:
-                epoch = fit.trainer.current_epoch
-                self.saved = {"epoch": epoch, "variables": self._script.small_changes()}
-            type(fit).setup_data(fit)
-
-        self.saved = self.saved or {"epoch": fit._last_train_dl_reload_epoch}
-        fit.setup_data = load
+    def watching(self, trainer: Any, saved: dict[str, Any] | None) -> Iterator[None]:
+        """Around a fit. `saved` is the checkpoint's."""
+        loop = self._loop(trainer)
+        self.saved, self._is_behind = saved or {}, bool(saved)
+        if not saved and loop._combined_loader is not None:
+            self.saved = {"epoch": getattr(loop, self._last)}
+        loop.setup_data = partial(self._set_up, trainer, loop)
         try:
             yield
         finally:
-            del fit.setup_data
+            del loop.setup_data
+
+    def _set_up(self, trainer: Any, loop: Any) -> None:
+        before = loop._combined_loader
+        if self._is_behind:
+            if before is None:
+                self._load_again(trainer, loop)
+            return
+        if before is not None and not getattr(loop, f"_should_reload_{self._kind}_dl"):
+            return
+        noted = {"draws": draws_of(trainer), "asked in": trainer.current_epoch}
+        if before is not None:
+            noted["variables"] = self._script.small_changes()
+            noted["module"] = plain_attributes(trainer.lightning_module)
+        type(loop).setup_data(loop)
+        if loop._combined_loader is not None:
+            self.saved = noted | {"epoch": getattr(loop, self._last)}
+
+    def _load_again(self, trainer: Any, loop: Any) -> None:
+        stage, module = trainer.state.stage, trainer.lightning_module
+        now = plain_attributes(module) if "module" in self.saved else {}
+        vars(module).update(self.saved.get("module", {}))
+        setattr(loop, self._last, float("-inf"))
+        setattr(trainer, "training" if self._kind == "train" else "validating", True)
+        epoch = self.saved.get("asked in", max(0, self.saved["epoch"]))
+        with callbacks.in_epoch(trainer, epoch), seeds.preserved(trainer.strategy.root_device):
+            put_back_draws(trainer, self.saved)
+            type(loop).setup_data(loop)
+        trainer.state.stage = stage
+        vars(module).update(now)
+
+    def catch_up(self, trainer: Any) -> None:
+        """In a resume, once the script's variables can be put back."""
+        loop = self._loop(trainer)
+        if "variables" in self.saved:
+            self._script.put_back(copy.deepcopy(self.saved["variables"]))
+        if self._is_behind and ("variables" in self.saved or loop._combined_loader is None):
+            self._load_again(trainer, loop)
+        if self._is_behind:
+            setattr(loop, self._last, self.saved["epoch"])
+        self._is_behind = False
+
+
+def plain_attributes(module: Any) -> dict[str, Any]:
+    """Its own numbers and texts, such as the stage of a curriculum."""
+    own = ((k, v) for k, v in vars(module).items() if k not in _LIGHTNING_S_OWN)
+    return {name: value for name, value in own if type(value) in (bool, int, float, str)}
 
 
 def capture(front: Front, trainer: Any, outputs: Any) -> dict[str, Any]:
@@ -117,7 +155,7 @@ def capture(front: Front, trainer: Any, outputs: Any) -> dict[str, Any]:
     loop, modules = trainer.fit_loop.epoch_loop, front.module_states("model")
     extra = modules["model"]
     extra["written"] = [e for e in extra.get("written", []) if e[1][0] not in _LIGHTNING_S_OWN]
-    if not loop._should_accumulate():
+    if not (loop._should_accumulate() or callbacks.measures_next(trainer)):
         extra["gradients"] = {}  # Lightning zeroes them only in the next step
     if trainer.validating:
         extra["evaluating"] = [k for k, mode in loop.val_loop._module_mode.mode.items() if not mode]
@@ -130,6 +168,7 @@ def capture(front: Front, trainer: Any, outputs: Any) -> dict[str, Any]:
         "has validated": trainer.validating and not in_validation,
         "accumulation": trainer.accumulate_grad_batches,
         "outputs": outputs,
+        "draws": draws_of(trainer),
         "logs": [_log_state(each) for each in loop._results.values() if not each.has_reset],
         "callback metrics": dict(trainer._logger_connector._callback_metrics),
     }
@@ -180,7 +219,7 @@ def go_on(trainer: Any, saved: dict[str, Any], loops: dict[str, Any]) -> None:
     for each in (fit, loop, loop.val_loop, loop.automatic_optimization):
         each.on_iteration_done()
     epochs, batches = fit.epoch_progress, loop.batch_progress
-    number, done = saved["feeds"][0]["trained"][0], batches.current.processed
+    number, done = max(e["trained"][0] for e in saved["feeds"]), batches.current.processed
     is_in_batch = batches.total.completed < batches.total.processed
     is_whole = batches.is_last_batch or done >= trainer.num_training_batches
     has_ended = is_whole and epochs.total.processed > number
@@ -201,19 +240,23 @@ def go_on(trainer: Any, saved: dict[str, Any], loops: dict[str, Any]) -> None:
             trainer._logger_connector.update_train_epoch_metrics()
             loop._batches_that_stepped += 1
         epochs.increment_completed()
+        put_back_draws(trainer, saved)
         return
 
     def take_up(fetcher: Any) -> None:
+        loader = fit._combined_loader
+        _seek(feeds, number, done)
+        put_back_draws(trainer, saved)
         if is_in_batch and done:
-            batch = _batch_at(fit._combined_loader, done - 1)
+            batch = _last_batch(loader, done)
             arguments = saved["outputs"], batch, done - 1
             trainer._logger_connector.on_batch_start(batch)
             call._call_lightning_module_hook(trainer, "on_train_batch_end", *arguments)
             trainer._logger_connector.on_batch_end()
         if saved["has validated"]:
             call._call_lightning_module_hook(trainer, "on_validation_end")
-        _seek(feeds, done)
-        iter(fetcher)
+        with seeds.preserved(trainer.strategy.root_device):
+            _start(fetcher, [each.start < done for each in feeds])
         fetcher.fetched += done
         fetcher._start_profiler = loop._on_before_fetch
         fetcher._stop_profiler = loop._on_after_fetch
@@ -225,21 +268,37 @@ def go_on(trainer: Any, saved: dict[str, Any], loops: dict[str, Any]) -> None:
 
     for tracker in (epochs.total, epochs.current):
         _set_counts(tracker, number, ready=number + 1, started=number + 1)
+    callbacks.take_up_statistics(trainer)
     fit._restart_stage = RestartStage.RESTARTED_MID_EPOCH
     once(loop, "reset", lambda: None)
     once(loop, "on_run_start", take_up)
 
 
-def _seek(feeds: list[Feed], index: int) -> None:
-    """A shorter one of several loaders has begun again."""
+def _seek(feeds: list[Feed], number: int, done: int) -> None:
+    """A shorter one of several loaders has ended, or begun again."""
     for feed in feeds:
         length = sized_len(feed) if len(feeds) > 1 else None
-        feed.start = index % length if length else index
+        if done and len(feeds) > 1 and feed.trained > (number, 0):
+            feed.start = feed.trained[1]
+        else:  # 0.2.0 kept the place of the first alone
+            feed.start = done % length if length else done
 
 
-def _batch_at(loader: CombinedLoader, index: int) -> Any:
-    """For a hook. A stream would have to be read up to there, so it gives none."""
-    if not all(each.can_jump for each in loader.flattened):
-        return None
-    _seek(loader.flattened, index)
-    return _pytree.tree_unflatten([next(iter(e)) for e in loader.flattened], loader._spec)
+def _start(fetcher: Any, have_run_out: list[bool]) -> None:
+    """`iter(fetcher)`. A cycling epoch ends when each loader has run out once."""
+    ahead, fetcher.prefetch_batches = fetcher.prefetch_batches, 0
+    iter(fetcher)
+    fetcher.prefetch_batches = ahead
+    fetcher.combined_loader._iterator._consumed = have_run_out
+    if fetcher.length is None:
+        with suppress(StopIteration):
+            fetcher.batches.append(_DataFetcher.__next__(fetcher))
+
+
+def _last_batch(loader: CombinedLoader, done: int) -> Any:
+    """For a hook, after `_seek`."""
+    batches = [
+        None if loader._mode == "max_size" and each.start < done else each.look_back()
+        for each in loader.flattened
+    ]
+    return _pytree.tree_unflatten(batches, loader._spec)

@@ -1,17 +1,21 @@
 """One of a module's steps on every lane, with its logs, lists and outputs joined afterwards."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from samestep.base import codec, compat
-from samestep.base.errors import SamestepError, notice_once
+from samestep.base.errors import SamestepError
 from samestep.base.nests import map_leaves
 from samestep.integrations.front import Front, LazyBatch, averaging, current, lane
-from samestep.integrations.front.lazy import is_lazy, joined, lazy_ones
+from samestep.integrations.front.feeds import count_as_trained
+from samestep.integrations.front.lazy import is_lazy, lazy_ones
+from samestep.integrations.front.outputs import Joiner, Missing, Readings
+from samestep.integrations.lightning.hooks import RANKS
 from samestep.integrations.lightning.logs import Logs, log_once, plain_before_transfer
+from samestep.integrations.lightning.meters import Recipe
 from samestep.metrics import Each
 
 
@@ -21,7 +25,7 @@ class ModuleStep:
     def __init__(self, front: Front, module: Any, batch: Any, stage: str, index: int) -> None:
         """`stage` is as in `on_validation_batch_end`, and `index` is the loader's."""
         self._front, self._module, self._batch, self._index = front, module, batch, index
-        self._stage = stage
+        self._stage, self._recipes = stage, dict[str, Recipe]()
         hook, trainer = f"on_{stage}_batch_end", module.trainer
         self._wants_outputs = (
             stage == "predict"
@@ -40,7 +44,8 @@ class ModuleStep:
         ):
             raise SamestepError(
                 "One of the combined loaders has a last batch with fewer samples than there are "
-                "lanes, so some lanes would get only the others'. Give it drop_last=True."
+                "lanes, so some lanes would get only the others'. Give it drop_last=True. "
+                f"{RANKS}"
             )
 
     def in_lane(self, part: Any, step: Callable[[Any], Any]) -> dict[str, Any]:
@@ -58,23 +63,26 @@ class ModuleStep:
             part = module.trainer.precision_plugin.convert_input(part)
             part = plain_before_transfer(module, part, self._index)
             output = step(module._apply_batch_transfer_handler(part, None, self._index))
+        self._recipes |= logs.recipes
         added, changed = self._front.take_additions(of_first=self._stage == "train")
         changed += [f"model.{k}" for k, v in self._versions().items() if versions.get(k, v) != v]
         self._mention_counters(changed)
         output = self._sendable(output) if self._wants_outputs else None
         return {
             **logs.figures,
-            "lanes": Each((size, logs.calls, added, output, module.trainer.should_stop)),
+            "lanes": Each(
+                (size, (logs.calls, logs.states), added, output, module.trainer.should_stop)
+            ),
         }
 
     def _sendable(self, output: Any) -> Any:
+        """A hook may well not use what can't be sent, so only a use is refused."""
         try:
             codec.Encoder().encode(output, f"What the {self._stage} step returns")
         except SamestepError as error:
-            if self._stage == "predict":
-                raise
-            notice_once("a step's outputs", f"on_{self._stage}_batch_end gets no outputs. {error}")
-            return None
+            if isinstance(output, Mapping):
+                return {key: self._sendable(value) for key, value in output.items()}
+            return Missing(str(error))
         return output
 
     def _versions(self) -> dict[str, int]:
@@ -91,12 +99,31 @@ class ModuleStep:
                 "0's under DDP. For all samples, use self.log, torchmetrics or a list.",
             )
 
-    def finish(self, metrics: dict[str, Any]) -> Any:
+    def finish(self, metrics: dict[str, Any], readings: Readings) -> Any:
         """On every process: logs once, extends the lists, and gives the whole batch's output."""
         module = self._module
         lanes = [each.open(self._front.run.device) for each in metrics["lanes"]]
         sizes, logs, added, outputs, stops = zip(*lanes, strict=True)
-        log_once(module, logs, metrics)
+        for each in self._others if self._stage == "train" else ():
+            count_as_trained(each)
+        log_once(self._front, module, logs, metrics, self._recipes)
         self._front.add([each for of_lane in added for each in of_lane])
         module.trainer.should_stop = any(stops)
-        return joined(outputs, sizes)
+        if self._front.lanes == 1:
+            return outputs[0]
+        place = f"What the {self._stage} step returns" + f" for loader {self._index}" * bool(
+            self._index
+        )
+        joiner = Joiner(readings, self._constants(), are_predictions=self._stage == "predict")
+        joiner.knows_samples = not self._others
+        return joiner.join(outputs, sizes, place)
+
+    def _constants(self) -> dict[str, int]:
+        trainer = self._module.trainer
+        loop = trainer.fit_loop.epoch_loop if self._stage == "train" else None
+        return {
+            "batch_idx": loop.batch_idx if loop else self.lead.samestep_batch.index,
+            "dataloader_idx": self._index,
+            "current_epoch": trainer.current_epoch,
+            "global_step": trainer.global_step,
+        }

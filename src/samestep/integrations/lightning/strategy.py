@@ -1,5 +1,6 @@
 """Lightning keeps its loops, which see one global batch. The module's steps run for each lane."""
 
+import copy
 import os
 import signal
 from collections.abc import Callable, Mapping
@@ -17,10 +18,12 @@ from lightning.pytorch.plugins.io.wrapper import _WrappingCheckpointIO
 from lightning.pytorch.strategies import ParallelStrategy
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
+from torch.utils.data import DataLoader
 
 from samestep.base.errors import SamestepError
 from samestep.integrations.front import (
     LARGEST_CHOSEN_SEED,
+    Feed,
     Front,
     Gradients,
     Script,
@@ -30,10 +33,12 @@ from samestep.integrations.front import (
     is_meter,
 )
 from samestep.integrations.front.driver import check_options
+from samestep.integrations.front.feeds import iterates_itself
 from samestep.integrations.front.folders import Folders
 from samestep.integrations.front.lazy import lazy_ones
-from samestep.integrations.lightning import files, logs, resuming
-from samestep.integrations.lightning.ranks import Ranks
+from samestep.integrations.front.outputs import Readings
+from samestep.integrations.lightning import callbacks, files, hooks, logs, meters, order, resuming
+from samestep.integrations.lightning.ranks import Ranks, count_lanes_as_devices
 from samestep.integrations.lightning.steps import ModuleStep
 from samestep.metrics import Mean, Sum
 from samestep.nn import convert_sync_batchnorm
@@ -84,13 +89,19 @@ class Strategy(Ranks):
         check_options(run_options)
         super().__init__(lanes, start_method)
         self._run_options = run_options
-        self._listening = ExitStack()
+        self._listening, self._fitting = ExitStack(), ExitStack()
         self._gradients: Gradients = []
         self._outputs: Any = None
         self._error: BaseException | None = None
         self._loaded: _Loaded | None = None
+        self._readings: Readings = {}
+        self._adds_sampler: bool | None = None
         self._script = Script(resuming.FRAMEWORK)
-        self._loading = resuming.Loading(self._script)
+        # By their keys in a checkpoint.
+        self._loadings = {
+            "loading": resuming.Loading(self._script, "train"),
+            "validation loading": resuming.Loading(self._script, "val"),
+        }
         files.find_last_in_stores()
 
     def track(self, **objects: Any) -> None:
@@ -103,11 +114,13 @@ class Strategy(Ranks):
 
     def __getstate__(self) -> dict[str, Any]:
         """For `spawn`, and for a callback that copies the trainer."""
-        return {**super().__getstate__(), "_front": None, "_listening": ExitStack()}
+        stacks = {"_listening": ExitStack(), "_fitting": ExitStack()}
+        return {**super().__getstate__(), "_front": None, "_hooks": hooks.Hooks(), **stacks}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         files.find_last_in_stores()
+        count_lanes_as_devices()
 
     # Set-up.
 
@@ -116,14 +129,27 @@ class Strategy(Ranks):
         if self._front is None:
             chosen = int(os.environ.get("PL_GLOBAL_SEED") or torch.initial_seed())
             seed = chosen if chosen < LARGEST_CHOSEN_SEED else 0
-            self._front = Front(self._lanes, seed, self.root_device.type, self._run_options)
+            with hooks.as_processes():
+                self._front = Front(self._lanes, seed, self.root_device.type, self._run_options)
             if seed != chosen:
                 self._front.mention_no_seed("lightning.seed_everything(0)")
             if self._start_method != "popen":  # such a child runs no exit handlers
                 Finalize(None, lambda: self._front.close(self._error), exitpriority=0)
-        self._front.set_up("hooks", partial(logs.install, self._front))
+        trainer = self.lightning_module.trainer
+        self._front.set_up("hooks", partial(self._install, trainer))
+        self._hooks.splits.clear()
         if self._front.scratch:
-            self._confine(self.lightning_module.trainer, self._front.scratch)
+            self._confine(trainer, self._front.scratch)
+        # Here, since the `setup` hook may ask for the loaders.
+        connector, self._loaders, self._has_ddp_order = trainer._accelerator_connector, 0, False
+        if self._adds_sampler is None:
+            self._adds_sampler = connector.use_distributed_sampler
+        connector.use_distributed_sampler = False
+
+    def _install(self, trainer: Any) -> None:
+        logs.install(self._front)
+        meters.install(self._front)
+        self._hooks.install(self._front, lambda: trainer.profiler)
 
     def _confine(self, trainer: Any, scratch: Path) -> None:
         """Under `samestep check` nothing is written among the script's own files."""
@@ -145,10 +171,8 @@ class Strategy(Ranks):
         _refuse_breaking(trainer, module, is_fit)
         for folder in files.folders_in_use(trainer) * is_fit:
             files.claim(self._front, folder)
-        self._loaders = 0
         self._has_sigterm = False
         trainer._signal_connector._sigterm_notifier_fn = self._note_sigterm
-        trainer._accelerator_connector.use_distributed_sampler = False
         for loop in (trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
             loop.inference_mode = False  # as Lightning has it under gloo, and so on every count
         self.accelerator.setup(trainer)
@@ -168,23 +192,43 @@ class Strategy(Ranks):
         if is_fit:
             loaded, saves = self._loaded, bool(trainer.checkpoint_callbacks)
             self._script.begin(self._front, resuming.roots(trainer), [], bool(loaded), saves)
-            self._loading.begin(trainer.fit_loop, loaded.own.get("loading") if loaded else None)
+            for key, each in self._loadings.items():
+                saved = loaded.own.get(key) if loaded else None
+                self._fitting.enter_context(each.watching(trainer, saved))
 
     def process_dataloader(self, dataloader: Any) -> Any:
-        trainer = self.lightning_module.trainer
-        recorder = getattr(dataloader, "batch_sampler", None)
-        name = "evaluation"
-        if trainer.training:  # a reload must give each loader the name that it had
-            count = len(resuming.feeds_of(trainer))
-            name, self._loaders = f"train {self._loaders % (count or 1 << 30)}", self._loaders + 1
-        if not isinstance(recorder, _IndexBatchSamplerWrapper):
-            feed = self._front.feed(dataloader, name)
-        else:  # a prediction writer reads the batches' indices from it
-            vars(dataloader)["batch_sampler"] = recorder._batch_sampler
-            feed = self._front.feed(dataloader, name)
-            feed.batch_sampler = recorder
-            feed.samples = recorder.seen_batch_indices = []
+        trainer, front = self.lightning_module.trainer, self._front
+        while isinstance(dataloader, Feed):  # Lightning puts feeds into the script's CombinedLoader
+            dataloader = dataloader.given
+        splits = self._hooks.splits
+        split = splits.get(f"{trainer.state.stage.dataloader_prefix}_dataloader")
+        if split := split or (trainer.training and splits.get("setup")):
+            order.refuse_a_share(dataloader, split, bool(self._adds_sampler))
+        if trainer.training:
+            feed = self._training_feed(dataloader, trainer)
+        elif isinstance(getattr(dataloader, "batch_sampler", None), _IndexBatchSamplerWrapper):
+            feed = _recording_feed(front, dataloader)
+        else:
+            feed = front.feed(dataloader, "evaluation")
+        feed.given = dataloader
         feed.sampler = feed  # that is where Lightning looks for `set_epoch`
+        return feed
+
+    def _training_feed(self, loader: Any, trainer: Any) -> Any:
+        """After a reload it has the name and the place of the feed that it replaces."""
+        before = resuming.feeds_of(trainer)
+        index, self._loaders = self._loaders % (len(before) or 1 << 30), self._loaders + 1
+        if self._has_ddp_order:
+            adds, shuffles = bool(self._adds_sampler), not trainer.overfit_batches
+            loader = order.as_under_ddp(loader, self._front.lanes, adds, shuffles)
+        elif isinstance(loader, DataLoader) and iterates_itself(loader):
+            self._front.say(
+                "a loader's own __iter__",
+                f"the release that began this run never called {type(loader).__name__}.__iter__, "
+                "and this one does. So the bits may differ from those of an unbroken run.",
+            )
+        feed = self._front.feed(loader, f"train {index}")
+        feed.trained = before[index].trained if before else feed.trained
         return feed
 
     def batch_to_device(self, batch: Any, device: Any = None, dataloader_idx: int = 0) -> Any:
@@ -222,7 +266,7 @@ class Strategy(Ranks):
         result = self._front.train(
             lambda part: step.in_lane(part, train), step.lead, scaler, self._gradients.extend
         )
-        extras = step.finish(result.metrics) or {}
+        extras = step.finish(result.metrics, self._readings) or {}
         loss = torch.tensor(result.loss, device=self.root_device)
         self._outputs = {"loss": loss, **extras}
         return {"loss": loss * times, **extras}
@@ -238,7 +282,7 @@ class Strategy(Ranks):
         scores = self._front.score(
             lambda part: step.in_lane(part, lambda each: plain(each, *others)), step.lead
         )
-        return step.finish(scores)
+        return step.finish(scores, self._readings)
 
     def validation_step(self, *arguments: Any) -> Any:
         return self._evaluate("validation", super().validation_step, *arguments)
@@ -270,7 +314,10 @@ class Strategy(Ranks):
         module = self.lightning_module
         if checkpoint.get("optimizer_states") and self._front and resuming.feeds_of(module.trainer):
             own = resuming.capture(self._front, module.trainer, self._outputs)
-            own |= {"script": self._script.saved(), "loading": self._loading.saved}
+            own |= {key: each.saved for key, each in self._loadings.items()}
+            own |= {"script": self._script.saved(), "has DDP's order": self._has_ddp_order}
+            own["readings"] = self._readings
+            own["pruning"] = callbacks.pruning_state(module.trainer)
             # A hook may have left weights out of the checkpoint, or put in an average.
             weights = {**module.state_dict(), **checkpoint.get("state_dict", {})}
             if self.is_global_zero:
@@ -287,12 +334,17 @@ class Strategy(Ranks):
         if self.lightning_module.trainer.state.fn == TrainerFn.FITTING and _KEY in checkpoint:
             own = self._front.decode(*checkpoint[_KEY])
             self._loaded = _Loaded(checkpoint_path, own, checkpoint["loops"]["fit_loop"])
+            self._has_ddp_order = own.get("has DDP's order", False)
+            if not self._has_ddp_order:  # a run that 0.2.0 began keeps its order
+                self.lightning_module.trainer.fit_loop._combined_loader, self._loaders = None, 0
         return checkpoint
 
-    def load_model_state_dict(self, *arguments: Any, **options: Any) -> None:
+    def load_model_state_dict(self, checkpoint: Any, *others: Any, **options: Any) -> None:
         # Or 64 bits would pass through 32.
         self.precision_plugin.convert_module(self.lightning_module)
-        super().load_model_state_dict(*arguments, **options)
+        pruning = self._loaded.own.get("pruning", []) if self._loaded else []
+        weights = callbacks.unpruned(self.lightning_module, checkpoint["state_dict"], pruning)
+        super().load_model_state_dict({**checkpoint, "state_dict": weights}, *others, **options)
         if (loaded := self._loaded) and "checksums" in loaded.own:
             saved = loaded.own["checksums"]["weights"]
             now = checksums.of(self.lightning_module.state_dict())
@@ -323,6 +375,12 @@ class Strategy(Ranks):
         # A fit takes it up in `on_train_start`, and stops after its first batch.
         trainer._signal_connector.received_sigterm = trainer.state.fn != TrainerFn.FITTING
 
+    def on_validation_start(self) -> None:
+        if self.lightning_module.trainer.sanity_checking:
+            # A resume skips the check, so what its hooks write on the module has to be saved.
+            engine = self._front.run.engine
+            engine.tracked.written.begin_loop(engine.settle_for_a_save)
+
     def on_train_start(self) -> None:
         trainer, loaded, self._loaded = self.lightning_module.trainer, self._loaded, None
         loop = trainer.fit_loop.epoch_loop
@@ -334,18 +392,21 @@ class Strategy(Ranks):
         for name in ("_broadcast_sigterm_tensor", "on_advance_end"):
             self._listening.callback(delattr, loop, name)
         self._script.started()
-        self._listening.enter_context(self._loading.noting_reloads(trainer.fit_loop))
         if loaded:
-            self._restore(trainer, loaded.own)
+            self._restore(trainer, loaded.own, trains_on=True)
             resuming.go_on(trainer, loaded.own, loaded.loops)
         elif trainer.fit_loop.is_resuming or not loop.batch_progress.total.processed:
             self._front.start_at(loop.batch_progress.total.processed)
 
-    def _restore(self, trainer: Any, saved: dict[str, Any]) -> None:
+    def _restore(self, trainer: Any, saved: dict[str, Any], trains_on: bool) -> None:
         self._front.load_state_dict(saved)
+        self._readings = saved.get("readings", {})
+        callbacks.take_up_averaging(trainer)
+        callbacks.prune_again(trainer, saved.get("pruning", []))
         self._front.load_module_states(saved["modules"])
-        if not trainer.fit_loop.skip:
-            self._loading.reload(trainer.fit_loop)
+        for each in sorted(self._loadings.values(), key=lambda e: e.saved.get("epoch", 0)):
+            if trains_on:
+                each.catch_up(trainer)
         self._script.restore(saved.get("script"))
 
     def _after_batch(self, plain: Callable[[Any], None], fetcher: Any) -> None:
@@ -387,12 +448,24 @@ class Strategy(Ranks):
             trainer, loaded, self._loaded = self.lightning_module.trainer, self._loaded, None
             if loaded and not trainer.interrupted:  # a finished run, which doesn't start again
                 self._script.started()
-                self._restore(trainer, loaded.own)
+                self._restore(trainer, loaded.own, trains_on=False)
+                callbacks.finish(trainer)
                 self._script.end()
             super(ParallelStrategy, self).teardown()
         finally:
+            self._fitting.close()
             if self._front:
                 self._front.folders.release()
+
+
+def _recording_feed(front: Front, loader: Any) -> Any:
+    """A prediction writer reads the batches' indices from the batch sampler."""
+    recorder, twin = loader.batch_sampler, copy.copy(loader)
+    vars(twin)["batch_sampler"] = recorder._batch_sampler
+    feed: Any = front.feed(twin, "evaluation")
+    feed.batch_sampler = recorder
+    feed.samples = recorder.seen_batch_indices = []
+    return feed
 
 
 def _refuse_breaking(trainer: Any, module: Any, is_fit: bool) -> None:
@@ -418,4 +491,6 @@ def _refuse_breaking(trainer: Any, module: Any, is_fit: bool) -> None:
     }
     for name, (is_set, why) in refused.items():
         if is_set:
-            raise SamestepError(f"samestep.lightning can't keep its promise with {name}. {why}")
+            raise SamestepError(
+                f"samestep.lightning can't keep its promise with {name}. {why} {hooks.RANKS}"
+            )
