@@ -44,13 +44,15 @@ class Data(L.LightningDataModule):
             ends += [40] * (ends[-1] < 40)
             return DataLoader(samples(40), batch_sampler=[[*range(*e)] for e in pairwise(ends)])
         if self.kind == "two":
-            return [DataLoader(samples(n), batch_size=self.size) for n in (30, 12)]
+            return [self.shuffled(30), self.shuffled(12)]
+        return self.shuffled(26)
+
+    def shuffled(self, count):
         if self.trainer.strategy.world_size > 1:
-            return DataLoader(samples(26), batch_size=self.size, shuffle=True)
+            return DataLoader(samples(count), batch_size=self.size, shuffle=True)
         # This is what Lightning puts in on several devices.
-        return DataLoader(
-            samples(26), batch_size=self.size, sampler=DistributedSampler(samples(26), 1, 0)
-        )
+        sampler = DistributedSampler(samples(count), 1, 0)
+        return DataLoader(samples(count), batch_size=self.size, sampler=sampler)
 
     def val_dataloader(self):
         return DataLoader(samples(13), batch_size=self.size)

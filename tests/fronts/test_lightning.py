@@ -31,13 +31,33 @@ def everything(kind, folder, dropout, is_stock=False, **changes):
     }
 
 
+def beyond_the_plain_case():
+    import lightning_data
+    import lightning_results
+
+    lightning_results.worlds()
+    return {"orders": lightning_data.weights_by_order(), "scores": lightning_results.scores(False)}
+
+
 def on_one_process(folder):
+    import lightning_data
+    import lightning_results
     from lightning_scripts import SaveEverywhere
     from stateful_scripts import refused_by_lightning, with_lightning
 
     stock = {kind: everything(kind, folder, 0, is_stock=True) for kind in KINDS}
+    found = {"stock scores": lightning_results.scores(is_stock=True), **beyond_the_plain_case()}
+    found["unbroken"] = {e: lightning_data.resumed(e, folder / e) for e in lightning_data.RESUMES}
+    found["resumed"] = {
+        (name, path.stem): lightning_data.resumed(name, None, path)
+        for name in lightning_data.RESUMES
+        for path in (folder / name).glob("*.ckpt")
+    }
+    lightning_results.predictions()
+    lightning_results.unusable_outputs(folder / "outputs")
     refused_by_lightning(folder / "refused")
-    return {"state": with_lightning(folder / "state")} | {
+    found["state"] = with_lightning(folder / "state")
+    return found | {
         kind: {
             "stock": stock[kind],
             "no dropout": everything(kind, folder, 0),
@@ -48,13 +68,22 @@ def on_one_process(folder):
 
 
 def on_several(folder):
-    from lightning_scripts import set_up
+    import lightning_data
+    from lightning_scripts import LANES, set_up
     from stateful_scripts import with_lightning
 
+    found = {"resumed": {}}
+    if int(os.environ["WORLD_SIZE"]) == LANES:
+        found["DDP"] = lightning_data.weights_by_order(strategy="ddp", devices=LANES)
+    else:
+        found |= beyond_the_plain_case()
+        for name in ("max_size", "a subclass", "pruning"):
+            path = folder / name / "03 train_batch_end.ckpt"
+            found["resumed"][name, path.stem] = lightning_data.resumed(name, None, path)
     # Before the loader is made anew, just before, in the two epochs after, and at the end.
     names = "step=1", "step=3", "step=4", "step=6", "step=11", "finished"
     paths = [folder / f"state/{e}.ckpt" for e in names[int(os.environ["WORLD_SIZE"]) % 2 :: 2]]
-    found = {"state": [with_lightning(folder / each.stem, each) for each in paths]}
+    found["state"] = [with_lightning(folder / each.stem, each) for each in paths]
     for kind in KINDS:
         resumed = {}
         for path in sorted((folder / kind).iterdir())[int(os.environ["WORLD_SIZE"]) % 2 :: 2]:
@@ -103,6 +132,22 @@ def test_a_resume_is_exact_from_every_place_in_an_epoch(alone, several, kind):
     digest = samestep.digest(expected["weights"])
     assert {name for name, (found, _) in resumed if found != digest} == set()
     assert {name for name, (_, found) in resumed if found != rows[-len(found) :]} == set()
+
+
+def test_each_lane_trains_on_the_samples_of_ddp_s_rank(alone, several):
+    torch.testing.assert_close(alone["orders"], several[-1]["DDP"], rtol=0, atol=1e-10)
+    torch.testing.assert_close(alone["orders"], several[0]["orders"], rtol=0, atol=0)
+
+
+def test_combined_loaders_reloads_pruning_and_averages_resume_exactly(alone, several):
+    resumed = [*alone["resumed"].items(), *several[1]["resumed"].items()]
+    assert {name for (name, _), _ in resumed} == alone["unbroken"].keys()
+    assert [case for case, found in resumed if found != alone["unbroken"][case[0]]] == []
+
+
+def test_what_is_logged_of_a_metric_s_value_is_one_device_s(alone, several):
+    assert alone["scores"] == pytest.approx(alone["stock scores"], rel=1e-6)
+    assert several[0]["scores"] == several[1]["scores"] == alone["scores"]
 
 
 def test_callbacks_a_loss_variables_and_a_reloaded_loader_come_back(alone, several):

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from example_jobs import on, starts_jobs
 from loop_checks import points
 from processes import Job
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler
 
 import samestep
 
@@ -49,7 +49,8 @@ def the_swap(example):
         ].state_dict()
 
     def stock():
-        L.Trainer(max_epochs=3).fit(module := classifier(), DataLoader(points(), 16))
+        loader = DataLoader(points(), 16, sampler=DistributedSampler(points(), 1, 0))
+        L.Trainer(max_epochs=3).fit(module := classifier(), loader)
         return module.state_dict()
 
     torch.testing.assert_close(on(3, script), on(1, stock))

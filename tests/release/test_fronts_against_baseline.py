@@ -39,7 +39,9 @@ def lightning_modules(folder):
 
     found = {}
     for kind in OPTIONS:
-        trainer, model, data = set_up(kind, folder, 0.3, callbacks=[SaveEverywhere(folder / kind)])
+        # CHANGELOG.md's way to the baseline's order. A resume keeps that order without it.
+        options = {"callbacks": [SaveEverywhere(folder / kind)], "use_distributed_sampler": False}
+        trainer, model, data = set_up(kind, folder, 0.3, **options)
         trainer.fit(model, data)
         rows = list(trainer.logger.rows)
         scores = [each(model, data, verbose=False) for each in (trainer.validate, trainer.test)]

@@ -141,7 +141,7 @@ class Strategy(Ranks):
         if self._front.scratch:
             self._confine(trainer, self._front.scratch)
         # Here, since the `setup` hook may ask for the loaders.
-        connector, self._loaders, self._has_ddp_order = trainer._accelerator_connector, 0, False
+        connector, self._loaders, self._has_ddp_order = trainer._accelerator_connector, 0, True
         if self._adds_sampler is None:
             self._adds_sampler = connector.use_distributed_sampler
         connector.use_distributed_sampler = False
