@@ -81,10 +81,10 @@ def shares(module, **options):
 ORDERS = {
     "no shuffle": lambda _: data.DataLoader(numbers(18), 2),
     "a generator": lambda _: data.DataLoader(
-        numbers(18), 2, True, generator=torch.Generator().manual_seed(9)
+        numbers(18), 2, shuffle=True, generator=torch.Generator().manual_seed(9)
     ),
-    "a short last batch": lambda _: data.DataLoader(numbers(15), 3, True),
-    "drop_last": lambda _: data.DataLoader(numbers(15), 2, True, drop_last=True),
+    "a short last batch": lambda _: data.DataLoader(numbers(15), 3, shuffle=True),
+    "drop_last": lambda _: data.DataLoader(numbers(15), 2, shuffle=True, drop_last=True),
     "weights": lambda _: data.DataLoader(numbers(9), 2, sampler=weighted(9)),
     "its own shares": lambda module: data.DataLoader(
         numbers(20), 2, sampler=shares(module, seed=3, drop_last=True)
