@@ -13,7 +13,9 @@ from samestep.base import patches
 
 SOURCE = Path(samestep.__file__).parent
 LISTED = {name: each for name, each in vars(patches).items() if isinstance(each, patches.Patch)}
-OF_A_RUN = [name for name, each in LISTED.items() if each.path.startswith(("torch", "sys"))]
+OF_A_RUN = [
+    name for name, each in LISTED.items() if each.path.startswith(("torch:", "torch.", "sys"))
+]
 
 
 def test_no_other_module_assigns_to_what_it_has_imported():

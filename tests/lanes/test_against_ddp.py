@@ -28,7 +28,7 @@ def generated():
 
 def test_generated_models(tmp_path):
     output = real_ddp.compare([Stack(tuple(LAYERS)), *generated()], 4, tmp_path)
-    assert "samestep.all_reduce(x)" in output
+    assert "needs a gradient" not in output
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """torch.distributed inside `fn` gives what it gives on as many ranks as there are lanes."""
 
+import os
 import threading
 
 import pytest
@@ -181,15 +182,6 @@ def test_a_module_can_be_built_for_the_lanes():
     assert same_everywhere(job) == (4, [1, 2, 2, 1])
 
 
-def test_a_rank_that_is_read_while_building_gets_a_notice():
-    def job():
-        with samestep.Run(lanes=2).lanes_as_ranks():
-            return dist.get_rank()
-
-    (outcome,) = Job(1, job).wait()
-    assert outcome.value == 0 and "Read it in forward" in outcome.output
-
-
 def test_gradients_between_lanes_of_unequal_counts_are_the_whole_batch_s():
     def job():
         from torch.distributed.nn.functional import all_reduce
@@ -219,7 +211,7 @@ def stepping(forward, model=lambda: nn.Linear(2, 2), lanes=2):
         run.backward(lambda x: forward(model(x)).mean(), run.split(torch.randn(4, 2)))
 
 
-def test_one_notice_names_the_call_that_keeps_a_dropped_gradient():
+def test_only_check_names_the_call_that_keeps_a_dropped_gradient():
     def summed(h):
         dist.all_reduce(h := F.relu(h))
         return h
@@ -228,9 +220,34 @@ def test_one_notice_names_the_call_that_keeps_a_dropped_gradient():
         dist.all_gather([torch.empty_like(h) for _ in range(2)], h.detach())
         return h
 
-    output = "".join(each.output for each in Job(2, stepping, summed).wait())
+    def checked(forward):
+        def noting(h):
+            os.environ["SAMESTEP_CHECK"] = ""
+            return forward(h)
+
+        stepping(noting)
+
+    output = "".join(each.output for each in Job(2, checked, summed).wait())
     assert output.count("samestep.all_reduce(x)") == 1 and f"{__file__}:" in output
-    assert "gradient" not in Job(1, stepping, gathered_without_gradient).wait()[0].output
+    assert "gradient" not in Job(1, checked, gathered_without_gradient).wait()[0].output
+    assert "gradient" not in Job(1, stepping, summed).wait()[0].output
+
+
+def test_a_rank_that_is_kept_while_building_is_refused():
+    def is_main():
+        return dist.get_rank() == 0
+
+    def script():
+        layer = nn.Identity()
+        with samestep.Run(lanes=2) as run, run.lanes_as_ranks():
+            if is_main():
+                print(f"rank {dist.get_rank()}")
+            dist.broadcast_object_list([1])
+            for read in (lambda: dist.get_rank(), is_main):
+                with pytest.raises(samestep.SamestepError, match=r"rank is used .*--ranks"):
+                    layer.rank = read()
+
+    assert [each.error for each in Job(1, script).wait()] == [""]
 
 
 MISTAKES = {

@@ -4,6 +4,7 @@ Its calls act as gloo's and NCCL's do: they write their results in place, behind
 """
 
 import functools
+import os
 import threading
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
@@ -15,6 +16,7 @@ import torch.distributed as dist
 from samestep.base import compat, sites
 from samestep.base.errors import SamestepError, notice_once
 from samestep.base.reductions import FOLDS, kind_of
+from samestep.lanes import readers
 from samestep.lanes.collectives import Collective, call_site, perform
 from samestep.lanes.lane import Running, current
 from samestep.lanes.operations import GATHER, SUM, Operation
@@ -101,12 +103,12 @@ class LaneGroup(dist.ProcessGroup):
         if outside := _outside():
             return outside.rank()
         if building.view and not (current.reading or current.running):
-            notice_once(
-                "a rank read while building",
-                f"the rank was read inside run.lanes_as_ranks(), at {sites.describe(sites.find())}."
-                " It is 0 there, and a module that keeps it has 0 in every lane. Read it in "
-                "forward.",
-            )
+            if not readers.is_in_a_collective() and (site := readers.use(may_keep_a_test=False)):
+                raise SamestepError(
+                    f"The rank is used while the model is built, at {sites.describe(site)}. One "
+                    "module serves all lanes of a process, so each would have rank 0. Read it in "
+                    "forward. Or run the stock script with `samestep run --ranks`."
+                )
         elif current.running and compat.is_folding_a_constant():
             raise SamestepError(
                 "torch.compile would take this lane's rank for a constant, and use it for every "
@@ -117,7 +119,8 @@ class LaneGroup(dist.ProcessGroup):
         return members.index(rank) if rank in members else -1
 
     def size(self) -> int:
-        return outside.size() if (outside := _outside()) else len(self.members())
+        count, seen = len(self.members()), view()
+        return outside.size() if (outside := _outside()) and seen and count == seen.size else count
 
     def name(self) -> str:
         seen = view()
@@ -307,7 +310,8 @@ def _note_use(running: Running, name: str, tensor: torch.Tensor, members: list[i
     running.uses_distributed = True
     if not (tensor.requires_grad and torch.is_grad_enabled()) or name == RECEIVE:
         return
-    if len(members) > 1 and running.lane.index == members[0]:
+    # DDP drops it too, so it is only an explanation for what `samestep check` finds.
+    if len(members) > 1 and running.lane.index == members[0] and "SAMESTEP_CHECK" in os.environ:
         call = name.replace("(", " ").split()[0]
         ours = "all_to_all" if name == SEND else _DIFFERENTIABLE.get(call, call)
         notice_once(

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from samestep.base import compat, patches
 from samestep.base.errors import SamestepError, numbered
 from samestep.comm.group import is_ours
+from samestep.lanes import readers
 from samestep.lanes.lane import current
 from samestep.lanes.process_group import LaneGroup, Outside, View, building, group_of, view
 
@@ -137,7 +138,7 @@ def refusing_to_combine(message: str) -> patches.Applied:
     """Until it is undone, the processes' default group neither reduces nor gathers."""
 
     def refuse(group: Any) -> None:
-        if not view() and group is dist.group.WORLD:
+        if not view() and group is dist.group.WORLD and not readers.is_asked_by_lightning():
             raise SamestepError(message)
 
     methods = vars(dist.ProcessGroup)

@@ -13,6 +13,7 @@ from samestep.integrations.front.driver import Front
 from samestep.integrations.front.feeds import Feed
 from samestep.integrations.front.lazy import LazyBatch
 from samestep.integrations.front.script import Script, by_class
+from samestep.lanes import readers
 from samestep.lanes.lane import current, lane
 from samestep.lanes.process_group import View, view
 from samestep.lanes.world import lanes_as_ranks, lanes_as_world, refusing_to_combine, show
@@ -30,7 +31,7 @@ __all__ = [  # noqa: RUF022  (by topic)
     "Script", "Framework", "by_class",
     # Which process or lane this is.
     "detect_placement", "current", "lane", "View", "view", "lanes_as_ranks",
-    "lanes_as_world", "show", "refusing_to_combine",
+    "lanes_as_world", "show", "readers", "refusing_to_combine",
     # Losses, metrics and gradients.
     "declare", "averaging", "Averaged", "with_targets", "is_meter", "Gradients", "add_to_grad",
     "apart", "value_of",

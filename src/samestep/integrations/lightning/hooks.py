@@ -5,20 +5,22 @@ But a rank's hook also scales a rate or a batch size by the world's size, which 
 whichever a hook does first settles its world, and to combine in a world of lanes is refused.
 """
 
-import dis
-import functools
-import itertools
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from types import CodeType, FrameType
 from typing import Any
 
 import torch
 
 from samestep.base import patches, sites
 from samestep.base.errors import SamestepError
-from samestep.integrations.front import Front, View, lanes_as_world, refusing_to_combine, show
+from samestep.integrations.front import (
+    Front,
+    View,
+    lanes_as_world,
+    readers,
+    refusing_to_combine,
+    show,
+)
 
 _SCRIPT_S_KINDS = "[LightningModule]", "[LightningDataModule]", "[Callback]"
 # The hooks in which results are combined.
@@ -46,11 +48,11 @@ class Hook:
     def world_size(self) -> int:
         if self._is_one:
             return 1
-        self.size_used = self.size_used or _use()
+        self.size_used = self.size_used or readers.use(may_keep_a_test=True)
         return self._front.lanes
 
     def note_rank(self) -> None:
-        self.rank_used = self.rank_used or _use()
+        self.rank_used = self.rank_used or readers.use(may_keep_a_test=True)
 
     def combine(self, call: str) -> None:
         if self.size_used:
@@ -65,12 +67,12 @@ class Hook:
     # torch.distributed asks these three.
 
     def rank(self) -> int:
-        if not _is_in_a_collective():
+        if not readers.is_in_a_collective():
             self.note_rank()
         return self._front.rank
 
     def size(self) -> int:
-        if _is_in_a_collective():
+        if readers.is_in_a_collective():
             return 1
         self._is_one |= self.name.endswith(_AT_AN_END) and not self.size_used
         return self.world_size()
@@ -141,47 +143,3 @@ def as_processes() -> Iterator[None]:
         yield
     finally:
         show(*before)
-
-
-def _module_of(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__", ""))
-
-
-def _callers() -> Iterator[FrameType]:
-    """Outwards, up to the first that isn't torch's or ours and doesn't just pass the figure on."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame:
-        yield frame
-        is_passing = frame.f_code.co_name in ("world_size", "num_devices", "global_rank")
-        if not (is_passing or _module_of(frame).startswith(("torch.", "samestep."))):
-            return
-        frame = frame.f_back
-
-
-def _is_in_a_collective() -> bool:
-    """Whether torch itself is asking, as `all_gather_object` does."""
-    names = [e.f_code.co_name for e in _callers() if _module_of(e).startswith("torch.distributed")]
-    return bool(names) and names[-1] not in ("get_rank", "get_world_size")
-
-
-def is_asked_by_lightning() -> bool:
-    return _module_of([*_callers()][-1]).startswith("lightning.")
-
-
-def _use() -> sites.Site | None:
-    """The line that is reading a figure, unless that is Lightning's or does nothing with it."""
-    frame = [*_callers()][-1]
-    if is_asked_by_lightning() or _is_harmless(frame.f_code, frame.f_lasti):
-        return None
-    return frame.f_code.co_filename, frame.f_lineno
-
-
-@functools.cache
-def _is_harmless(code: CodeType, offset: int) -> bool:
-    """Whether the figure is only printed, or compared with 0, 1 or 2, as in `world_size > 1`."""
-    rest = (each for each in dis.get_instructions(code) if each.offset > offset)
-    first, *others = itertools.islice((e for e in rest if e.opname != "EXTENDED_ARG"), 2)
-    if first.opname.startswith("FORMAT_"):
-        return True
-    is_constant = first.opname in ("LOAD_CONST", "LOAD_SMALL_INT") and first.argval in (0, 1, 2)
-    return is_constant and others[0].opname == "COMPARE_OP"

@@ -9,8 +9,8 @@ from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities.rank_zero import rank_zero_only
 
 from samestep.base import patches
-from samestep.integrations.front import current, detect_placement, lane
-from samestep.integrations.lightning.hooks import Hooks, as_processes, is_asked_by_lightning
+from samestep.integrations.front import current, detect_placement, lane, readers
+from samestep.integrations.lightning.hooks import Hooks, as_processes
 
 
 @cache
@@ -18,7 +18,7 @@ def count_lanes_as_devices() -> None:
     plain = patches.NUM_DEVICES.original().fget
 
     def num_devices(trainer: Any) -> Any:
-        if not isinstance(trainer.strategy, Ranks) or is_asked_by_lightning():
+        if not isinstance(trainer.strategy, Ranks) or readers.is_asked_by_lightning():
             return plain(trainer)
         return trainer.world_size // trainer.num_nodes
 
@@ -108,7 +108,7 @@ class Ranks(DDPStrategy):
         """Outside the lanes every process has the whole, as one device would."""
         if current.running:
             return super().reduce(tensor, group, reduce_op)
-        if (hook := self._hooks.running) and not is_asked_by_lightning():
+        if (hook := self._hooks.running) and not readers.is_asked_by_lightning():
             hook.combine("strategy.reduce")
         return tensor
 
