@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -74,7 +75,8 @@ def on_several(folder):
 
     found = {"resumed": {}}
     if int(os.environ["WORLD_SIZE"]) == LANES:
-        found["DDP"] = lightning_data.weights_by_order(strategy="ddp", devices=LANES)
+        with mock.patch.dict(os.environ):  # from which stock Lightning takes the world's size
+            found["DDP"] = lightning_data.weights_by_order(strategy="ddp", devices=LANES)
     else:
         found |= beyond_the_plain_case()
         for name in ("max_size", "a subclass", "pruning"):
