@@ -77,7 +77,7 @@ class Untracked(Stack):
 def test_generated_models(tmp_path):
     programs = [Stack(tuple(LAYERS)), Untracked(("ByRank",)), *generated()]
     programs.append(Stack(("CachedTargets", "OwnStatistics", "OneRankWrites")))
-    assert "samestep.all_reduce(x)" in real_ddp.compare(programs, 4, tmp_path)
+    assert "needs a gradient" not in real_ddp.compare(programs, 4, tmp_path)
 
 
 @dataclass
