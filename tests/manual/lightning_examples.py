@@ -62,15 +62,14 @@ def resuming(example):
     from lightning.pytorch.callbacks import ModelCheckpoint
 
     def script(stop_at=None):
-        steps = []
         module = classifier(0.3, stop_at, on_train_batch_start=lambda m, *_: note(m))
 
         def note(module):
-            steps.append(module.global_step)
+            os.environ.setdefault("FIRST_STEP", str(module.global_step))  # a resume restores a list
 
         names = {"L": L, "ModelCheckpoint": ModelCheckpoint, "samestep": samestep}
         example(**names, module=module, data=DataLoader(points(), 2, shuffle=True))
-        return steps[0], samestep.digest(module)
+        return int(os.environ["FIRST_STEP"]), samestep.digest(module)
 
     stopped = Job(2, script, 3).wait()
     assert [each.status for each in stopped] == [75, 75], stopped[0].output
