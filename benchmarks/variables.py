@@ -9,7 +9,6 @@ from functools import partial
 from statistics import median
 
 import workloads
-from torch.utils.data import TensorDataset
 
 import samestep
 from samestep.state.account import Account
@@ -39,7 +38,7 @@ def measure(folder, objects):
         run.ignore("looks_s", "saves_s", "in_saves_s")
         model, data = workload.build()
         optimizer = workload.optimizer(model.parameters())
-        batches = run.loader(TensorDataset(*data), workload.batch_size).forever()
+        batches = run.loader(data, workload.batch_size).forever()
         run.track(model=model, optimizer=optimizer)
         meters, saves_s, in_saves_s = [Meter() for _ in range(objects)], [], []
         for step in run.range(30):

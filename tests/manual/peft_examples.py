@@ -101,7 +101,7 @@ def from_a_checkpoint(example):
 
     def train():
         """It is sharded, and saves its adapter as the page's last section says."""
-        with samestep.Run("runs/lora", lanes=2) as run:
+        with samestep.Run("runs/lora", lanes=2, seed=0) as run:
             model = run.shard(lora())
             optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 0.1)
             run.track(model=model, optimizer=optimizer)

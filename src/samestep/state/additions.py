@@ -130,15 +130,20 @@ def put(state: ModuleState, taken: list[Any]) -> None:
     for position, path, new in taken:
         module = state.attributes.modules[position]
         if (held := container_of(own.at((module, path)), module)) is not None:
-            _merge(held, new)
+            _merge(held, new, state.name(position, path))
 
 
-def _merge(held: Any, new: Any) -> None:
+def _merge(held: Any, new: Any, name: str) -> None:
     if isinstance(held, list | deque | set):
         held.update(new) if isinstance(held, set) else held.extend(new)
         return
     for key, value in new.items():
         if key in held and isinstance(value, list | dict) and type(held[key]) is type(value):
-            _merge(held[key], value)
+            _merge(held[key], value, name)
         elif key not in held:
             held[key] = value
+        elif type(key) is int and not own.equal(held[key], value):
+            raise SamestepError(
+                f"Each lane has stored its own part's value in {name}[{key}], and only one can "
+                "stay. Append to a list, which gets every lane's."
+            )

@@ -117,6 +117,9 @@ class Written:
         self._kinds = weakref.WeakKeyDictionary()
         # These hold something that `fn` made and that can't be saved, such as a hook.
         self.set_up: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        # By module, the last call that stored such a thing; and the places that the loop has set.
+        self._stored_in: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
+        self._by_script: set[tuple[int, Path]] = set()
         self._above_loop: dict[tuple[int, Path], Any] | None = None
         self._is_above = False
 
@@ -130,6 +133,13 @@ class Written:
             kinds.setdefault(edit.path, edit.kind)
         else:
             kinds[edit.path] = edit.kind
+
+    def note_set_up(self, modules: Sequence[nn.Module], call: int) -> None:
+        """What each call stores anew, such as a distribution, a resume needn't be made to make."""
+        for module in modules:
+            is_each_time = self._stored_in.get(module) == call - 1
+            self.set_up.discard(module) if is_each_time else self.set_up.add(module)
+            self._stored_in[module] = call
 
     def has(self, module: nn.Module, path: Path) -> bool:
         return path in self._kinds.get(module, ())
@@ -155,6 +165,7 @@ class Written:
             is_new = key not in self._above_loop or self._above_loop[key] is not edit.value
             if is_new and edit.path[0] not in compat.MODULE_ATTRIBUTES:
                 self.note(module, edit)
+                self._by_script.add(key)
 
     def saved(self, modules: dict[str, nn.Module]) -> list[tuple[str, Path, str, Any]]:
         found = []
@@ -172,6 +183,8 @@ class Written:
             return False
         if not any(each in self.set_up for each in module.modules()):
             return False
+        if (id(module), edit.path) in self._by_script:
+            return False
         if not isinstance(edit.value, bool | None):
             notice_once(
                 "an attribute that isn't saved",
@@ -186,6 +199,7 @@ class Written:
             if name in modules:
                 apply(modules[name], edit := Edit(0, path, kind, value))
                 self.note(modules[name], edit)
+                self._by_script.add((id(modules[name]), path))
 
 
 def _as_it_is(module: nn.Module, path: Path, kind: str) -> Edit:

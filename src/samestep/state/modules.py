@@ -50,7 +50,7 @@ class ModuleState:
         self._tracked, self.written = tracked, tracked.written
         self.attributes, self.tensors = Attributes(), Tensors(self.comm.device)
         self.meters = Meters()
-        self._is_open, self._heads = False, Heads()
+        self._is_open, self._heads, self._calls = False, Heads(), 0
 
     @property
     def reach(self) -> Reach:
@@ -310,6 +310,7 @@ class ModuleState:
         They aren't `alike` if their flat buffers differ in form. Then only process 0 gets those.
         """
         report = StateReport(*fields) if fields else None
+        self._calls += report is not None
         if self._lanes > 1:
             self._keep_flat(bool(report and report.flat_changed), tensors, alike)
         modules, decoded = self.attributes.modules, []
@@ -326,7 +327,7 @@ class ModuleState:
         for edit in self._data if self.comm.rank == 0 else map(Edit._make, decoded):
             if edit.kind != VALUES:
                 self.written.note(modules[edit.position], edit)
-        self.written.set_up.update(modules[position] for position in report.set_up)
+        self.written.note_set_up([modules[position] for position in report.set_up], self._calls)
         self._has_edits = bool(decoded or report.set_up or self._lanes == 1)
 
     def _rebase(self, of_lane_0: list[Edit]) -> None:

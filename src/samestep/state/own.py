@@ -66,13 +66,13 @@ def copied(value: Any, known: Any = ()) -> Any:
     return InPlace(new) if type(value) is InPlace else new
 
 
-def _equal(first: Any, second: Any, may_wait: bool = True) -> bool:
+def equal(first: Any, second: Any, may_wait: bool = True) -> bool:
     """To compare tensors on a GPU the host has to wait."""
     if first is second or type(first) is not type(second):
         return first is second
     if type(first) in _SEQUENCES[:2]:
         pairs = zip(reversed(first), reversed(second), strict=False)
-        return len(first) == len(second) and all(_equal(*each, may_wait) for each in pairs)
+        return len(first) == len(second) and all(equal(*each, may_wait) for each in pairs)
     try:
         (data, ours), (other, theirs) = edits.encoded(first), edits.encoded(second)
     except NotData:
@@ -118,7 +118,7 @@ class _Shared:
     def is_still(self, now: Any) -> bool:
         if self.saved is not UNBOUND:
             return bool(self.saved == _checksum(now))
-        return self._is_intact() and _equal(now, self.value)
+        return self._is_intact() and equal(now, self.value)
 
     def checksum(self) -> Any:
         if self.saved is not UNBOUND:
@@ -174,7 +174,7 @@ class OwnValues:
         is_full = len(now) == getattr(now, "maxlen", None)
         old, now = [*old], [*now]
         cuts = range(len(old) + 1) if is_full else (max(0, len(old) - len(now)),)
-        if (cut := next((k for k in cuts if _equal(old[k:], now[: len(old) - k])), None)) is None:
+        if (cut := next((k for k in cuts if equal(old[k:], now[: len(old) - k])), None)) is None:
             return False
         for values in self.by_lane.values():
             if isinstance(own := values.get(place), _SEQUENCES[:2]):
@@ -225,7 +225,7 @@ class OwnValues:
         pair = (value.values, as_tensor(shared)) if type(value) is InPlace else (value, shared)
         if any(torch.is_tensor(each) and not each.is_cpu for each in pair):
             self._compared.add(mark)
-        is_same = self.is_present(place) and _equal(pair[0], pair[1], may_wait)
+        is_same = self.is_present(place) and equal(pair[0], pair[1], may_wait)
         yield place, _SAME if is_same else value
 
     @property

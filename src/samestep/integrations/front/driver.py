@@ -188,11 +188,11 @@ class Front:
         key = seeds.derive(self._evaluation, index_of(inner))
         return run.score(code, inner, key)
 
-    def take_additions(self, of_first: bool) -> tuple[list[Any], list[str]]:
-        """In a lane: see `additions.take`."""
+    def take_additions(self, training: bool) -> list[Any]:
+        """In a lane: see `additions.take`. In training, what a layer collects stays the lane's."""
         modules = self.run.engine.modules
-        others = range(1 if of_first else len(modules.attributes.modules))
-        return additions.take(modules, A_STEP, of_first, others), []
+        others = range(1 if training else len(modules.attributes.modules))
+        return additions.take(modules, A_STEP, training, others)
 
     def add(self, taken: list[Any]) -> None:
         additions.put(self.run.engine.modules, taken)

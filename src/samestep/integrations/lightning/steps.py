@@ -3,10 +3,9 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
-from samestep.base import codec, compat
+from samestep.base import codec
 from samestep.base.errors import SamestepError
 from samestep.base.nests import map_leaves
 from samestep.integrations.front import Front, LazyBatch, averaging, current, lane
@@ -57,16 +56,13 @@ class ModuleStep:
         def part_of(each: LazyBatch) -> Any:
             return part if each is self.lead else self._parts[id(each)][index]
 
-        versions = self._versions()
         with averaging() as averaged, Logs(module, size, averaged) as logs:
             part = map_leaves(part_of, self._batch, is_lazy)
             part = module.trainer.precision_plugin.convert_input(part)
             part = plain_before_transfer(module, part, self._index)
             output = step(module._apply_batch_transfer_handler(part, None, self._index))
         self._recipes |= logs.recipes
-        added, changed = self._front.take_additions(of_first=self._stage == "train")
-        changed += [f"model.{k}" for k, v in self._versions().items() if versions.get(k, v) != v]
-        self._mention_counters(changed)
+        added = self._front.take_additions(training=self._stage == "train")
         output = self._sendable(output) if self._wants_outputs else None
         return {
             **logs.figures,
@@ -84,20 +80,6 @@ class ModuleStep:
                 return {key: self._sendable(value) for key, value in output.items()}
             return Missing(str(error))
         return output
-
-    def _versions(self) -> dict[str, int]:
-        held = vars(self._module).items() if self._stage != "train" else ()
-        return {
-            k: compat.version(v) for k, v in held if torch.is_tensor(v) and not v.is_inference()
-        }
-
-    def _mention_counters(self, names: list[str]) -> None:
-        if names and self._stage != "train" and lane().count > 1:
-            self._front.say(
-                "a counter in an evaluation",
-                f"the {self._stage} step changes {names[0]}, which keeps lane 0's value, as rank "
-                "0's under DDP. For all samples, use self.log, torchmetrics or a list.",
-            )
 
     def finish(self, metrics: dict[str, Any], readings: Readings) -> Any:
         """On every process: logs once, extends the lists, and gives the whole batch's output."""
