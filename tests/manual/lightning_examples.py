@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from example_jobs import on, starts_jobs
 from loop_checks import points
 from processes import Job
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler
 
 import samestep
 
@@ -49,7 +49,8 @@ def the_swap(example):
         ].state_dict()
 
     def stock():
-        L.Trainer(max_epochs=3).fit(module := classifier(), DataLoader(points(), 16))
+        loader = DataLoader(points(), 16, sampler=DistributedSampler(points(), 1, 0))
+        L.Trainer(max_epochs=3).fit(module := classifier(), loader)
         return module.state_dict()
 
     torch.testing.assert_close(on(3, script), on(1, stock))
@@ -61,15 +62,14 @@ def resuming(example):
     from lightning.pytorch.callbacks import ModelCheckpoint
 
     def script(stop_at=None):
-        steps = []
         module = classifier(0.3, stop_at, on_train_batch_start=lambda m, *_: note(m))
 
         def note(module):
-            steps.append(module.global_step)
+            os.environ.setdefault("FIRST_STEP", str(module.global_step))  # a resume restores a list
 
         names = {"L": L, "ModelCheckpoint": ModelCheckpoint, "samestep": samestep}
         example(**names, module=module, data=DataLoader(points(), 2, shuffle=True))
-        return steps[0], samestep.digest(module)
+        return int(os.environ["FIRST_STEP"]), samestep.digest(module)
 
     stopped = Job(2, script, 3).wait()
     assert [each.status for each in stopped] == [75, 75], stopped[0].output

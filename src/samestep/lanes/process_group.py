@@ -4,10 +4,11 @@ Its calls act as gloo's and NCCL's do: they write their results in place, behind
 """
 
 import functools
+import os
 import threading
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 import torch
 import torch.distributed as dist
@@ -15,6 +16,7 @@ import torch.distributed as dist
 from samestep.base import compat, sites
 from samestep.base.errors import SamestepError, notice_once
 from samestep.base.reductions import FOLDS, kind_of
+from samestep.lanes import readers
 from samestep.lanes.collectives import Collective, call_site, perform
 from samestep.lanes.lane import Running, current
 from samestep.lanes.operations import GATHER, SUM, Operation
@@ -35,11 +37,23 @@ class View(NamedTuple):
     device: torch.device
 
 
+class Outside(Protocol):
+    """What answers for the world in a framework's hook, where no lane runs."""
+
+    def rank(self) -> int: ...
+
+    def size(self) -> int: ...
+
+    def call(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        """The result of the collective `name`, as in a world of one."""
+
+
 class _Building(threading.local):
     view: View | None = None
+    outside: Outside | None = None
 
 
-# Set inside `run.lanes_as_ranks()`.
+# Set inside `run.lanes_as_ranks()`, and in a framework's hook.
 building = _Building()
 
 
@@ -47,6 +61,10 @@ def view() -> View | None:
     if running := current.running:
         return View(running.lane.index, running.filled, running.lane.count, running.device)
     return building.view
+
+
+def _outside() -> Outside | None:
+    return None if current.running else building.outside
 
 
 class LaneGroup(dist.ProcessGroup):
@@ -82,13 +100,15 @@ class LaneGroup(dist.ProcessGroup):
         return f"<{self.group_name}>"
 
     def rank(self) -> int:
-        if building.view and not current.reading:
-            notice_once(
-                "a rank read while building",
-                f"the rank was read inside run.lanes_as_ranks(), at {sites.describe(sites.find())}."
-                " It is 0 there, and a module that keeps it has 0 in every lane. Read it in "
-                "forward.",
-            )
+        if outside := _outside():
+            return outside.rank()
+        if building.view and not (current.reading or current.running):
+            if not readers.is_in_a_collective() and (site := readers.use(may_keep_a_test=False)):
+                raise SamestepError(
+                    f"The rank is used while the model is built, at {sites.describe(site)}. One "
+                    "module serves all lanes of a process, so each would have rank 0. Read it in "
+                    "forward. Or run the stock script with `samestep run --ranks`."
+                )
         elif current.running and compat.is_folding_a_constant():
             raise SamestepError(
                 "torch.compile would take this lane's rank for a constant, and use it for every "
@@ -99,7 +119,8 @@ class LaneGroup(dist.ProcessGroup):
         return members.index(rank) if rank in members else -1
 
     def size(self) -> int:
-        return len(self.members())
+        count, seen = len(self.members()), view()
+        return outside.size() if (outside := _outside()) and seen and count == seen.size else count
 
     def name(self) -> str:
         seen = view()
@@ -122,6 +143,8 @@ class LaneGroup(dist.ProcessGroup):
     def _call(self, name: str, operation: Operation, tensor: torch.Tensor) -> torch.Tensor:
         running, members = current.running, self.members()
         if running is None:
+            if outside := _outside():
+                return outside.call(name, tensor.detach())
             if view() and not name.startswith(("broadcast", "barrier")):
                 raise SamestepError(
                     f"torch.distributed's {name} was called inside run.lanes_as_ranks(), where no "
@@ -245,10 +268,10 @@ class LaneGroup(dist.ProcessGroup):
         return lambda: perform(running, call, (tensor if kind == SEND else tensor[None][:0]).data)
 
     def _is(self, rank: int) -> bool:
-        return current.running is None or self.rank() == rank
+        return not (current.running or _outside()) or self.rank() == rank
 
     def _checked(self, rank: int) -> int:
-        if view() and not 0 <= rank < self.size():
+        if view() and not _outside() and not 0 <= rank < self.size():
             raise SamestepError(f"There is no rank {rank} among {self.size()} lanes.{_SHORT}")
         return rank
 
@@ -287,7 +310,8 @@ def _note_use(running: Running, name: str, tensor: torch.Tensor, members: list[i
     running.uses_distributed = True
     if not (tensor.requires_grad and torch.is_grad_enabled()) or name == RECEIVE:
         return
-    if len(members) > 1 and running.lane.index == members[0]:
+    # DDP drops it too, so it is only an explanation for what `samestep check` finds.
+    if len(members) > 1 and running.lane.index == members[0] and "SAMESTEP_CHECK" in os.environ:
         call = name.replace("(", " ").split()[0]
         ours = "all_to_all" if name == SEND else _DIFFERENTIABLE.get(call, call)
         notice_once(

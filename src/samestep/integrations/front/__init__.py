@@ -13,26 +13,29 @@ from samestep.integrations.front.driver import Front
 from samestep.integrations.front.feeds import Feed
 from samestep.integrations.front.lazy import LazyBatch
 from samestep.integrations.front.script import Script, by_class
+from samestep.lanes import readers
 from samestep.lanes.collectives import all_gather
 from samestep.lanes.lane import current, lane
 from samestep.lanes.process_group import View, view
-from samestep.lanes.world import lanes_as_ranks
+from samestep.lanes.world import lanes_as_ranks, lanes_as_world, refusing_to_combine, show
 from samestep.parallel.kernels import is_elementwise, is_muon
 from samestep.parallel.sharded.model import gathered, outline
 from samestep.parallel.sharded.shards import Shard, shard_of, shards_of
 from samestep.parallel.sharded.updates import on_their_owners, shards_in
 from samestep.state.draws import LARGEST_CHOSEN_SEED
 from samestep.state.framework import Framework
-from samestep.state.meters import is_meter
+from samestep.state.meters import apart, is_meter, value_of
 
 __all__ = [  # noqa: RUF022  (by topic)
     "Front", "Feed", "LazyBatch", "LARGEST_CHOSEN_SEED",
     # The script's own state.
     "Script", "Framework", "by_class",
     # Which process or lane this is.
-    "detect_placement", "current", "lane", "View", "view", "lanes_as_ranks", "all_gather",
+    "detect_placement", "current", "lane", "View", "view", "lanes_as_ranks",
+    "lanes_as_world", "show", "readers", "refusing_to_combine", "all_gather",
     # Losses, metrics and gradients.
     "declare", "averaging", "Averaged", "with_targets", "is_meter", "Gradients", "add_to_grad",
+    "apart", "value_of",
     # Only for a front that shards.
     "Shard", "shard_of", "shards_of", "shards_in", "on_their_owners", "gathered", "outline",
     "is_elementwise", "is_muon",
