@@ -278,9 +278,13 @@ def test_a_hook_on_every_module():
 def test_the_terms_of_a_loss():
     x, y = torch.ones(3, 2, requires_grad=True), torch.tensor([0, 1, -100])
     entropy = nn.functional.cross_entropy(x, y)
-    assert compat.terms_of(entropy / 4 + 0.1 * x.mean()) == [(2, True, True), (6, True, False)]
+    assert compat.terms_of(entropy / 4 + 0.1 * x.mean()) == [
+        (2, True, 3, False),
+        (6, True, 0, False),
+    ]
     terms = compat.terms_of(x.sum() / torch.tensor(5) - x.sum())
-    assert terms == [(5, True, False), (None, False, False)]
+    assert terms == [(5, True, 0, False), compat.Term(None)]
+    assert compat.terms_of(entropy * torch.tensor(0.5)) == [(2, True, 3, True)]
     assert compat.terms_of(nn.functional.mse_loss(x[:2], x[1:])) == [compat.Term(4)]
 
 

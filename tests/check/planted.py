@@ -17,14 +17,11 @@ run = samestep.Run(folder, lanes=2, threads=1, precision="fp16" if mistake == "f
 
 
 class Data(torch.utils.data.Dataset):
-    reads = 0
-
     def __len__(self):
         return 400
 
     def __getitem__(self, index):
-        self.reads += mistake == "reads"
-        return torch.tensor([index / 400, np.random.normal(), self.reads / 100])
+        return torch.tensor([index / 400, np.random.normal(), 0.0])
 
 
 class Penalty(torch.autograd.Function):
@@ -49,6 +46,8 @@ optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
 schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0.9**step)
 each_epoch = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda epoch: 0.5**epoch)
 train, test = run.loader(Data(), 8, shuffle=True), run.loader(torch.ones(4, 3), 4)
+if mistake in ("counter", "schedule"):
+    run.ignore("calls", "schedule", "each_epoch")
 tracked = {"model": model, "optimizer": optimizer, "schedule": schedule, "each_epoch": each_epoch}
 run.track(train=train, **{name: value for name, value in tracked.items() if name != mistake})
 if mistake == "hook":
@@ -87,7 +86,7 @@ for epoch in run.epochs(5):
         if mistake == "average":
             average.update_parameters(model)
         if mistake == "logs":
-            run.log({"time": time.perf_counter(), "width": last})
+            run.log({"time": time.perf_counter(), "width": last * run.world_size})
     each_epoch.step()
     shift = run.rank * (mistake == "score" and epoch == 0)
     run.evaluate(lambda x, shift=shift: {"size": model(x).mean() + shift}, test)

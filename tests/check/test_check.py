@@ -40,14 +40,11 @@ def forked(monkeypatch):
     ("mistake", "expected"),
     [
         ("rank", ["2 processes: DIFFERENT in step 1", "lane 1's loss", "rank, which it reads at"]),
-        ("counter", ["DIFFERENT in step 1", "lane 1's loss", "so look for", "a global counter"]),
-        ("reads", ["DIFFERENT in step 1", "lane 1's batch", "a dataset or collate_fn that keeps"]),
+        ("counter", ["DIFFERENT in step 1", "lane 1's loss", "so look for", "run.ignore"]),
         ("unseeded", ["DIFFERENT in step 1", "lane 0's loss", "Even two runs on one process"]),
         ("cache", ["DIFFERENT before the first step", "Cause: something that the first run left"]),
         ("score", ["2 processes: DIFFERENT after step 8", "an evaluation's size"]),
-        ("schedule", ["resume: DIFFERENT in step 6", "lr of group 0", "LambdaLR isn't tracked"]),
-        ("optimizer", ["resume: DIFFERENT in step 5", "SGD isn't tracked"]),
-        ("average", ["resume: the same bits", "FAILED: the script's AveragedModel has a copy"]),
+        ("schedule", ["resume: DIFFERENT in step 6", "lr of group 0", "run.ignore"]),
     ],
 )
 def test_it_finds_a_planted_mistake(mistake, expected, tmp_path, capsys, forked):
@@ -72,6 +69,12 @@ def test_another_objective_fails_with_its_cause(mistake, cause, tmp_path, capsys
     output = capsys.readouterr().out
     assert cause in output and "The bits agree" not in output
     assert output.splitlines()[-1].startswith("FAILED: the lanes train another objective")
+
+
+@pytest.mark.parametrize("untracked", ["optimizer", "average"])
+def test_what_is_not_tracked_is_no_mistake(untracked, tmp_path, capsys, forked):
+    assert cli.main(["check", "--steps", "6", PLANTED, untracked, str(tmp_path)]) == 0
+    assert "resume: the same bits" in capsys.readouterr().out
 
 
 def test_a_model_with_collectives_may_depend_on_the_lanes(tmp_path, capsys, forked):

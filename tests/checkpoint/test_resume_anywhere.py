@@ -18,9 +18,15 @@ def unbroken(function, root):
 
 def stopped_at_every_step(function, root):
     """Each checkpoint but the first is then written by a script that has just resumed."""
+
+    def stop(run):
+        # A finished script that repeats its last step would be stopped there in every start.
+        if stops < 25 or not run.replaying:
+            os.kill(os.getpid(), signal.SIGTERM)
+
     for stops in range(100):
         try:
-            return stops, play(function, root, lambda run: os.kill(os.getpid(), signal.SIGTERM))
+            return stops, play(function, root, stop)
         except SystemExit as stop:
             assert stop.code == 75
     raise AssertionError("the run makes no progress")

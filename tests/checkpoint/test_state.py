@@ -91,19 +91,16 @@ def summing(out, steps):
         weight, total = nn.Parameter(torch.ones(())), Total()
         run.track(weight=weight, total=total)
 
-        def loss(x):
-            total.value += float(x.sum())
-            return weight * 1
-
         for step in run.range(steps):
-            run.backward(loss, run.split(torch.arange(4.0) + 4 * step))
+            run.backward(lambda _: weight * 1, run.split(torch.zeros(2)))
+            total.value += step * (1 + run.rank)
         return run.reduce(total.value)
 
 
 def test_state_that_differs_by_process_resumes_on_as_many_and_is_refused_on_others(tmp_path):
-    assert "resumes only on 1 process" in Job(1, summing, tmp_path / "a", 2).wait()[0].output
-    assert "Resume on 1" in failure(2, summing, tmp_path / "a", 4)
-    assert results(2, lambda: [summing(tmp_path / "b", n) for n in (2, 4)])[0] == [28, 120]
+    assert "resumes only on 2 process" in Job(2, summing, tmp_path / "a", 2).wait()[0].output
+    assert "Resume on 2" in failure(1, summing, tmp_path / "a", 4)
+    assert results(2, lambda: [summing(tmp_path / "b", n) for n in (2, 4)])[0] == [3, 18]
 
 
 def test_records_of_classes_that_come_below_the_run_are_resumed(tmp_path):

@@ -57,7 +57,8 @@ def paused(s, pause, where):
         for batch in train:
             if where == "before a step" and pause and s.run.steps == 4:
                 return None
-            seen.append(s.step(batch).loss)
+            weight = s.optimizer.param_groups[0]["weight_decay"] = 1 / (10 + s.run.steps)
+            seen.append(s.step(batch, lambda part, w=weight: w * s.loss(part)).loss + weight)
             if where == "after a step" and pause and s.run.steps == 4:
                 return None
         s.evaluate()

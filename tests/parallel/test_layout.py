@@ -189,6 +189,7 @@ def test_large_gradients_that_wait_for_their_neighbour_have_the_tree_s_bits(comp
         run = samestep.Run(lanes=11, compress=compress)
         weights = torch.nn.ParameterList([torch.zeros(size) for _ in range(3)])
         run.track(weights=weights)
+        run.ignore(workspace)
 
         def loss(part):
             sometimes = (weights[1] * part[0]).sum() if samestep.lane().index in users else 0

@@ -300,11 +300,11 @@ _LINEAR = re.compile("(Add|Sub|Mul|Div|Neg|ToCopy|Clone|View|Squeeze|Unsqueeze|A
 _MEAN, _SUM = 1, 2
 
 
-def _is_plain_one(value: Any) -> bool:
+def _is_a_number(value: Any) -> bool:
     """A Python number that autograd has saved comes back as that, or as a 64-bit scalar."""
     if isinstance(value, torch.Tensor):
-        return value.is_cpu and not value.dim() and value.itemsize == 8 and bool(value == 1)
-    return bool(value == 1)
+        return value.is_cpu and not value.dim() and value.itemsize == 8
+    return value is not None
 
 
 def _is_label_smoothing(node: Any) -> bool:
@@ -336,13 +336,14 @@ def terms_of(loss: torch.Tensor | None) -> list[Term]:
             factors = [saved(node, e) for e in ("other", "self") if name.startswith(("Mul", "Div"))]
             if name.startswith("Div"):
                 inputs = inputs[:1]
-                if _is_plain_one(factors[0]):  # as a framework divides by its accumulation
+                # As a framework divides by its accumulation.
+                if _is_a_number(factors[0]) and factors[0] == 1:
                     return visit(inputs[0], depth + 1, divisor, is_scaled)
                 divisor, factors = factors[0], factors[:1]
             found = [
                 t for e in inputs for t in visit(e, depth + 1, divisor, is_scaled or bool(factors))
             ]
-            has_factor = any(map(torch.is_tensor, factors))
+            has_factor = any(torch.is_tensor(e) and not _is_a_number(e) for e in factors)
             return [each._replace(has_factor=True) for each in found] if has_factor else found
         kinds = {"MeanBackward0": _MEAN, "SumBackward0": _SUM}
         kind = kinds.get(name) or getattr(node, "_saved_reduction", None)

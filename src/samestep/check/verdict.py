@@ -137,7 +137,7 @@ def _conclude(finding: objective.Finding, notices: dict[str, str]) -> int:
 
 
 _OWN_GENERATOR = "a generator of your own (torch.Generator, default_rng, random.Random)"
-_OUTSIDE = f"a module that isn't tracked, a global counter or cache, or {_OWN_GENERATOR}"
+_OUTSIDE = "state that you gave to run.ignore, or that lies in a library or a file"
 _ON_PROCESSES = {
     "weight": "code between steps that depends on the rank or on the process count",
     "setting": "a learning rate or schedule that depends on the rank or on the process count",
@@ -148,19 +148,8 @@ _ON_PROCESSES = {
     "score": f"what else the evaluation's fn or dataset reads: {_OUTSIDE}",
     "missing": "control flow that depends on the rank or on the process count",
 }
-_ON_RESUME = {
-    "weight": "state that isn't tracked, such as a moving average; a count of steps of your own, "
-    "in place of run.steps; or code above the loop that edits the weights again",
-    "setting": "a schedule that counts by enumerate or isn't tracked. Compute it from run.steps",
-    "batch": "an iterator of the script's own, data drawn from "
-    f"{_OWN_GENERATOR}, or a loop that isn't run.epochs or run.range",
-    "loss": "state that isn't saved: a counter, an index from enumerate, or "
-    f"{_OWN_GENERATOR}. Use run.steps, batch.index, run.state "
-    "and the global generators",
-    "gradient": "state that isn't tracked, in a hook or a backward function",
-    "score": "a model or a counter that the evaluation uses and that isn't tracked",
-    "missing": "a loop that doesn't go on from the checkpoint. Use run.epochs or run.range",
-}
+_ON_RESUME = dict.fromkeys(("weight", "setting", "batch", "loss", "gradient", "score"), _OUTSIDE)
+_ON_RESUME["missing"] = "a loop that doesn't go on from the checkpoint. Use run.epochs or run.range"
 
 
 def explain(script: Script, alone: Trial, difference: Parting, resumed: bool) -> str:

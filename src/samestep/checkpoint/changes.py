@@ -56,9 +56,6 @@ class Updates:
         self._signs: list[Any] | None = None
         self._values: list[torch.Tensor] = []
         self._count, self._sampled = 0, set[int]()
-        self._calls = 0
-        # The objects that `fn` changes, which then hold what their process's lanes have seen.
-        self.by_lanes: set[str] = set()
 
     def _on_step(self, optimizer: Optimizer) -> None:
         self.note()
@@ -91,11 +88,7 @@ class Updates:
 
     @contextmanager
     def training_call(self) -> Iterator[None]:
-        self._calls += 1
-        names = snapshot.plain_objects(self._tracked) if self._calls <= 2 else []
-        before = {name: of_object(name, self._tracked) for name in names}
         yield
-        self.by_lanes.update(k for k in names if of_object(k, self._tracked) != before[k])
         self.note()
 
 

@@ -77,7 +77,7 @@ class CheckpointManager(Observer):
         self.is_main = self._comm.rank == 0
         self._say = partial(_say_once, set[str]() if self.is_main else None)
         self._form, self._updates = Form(tracked), changes.Updates(tracked)
-        self._saver = Saver(directory, options.keep, tracked, self._updates, self._say)
+        self._saver = Saver(directory, options.keep, tracked, self._say)
         self._small_state = SmallState(tracked, state)
         self._account, self._variables = account, Variables(account, self._comm, self._say)
         # The variables when the script last left a loop or a pass, until its next step.

@@ -17,7 +17,6 @@ from samestep.base.codec import Encoder
 from samestep.base.errors import PeerError, SamestepError, numbered
 from samestep.base.limits import LimitError
 from samestep.checkpoint import constants, exporting, files, folder, snapshot, stores
-from samestep.checkpoint.changes import Updates
 from samestep.checkpoint.directory import LAST_PATIENCE_S, RunDirectory
 from samestep.checkpoint.files import Image, Listing
 from samestep.checkpoint.folder import tidying
@@ -88,11 +87,10 @@ class Saver:
         directory: RunDirectory,
         keep: int | str,
         tracked: Tracked,
-        updates: Updates,
         say: Callable[[str], None],
     ) -> None:
         self._directory, self._keep, self._tracked = directory, keep, tracked
-        self._updates, self._say = updates, say
+        self._say = say
         self._image = None if tracked.comm.rank else Image()
         self.writer, self._share = Writer(directory.store), ShareWriter(tracked.comm, directory)
         self._shares: Shares | None = None
@@ -129,10 +127,7 @@ class Saver:
         self.writer.wait()
         self._tracked.require_equal("save", steps)
         encoder = Encoder()
-        by_lanes = self._updates.by_lanes
-        data, self._shares = snapshot.take(
-            self._tracked, own, self._image, encoder, by_lanes, lanes
-        )
+        data, self._shares = snapshot.take(self._tracked, own, self._image, encoder, lanes)
         if self._image:
             self._mention(data)
         return data

@@ -21,7 +21,6 @@ def take(
     own: dict[str, Any],
     image: Image | None,
     encoder: Encoder,
-    by_lanes: set[str],
     lanes: int,
 ) -> tuple[dict[str, Any], shares.Shares | None]:
     """Every process calls this. The one with an `image` gets the JSON, and the tensors in there.
@@ -35,7 +34,7 @@ def take(
             value.gather_state()
         if (shards := sharded_state(value)) is not None:
             sharded[name] = shards, shards.outline("meta")
-    by_process = _by_process(tracked, by_lanes)
+    by_process = _by_process(tracked)
     plan = shares.plan(tracked, {name: outline for name, (_, outline) in sharded.items()}, lanes)
     gathered = [each for name, each in sharded.items() if not (plan and name in plan.spread)]
     if image is None:
@@ -88,14 +87,14 @@ def plain_objects(tracked: Tracked) -> list[str]:
     ]
 
 
-def _by_process(tracked: Tracked, by_lanes: set[str]) -> dict[str, list[Any]]:
-    """Every process's state, of the objects in which they differ or would on another count."""
+def _by_process(tracked: Tracked) -> dict[str, list[Any]]:
+    """Every process's state, of the objects in which they differ."""
     states = {name: tracked.objects[name].state_dict() for name in plain_objects(tracked)}
     if not states:
         return {}
-    mine = {name: None if name in by_lanes else state_checksum(v) for name, v in states.items()}
+    mine = {name: state_checksum(v) for name, v in states.items()}
     everyone = tracked.comm.payloads("save", mine)
-    differing = [k for k in states if any(e[k] is None or e[k] != everyone[0][k] for e in everyone)]
+    differing = [k for k in states if any(e[k] != everyone[0][k] for e in everyone)]
     return {name: values.gather(tracked.comm, states[name], "save") for name in differing}
 
 

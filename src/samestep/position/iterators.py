@@ -129,6 +129,8 @@ class Iterators:
             if state.catching_up and (leads or state.repeating):
                 if leads:
                     state.rewind(*then)
+                    if state.is_past_the_break:
+                        state.come_to_the_break(current.loader, *then)
                 self._seed(current, (number, index), is_live)
                 return number, index
         here = Point("pass", current.loader, state.context)

@@ -29,7 +29,7 @@ class Position:
         # On a resume's way: the steps that the run had done at that place.
         self._steps_there: int | None = None
         # Whether the variables are those that the present iteration had.
-        self._has_variables = False
+        self._has_variables = self._is_in_the_left_body = False
         # Since the last training: whether an exception has left a loop; and whether the script has
         # called sys.exit with a status of 0, which leaves the loops as `break` does.
         self.failed = self.exits_well = False
@@ -171,13 +171,21 @@ class Position:
         """Whether the body in which the saved run was left has made all its recorded steps."""
         return self.decides_again and self.repeating and self.counts == self.saved_counts
 
+    def come_to_the_break(self, loader: str, *then: Any) -> None:
+        """The body in which the pass was left had made no step. It begins as it was left then."""
+        for there in self.replay.waiting((VARIABLES, self.context, loader))[:1]:
+            self.observer.put_back(there["variables"], there["small state"])
+            self.rewind(*then)
+            self._has_variables = self._is_in_the_left_body = True
+
     def go_past_the_break(self, left_pass: str = "") -> None:
         """The script goes on this time, from where it had left a pass, or else from here.
 
         The checkpoint has all that came up to the break of the outermost loop. Of what the script
         has done since that place on its way, only the small things stand.
         """
-        if there := self.replay.take((VARIABLES, self.context, left_pass)):
+        there = self.replay.take((VARIABLES, self.context, left_pass))
+        if there and not self._is_in_the_left_body:
             small, variables = there["small state"], there["variables"]
         else:
             variables = self.observer.variables(None) if self._has_variables else None

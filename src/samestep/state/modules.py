@@ -93,6 +93,11 @@ class ModuleState:
             self.tensors.watch(self.attributes.tensors(), untracked)
         return changes or [], self.tensors.edited() if self.comm.size > 1 else []
 
+    def close(self) -> None:
+        self.note_script_edits()
+        self.reach.close()
+        self.look(self.attributes.modules)
+
     def note_script_edits(self) -> None:
         """For a checkpoint. They stay for the next `look`, which compares the processes' own."""
         self.written.note_from_script(self.attributes.changes(), self.attributes.modules)
@@ -215,7 +220,7 @@ class ModuleState:
                 raise SamestepError(
                     f"fn wrote {self.name(each.position, each.path)}, a large tensor that is in no "
                     "tracked module, so the lanes would see each other's writes. Keep it in a "
-                    "module, and pass that to run.track; or write it between steps."
+                    "module that you track. If it is scratch space, pass it to run.ignore."
                 )
             if self._lanes > 1 and id(each.source) not in self._trained:
                 raise SamestepError(

@@ -142,8 +142,11 @@ class OwnValues:
         module, path = place
         return not isinstance(module, Reached) or path[1] in module.values
 
-    def review(self, name: Callable[[Place], str]) -> None:
-        """What the script has done since the last call, it has done in every lane."""
+    def review(self, name: Callable[[Place], str] | None) -> None:
+        """What the script has done since the last call, it has done in every lane.
+
+        Without `name` it refuses nothing, and leaves that to the next call.
+        """
         for place in [each for each in self._shared if self.is_present(each)]:
             shared, now = self._shared[place], at(place)
             holder = at((place[0], place[1][:-1]))
@@ -157,9 +160,11 @@ class OwnValues:
                 del self._shared[place]
                 for values in self.by_lane.values():
                     values.pop(place, None)
-            elif shared.value is UNBOUND or self._follow_list(place, shared.value, now):
+            elif shared.saved is UNBOUND and (
+                shared.value is UNBOUND or self._follow_list(place, shared.value, now)
+            ):
                 self._shared[place] = _Shared(place, shared.first)
-            else:
+            elif name:
                 raise SamestepError(
                     f"Each lane has its own {name(place)}, and the script has changed lane 0's "
                     "between two steps, which doesn't show what the others' should become. There, "
@@ -248,6 +253,7 @@ class OwnValues:
 
     def saved(self, names: dict[nn.Module, str]) -> list[list[Any]]:
         """What isn't data, such as a cache's plan, each lane makes again."""
+        self.review(None)
         found = []
         for lane, values in self.by_lane.items():
             for place, value in values.items():

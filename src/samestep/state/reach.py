@@ -212,6 +212,11 @@ class Reach:
         """The script has changed its modules or objects."""
         self._given = self._code = None
 
+    def close(self) -> None:
+        """The script's objects may hold the run."""
+        self.forget()
+        self._variables, self._values, self.root.values = [], [], {}
+
     def update(self, code: Any, attributes: Attributes) -> bool:
         """`code` is a function or a `Body`. It says whether it has searched."""
         held = self.bounds.held()
