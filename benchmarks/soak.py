@@ -46,16 +46,16 @@ def samples():
 
 
 class Life:
-    """Tells the killer how far a run has come."""
+    """Tells the killer how far a run has come. Its count lies where a resume won't bring it back."""
 
     def __init__(self, step, doomed):
         print(f"began at {step}", flush=True)
-        self.left = STEPS_A_LIFE if doomed else -1
+        os.environ["SOAK_LEFT"] = str(STEPS_A_LIFE if doomed else -1)
 
     def stepped(self):
         print("stepped", flush=True)
-        self.left -= 1
-        if not self.left:
+        os.environ["SOAK_LEFT"] = left = str(int(os.environ["SOAK_LEFT"]) - 1)
+        if left == "0":
             time.sleep(600)
 
 

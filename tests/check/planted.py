@@ -47,7 +47,7 @@ schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0.9**step)
 each_epoch = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda epoch: 0.5**epoch)
 train, test = run.loader(Data(), 8, shuffle=True), run.loader(torch.ones(4, 3), 4)
 if mistake in ("counter", "schedule"):
-    run.ignore("calls", "schedule", "each_epoch")
+    run.ignore("calls", schedule)
 tracked = {"model": model, "optimizer": optimizer, "schedule": schedule, "each_epoch": each_epoch}
 run.track(train=train, **{name: value for name, value in tracked.items() if name != mistake})
 if mistake == "hook":

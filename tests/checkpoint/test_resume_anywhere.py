@@ -27,8 +27,8 @@ def stopped_at_every_step(function, root):
     for stops in range(100):
         try:
             return stops, play(function, root, stop)
-        except SystemExit as stop:
-            assert stop.code == 75
+        except SystemExit as stopped:
+            assert stopped.code == 75
     raise AssertionError("the run makes no progress")
 
 

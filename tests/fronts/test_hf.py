@@ -10,6 +10,9 @@ from safetensors.torch import load_file
 
 import samestep
 
+# The first test to ask for a fixture waits for all the scripts.
+pytestmark = pytest.mark.timeout(600)
+
 NAMES = ["language_model", "lora_in_bf16", "own_loss", "tagger_that_stops_early", "stream"]
 NAMES += ["translation", "supervised", "two_heads", "masked_mean"]
 SHARDED = ["language_model", "lora_in_bf16", "tagger_that_stops_early", "translation", "supervised"]
@@ -115,13 +118,14 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def alone(folder):
-    return results(1, on_one_process, folder)[0]
+    return results(1, on_one_process, folder, wait_s=300)[0]
 
 
 @pytest.fixture(scope="module")
 def several(folder, alone):
     """Steps 2 and 4 are in mid-epoch, and in two different epochs for some of the scripts."""
-    return [*results(2, on_several, folder, 2), *results(3, on_several, folder, 4)]
+    jobs = (results(n, on_several, folder, step, wait_s=300) for n, step in ((2, 2), (3, 4)))
+    return [each for job in jobs for each in job]
 
 
 @pytest.mark.parametrize("name", NAMES)

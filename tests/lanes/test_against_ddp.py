@@ -57,6 +57,7 @@ class Untracked(Stack):
         centre, pool, generator = Centre(), Pool(), np.random.default_rng(0)
         baseline = last_mean = 0.0
 
+        @torch.enable_grad()
         def loss(x):
             global last_mean
             nonlocal baseline

@@ -143,9 +143,9 @@ def free_port():
             return port
 
 
-def results(count, function, *arguments, **options):
+def results(count, function, *arguments, wait_s=120, **options):
     """Each process's return value. All must succeed."""
-    outcomes = Job(count, function, *arguments, **options).wait()
+    outcomes = Job(count, function, *arguments, **options).wait(wait_s)
     assert all(each.status == 0 for each in outcomes), "\n".join(
         f"process {rank}: status {each.status}\n{each.error or each.output}"
         for rank, each in enumerate(outcomes)

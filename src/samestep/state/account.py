@@ -89,6 +89,7 @@ class Account:
     def begin(self, is_resume: bool, anew: bool = False) -> None:
         """At the start of each outermost loop. `anew` if what came before was only a preview."""
         if anew:
+            self.let_go()
             self._baseline, self._globals = None, {}
         if self._baseline:
             with self._walking() as now:

@@ -230,11 +230,10 @@ class ModuleState:
                 )
         for each in writes.values:
             if each.is_seldom_copied and id(each.source) not in self._trained:
-                notice_once(
-                    "a write found late",
+                raise SamestepError(
                     f"fn has begun to write {self.name(each.position, each.path)} through .data. "
-                    "If it also did so in the last steps, their bits depend on the process count. "
-                    "Write it between steps.",
+                    "It had long been constant and had no copy, so the lanes may have seen each "
+                    "other's writes. Write it between steps, or assign a new tensor."
                 )
         return writes
 

@@ -7,13 +7,13 @@ in one `Reached`, which is then watched as a tracked module is.
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from operator import is_
-from types import CellType, FrameType, FunctionType, MethodType, ModuleType
+from types import BuiltinMethodType, CellType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 from torch import nn
 from torch.utils.data import Dataset
 
-from samestep.base import compat
+from samestep.base import compat, sites
 from samestep.base.errors import SamestepError
 from samestep.state import frames, meters, names, walk
 from samestep.state.attributes import MOST_ITEMS, Attributes, Reached, Variable
@@ -58,6 +58,11 @@ class _Search(Walk):
             self._open_class(node)
         elif isinstance(value, FunctionType) and self._is_script(value):
             self._open_function(node)
+        elif isinstance(value, FunctionType | BuiltinMethodType):
+            # A library's decorator, such as torch.compile; or a method such as `history.append`.
+            inner = getattr(value, "__wrapped__", None) or getattr(value, "__self__", None)
+            node.kind = walk.CALLABLE
+            super()._fill_fields(node, {"__self__": inner})
         elif not (is_long or node.kind in (walk.NAMED, walk.BATCH) or meters.is_meter(value)):
             super()._open(node)
 
@@ -136,7 +141,10 @@ def _inner_names(code: Any) -> list[str]:
 def _parts_of(fn: Any) -> Iterator[Any]:
     """What it is made of. A script may make its `fn` anew for each step."""
     if isinstance(fn, FunctionType):
-        yield from (fn.__code__, *(fn.__closure__ or ()), *(fn.__defaults__ or ()))
+        is_ours = fn.__code__.co_filename.startswith(sites.PACKAGE)  # a front's, new in each step
+        yield from (
+            () if is_ours else (fn.__code__, *(fn.__closure__ or ()), *(fn.__defaults__ or ()))
+        )
     elif isinstance(fn, MethodType):
         yield from (fn.__func__, fn.__self__)
     elif isinstance(fn, functools.partial):
@@ -297,7 +305,7 @@ def _label(node: Node, top: Node) -> str:
     assert holder
     if holder.holder is top:
         return str(holder.key)
-    if holder.type is FunctionType or holder.kind == walk.SCOPE:
+    if node.key != "__self__" and (holder.type is FunctionType or holder.kind == walk.SCOPE):
         return str(node.key)
     if holder.kind == walk.CALLABLE:
         return "self" if node.key == "__self__" else f"{_label(holder, top)}.{node.key}"
