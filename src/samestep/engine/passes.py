@@ -257,7 +257,9 @@ class Passes:
             weight = count * running.filled / batch_size
             # torch.distributed may pass gradients between lanes, which must have their weight then.
             is_by_size = isinstance(count, float) and count == running.lane.size
-            if running.uses_distributed or is_by_size or loss.kind == losses.BY_SHARE:
+            # On a GPU the host can't know that a share is whole, and a weight would cost kernels.
+            is_by_size |= loss.kind == losses.BY_SHARE and isinstance(count, torch.Tensor)
+            if running.uses_distributed or is_by_size:
                 seed, weight = seed * weight, 1.0
         if (
             self.runner.precision.scales

@@ -85,7 +85,7 @@ class ModuleState:
             if is_new or (changes and any(map(_brings_objects, changes))):
                 reach.forget()
             if code is not None and reach.update(code, self.attributes):
-                self.meters.adopt(reach.root.values.values())
+                self.meters.adopt(reach.meters)
                 if self.attributes.record(modules) is not None:
                     changes = changes or []
         if changes is not None:

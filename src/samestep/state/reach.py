@@ -205,6 +205,8 @@ class Reach:
         self.bounds, self.root = Bounds(), Reached()
         # Of all that code: see `Names`. It `fills` if it assigns an item.
         self.counts, self.ones, self.fills = set[str](), set[str](), False
+        # torchmetrics objects, whose state is a sum over the lanes.
+        self.meters: list[Any] = []
         self._given: list[Any] | None = None
         self._variables: list[Variable] = []
         self._values: list[Any] = []
@@ -223,7 +225,7 @@ class Reach:
     def close(self) -> None:
         """The script's objects may hold the run."""
         self.forget()
-        self._variables, self._values, self.root.values = [], [], {}
+        self._variables, self._values, self.meters, self.root.values = [], [], [], {}
 
     def update(self, code: Any, attributes: Attributes) -> bool:
         """`code` is a function or a `Body`. It says whether it has searched."""
@@ -266,6 +268,7 @@ class Reach:
 
     def _gather(self, found: _Search) -> None:
         entries: dict[str, Any] = {}
+        self.meters = []
         opened, skipped = set[int](), set(self.bounds.ignored)
 
         def add(name: str, value: Any) -> None:
@@ -281,7 +284,9 @@ class Reach:
         for node in (each for each in found.nodes[1:] if each.holder and each.holder is not top):
             value, holder = node.value, node.holder
             assert holder
-            is_object = node.kind == walk.OBJECT
+            is_meter = meters.is_meter(value) or meters.is_collection(value)
+            self.meters += [value] * is_meter
+            is_object = node.kind == walk.OBJECT and not is_meter
             if not (is_object or node.kind in _WATCHED):
                 skipped.add(id(value))
                 continue
@@ -292,6 +297,7 @@ class Reach:
             is_inside = id(holder.value) in opened or (
                 holder.kind in _WATCHED and holder.holder is not top
             )
+            is_inside |= meters.is_collection(holder.value)
             if isinstance(value, nn.Module) or not (is_inside or id(value) in covered):
                 add(_label(node, top), value)
         if entries.pop("code of the modules", None):
