@@ -7,6 +7,7 @@ that has imported torch (tests/support/processes.py), so "start-up" begins at `s
 """
 
 import argparse
+import os
 import random
 import re
 import signal
@@ -46,7 +47,7 @@ def samples():
 
 
 class Life:
-    """Tells the killer how far a run has come. Its count lies where a resume won't bring it back."""
+    """Tells the killer how far a run has come. A resume would bring back a count in a variable."""
 
     def __init__(self, step, doomed):
         print(f"began at {step}", flush=True)

@@ -48,6 +48,25 @@ def test_what_a_loop_or_an_evaluation_collects_is_in_the_loader_s_order():
     assert found == (numbers, [8, 9, 10], numbers[1::2], numbers[1::3], numbers)
 
 
+def test_a_table_by_lane_has_every_lane_s_entry():
+    def job():
+        run, model, loader = start()
+        rows, last = defaultdict(list), {}
+
+        def loss(x):
+            rows[samestep.lane().index] += x.flatten().tolist()
+            last[samestep.lane().index] = len(x)
+            return model(x).mean()
+
+        for batch in loader:
+            run.backward(loss, batch)
+        return dict(rows), last
+
+    rows, last = same_everywhere(job, layouts=LAYOUTS)
+    assert rows == {0: [0, 1, 8], 1: [2, 3, 9], 2: [4, 5, 10], 3: [6, 7]}
+    assert last == {0: 1, 1: 1, 2: 1, 3: 2}
+
+
 def a_variable(run, batch):
     right = 0
     for x in run.parts(batch):

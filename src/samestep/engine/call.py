@@ -143,7 +143,7 @@ class Call:
         self._scheduler = Scheduler(self._rounds, runner.threads, runner.modules.set_aside)
         wait = refuse_to_wait if in_loop else self._scheduler.wait
         finish = None
-        if has_lanes and (in_loop or collects):
+        if has_lanes and (in_loop or collects or runner.modules.reach.asks_for_lane):
             body = code if isinstance(code, Body) else None
             finish = partial(_collect, self._added, body, A_LOOP if in_loop else collects)
         for index, part in zip(runner.membership.filled(filled), parts, strict=False):
@@ -261,7 +261,8 @@ def _collect(added: list[Any], body: Body | None, where: str, lane: HostedLane) 
     modules = lane.runner.modules
     if body:
         body.refuse_carried(modules.reach.bounds.ignored)
-    if taken := additions.take(modules, where, lane.training):
+    taken = additions.take_by_lane(modules, lane.lane.index) if modules.reach.asks_for_lane else []
+    if taken := taken + (additions.take(modules, where, lane.training) if where else []):
         added.append((lane.lane.index, taken))
 
 

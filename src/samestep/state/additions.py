@@ -6,6 +6,7 @@ nothing tells a sum over samples from a sum over batches, so it is refused.
 
 from collections import deque
 from collections.abc import Container
+from contextlib import suppress
 from operator import is_
 from typing import Any
 
@@ -50,6 +51,26 @@ def take(state: ModuleState, where: str, training: bool, others: Container[int] 
         for each in {**writes.values, **writes.moved}:
             if is_script_s(each.position, each.path) and own.is_own(each.path):
                 found.check_tensor(each.position, each.path)
+    return taken
+
+
+def take_by_lane(state: ModuleState, lane: int) -> list[Any]:
+    """Takes out what it has put in `table[samestep.lane().index]`, which is for all to see."""
+    modules, taken = state.attributes.modules, list[Any]()
+    for change in state.attributes.changes():
+        position, path, container, before, after = change
+        if not isinstance(root := modules[position], Reached):
+            continue
+        with suppress(NotData):
+            if isinstance(container, dict) and after.get(lane) is not before.get(lane):
+                edits.encoded(after.get(lane))
+                taken.append((position, path, (lane, container.pop(lane, None))))
+                container.update({lane: before[lane]} if lane in before else {})
+            elif isinstance(before, list) and type(path[-1]) is int and path[-1] == lane:
+                is_in_table = isinstance(own.at((root, path[:-1])), dict | list)
+                if is_in_table and (new := _appended(change)) and edits.encoded(new):
+                    taken.append((position, path, new))
+                    fill(container, before)
     return taken
 
 
@@ -134,6 +155,9 @@ def put(state: ModuleState, taken: list[Any]) -> None:
 
 
 def _merge(held: Any, new: Any, name: str) -> None:
+    if isinstance(new, tuple):
+        held[new[0]] = new[1]
+        return
     if isinstance(held, list | deque | set):
         held.update(new) if isinstance(held, set) else held.extend(new)
         return

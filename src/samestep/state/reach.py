@@ -43,6 +43,7 @@ class Bounds(NamedTuple):
 class _Search(Walk):
     def __init__(self, roots: dict[str, Any], tracked: set[int], bounds: Bounds) -> None:
         self.counts, self.ones, self.fills = set[str](), set[str](), False
+        self.asks_for_lane = False
         # The variables that were followed, with their values; and those that the code assigns.
         self.followed: list[tuple[Variable, Any]] = []
         self.assigned: dict[tuple[int, str], tuple[str, Variable]] = {}
@@ -82,6 +83,7 @@ class _Search(Walk):
     def note(self, found: names.Names) -> None:
         self.counts |= found.counts
         self.ones |= found.ones
+        self.asks_for_lane |= {"lane", "index"} <= found.used
         self.fills |= names.AN_ITEM in found.stored
 
     def _open_class(self, node: Node) -> None:
@@ -205,6 +207,7 @@ class Reach:
         self.bounds, self.root = Bounds(), Reached()
         # Of all that code: see `Names`. It `fills` if it assigns an item.
         self.counts, self.ones, self.fills = set[str](), set[str](), False
+        self.asks_for_lane = False
         # torchmetrics objects, whose state is a sum over the lanes.
         self.meters: list[Any] = []
         self._given: list[Any] | None = None
@@ -252,6 +255,7 @@ class Reach:
         if isinstance(code, Body):
             found.note(code.names)
         self.counts, self.ones, self.fills = found.counts, found.ones, found.fills
+        self.asks_for_lane = found.asks_for_lane
         self._variables = [variable for variable, _ in found.followed]
         self._values = _objects(value for _, value in found.followed)
         self._gather(found)
