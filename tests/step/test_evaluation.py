@@ -44,6 +44,9 @@ def test_a_module_that_is_not_tracked_is_in_eval_mode_and_gets_its_mode_back():
         assert kept(model) == kept(coder.encode) == 1
         assert 0.1 < kept(lambda x: model.train()(x)) < 0.4
         assert [each.training for each in model.modules()] == [True, True, False] and coder.training
+        assert kept(coder.reads_its_mode_first) == 1
+        run.ignore(coder)  # so it is found only when it runs
+        assert kept(coder.encode) == 1
         with pytest.raises(samestep.SamestepError, match=r"Coder\.reads_its_mode_first has begun"):
             kept(coder.reads_its_mode_first)
 

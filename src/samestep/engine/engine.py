@@ -65,7 +65,7 @@ class Engine(Runner):
         self.lost_gradients.close()
         self._backlog.guard.disarm()
         self._hooks.attach([])
-        self.modules.close()
+        self.modules.let_go()
         self.gatherer.close()
         self.threads.close()
         self.draws.detach()

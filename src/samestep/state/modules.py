@@ -93,7 +93,8 @@ class ModuleState:
             self.tensors.watch(self.attributes.tensors(), untracked)
         return changes or [], self.tensors.edited() if self.comm.size > 1 else []
 
-    def close(self) -> None:
+    def let_go(self) -> None:
+        """Of what the last code has reached, which the script may drop."""
         self.note_script_edits()
         self.reach.close()
         self.look(self.attributes.modules)
