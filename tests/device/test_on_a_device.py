@@ -221,15 +221,15 @@ def test_the_host_reads_nothing_in_a_step(count, precision, tmp_path):
                 return {"loss": samestep.all_reduce(model(x)).pow(3).mean().half()}
             return {"loss": samestep.Mean(model(x).pow(3).mean(), (x > 0).sum()), "positive": x > 0}
 
-        def step():
+        def step(_):
             with torch.no_grad():
                 model[0].weight.clamp_(-0.3, 0.3)
             return run.step(loss, run.split(torch.randn(16, 6)), optimizer, clip=1)
 
-        for _ in range(2):
-            step()
+        numbers = run.range(6)
+        step(next(numbers)), step(next(numbers)), next(numbers)
         with accelerator.reads() as in_steps:
-            steps = [step() for _ in range(3)]
+            steps = [step(2), step(next(numbers)), step(next(numbers))]
         with accelerator.reads() as in_a_read:
             model[0].bias.sum().item()
         assert 0.3 < steps[-1].metrics["positive"] < 0.7

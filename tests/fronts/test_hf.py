@@ -5,6 +5,7 @@ import signal
 
 import pytest
 import torch
+from loop_checks import fork_jobs_from_here
 from processes import Job, results
 from safetensors.torch import load_file
 
@@ -117,15 +118,32 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def alone(folder):
-    return results(1, on_one_process, folder, wait_s=300)[0]
-
-
-@pytest.fixture(scope="module")
-def several(folder, alone):
+def jobs(folder):
     """Steps 2 and 4 are in mid-epoch, and in two different epochs for some of the scripts."""
-    jobs = (results(n, on_several, folder, step, wait_s=300) for n, step in ((2, 2), (3, 4)))
-    return [each for job in jobs for each in job]
+
+    def after_the_imports():
+        import sentence_transformers  # noqa: F401
+        import subclass_scripts  # noqa: F401
+        import trainer_scripts  # noqa: F401
+        from trl import DPOTrainer, GRPOTrainer, KTOTrainer, RewardTrainer, SFTTrainer  # noqa: F401
+
+        fork_jobs_from_here()
+        found = results(1, on_one_process, folder, wait_s=300)
+        for count, step in (2, 2), (3, 4):
+            found += results(count, on_several, folder, step, wait_s=300)
+        return found
+
+    return results(1, after_the_imports, wait_s=600)[0]
+
+
+@pytest.fixture
+def alone(jobs):
+    return jobs[0]
+
+
+@pytest.fixture
+def several(jobs):
+    return jobs[1:]
 
 
 @pytest.mark.parametrize("name", NAMES)

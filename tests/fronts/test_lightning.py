@@ -8,10 +8,13 @@ from unittest import mock
 
 import pytest
 import torch
-from loop_checks import EXAMPLES
+from loop_checks import EXAMPLES, fork_jobs_from_here
 from processes import Job, results
 
 import samestep
+
+# The first test to ask for a fixture waits for all the scripts.
+pytestmark = pytest.mark.timeout(600)
 
 KINDS = ["plain", "accumulating", "stream", "two", "ragged"]
 
@@ -102,13 +105,25 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def alone(folder):
-    return results(1, on_one_process, folder)[0]
+def jobs(folder):
+    def after_the_imports():
+        import lightning_scripts  # noqa: F401
+
+        fork_jobs_from_here()
+        found = results(1, on_one_process, folder, wait_s=300)
+        return found + [e for n in (2, 3) for e in results(n, on_several, folder, wait_s=300)]
+
+    return results(1, after_the_imports, wait_s=600)[0]
 
 
-@pytest.fixture(scope="module")
-def several(folder, alone):
-    return [*results(2, on_several, folder), *results(3, on_several, folder)]
+@pytest.fixture
+def alone(jobs):
+    return jobs[0]
+
+
+@pytest.fixture
+def several(jobs):
+    return jobs[1:]
 
 
 @pytest.mark.parametrize("kind", KINDS)

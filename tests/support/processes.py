@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import gc
 import multiprocessing
 import os
 import pickle
@@ -47,6 +48,9 @@ class Outcome:
 
 
 def _child(folder, environment, payload):
+    # A search of torch's objects for garbage would copy every page that the fork shares.
+    gc.freeze()
+    gc.set_threshold(20_000)
     os.environ.update(environment)
     rank = environment["RANK"]
     log = os.open(f"{folder}/{rank}.txt", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
