@@ -331,6 +331,28 @@ def a_count_of_steps_around_next(s):
 
 
 @script
+def a_closure_under_a_library_s_decorator(s):
+    def counter():
+        count = 0
+
+        @torch.no_grad()
+        def bump():
+            nonlocal count
+            count += 1
+            return count
+
+        return bump
+
+    train, in_all, seen = batches(s), counter(), []
+    for _ in s.run.epochs(2):
+        in_this_epoch = counter()
+        for batch in train:
+            s.step(batch)
+            seen.append((in_all(), in_this_epoch()))
+    return seen
+
+
+@script
 def a_split_batch_is_made_ahead(s):
     s.track()
     batch = s.random_batch()

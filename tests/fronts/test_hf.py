@@ -99,9 +99,10 @@ def on_several(folder, step):
     found["state"] = [with_trainer(folder / each.name, each) for each in paths]
     for script in SCRIPTS:
         name = script.__name__
-        whole = outcome(trainer_for(script, folder / f"{name} {step}", 0.2))
+        # Two processes also train from the start.
+        whole = [outcome(trainer_for(script, folder / f"{name} 2", 0.2))] if step == 2 else []
         trainer = trainer_for(script, folder / name, 0.2, save_steps=1 if "early" in name else 99)
-        found[name] = [whole, outcome(trainer, folder / name / f"checkpoint-{step}")]
+        found[name] = [*whole, outcome(trainer, folder / name / f"checkpoint-{step}")]
         if name in SHARDED:
             # Two processes go on from an unsharded checkpoint, and three from one of theirs.
             out = folder / f"{name} sharded"

@@ -234,6 +234,10 @@ class Return:
     def _callable(self, number: int, own: Any) -> Any:
         _, _, keys, values, signature = self._entries[number]
         saved = dict(zip(keys, values, strict=True))
+        if "__wrapped__" in saved:  # a library's decorator, which only the script can apply
+            self._made[number] = own
+            self._value(saved["__wrapped__"], getattr(own, "__wrapped__", UNBOUND))
+            return own
         if signature is None:
             parts = {
                 key: self._value(each, getattr(own, key, UNBOUND)) for key, each in saved.items()

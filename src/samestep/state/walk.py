@@ -270,6 +270,8 @@ class Walk:
             fields |= {"__defaults__": value.__defaults__, "__kwdefaults__": value.__kwdefaults__}
             fields |= {FIELDS: vars(value)} if vars(value) else {}
             fields[GLOBALS] = value.__globals__
+        elif _is_script_function(inner := vars(value).get("__wrapped__"), self._packages):
+            fields = {"__wrapped__": inner}  # under a library's decorator, such as no_grad
         else:
             node.kind = OPAQUE
             return
@@ -315,6 +317,10 @@ def is_defined_by_script(code: Any, packages: frozenset[str]) -> bool:
     is_beside = isinstance(file, str) and frames.is_script_file(file)
     was_sent = package_of(name) not in sys.modules  # by cloudpickle
     return name == "__main__" or package_of(name) in packages or is_beside or was_sent
+
+
+def _is_script_function(value: Any, packages: frozenset[str]) -> bool:
+    return isinstance(value, FunctionType) and is_defined_by_script(value, packages)
 
 
 def may_be_built(kind: type, packages: frozenset[str]) -> bool:
