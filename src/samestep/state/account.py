@@ -4,12 +4,13 @@ It begins with the first loop. `walk.py` finds the objects, `changes.py` compare
 of then, and `returning.py` puts saved changes back.
 """
 
+import gc
 import sys
 import time
 import weakref
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -213,11 +214,14 @@ class Account:
 
     @contextmanager
     def _walking(self, named: dict[str, Any] | None = None) -> Iterator[Walk]:
-        now = self._walk(named or self._named())
-        try:
+        with ExitStack() as stack:
+            # The collector would search all objects again and again, as the nodes are made.
+            if gc.isenabled():
+                gc.disable()
+                stack.callback(gc.enable)
+            now = self._walk(named or self._named())
+            stack.callback(now.let_go)
             yield now
-        finally:
-            now.let_go()
 
     def _walk(self, named: dict[str, Any]) -> Walk:
         names: dict[Any, str] = {id(each): name for name, each in reversed(named.items())}
