@@ -202,6 +202,26 @@ def test_weights_that_are_kept_just_before_a_pause_are_those_of_then(tmp_path):
     assert resumed == unbroken
 
 
+def test_the_counter_of_a_while_loop_comes_back_in_a_later_phase(tmp_path):
+    def script(s):
+        train = batches(s)
+        for _ in s.run.range(2):
+            s.step(s.random_batch())
+        epoch = 0
+        while epoch < 3:
+            epoch += 1
+            for batch in train:
+                s.step(batch)
+
+    def job():
+        with pytest.raises(SystemExit):
+            play(script, tmp_path / "a", signal_at(6))
+        return [play(script, tmp_path / each) for each in "ab"]
+
+    [(resumed, unbroken)] = results(1, job)
+    assert resumed == unbroken
+
+
 def a_plain_range(s):
     train = batches(s)
     for _epoch in range(2):

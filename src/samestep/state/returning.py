@@ -16,7 +16,7 @@ from samestep.base import generators, records
 from samestep.base.errors import SamestepError
 from samestep.comm.membership import Membership
 from samestep.data.batch import split
-from samestep.state import changes, frames, walk
+from samestep.state import changes, frames, names, walk
 from samestep.state.changes import Baseline, Entry
 from samestep.state.frames import UNBOUND
 from samestep.state.tensors import overwrite
@@ -128,7 +128,7 @@ class Return:
         """
         if current is UNBOUND or walk.kind_of(type(current), self._packages) != walk.ATOM:
             return False
-        if current is self._first_value(scope, key):
+        if current is self._first_value(scope, key) or (type(current) is int and key in self._ones):
             return False
         if self._start.variables.get((id(scope), key), [current])[0] is not current:
             return False  # a later hook, which a resume repeats in the middle of an epoch
@@ -138,6 +138,12 @@ class Return:
         node = self._now.by_id.get(id(scope))
         before = self._match.get(node) if node else None
         return dict(before.items()).get(key, UNBOUND) if before else UNBOUND
+
+    @functools.cached_property
+    def _ones(self) -> set[str]:
+        """The script's counters, as of a `while` loop, which it begins again on its way."""
+        codes = (each.f_code for each in frames.of_script(self._packages))
+        return {name for code in codes for name in names.of(code).ones}
 
     @functools.cached_property
     def _written(self) -> set[int]:
