@@ -86,11 +86,6 @@ class Updates:
             signs != self._signs or not all(map(torch.equal, values, self._values))
         )
 
-    @contextmanager
-    def training_call(self) -> Iterator[None]:
-        yield
-        self.note()
-
 
 # The form of the tracked objects: their types, layers, hooks and dtypes, and not their values.
 

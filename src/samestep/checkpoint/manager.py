@@ -313,8 +313,9 @@ class CheckpointManager(Observer):
         self._save_if_best()
         if best.has_evaluated:
             self.say(best.absence())
-        with self._form.ignoring_changes(), self._updates.training_call():
+        with self._form.ignoring_changes():
             yield
+            self._updates.note()
 
     def _save_if_best(self) -> None:
         """Every process calls this before the present weights change."""

@@ -161,10 +161,8 @@ def counted(loss: Loss, running: Running, is_stacked: bool) -> Loss:
     ):
         return loss
     value, _, metrics, _, _ = loss
-    samples, count = (
-        running.lane.size,
-        term.count.item() if term.count.is_cpu else term.count.double(),
-    )
+    samples = running.lane.size
+    count = term.count.item() if term.count.is_cpu else term.count.double()
     if isinstance(count, float) and not count:
         return Loss(None, 0.0, metrics, "")
     if not is_stacked:

@@ -68,9 +68,9 @@ def encoded(value: Any) -> tuple[Any, dict[str, torch.Tensor]]:
     return encoder.encode(value, ""), encoder.tensors
 
 
-def checksum(value: Any) -> int:
-    data, tensors = encoded(value)
-    return zlib.crc32((json.dumps(data) + digest(tensors)).encode())
+def checksum(value: Any, kind: type[Encoder] = _Strict) -> int:
+    encoder = kind()
+    return zlib.crc32((json.dumps(encoder.encode(value, "")) + digest(encoder.tensors)).encode())
 
 
 def as_data(edit: Edit) -> Edit:

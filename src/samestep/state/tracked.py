@@ -1,6 +1,5 @@
 """The objects given to `run.track`."""
 
-import json
 import zlib
 from typing import Any
 
@@ -10,14 +9,13 @@ from torch.optim import Optimizer
 
 from samestep.base import compat
 from samestep.base.codec import Encoder
-from samestep.base.digests import digest
 from samestep.base.errors import SamestepError
 from samestep.comm import values
 from samestep.comm.communicator import Communicator
 from samestep.parallel.sharded.model import outline, require_uncompiled
 from samestep.parallel.sharded.shards import shard_of, shards_of, signs_of
 from samestep.parallel.sharded.updates import shards_in
-from samestep.state.edits import Written
+from samestep.state.edits import Written, checksum
 from samestep.state.own import OwnValues
 from samestep.state.reach import Reach
 
@@ -171,8 +169,7 @@ class Tracked:
 
 
 def state_checksum(state: Any) -> int:
-    encoder = Encoder()
-    return zlib.crc32((json.dumps(encoder.encode(state, "")) + digest(encoder.tensors)).encode())
+    return checksum(state, Encoder)
 
 
 def _shape_and_dtype(tensor: torch.Tensor) -> str:
