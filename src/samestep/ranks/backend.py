@@ -88,7 +88,9 @@ class Backend:
                 f"{signature} was called in a child of rank {self.rank}, such as a loader's "
                 "worker. Only the rank itself can use its process group."
             )
-        self._seat.cells.calls[0] += 1
+        calls, gate = self._seat.cells.calls, self._seat.cells.gate
+        while 0 < gate[0] <= calls[0] + 1:  # a signal is about to come
+            time.sleep(0.005)
         if self._job.pins_kernels:
             # It picks kernels by timing them, and scripts switch it on wherever they like.
             compat.switch_off_cudnn_benchmark()
@@ -103,6 +105,10 @@ class Backend:
                 self._trace(call, began, is_pickle, operands.checksum.hexdigest())
 
         return Call(channel, signature, _site(), steps)
+
+    def submit(self, call: Call, choices: Sequence[Channel] = ()) -> None:
+        self.carrier.submit(call, choices)
+        self._seat.cells.calls[0] += 1
 
     def _trace(self, call: Call, began: float, is_pickle: bool, checksum: str) -> None:
         row = call.channel.key, call.number, began, call.name, call.site

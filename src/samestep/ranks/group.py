@@ -102,7 +102,7 @@ class RankGroup(dist.ProcessGroup):
     def _submit(self, signature: str, program: Program, used: Tensors, outputs: Tensors) -> Work:
         call = self._backend.make(self._channel, signature, used, program)
         call.timeout_s = self._timeout_s
-        self._backend.carrier.submit(call)
+        self._backend.submit(call)
         return self._noted(Work(self._backend, [call], list(outputs)))
 
     def _noted(self, work: Work) -> Work:
@@ -313,7 +313,7 @@ class RankGroup(dist.ProcessGroup):
         route = self._route(self._me, self._root(peer), tag)
         call = self._between_two(route, tensor, _exchanging({1: tensor}, {}))
         call.name = f"send of {_describe(tensor)} to {self._whom(peer)}"
-        self._backend.carrier.submit(call)
+        self._backend.submit(call)
         return self._noted(Work(self._backend, [call], list(tensors)))
 
     def recv(self, tensors: Tensors, peer: int | None, tag: int = 0) -> Work:
@@ -323,7 +323,7 @@ class RankGroup(dist.ProcessGroup):
         call = self._between_two(routes[min(routes)], tensor, _exchanging({}, {0: tensor}))
         whom = "any rank" if peer is None else self._whom(peer)
         call.name, call.is_needed = f"recv of {_describe(tensor)} from {whom}", False
-        self._backend.carrier.submit(call, list(routes.values()) if peer is None else ())
+        self._backend.submit(call, list(routes.values()) if peer is None else ())
         work = Reception(self._backend, [call], list(tensors))
         work.sources = {route.key: each for each, route in routes.items()}
         return self._noted(work)

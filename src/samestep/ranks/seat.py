@@ -10,11 +10,13 @@ from samestep.ranks.turns import Turn
 
 
 class Cells:
-    """Counters that the rank writes and the supervisor reads, also after a kill."""
+    """Numbers that the rank and the supervisor share, also after a kill."""
 
     def __init__(self) -> None:
-        numbers = memoryview(mmap.mmap(-1, 3 * 8)).cast("Q")
-        self.calls, self.tally = numbers[:1], numbers[1:]
+        numbers = memoryview(mmap.mmap(-1, 4 * 8)).cast("Q")
+        self.calls, self.tally = numbers[:1], numbers[1:3]
+        # The number of the call that the rank may not make yet, or 0. The supervisor writes it.
+        self.gate = numbers[3:]
 
 
 class Seat(NamedTuple):

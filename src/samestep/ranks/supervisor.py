@@ -27,7 +27,7 @@ _LOOK_EVERY_S = 0.02
 # After the report, a rank has this long to end by itself before it gets SIGTERM.
 _GRACE_S = 2.0
 # How long a signal waits for the ranks to be level.
-_LEVEL_S = 3.0
+_LEVEL_S, _SETTLE_S = 3.0, 0.2
 _MOST_REPORTS = 4
 
 
@@ -68,6 +68,7 @@ class Supervisor:
         # Signals that have come, and the one that waits for the ranks to be level, with its limit.
         self._signals: deque[int] = deque()
         self._held: tuple[int, float] | None = None
+        self._gate, self._gate_moved_at = 0, 0.0
         # This host's reports of failures, by their gist. None once that has been told.
         self._reports: dict[str, str | None] = {}
         self._is_stopped_here = self._is_stopped_elsewhere = False
@@ -205,11 +206,25 @@ class Supervisor:
         self._keeper.open_all()
 
     def _release_signal(self, at_once: bool = False) -> None:
-        if self._held:
-            number, limit = self._held
-            if at_once or self._now >= limit or len({each.calls for each in self._alive}) < 2:
-                self._held = None
-                self._signal(number)
+        """No rank passes the one that is furthest ahead, until all have the signal."""
+        if not self._held:
+            return
+        number, limit = self._held
+        gate = max((each.calls for each in self._alive), default=0) + 1
+        # A rank may have been on its way into a call as the gate shut.
+        is_settled = gate == self._gate and self._now - self._gate_moved_at >= _SETTLE_S
+        is_level = all(each.calls + 1 == gate for each in self._alive)
+        if at_once or self._now >= limit or (is_settled and is_level):
+            self._held = None
+            self._signal(number)
+            self._move_gate(0)
+        elif gate != self._gate:
+            self._move_gate(gate)
+
+    def _move_gate(self, gate: int) -> None:
+        self._gate, self._gate_moved_at = gate, self._now
+        for child in self._children:
+            child.seat.cells.gate[0] = gate
 
     def _signal(self, number: int) -> None:
         for child in self._alive:
