@@ -32,7 +32,7 @@ from samestep.data.workers import end_workers
 from samestep.engine.carry import Carry, forget_evaluation
 from samestep.engine.engine import Engine, checked_arguments
 from samestep.engine.evaluation import Score
-from samestep.engine.parts import mention_untracked_scaler, refusing_loop_edits
+from samestep.engine.parts import refusing_loop_edits
 from samestep.engine.passes import Request
 from samestep.engine.result import Result
 from samestep.engine.step import Step
@@ -484,8 +484,8 @@ class Run:
 
     def _train_parts(self, batch: Batch) -> Iterator[Any]:
         engine, position = self.engine, self.position
-        if self._checkpoints and self._is_main and not position.has_trained:
-            mention_untracked_scaler(engine.tracked, self.account.find(torch.amp.GradScaler))
+        if not position.has_trained:
+            engine.loops.untracked_scalers = self.account.find(torch.amp.GradScaler)
         request = engine.loops.request(batch)
         with refusing_loop_edits(engine.tracked, engine.state):
             if is_repeat := self._is_repeat(request):
@@ -667,10 +667,12 @@ class Run:
         comm.all_gather("main_first")
         if not self._is_main:
             comm.all_gather("the end of main_first")
-        yield
+        # A run that an earlier release began must draw its splits as it did then.
+        with self.engine.draws.aside() if self._manual_seed.counts else NO_BLOCK:
+            yield
         if self._is_main:
             comm.all_gather("the end of main_first")
-        self.engine.draws.follow_main()
+        comm.all_gather("the return from main_first")
 
     def gather(self, value: Any) -> list[Any]:
         """Every process's `value`, in order of rank. It takes what a checkpoint can store."""

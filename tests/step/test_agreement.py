@@ -209,15 +209,19 @@ def test_the_comparison_reads_only_a_few_samples():
     assert results(2, job) == [200 + 2 * 2 + 1] * 2
 
 
-def test_main_first_leaves_every_process_with_the_main_one_s_generators():
-    def job():
-        run = samestep.Run(lanes=3)
-        with run.main_first():
-            if run.is_main:
-                torch.rand(3), np.random.rand(3), random.random()
+def test_whether_main_first_fills_a_cache_changes_no_later_draw():
+    def draw():
         return torch.rand(()).item(), np.random.rand(), random.random()
 
-    same_everywhere(job)
+    def job(fills):
+        run = samestep.Run(lanes=3)
+        with run.main_first():
+            inside = draw() if fills and run.is_main else None
+        after = draw()
+        assert after != inside
+        return after
+
+    assert results(3, job, True) == results(1, job, False) * 3
 
 
 def test_a_resume_with_another_random_split_is_refused(tmp_path):

@@ -318,13 +318,15 @@ def test_a_body_that_a_resume_runs_again_on_other_processes(tmp_path):
     assert results(3, job, tmp_path / "stopped") == results(1, job, tmp_path / "whole") * 3
 
 
-def test_a_forgotten_no_grad_and_an_untracked_scaler_get_a_notice(tmp_path):
+def test_an_untracked_scaler_is_found_and_a_forgotten_no_grad_is_refused():
     def job():
-        run, model, _, train = set_up(folder=tmp_path)
-        scaler = torch.amp.GradScaler("cpu")
-        for x, y in run.parts(next(iter(train))):
-            run.record(loss=scaler.scale(F.cross_entropy(model(x), y)))
+        run, model, _, train = set_up()
+        scaler, batch = torch.amp.GradScaler("cpu"), next(iter(train))
+        for x, y in run.parts(batch):
+            scaler.scale(F.cross_entropy(model(x), y)).backward()
+        assert run.figures()["loss"] < 10
+        with pytest.raises(samestep.SamestepError, match="no_grad"):
+            for x, y in run.parts(batch):
+                run.record(loss=F.cross_entropy(model(x), y))
 
-    (outcome,) = Job(1, job).wait()
-    assert "put `with torch.no_grad():` around the loop" in outcome.output
-    assert "a GradScaler isn't tracked" in outcome.output
+    results(2, job)

@@ -50,8 +50,6 @@ class Agreement:
         self, batch: Batch, stepped: Sequence[Optimizer], clip: Any, tensors: list[torch.Tensor]
     ) -> int | None:
         """For a split batch on a GPU, it appends checksums to `tensors`, and says where."""
-        if self._comm.device.type != "cpu" and self._deterministic and not self._comm.rank:
-            _mention_benchmark()
         if self._comm.size == 1 or not isinstance(batch, Batch):
             return None
         optimizers = self._tracked.optimizers()
@@ -74,6 +72,8 @@ class Agreement:
         """Before the lanes run. The modes of `modules` are compared."""
         if self._deterministic:
             require_repeatable(batch)
+            if self._comm.device.type != "cpu":  # it chooses kernels by timing them
+                compat.switch_off_cudnn_benchmark()
         if self._comm.size == 1:
             return
         self._facts["data"] = data = content_of(batch)
@@ -159,15 +159,6 @@ def _plain(value: Any) -> Any:
     if isinstance(value, tuple):
         return [_plain(each) for each in value]
     return value.tolist() if isinstance(value, torch.Tensor) and value.is_cpu else None
-
-
-def _mention_benchmark() -> None:
-    if torch.backends.cudnn.benchmark:
-        notice_once(
-            "cudnn.benchmark",
-            "cudnn.benchmark chooses kernels by timing them, so the bits may differ from run to "
-            "run. Leave it off, or say so with samestep.Run(..., deterministic=False).",
-        )
 
 
 # Catches an edit of the weights on one process, before a sharded update half keeps it.

@@ -6,8 +6,9 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch.amp import GradScaler
 
-from samestep.base.errors import SamestepError, notice_once
+from samestep.base.errors import SamestepError
 from samestep.data.batch import Batch
 from samestep.engine.backlog import Backlog
 from samestep.engine.body import LOOP
@@ -29,6 +30,7 @@ class PartsLoops:
         self._runner, self._tracked, self._backlog = runner, runner.tracked, backlog
         self._state, self._evaluated = state, Tally()
         self.is_evaluating = False
+        self.untracked_scalers: list[GradScaler] = []
         # It was found when a loop was closed, where nothing can be raised.
         self._fault: SamestepError | None = None
 
@@ -42,7 +44,9 @@ class PartsLoops:
         return self._fault
 
     def request(self, batch: Batch) -> Request:
-        scaler, scale = _scaler_of(self._tracked), None
+        held = (*self._tracked.objects.values(), *self.untracked_scalers)
+        scaler = next((e for e in held if isinstance(e, GradScaler) and e.is_enabled()), None)
+        scale = None
         if scaler:  # this also starts it on a process whose lanes have no samples
             scale = scaler.scale(torch.ones((), device=self._runner.comm.device))
         skips = self._runner.precision.scales or (self._backlog.skips_nonfinite and not scaler)
@@ -58,7 +62,7 @@ class PartsLoops:
         self._evaluated, self.is_evaluating = Tally(), False
         had_no_backward = result.skipped and not result.grad_norm and math.isnan(result.loss)
         if had_no_backward and request.keeps_nonfinite and not is_repeat:
-            _after_no_backward(self._backlog.guard, self._tracked, bool(result.metrics))
+            _after_no_backward(self._backlog.guard, self._tracked, Tally(result.metrics).result())
         if is_repeat and request.loss_scale is not None:
             _overflow(self._tracked)
 
@@ -90,7 +94,7 @@ def _left_early() -> SamestepError:
     )
 
 
-def _after_no_backward(guard: UpdateGuard, tracked: Tracked, has_recorded: bool) -> None:
+def _after_no_backward(guard: UpdateGuard, tracked: Tracked, figures: dict[str, Any]) -> None:
     """Every lane may have left its part out. But then no gradient may turn up afterwards."""
     empty = {id(each) for each in tracked.parameters().values() if each.grad is None}
     error = SamestepError(
@@ -98,26 +102,12 @@ def _after_no_backward(guard: UpdateGuard, tracked: Tracked, has_recorded: bool)
         f"made below that loop has only this process's lanes. Call backward in its body:{LOOP}"
     )
     guard.arm(error, lambda held: not any(p.grad is not None and id(p) in empty for p in held))
-    if has_recorded and tracked.comm.rank == 0:
-        notice_once(
-            "a loop without backward",
-            "a run.parts loop recorded figures and called no backward, and it counts as a training "
-            "step. For an evaluation, put `with torch.no_grad():` around the loop.",
+    has_loss = isinstance(loss := figures.get("loss"), float) and math.isfinite(loss)
+    if has_loss or (figures and not any(each.training for each in tracked.modules())):
+        raise SamestepError(
+            "A run.parts loop recorded figures and called no backward, and it would count as a "
+            "training step. For an evaluation, put `with torch.no_grad():` around the loop."
         )
-
-
-def mention_untracked_scaler(tracked: Tracked, found: list[torch.amp.GradScaler]) -> None:
-    if any(each.is_enabled() for each in found) and not _scaler_of(tracked):
-        notice_once(
-            "an untracked scaler",
-            "a GradScaler isn't tracked, so the logged loss is the scaled one. Pass it to "
-            "run.track.",
-        )
-
-
-def _scaler_of(tracked: Tracked) -> torch.amp.GradScaler | None:
-    found = (e for e in tracked.objects.values() if isinstance(e, torch.amp.GradScaler))
-    return next((each for each in found if each.is_enabled()), None)
 
 
 def _overflow(tracked: Tracked) -> None:

@@ -5,14 +5,14 @@ They are seeded at each place in the loop. What the script does until the next i
 
 import random
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from samestep.base import seeds, sites
-from samestep.base.errors import notice_once
-from samestep.comm import values
 from samestep.comm.communicator import Communicator
 from samestep.lanes.lane import current
 
@@ -69,7 +69,7 @@ class Draws:
             return
         self.close()
         seeds.seed_all(key, self._comm.device)
-        self._key, self._is_open, self._evaluations = key, True, 0
+        self._key, self._is_open, self._evaluations, self._blocks = key, True, 0, 0
 
     def close(self) -> None:
         """Ends the stretch, before anything else seeds the generators."""
@@ -108,24 +108,17 @@ class Draws:
             self.lines.pop(line := sites.find(), None)
             self.lines[line] = None
 
-    def follow_main(self) -> None:
-        """Every process calls this, and gets the main one's generators."""
-        if (comm := self._comm).size == 1:
-            return
-        everyone = comm.payloads("the generators after main_first", seeds.checksums(comm.device))
-        if everyone.count(everyone[0]) == comm.size:
-            return
-        state = seeds.RandomState(comm.device)
-        state.load_state_dict(values.broadcast(comm, state.state_dict(), "the generators"))
-        state.restore()
-        if comm.rank == 0:
-            notice_once(
-                "draws in main_first",
-                f"the processes drew different random numbers up to the end of main_first, at "
-                f"{sites.describe(sites.find())}, and all go on with the main one's. If only the "
-                "filling of a cache draws, a later start will draw otherwise: use a generator of "
-                "its own there.",
-            )
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        """For a block that may fill a cache: whether it draws changes no number outside it."""
+        self._blocks += 1
+        device = self._comm.device
+        key = seeds.derive(torch.initial_seed(), self._blocks)
+        with seeds.preserved(device):
+            seeds.seed_all(key, device)
+            fresh = seeds.checksums(device)
+            yield
+            self._seeks_idle_seed &= seeds.checksums(device) == fresh
 
     def ends(self) -> list[list[int]]:
         return [each.end for each in self._stretches]
