@@ -282,6 +282,8 @@ def test_the_terms_of_a_loss():
         (2, True, 3, False),
         (6, True, 0, False),
     ]
+    assert compat.terms_of(entropy + x.norm())[1] is compat.UNKNOWN_TERM
+    assert list(map(nn._reduction.get_enum, ("mean", "sum"))) == [compat.MEAN, compat.SUM]
     terms = compat.terms_of(x.sum() / torch.tensor(5) - x.sum())
     assert terms == [(5, True, 0, False), compat.Term(None)]
     assert compat.terms_of(entropy * torch.tensor(0.5)) == [(2, True, 3, True)]
@@ -291,7 +293,9 @@ def test_the_terms_of_a_loss():
 @pytest.mark.skipif(torch.__version__ < "2.7", reason="a saved tensor doesn't show its hook")
 def test_the_terms_of_a_checkpointed_loss_are_not_read():
     x, y = torch.ones(3, 2, requires_grad=True), torch.tensor([0, 1, -100])
-    assert compat.terms_of(checkpoint(nn.functional.nll_loss, x, y, use_reentrant=False)) == []
+    assert compat.terms_of(checkpoint(nn.functional.nll_loss, x, y, use_reentrant=False)) == [
+        compat.UNKNOWN_TERM
+    ]
 
 
 def test_the_compiler_s_own_work_is_told_from_the_script_s():
@@ -335,7 +339,7 @@ def test_what_sharding_needs():
         assert compat.saved_tensors_hooks() == (torch.Tensor.detach, unpack)
         logits = torch.ones(3, 2, requires_grad=True)
         loss = nn.functional.cross_entropy(logits, torch.tensor([0, 1, -100]))
-    assert compat.terms_of(loss) == []
+    assert compat.terms_of(loss) == [compat.UNKNOWN_TERM]
     setattr(unpack, compat.KEEPS_ACTIVATIONS, True)
     assert compat.terms_of(loss)[0].count == 2
 

@@ -65,18 +65,6 @@ def masked(logits, labels):
     return (logits[..., 0] * kept).sum() / kept.sum()
 
 
-# What the notice must say, or None for none.
-LOSSES = [
-    (entropy, None),
-    (masked, "mean over 6 things in lane 0 and 8 in lane 1"),
-    (lambda z, y: z[y >= 0].square().mean(), "samestep.Mean"),
-    (lambda z, y: entropy(z, y, reduction="sum") - 0.5 * z.sum(), "samestep.Sum"),
-    (lambda z, y: samestep.Mean(entropy(z, y), (y >= 0).sum()), None),
-    (lambda z, y: entropy(z, y.clamp(0)), None),
-    (lambda z, y: z.sum() / len(z) + z[0].mean(), None),
-]
-
-
 def test_a_cross_entropy_counts_by_its_targets_in_training_and_evaluation():
     def job():
         from torch.nn.functional import cross_entropy, nll_loss
@@ -87,7 +75,7 @@ def test_a_cross_entropy_counts_by_its_targets_in_training_and_evaluation():
         y[:2] = y[2:5, 1:] = -100
         losses = [
             lambda b: cross_entropy(model(b[0]).flatten(0, 1), b[1].flatten()),
-            lambda b: nn.CrossEntropyLoss(weight)(model(b[0]).mT, b[1]) / 3,
+            lambda b: nn.CrossEntropyLoss(weight)(model(b[0]).mT, b[1]).mean(),
             lambda b: nll_loss(model(b[0]).log_softmax(2).mT, b[1]),
             lambda b: entropy(model(b[0]), b[1], label_smoothing=0.1),
         ]
@@ -103,6 +91,8 @@ def test_a_cross_entropy_counts_by_its_targets_in_training_and_evaluation():
                         value.backward() if value.requires_grad else run.record(loss=value)
                 assert run.figures()["loss"] == whole
 
+        beside_plain(run, model, lambda b: losses[0](b) / 3, (x, y))
+
         def padded(rows):
             pad = nn.utils.rnn.pad_sequence
             return pad([r[0] for r in rows], True), pad([r[1] for r in rows], True, -100)
@@ -112,44 +102,46 @@ def test_a_cross_entropy_counts_by_its_targets_in_training_and_evaluation():
         whole = pytest.approx(losses[0](padded(rows)).item())
         assert run.evaluate(lambda b: {"nll": losses[0](b).item()}, [batch])["nll"] == whole
         assert run.backward(losses[0], batch).loss == whole
+        with pytest.raises(samestep.SamestepError, match="one by its samples"):
+            run.backward(lambda b: losses[0](b) if b[1].shape[1] > 2 else model(b[0]).sum(), batch)
         return model.weight.grad.tolist()
 
     same_everywhere(job, layouts=LAYOUTS)
 
 
-def test_one_term_of_a_loss_is_weighted_as_the_notice_says():
+def test_any_other_loss_is_that_of_ranks_without_a_notice():
+    losses = [
+        masked,
+        lambda z, y: z[y >= 0].square().mean(),
+        lambda z, y: entropy(z, y, reduction="sum"),
+        lambda z, y: entropy(z, y) - F.logsigmoid(z[:, 0, 0]).mean(),
+        lambda z, y: entropy(z, y).add_(z.norm()),
+    ]
+
     def job():
         run, model, labels = samestep.Run(lanes=2), nn.Linear(3, 5), torch.randint(5, (4, 4))
-        labels[:2, 1:] = -100
+        labels[:2, 1:], x = -100, torch.randn(4, 4, 3)
         run.track(model=model)
+        for loss in losses:
 
-        def loss(batch):
+            def fn(batch, loss=loss):
+                return {"loss": loss(model(batch[0]), batch[1])}
+
+            def on_ranks(batch, fn=fn):
+                return sum(fn([e[at : at + 2] for e in batch])["loss"] for at in (0, 2)) / 2
+
+            trained = beside_plain(run, model, fn, (x, labels), on_ranks).loss
+            assert run.evaluate(fn, run.split((x, labels)))["loss"] == pytest.approx(trained)
+
+        def weighted(batch):
             logits, count = model(batch[0]), (batch[1] >= 0).sum()
             weight = count / samestep.all_reduce(count.float(), "mean")
             return entropy(logits, batch[1]) * weight + logits.square().mean()
 
-        beside_plain(run, model, loss, (torch.randn(4, 4, 3), labels))
+        beside_plain(run, model, weighted, (x, labels))
 
     (outcome,) = Job(1, job).wait()
-    assert outcome.status == 0 and "objective" not in outcome.output, outcome
-
-
-def test_a_loss_that_is_not_the_whole_batch_s_gets_one_notice():
-    def job():
-        for loss, _ in LOSSES:
-            print("next", flush=True)
-            with samestep.Run(lanes=2, threads=1) as run:
-                model, labels = nn.Linear(3, 5), torch.randint(5, (5, 4))
-                labels[:3, 2:] = -100
-                run.track(model=model)
-                for _ in range(2):
-                    batch = run.split((torch.randn(5, 4, 3), labels))
-                    run.backward(lambda b, loss=loss, m=model: loss(m(b[0]), b[1]), batch)
-
-    first, second = Job(2, job).wait()
-    assert first.status == 0 and "samestep:" not in second.output
-    for said, (_, text) in zip(first.output.split("next")[1:], LOSSES, strict=True):
-        assert said.count("samestep: ") == bool(text) and (text or "") in said
+    assert outcome.status == 0 and "mean" not in outcome.output, outcome.error
 
 
 def test_mistakes_name_their_fix():

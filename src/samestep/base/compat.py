@@ -297,7 +297,10 @@ class Term(NamedTuple):
 
 
 _LINEAR = re.compile("(Add|Sub|Mul|Div|Neg|ToCopy|Clone|View|Squeeze|Unsqueeze|Alias)Backward")
-_MEAN, _SUM = 1, 2
+# Any other summand.
+UNKNOWN_TERM = Term(0)
+# torch's numbers for the reductions.
+MEAN, SUM = 1, 2
 
 
 def _is_a_number(value: Any) -> bool:
@@ -316,9 +319,9 @@ def _is_label_smoothing(node: Any) -> bool:
 
 
 def terms_of(loss: torch.Tensor | None) -> list[Term]:
-    """The means and sums that a loss adds up, as far as the last few nodes of its graph show."""
+    """What a loss adds up, as far as the last few nodes of its graph show."""
     last: Any = getattr(loss, "grad_fn", None)
-    is_usual = type(last).__name__ == "NllLossBackward0" and last._saved_reduction == _MEAN
+    is_usual = type(last).__name__ == "NllLossBackward0" and last._saved_reduction == MEAN
     if is_usual and not getattr(last._raw_saved_total_weight, "unpack_hook", None):
         return [Term(last._saved_total_weight, False, max(1, last._saved_target.numel()))]
 
@@ -330,7 +333,7 @@ def terms_of(loss: torch.Tensor | None) -> list[Term]:
 
     def visit(node: Any, depth: int, divisor: Any, is_scaled: bool) -> list[Term]:
         if node is None or depth > 8 or not node.next_functions:
-            return []
+            return [] if node is None else [UNKNOWN_TERM]
         name, inputs = node.name(), [each for each, _ in node.next_functions]
         if _LINEAR.match(name):
             factors = [saved(node, e) for e in ("other", "self") if name.startswith(("Mul", "Div"))]
@@ -344,23 +347,23 @@ def terms_of(loss: torch.Tensor | None) -> list[Term]:
                 t for e in inputs for t in visit(e, depth + 1, divisor, is_scaled or bool(factors))
             ]
             has_factor = any(torch.is_tensor(e) and not _is_a_number(e) for e in factors)
-            return [each._replace(has_factor=True) for each in found] if has_factor else found
-        kinds = {"MeanBackward0": _MEAN, "SumBackward0": _SUM}
+            return [e._replace(has_factor=True) if has_factor and e.targets else e for e in found]
+        kinds = {"MeanBackward0": MEAN, "SumBackward0": SUM}
         kind = kinds.get(name) or getattr(node, "_saved_reduction", None)
-        if kind not in (_MEAN, _SUM) or inputs[0] is None:
-            return []
-        if kind == _MEAN and name.startswith("NllLoss"):
+        if kind not in (MEAN, SUM) or inputs[0] is None:
+            return [UNKNOWN_TERM]
+        if kind == MEAN and name.startswith("NllLoss"):
             count, targets = saved(node, "total_weight"), saved(node, "target")
-            return [] if count is None else [Term(count, is_scaled, max(1, targets.numel()))]
+            return [UNKNOWN_TERM if count is None else Term(count, is_scaled, targets.numel() or 1)]
         elements = math.prod(inputs[0]._input_metadata[node.next_functions[0][1]].shape)
-        if kind == _MEAN:
+        if kind == MEAN:
             inner = visit(inputs[0], depth + 1, divisor, is_scaled) if elements == 1 else []
-            return inner or [Term(elements, is_scaled)]
+            return inner if any(each.targets for each in inner) else [Term(elements, is_scaled)]
         if _is_label_smoothing(inputs[0]):  # it has the count of its cross entropy
             return []
-        if isinstance(divisor, torch.Tensor):
-            return [Term(divisor.detach(), is_scaled)] if divisor.numel() == 1 else []
-        return [] if is_scaled or elements == 1 else [Term(None)]
+        if isinstance(divisor, torch.Tensor) and divisor.numel() == 1:
+            return [Term(divisor.detach(), is_scaled)]
+        return [UNKNOWN_TERM if is_scaled or elements == 1 else Term(None)]
 
     return visit(last, 0, None, False)
 

@@ -13,8 +13,6 @@ import torch
 
 from samestep.base import compat, patches
 
-_NONE, _MEAN = 0, 1
-
 
 def supplied(device_type: str) -> AbstractContextManager[None]:
     """In this block they are the kernels of that type of device."""
@@ -47,10 +45,10 @@ def _nll_loss(
     losses = -_wide(input.gather(1, classes.unsqueeze(1)).squeeze(1))
     weights = torch.ones_like(losses) if weight is None else _wide(weight)[classes]
     losses = (losses * weights).masked_fill_(ignored, 0)
-    if reduction == _NONE:
+    if reduction not in (compat.MEAN, compat.SUM):
         return losses.to(input.dtype).contiguous(), input.new_zeros(())
     total, total_weight = losses.sum(), weights.masked_fill_(ignored, 0).sum()
-    loss = total / total_weight if reduction == _MEAN else total
+    loss = total / total_weight if reduction == compat.MEAN else total
     return loss.to(input.dtype), total_weight.to(input.dtype)
 
 

@@ -12,7 +12,7 @@ import torch
 
 from samestep.base import compat, patches
 from samestep.base.errors import SamestepError
-from samestep.engine.losses import SUMMED, Loss, counted, read_loss, with_targets
+from samestep.engine.losses import SUMMED, Loss, counted, read_loss
 from samestep.lanes.lane import Running, current
 from samestep.metrics import Mean, Sum
 
@@ -76,12 +76,8 @@ class Body:
             )
         if isinstance(value, torch.Tensor) and self.declared:
             value = dataclasses.replace(self.declared, value=value)
-        elif isinstance(value, torch.Tensor) and self._is_stacked is None:
-            value = with_targets(value)
-            value = Mean(value, self.samples) if self.samples and torch.is_tensor(value) else value
-        loss, before = read_loss(value, self._running.lane.size), self.loss
-        if self._is_stacked is not None:
-            loss = counted(loss, self._running, self._is_stacked)
+        loss = read_loss(value, self.samples or self._running.lane.size)
+        loss, before = counted(loss, self._running, self._is_stacked), self.loss
         if loss.value is None:
             return
         total = loss.value.detach()

@@ -18,12 +18,13 @@ from torch import nn
 from samestep import metrics
 from samestep.base import compat, patches, seeds
 from samestep.base.errors import SamestepError
+from samestep.base.targets import averaging, counting_targets
 from samestep.comm.transfers import Fetch
 from samestep.data.batch import Batch
 from samestep.engine.body import Body
 from samestep.engine.call import Call, HostedLane, Runner
 from samestep.engine.carry import forget_evaluation, keep_carried
-from samestep.engine.losses import averaging, counting_targets, scores_of
+from samestep.engine.losses import scores_of
 from samestep.lanes import scheduler
 from samestep.lanes.lane import current
 from samestep.state.reach import A_SCORE
@@ -49,7 +50,7 @@ class Scoring:
             with lane:
                 with self._runner.precision.autocast(), averaging() as averaged:
                     values = fn(lane.part)
-                self._report(lane, scores_of(values, averaged))
+                self._report(lane, scores_of(values, averaged, lane.lane.size))
 
         with self._calling("evaluate", fn, collects) as call:
             call.run(run_lane)
@@ -61,7 +62,7 @@ class Scoring:
                     own = Body(lane, None, {})
                     with self._runner.precision.autocast(), own.running(), averaging() as averaged:
                         yield lane.part
-                    self._report(lane, scores_of(own.recorded, averaged))
+                    self._report(lane, scores_of(own.recorded, averaged, lane.lane.size))
 
     def _report(self, lane: HostedLane, values: Any) -> None:
         if values is not None and not isinstance(values, Mapping):

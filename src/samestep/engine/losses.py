@@ -2,24 +2,23 @@
 
 import dataclasses
 import math
-import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from samestep.base import compat, patches
+from samestep.base import compat
 from samestep.base.errors import SamestepError
 from samestep.base.scalars import Scalar
+from samestep.base.targets import Averaged
 from samestep.lanes.lane import Running, current
 from samestep.metrics import Mean, Sum, count_of
 
 # By the part's samples, by the share of their targets that count, by a count of its own, or added
 # up as it is.
 BY_SAMPLES, BY_SHARE, BY_COUNT, SUMMED = "a plain loss", "a cross entropy", "a Mean", "a Sum"
-_MEAN, _SUM = 1, 2  # torch's numbers for the reductions
+# By its targets, where those aren't one for each sample.
+BY_TARGETS = "a cross entropy alone"
 
 # For a loss of one term, and of several.
 _FIXES = (
@@ -50,124 +49,77 @@ def scalars_of(output: Mapping[str, Any]) -> dict[str, Any]:
     return {name: v for name, v in output.items() if isinstance(v, torch.Tensor) and not v.dim()}
 
 
-class Averaged(list[tuple[torch.Tensor, Callable[[], torch.Tensor]]]):
-    """Each cross entropy that a lane has averaged, with a way to count its targets."""
-
-    has_sum = False  # whether it has also summed one
-
-
-class _Counted(threading.local):
-    averaged: Averaged | None = None
-
-
-_counted = _Counted()
-
-
-def _counting(plain: Callable[..., Any]) -> Callable[..., Any]:
-    """For the kernels that torch's functions call, however the script has imported those."""
-
-    def counting(input: Any, target: Any, *others: Any, **options: Any) -> Any:
-        loss = plain(input, target, *others, **options)
-        if not torch.compiler.is_compiling() and (found := _counted.averaged) is not None:
-            given = dict(zip(("weight", "reduction", "ignore_index"), others, strict=False))
-            given |= options
-            if given.get("reduction", _MEAN) == _MEAN and not target.is_floating_point():
-                found.append((loss, partial(_count, target, given)))
-            found.has_sum |= given.get("reduction") == _SUM
-        return loss
-
-    return counting
-
-
-_COUNTING = [
-    _counting(getattr(patches.CROSS_ENTROPY.owner, e)) for e in patches.CROSS_ENTROPY.names
-]
-
-
-def counting_targets() -> patches.Applied:
-    """For `averaging`. An evaluation builds no graph in which to find what a loss is a mean of."""
-    return patches.CROSS_ENTROPY.apply(*_COUNTING)
-
-
-@contextmanager
-def averaging() -> Iterator[Averaged]:
-    """In a lane."""
-    _counted.averaged = found = Averaged()
-    try:
-        yield found
-    finally:
-        _counted.averaged = None
-
-
-def _count(target: torch.Tensor, given: dict[str, Any]) -> torch.Tensor:
-    kept: torch.Tensor = target != given.get("ignore_index", -100)
-    return (kept if given.get("weight") is None else kept * given["weight"][target * kept]).sum()
-
-
-def scores_of(values: Any, averaged: Averaged) -> Any:
+def scores_of(values: Any, averaged: Averaged, samples: int) -> Any:
     """An evaluation's metrics, with each cross entropy and the loss counted as in training."""
-    if is_model_output(values):
+    if is_output := is_model_output(values):
         values = scalars_of(values)
     if not averaged or not isinstance(values, Mapping):
         return values
     found = {**values}
     for name, value in values.items():
-        if isinstance(value, float) or (isinstance(value, torch.Tensor) and not value.dim()):
-            counts = [count for loss, count in averaged if _is_from(value, loss)]
-            if name == "loss" and len(averaged) == 1 and not averaged.has_sum:
-                counts = [averaged[0][1]]
-            found[name] = Mean(value, counts[0]()) if counts else value
+        if name == "loss" and is_output and len(averaged) == 1 and not averaged.has_sum:
+            found[name] = Mean(value, averaged[0][1]())
+        elif isinstance(value, float) or _may_be_one(name, value, averaged):
+            found[name] = Mean(value, averaged.count_of(value, samples))
     return found
 
 
-def _is_from(value: Any, loss: torch.Tensor) -> bool:
-    """Whether it is the loss, its `detach()` or its `item()`."""
-    if isinstance(value, float):
-        return value == (number := loss.item()) or (math.isnan(value) and math.isnan(number))
-    return bool(value.data_ptr() == loss.data_ptr())
+def _may_be_one(name: str, value: Any, averaged: Averaged) -> bool:
+    """To compare every metric with every cross entropy would cost a GPU kernels."""
+    if not isinstance(value, torch.Tensor) or value.dim():
+        return False
+    return name == "loss" or any(value.data_ptr() == loss.data_ptr() for loss, _ in averaged)
 
 
 def _cross_entropy_in(loss: Any, is_output: bool = False) -> compat.Term | None:
-    """The one by whose targets a loss counts, unless the script has weighted its terms itself."""
+    """The one by whose targets a loss counts, unless the script has weighted it itself.
+
+    A lane has one weight, so only a loss with no other term can be the whole batch's by it.
+    """
     try:
         terms = compat.terms_of(loss)
     except RuntimeError:  # the graph has been used, as the backward pass will say
         return None
-    if len(terms) == 1 and not terms[0].has_factor:
-        return terms[0] if terms[0].targets else None
     found = [each for each in terms if each.targets]
-    is_divided = any(torch.is_tensor(each.count) and not each.targets for each in terms)
-    if len(found) != 1 or (is_divided and not is_output):
+    if len(found) != 1 or (len(terms) > 1 and not is_output):
         return None
     running = current.running
     return None if found[0].has_factor and running and running.has_reduced_a_number else found[0]
 
 
 def with_targets(loss: Any, is_output: bool = False) -> Any:
-    """A `Mean` over the targets of its cross entropy, if it has one."""
+    """A `Mean` over the targets of its cross entropy, if it is one."""
     return Mean(loss, term.count) if (term := _cross_entropy_in(loss, is_output)) else loss
 
 
-def counted(loss: Loss, running: Running, is_stacked: bool) -> Loss:
-    """A plain loss with one cross entropy in it counts by that one's targets.
+def counted(loss: Loss, running: Running, is_stacked: bool | None) -> Loss:
+    """A plain loss that is a cross entropy counts by its targets.
 
     In a stacked batch that count is given in samples. Where no target is ignored, the lanes then
-    need no weights.
+    need no weights. Under a framework `is_stacked` is None.
     """
-    if (
-        loss.kind != BY_SAMPLES
-        or running.filled == 1
-        or not (term := _cross_entropy_in(loss.value))
-    ):
+    is_alone = running.filled == 1 and is_stacked is not None
+    if loss.kind != BY_SAMPLES or is_alone or not (term := _cross_entropy_in(loss.value)):
         return loss
-    value, _, metrics, _, _ = loss
-    samples = running.lane.size
+    value, samples, metrics, _, _ = loss
     count = term.count.item() if term.count.is_cpu else term.count.double()
     if isinstance(count, float) and not count:
         return Loss(None, 0.0, metrics, "")
     if not is_stacked:
-        return Loss(value, count, metrics, BY_COUNT)
+        return Loss(value, count, metrics, BY_COUNT if term.targets == samples else BY_TARGETS)
     return Loss(value, count * samples / term.targets, metrics, BY_SHARE, term.targets / samples)
+
+
+def require_one_unit(kinds: Mapping[str, int]) -> None:
+    """Of the lanes' losses. It has a lane for each."""
+    if len(kinds) > 1 and (SUMMED in kinds or {BY_TARGETS, BY_SAMPLES} <= kinds.keys()):
+        listing = " and ".join(f"{kind} in lane {lane}" for kind, lane in kinds.items())
+        raise SamestepError(
+            f"fn returned {listing}. Return a Sum in every lane, or in none."
+            if SUMMED in kinds
+            else f"The loss is {listing}, so one counts by its targets and one by its samples. "
+            "Return samestep.Mean(loss, count) in every lane, or use `samestep run --ranks`."
+        )
 
 
 def require_one_width(widths: Mapping[float | None, int]) -> None:
@@ -219,26 +171,13 @@ def read_loss(returned: Any, samples: int) -> Loss:
     return Loss(returned, count, metrics, kind)
 
 
-def is_inspected(call: int) -> bool:
-    """Whether this call's losses are searched for what they are means of."""
-    return call <= 16 or call % 64 == 0
-
-
-def denominators(loss: Loss, running: Running, tensors: list[torch.Tensor]) -> list[Any]:
-    """The part's samples, and what each term of a plain loss was divided by: None for a bare sum.
-
-    One that lies on a GPU is appended to `tensors`, and stands here as its position in a list.
-    """
-    found: list[Any] = [running.lane.size]
-    for term in compat.terms_of(loss.value) if loss.kind == BY_SAMPLES else ():
-        if term.is_scaled and running.has_collectives:
-            continue  # perhaps by a count from all lanes
-        if isinstance(count := term.count, torch.Tensor) and not count.is_cpu:
-            tensors.append(count)
-            found.append([len(tensors) - 1])
-        else:
-            found.append(None if count is None else float(count))
-    return found
+def denominators(loss: Loss, running: Running) -> list[Any]:
+    """The part's samples, and what each term of a plain loss is divided by: None for a bare sum."""
+    terms = compat.terms_of(loss.value) if loss.kind == BY_SAMPLES else []
+    # With collectives, one that is scaled may be so by a count from all lanes.
+    known = [e for e in terms if e is not compat.UNKNOWN_TERM]
+    counts = [e.count for e in known if not (e.is_scaled and running.has_collectives)]
+    return [loss.count, *(None if each is None else float(each) for each in counts)]
 
 
 def remark_on(lanes: Sequence[tuple[int, list[Any]]]) -> str | None:

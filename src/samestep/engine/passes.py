@@ -102,7 +102,7 @@ class Passes:
         # By lane. They refer to `tensors` by position, and travel with them.
         self.reports: dict[int, LaneReport] = {}
         self.tensors: list[torch.Tensor] = []
-        # By lane, what its loss is a mean over, if this call looks into that.
+        # By lane, what its loss is a mean over, for `samestep check`.
         self._denominators: dict[int, list[Any]] = {}
         self._with_graph: set[int] = set()
 
@@ -182,8 +182,8 @@ class Passes:
     ) -> None:
         index, count, _, _ = lane.lane
         self._refuse_writes()
-        if count > 1 and losses.is_inspected(self.task.call) and index not in self._denominators:
-            self._denominators[index] = losses.denominators(loss, lane, self.tensors)
+        if count > 1 and self.request.observe and index not in self._denominators:
+            self._denominators[index] = losses.denominators(loss, lane)
         if self._backward(lane, loss, retain_graph, inputs):
             self._with_graph.add(index)
 
@@ -279,7 +279,7 @@ class Passes:
         key = getattr(task.request.fn, "__code__", None), task.plan.reducer.name
         # A loop's body has no name by which to know it again.
         is_known = key in self.hooks.plain and bool(
-            task.request.fn or not losses.is_inspected(task.call)
+            task.request.fn or (task.call > 16 and task.call % 64)
         )
         if is_known and len(self.hooks.parameters) == len(parameters):
             return ()

@@ -60,9 +60,8 @@ def total_of(lanes: Lanes, sent: Sent, device: torch.device) -> Total:
         )
     losses.require_one_width({report.width: report.lane for _, report in lanes})
     kinds = {report.kind: report.lane for _, report in lanes if report.kind}
-    if (is_sum := SUMMED in kinds) and len(kinds) > 1:
-        listing = " and ".join(f"{kind} in lane {lane}" for kind, lane in kinds.items())
-        raise SamestepError(f"fn returned {listing}. Return a Sum in every lane, or in none.")
+    losses.require_one_unit(kinds)
+    is_sum = SUMMED in kinds
     if device.type == "cpu":
         return Total(weighted, 1.0 if is_sum else count, is_sum)
     pairs = on_device or [torch.zeros(2, dtype=torch.double, device=device)]
@@ -143,7 +142,7 @@ class LaneFigures(NamedTuple):
     metrics: dict[str, Any]
     # The lanes whose loss isn't finite.
     bad_lanes: list[int]
-    # Why the lanes' losses don't add up to the whole batch's, if that was seen.
+    # Why the lanes' losses don't add up to the whole batch's, if `samestep check` has seen that.
     remark: str | None
 
 
@@ -152,8 +151,7 @@ def read_lanes(lanes: Lanes, sent: Sent) -> LaneFigures:
     tally, bad_lanes, inspected = metrics.Tally(), [], []
     for rank, (lane, loss, _, packed, kind, counts, _) in lanes:
         if counts and kind == losses.BY_SAMPLES:
-            read = [float(sent[rank][c[0]]) if isinstance(c, list) else c for c in counts]
-            inspected.append((lane, read))
+            inspected.append((lane, counts))
         if packed:
             tally.add(packed, sent[rank])
         if not math.isfinite(loss.read("loss", sent[rank]).value):

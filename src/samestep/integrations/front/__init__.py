@@ -4,9 +4,10 @@ It gives each DataLoader to `Front.feed`, and each batch of that to `Front.train
 Its checkpoints take `Front.state_dict()` along.
 """
 
+from samestep.base.targets import Averaged, averaging
 from samestep.comm.placement import detect as detect_placement
 from samestep.engine.body import declare
-from samestep.engine.losses import Averaged, averaging, with_targets
+from samestep.engine.losses import with_targets
 from samestep.engine.passes import Gradients
 from samestep.engine.step import add_to_grad
 from samestep.integrations.front.driver import Front

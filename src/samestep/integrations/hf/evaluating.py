@@ -97,8 +97,8 @@ class Evaluating(Base):
             if logits is not None and self._preprocess is not None:
                 logits = self._preprocess(logits, labels)
             count, is_declared = counted.pop(lane().index, (tokens, False))
-            if len(averaged) == 1 and not (is_declared or averaged.has_sum):
-                count = averaged[0][1]()
+            if loss is not None and not is_declared:
+                count = averaged.count_of(loss, count)
             return {
                 "loss": None if loss is None else Mean(loss, count),
                 "samples": Sum(samples),
