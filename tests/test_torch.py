@@ -283,6 +283,8 @@ def test_the_terms_of_a_loss():
         (6, True, 0, False),
     ]
     assert compat.terms_of(entropy + x.norm())[1] is compat.UNKNOWN_TERM
+    (copy := x.sum().clone()).grad_fn.metadata[compat.TERMS] = [compat.Term(7)]
+    assert compat.terms_of(copy) == [compat.Term(7)]
     assert list(map(nn._reduction.get_enum, ("mean", "sum"))) == [compat.MEAN, compat.SUM]
     terms = compat.terms_of(x.sum() / torch.tensor(5) - x.sum())
     assert terms == [(5, True, 0, False), compat.Term(None)]

@@ -15,7 +15,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from samestep import config
-from samestep.base import compat, patches, records, seeds
+from samestep.base import patches, records, seeds, targets
 from samestep.base.errors import SamestepError, fail_in_an_exit_handler, forget_notices
 from samestep.base.stopwatch import NO_BLOCK, profiled
 from samestep.checkpoint import pretrained, reading, restoring, stores
@@ -201,7 +201,7 @@ class Run:
         self.settings = settings = config.settle(self.options, seed, before, comm)
         self.lanes, self.threads = settings.lanes, settings.threads
         stack.callback(torch.set_num_threads, torch.get_num_threads())
-        stack.callback(compat.allow_dynamic_shapes)
+        stack.callback(targets.release_compiler)
         torch.set_num_threads(settings.threads)
         if comm.links and comm.links.shared:
             comm.links.shared.allow_spinning(settings.threads)

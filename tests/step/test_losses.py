@@ -144,6 +144,36 @@ def test_any_other_loss_is_that_of_ranks_without_a_notice():
     assert outcome.status == 0 and "mean" not in outcome.output, outcome.error
 
 
+def test_a_cross_entropy_counts_alike_when_it_is_compiled():
+    def job():
+        run, model, weight = samestep.Run(lanes=2), nn.Linear(3, 5), torch.rand(5)
+        run.track(model=model)
+        x, y = torch.randn(4, 4, 3), torch.randint(5, (4, 4))
+        y[:2, 1:] = -100
+        criterion = nn.CrossEntropyLoss(weight, label_smoothing=0.1)
+
+        def scaled(batch):
+            return {"loss": entropy(model(batch[0]), batch[1]) / 3}
+
+        def with_metric(batch):
+            return {"loss": criterion(z := model(batch[0]).mT, batch[1]), "size": z.abs().mean()}
+
+        def with_term(batch):
+            loss = entropy(z := model(batch[0]), batch[1])
+            loss += z.square().mean()
+            return {"loss": loss}
+
+        def figures(fn):
+            result, scores = run.backward(fn, batch := run.split((x, y))), run.evaluate(fn, batch)
+            return pytest.approx((result.loss, result.grad_norm, scores["loss"]))
+
+        for fn in (scaled, with_metric, with_term):
+            compiled = torch.compile(fn, backend="aot_eager", fullgraph=True)
+            assert figures(compiled).expected == figures(fn), fn
+
+    results(1, job)
+
+
 def test_mistakes_name_their_fix():
     def job():
         run, model = samestep.Run(lanes=2), nn.Linear(3, 5)

@@ -299,6 +299,8 @@ class Term(NamedTuple):
 _LINEAR = re.compile("(Add|Sub|Mul|Div|Neg|ToCopy|Clone|View|Squeeze|Unsqueeze|Alias)Backward")
 # Any other summand.
 UNKNOWN_TERM = Term(0)
+# Under this key the node of a `clone` may have the terms, where the graph above it hides them.
+TERMS = "samestep's terms"
 # torch's numbers for the reductions.
 MEAN, SUM = 1, 2
 
@@ -335,6 +337,8 @@ def terms_of(loss: torch.Tensor | None) -> list[Term]:
         if node is None or depth > 8 or not node.next_functions:
             return [] if node is None else [UNKNOWN_TERM]
         name, inputs = node.name(), [each for each, _ in node.next_functions]
+        if name.startswith("Clone") and TERMS in node.metadata:
+            return list(node.metadata[TERMS])
         if _LINEAR.match(name):
             factors = [saved(node, e) for e in ("other", "self") if name.startswith(("Mul", "Div"))]
             if name.startswith("Div"):

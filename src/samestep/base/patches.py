@@ -98,6 +98,8 @@ LAST_RATE = Patch("torch.optim.lr_scheduler:LRScheduler", "get_last_lr", gives_w
 GROUP_METHODS = Patch("torch.distributed:ProcessGroup")
 # Gives a wait in the script's own collective a Python frame, so that the watchdog can name it.
 WORK_WAIT = Patch("torch.distributed:Work", "wait")
+# A compiled graph hides its cross entropies, so it is made to give out their targets too.
+FX_COMPILE = Patch("torch._dynamo.output_graph:OutputGraph", "call_user_compiler", gives_way=True)
 # The watchdog reports an uncaught error once for all processes.
 EXCEPTHOOK = Patch("sys", "excepthook", gives_way=True)
 # Around `init_process_group`, whose own wrapper is dropped.

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from samestep.base import codec, compat, seeds
+from samestep.base import codec, compat, seeds, targets
 from samestep.base.errors import SamestepError
 from samestep.base.scalars import Scalar
 from samestep.base.stopwatch import COMPUTE, DATA, OTHER, WAITING, Stopwatch
@@ -59,7 +59,7 @@ class HostedLane(Running):
     def __enter__(self) -> None:
         self.runner.modules.start_lane(self.lane.index)
         seeds.seed_all(self.seed, self.device)
-        compat.use_static_shapes()
+        targets.prepare_compiler()
         current.running = self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from samestep.base import compat
+from samestep.base import compat, targets
 from samestep.base.codec import Encoder
 from samestep.base.errors import SamestepError
 from samestep.comm import values
@@ -39,7 +39,7 @@ class Tracked:
 
     def add(self, objects: dict[str, Any], context: str) -> None:
         """Every process calls this. Models end up with process 0's weights and buffers."""
-        compat.use_static_shapes()
+        targets.prepare_compiler()
         objects = {name: _trackable(name, value, self.comm) for name, value in objects.items()}
         tensors = {
             f"{name}.{key}": tensor
