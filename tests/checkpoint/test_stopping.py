@@ -1,12 +1,9 @@
 """Signals, and the restarts of `samestep run` and torchrun."""
 
-import os
 import signal
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
+from launches import Launch
 from loop_shapes import epochs, names, play, rows, signal_at
 from processes import Job, free_port, results
 
@@ -77,27 +74,14 @@ def test_an_error_saves_nothing_more(expected, tmp_path):
 
 
 def launch(tmp_path, launcher, *orders):
+    """A fork has this folder on its path, as the script needs."""
     (tmp_path / "script.py").write_text(SCRIPT)
-    return subprocess.Popen(
-        [sys.executable, "-m", *launcher, tmp_path / "script.py", tmp_path / "run", *orders],
-        env={**os.environ, "PYTHONPATH": f"{Path(__file__).parent}:{os.environ['PYTHONPATH']}"},
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-    )
-
-
-def ended(process):
-    try:
-        output = process.communicate(timeout=200)[0]
-    finally:
-        process.kill()
-    return process.returncode, output
+    return Launch(*launcher, tmp_path / "script.py", tmp_path / "run", *orders, fresh=False).wait()
 
 
 def test_a_signal_to_the_launcher_saves_and_is_no_reason_to_restart(expected, tmp_path):
     launcher = ["samestep", "run", "-n", "2", "--max-restarts", "1"]
-    status, output = ended(launch(tmp_path, launcher, "signal the launcher"))
+    status, output = launch(tmp_path, launcher, "signal the launcher")
     assert status == 75, output
     assert names(tmp_path / "run")[-1] == "step-000000005"
     assert results(3, play, epochs, tmp_path / "run")[0] == expected
@@ -117,9 +101,7 @@ def test_a_signal_to_the_launcher_saves_and_is_no_reason_to_restart(expected, tm
     ids=["a free port", "a fixed port", "torchrun"],
 )
 def test_a_run_comes_back_by_itself(launcher, orders, expected, tmp_path):
-    status, output = ended(
-        launch(tmp_path, launcher.replace("PORT", str(free_port())).split(), *orders)
-    )
+    status, output = launch(tmp_path, launcher.replace("PORT", str(free_port())).split(), *orders)
     assert status == 0, output
     assert len(list((tmp_path / "run").glob("order *"))) == len(orders)
     assert output.count("resuming from") >= len(orders)

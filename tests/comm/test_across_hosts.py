@@ -3,7 +3,6 @@
 import os
 import re
 import signal
-import subprocess
 import sys
 import time
 from pathlib import Path
@@ -12,6 +11,7 @@ import namespaces
 import pytest
 import test_same_bits
 import torch
+from launches import Launch
 from processes import Job, results
 
 import samestep
@@ -27,7 +27,7 @@ run = samestep.Run(folder / "run", lanes=5, threads=1, save_every=5, timeout_s=2
 model = torch.nn.Sequential(torch.nn.Linear(8, 64), torch.nn.Dropout(), torch.nn.Linear(64, 1))
 optimizer = torch.optim.Adam(model.parameters())
 run.track(model=model, optimizer=optimizer)
-for step in run.range(600):
+for step in run.range(int(sys.argv[2])):
     run.step(lambda x: model(x).square().mean(), run.split(torch.randn(20, 8)), optimizer)
     if step % 5 == 4 and run.is_main:
         (folder / f"saw {run.world_size}").touch()
@@ -111,23 +111,16 @@ class Launchers:
         self.folder, self.names, self.started = folder, names, []
         (folder / "train.py").write_text(SCRIPT)
 
-    def start(self, host, *flags):
-        command = [sys.executable, "-m", "samestep", "run", *flags, self.folder / "train.py"]
-        self.started.append(
-            subprocess.Popen(
-                ["ip", "netns", "exec", self.names[host], *command, self.folder],
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                text=True,
-            )
-        )
+    def start(self, host, *flags, steps, fresh=False):
+        command = "samestep", "run", *flags, self.folder / "train.py", self.folder, steps
+        self.started.append(Launch(*command, namespace=self.names[host], fresh=fresh))
         return self.started[-1]
 
     def await_processes(self, count):
         mark, deadline = self.folder / f"saw {count}", time.monotonic() + 90
         mark.unlink(missing_ok=True)
         while not mark.exists():
-            assert self.started[0].poll() is None, self.started[0].communicate()[0]
+            assert self.started[0].process.poll() is None, self.started[0].output
             assert time.monotonic() < deadline
             time.sleep(0.1)
 
@@ -138,42 +131,44 @@ def launchers(tmp_path):
         made = Launchers(tmp_path, names)
         yield made
         for launcher in made.started:
-            launcher.kill()
-            launcher.communicate()
+            launcher.process.kill()
+            launcher.process.wait(60)
 
 
-@pytest.fixture(scope="module")
-def undisturbed(tmp_path_factory):
-    def run(folder):
-        sys.argv = ["train.py", folder]
+def undisturbed(folder, steps):
+    def run():
+        folder.mkdir()
+        sys.argv = ["train.py", str(folder), str(steps)]
         exec(SCRIPT, {})
 
-    (outcome,) = Job(1, run, str(tmp_path_factory.mktemp("alone"))).wait()
+    (outcome,) = Job(1, run).wait()
     return re.search(r"^digest \w{16}", outcome.output, re.MULTILINE)[0]
 
 
-def test_samestep_run_on_two_hosts(launchers, undisturbed):
+def test_samestep_run_on_two_hosts(launchers, tmp_path):
     where = ["--master_addr", namespaces.address(0), "--nnodes", "2"]
-    second = launchers.start(1, *where, "--node_rank", "1", "--nproc_per_node", "1")
-    first = launchers.start(0, *where, "--node-rank", "0", "--nproc-per-node", "2")
-    result, last = first.communicate(timeout=120)[0].splitlines()
-    assert result == f"{undisturbed} shared+network"
-    assert last.startswith("samestep: 600 steps in ")
-    assert second.communicate(timeout=60)[0] == ""
-    assert (first.returncode, second.returncode) == (0, 0)
+    how = {"steps": 40, "fresh": True}  # torch reads the launcher's log level as it is imported
+    second = launchers.start(1, *where, "--node_rank", "1", "--nproc_per_node", "1", **how)
+    first = launchers.start(0, *where, "--node-rank", "0", "--nproc-per-node", "2", **how)
+    status, output = first.wait(120)
+    assert status == 0, output
+    result, last = output.splitlines()
+    assert result == f"{undisturbed(tmp_path / 'alone', 40)} shared+network"
+    assert last.startswith("samestep: 40 steps in ")
+    assert second.wait(60) == (0, "")
 
 
-def test_a_host_joins_and_dies_and_the_bits_stay(launchers, undisturbed):
+def test_a_host_joins_and_dies_and_the_bits_stay(launchers, tmp_path):
     flags = ["--nnodes", "1:2", "--rdzv-endpoint", namespaces.address(0), "--rdzv-id", "x"]
     flags += ["--rdzv-backend", "c10d", "--rdzv-conf", "last_call_timeout=1"]
     (launchers.folder / "slowly").touch()
-    first = launchers.start(0, *flags)
+    first = launchers.start(0, *flags, steps=600)
     launchers.await_processes(1)
-    second = launchers.start(1, *flags)
+    second = launchers.start(1, *flags, steps=600)
     launchers.await_processes(2)
-    second.send_signal(signal.SIGKILL)
+    second.process.send_signal(signal.SIGKILL)
     launchers.await_processes(1)
     (launchers.folder / "slowly").unlink()
-    output = first.communicate(timeout=120)[0]
-    assert first.returncode == 0, output
-    assert f"{undisturbed} alone" in output
+    status, output = first.wait(120)
+    assert status == 0, output
+    assert f"{undisturbed(tmp_path / 'alone', 600)} alone" in output

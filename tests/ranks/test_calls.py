@@ -76,7 +76,7 @@ def test_calls_go_on_while_the_script_does_something_else(tmp_path):
             assert x.eq(3).all()
         """,
     )
-    assert run(3, "-n", 1, path).digest
+    assert run(3, "-n", 1, path, fresh=True).digest  # for the real exit
 
 
 def test_what_a_group_takes_and_refuses(tmp_path):

@@ -19,9 +19,9 @@ FOREVER = f"""{JOINED}
 """
 
 
-def failing(tmp_path, body, *flags, status=1):
+def failing(tmp_path, body, *flags, status=1, fresh=False):
     path = script(tmp_path, JOINED + body)
-    ended = run(3, *flags, path, cwd=tmp_path)
+    ended = run(3, *flags, path, cwd=tmp_path, fresh=fresh)
     assert ended.status == status and len(ended.reports) == 1, ended.output
     return ended.output, lambda text: line_of(path, text)
 
@@ -56,7 +56,7 @@ def test_an_exception_is_shown_once_and_the_others_unwind(tmp_path):
         Path(f"cleaned {rank}").touch()
         dist.barrier()
     """
-    output, _ = failing(tmp_path, body)
+    output, _ = failing(tmp_path, body, fresh=True)
     assert output.startswith("samestep: rank 2 failed:\nTraceback (most recent call last):\n  File")
     assert output.count("Traceback") == 1 and output.endswith("ValueError: bad label\n")
     assert len(list(tmp_path.glob("cleaned *"))) == 3
@@ -231,7 +231,7 @@ def test_a_host_sends_its_sum_once_and_a_cut_link_is_reported(tmp_path):
                 4,
                 *host_flags(2, index, 29500, namespaces.address(0)),
                 *("--timeout", 3, path),
-                prefix=["ip", "netns", "exec", name],
+                namespace=name,
             )
             for index, name in enumerate(names)
         ]
@@ -257,7 +257,7 @@ def test_check_passes_a_script_that_repeats_and_names_the_rank_of_one_that_does_
     """
     path = script(tmp_path, JOINED + body)
     good, bad = (
-        Launch("samestep", "check", "--ranks", 3, path, *words, cwd=tmp_path).wait()
+        Launch("samestep", "check", "--ranks", 3, path, *words, cwd=tmp_path, fresh=False).wait()
         for words in (["a{run}"], ["b{run}", "pid"])
     )
     assert good.status == 0 and "ok: the same bits in every collective" in good.output

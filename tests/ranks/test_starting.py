@@ -44,7 +44,8 @@ def test_a_script_a_module_and_a_command_start_as_under_torchrun_and_seeded(tmp_
     path, words = script(tmp_path / "bin", PLACE), ["--lr", "a b", "--", "$HOME"]
     path.chmod(0o755)
     (tmp_path / "sympy.py").write_text("raise SystemExit('not what torch imports')")
-    here = {"cwd": tmp_path, "PATH": f"{path.parent}{os.pathsep}{os.environ['PATH']}"}
+    found_by = f"{path.parent}{os.pathsep}{os.environ['PATH']}"
+    here = {"cwd": tmp_path, "fresh": True, "PATH": found_by}
     _, expected = places(tmp_path, lambda: torchrun(2, path, *words, **here))
     draws, found = places(tmp_path, lambda: run(2, path, *words, **here))
     assert found == expected
@@ -65,7 +66,7 @@ def test_variables_that_a_script_sets_above_its_imports_reach_torch(tmp_path):
         "os.environ['MKL_NUM_THREADS'] = '1'\n"
         "assert torch.get_num_threads() == 2 and torch._dynamo.config.disable\n"
     )
-    assert run(1, path) == (
+    assert run(1, path, fresh=True) == (
         0,
         "samestep: torch was imported before the script set TORCH_LOGS. For that to count, export "
         "it before you start samestep.\n"

@@ -1,10 +1,13 @@
 """Unedited programs equal torchrun with gloo, and have the same bits however they are hosted."""
 
+import importlib
 from pathlib import Path
 
 import pytest
 import torch
 from launches import on_hosts, run, torchrun
+from loop_checks import fork_jobs_from_here
+from processes import results
 
 SCRIPT = Path(__file__).with_name("stock_programs.py")
 OF_TORCH = [
@@ -13,10 +16,13 @@ OF_TORCH = [
     *("ddp_uneven_inputs", "ddp_sparse_gradients", "ddp_power_sgd"),
 ]
 OF_FRAMEWORKS = ["accelerate", "trainer", "grpo", "fabric", "lightning_manual", "pytorch_lightning"]
+SLOW_IMPORTS = "lightning", "pytorch_lightning", "transformers.trainer", "trl.trainer.grpo_trainer"
 
 
-def compare(root, names, ranks, counts, hosts):
-    """Gives the weights. `counts` are the values of -n on one host."""
+def compare(root, names, ranks, counts, hosts, imports=()):
+    """Gives the weights. `counts` are the values of -n on one host, where each rank does its own
+    importing, as a user's does. In the other launches the ranks inherit `imports`.
+    """
 
     def weights_of(label, launch):
         (folder := root / label).mkdir()
@@ -27,8 +33,16 @@ def compare(root, names, ranks, counts, hosts):
         assert len({each.digest for each in ended}) == 1
         return ended[0].digest
 
-    _, theirs = weights_of("torchrun", lambda *words: torchrun(ranks, *words))
-    found = [weights_of("hosts", lambda *words: checked(on_hosts(hosts, ranks, *words)))]
+    def with_imports():
+        for name in imports:
+            importlib.import_module(name)
+        fork_jobs_from_here()
+        return (
+            weights_of("torchrun", lambda *words: torchrun(ranks, *words))[1],
+            weights_of("hosts", lambda *words: checked(on_hosts(hosts, ranks, *words))),
+        )
+
+    [(theirs, *found)] = results(1, with_imports, wait_s=400, environment={"HF_HUB_OFFLINE": "1"})
     found += [weights_of(str(n), lambda *w, n=n: run(ranks, "-n", n, *w).digest) for n in counts]
     digest, ours = found[0]
     for other_digest, other in found[1:]:
@@ -47,4 +61,4 @@ def test_torch_s_own_ways_to_train(tmp_path):
 
 @pytest.mark.timeout(600)
 def test_frameworks(tmp_path):
-    compare(tmp_path, OF_FRAMEWORKS, 4, counts=[1], hosts=2)
+    compare(tmp_path, OF_FRAMEWORKS, 4, counts=[1], hosts=2, imports=SLOW_IMPORTS)

@@ -1,5 +1,10 @@
-"""Starts scripts with the real command, on one host or several, and under torchrun."""
+"""Starts scripts with the real command, on one host or several, and under torchrun.
 
+`start`, `run`, `on_hosts` and `torchrun` fork their interpreters (interpreters.py), unless they are
+given `fresh=True` or variables. `namespace` names the host of namespaces.py to start on.
+"""
+
+import contextlib
 import os
 import re
 import signal
@@ -11,6 +16,9 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+import namespaces
+import processes
+from interpreters import become_python
 from processes import free_port
 
 OPENING = """\
@@ -36,18 +44,61 @@ class Ended(NamedTuple):
         return re.findall(r"^samestep: .*", self.output, re.M)
 
 
+def _in_a_fork(arguments, environment, cwd, log, namespace):
+    if namespace:
+        namespaces.join(namespace)
+    descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
+    # Both launchers set it before torch is imported.
+    environment = {"OMP_NUM_THREADS": "1", **environment}
+    become_python(arguments, environment, cwd, {1: descriptor, 2: descriptor})
+
+
+class Fork:
+    """As much of a Popen as the tests use."""
+
+    def __init__(self, *arguments):
+        self._process = processes._CONTEXT.Process(target=_in_a_fork, args=arguments)
+        self._process.start()
+        self.pid = self._process.pid
+
+    def poll(self):
+        return self._process.exitcode
+
+    def wait(self, timeout_s):
+        self._process.join(timeout_s)
+        if self.poll() is None:
+            raise subprocess.TimeoutExpired("a fork", timeout_s)
+        return self.poll()
+
+    def send_signal(self, number):
+        if self.poll() is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, number)
+
+    def kill(self):
+        self.send_signal(signal.SIGKILL)
+
+
 class Launch:
     """`python -m ARGUMENTS`, in the background."""
 
-    def __init__(self, *arguments, cwd=None, prefix=(), **variables):
+    def __init__(self, *arguments, cwd=None, namespace=None, fresh=True, **variables):
         self._log = tempfile.NamedTemporaryFile("r")  # noqa: SIM115
+        arguments = ["-m", *map(str, arguments)]
+        inherited = {k: v for k, v in os.environ.items() if k not in processes.JOB_VARIABLES}
+        environment = {**inherited, "HF_HUB_OFFLINE": "1", **variables}
+        if not (fresh or variables):
+            cwd = cwd or os.getcwd()
+            self.process = Fork(arguments, environment, cwd, self._log.name, namespace)
+            return
+        prefix = ["ip", "netns", "exec", namespace] if namespace else []
         with open(self._log.name, "a") as log:
             self.process = subprocess.Popen(
-                [*prefix, sys.executable, "-m", *map(str, arguments)],
+                [*prefix, sys.executable, *arguments],
                 stdout=log,
                 stderr=log,
                 cwd=cwd,
-                env={**os.environ, "HF_HUB_OFFLINE": "1", **variables},
+                env=environment,
                 # A shell's background job inherits an ignored SIGINT, which a terminal's doesn't.
                 preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
             )
@@ -73,8 +124,8 @@ class Launch:
             self._log.close()
 
 
-def start(ranks, *arguments, **options):
-    return Launch("samestep", "run", "--ranks", ranks, *arguments, **options)
+def start(ranks, *arguments, fresh=False, **options):
+    return Launch("samestep", "run", "--ranks", ranks, *arguments, fresh=fresh, **options)
 
 
 def run(ranks, *arguments, **options):
@@ -92,9 +143,9 @@ def on_hosts(count, ranks, *arguments, **options):
     return [each.wait() for each in hosts]
 
 
-def torchrun(ranks, *arguments, **options):
+def torchrun(ranks, *arguments, fresh=False, **options):
     flags = "--nproc-per-node", ranks, "--master-addr", "127.0.0.1", "--master-port", free_port()
-    ended = Launch("torch.distributed.run", *flags, *arguments, **options).wait()
+    ended = Launch("torch.distributed.run", *flags, *arguments, fresh=fresh, **options).wait()
     assert ended.status == 0, ended.output
     return ended
 

@@ -54,13 +54,17 @@ def unplug(name):
     _ip("-n", name, "link", "set", "wire", "down")
 
 
+def join(name):
+    with open(f"/run/netns/{name}") as namespace:
+        assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
+
+
 def enter(names, counts):
     """Moves a process of a `Job` to its host, where host i has `counts[i]` processes."""
     rank, host = int(os.environ["RANK"]), 0
     while rank >= counts[host]:
         rank, host = rank - counts[host], host + 1
-    with open(f"/run/netns/{names[host]}") as namespace:
-        assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
+    join(names[host])
     os.environ.pop("TORCHELASTIC_USE_AGENT_STORE")
     os.environ.pop("GLOO_SOCKET_IFNAME", None)
     os.environ.update(

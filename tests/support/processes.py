@@ -13,6 +13,7 @@ import sys
 import tempfile
 import time
 import traceback
+import weakref
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -35,6 +36,11 @@ preload()
 # The reference first; then each process count over each transport.
 LAYOUTS = [(1, "alone")] + [(n, t) for n in (2, 3, 4) for t in ("shared", "network")]
 FEW_LAYOUTS = [(1, "alone"), (2, "shared"), (3, "shared"), (3, "network")]
+# What tells a job's process its place. A launcher that starts from there must not see them.
+JOB_VARIABLES = (
+    *("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"),
+    *("TORCHELASTIC_USE_AGENT_STORE", "SAMESTEP_TRANSPORT"),
+)
 
 
 @dataclass
@@ -51,6 +57,8 @@ def _child(folder, environment, payload):
     # A search of torch's objects for garbage would copy every page that the fork shares.
     gc.freeze()
     gc.set_threshold(20_000)
+    # The server's own. With them, torch would take its operators apart at the exit, one by one.
+    weakref.finalize._registry.clear()
     os.environ.update(environment)
     rank = environment["RANK"]
     log = os.open(f"{folder}/{rank}.txt", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
