@@ -121,17 +121,24 @@ def test_a_run_that_was_paused_in_a_write_does_no_harm_to_its_successor(store, t
 
 def test_a_log_is_not_sent_whole_with_each_save_and_outlives_a_kill(store, tmp_path):
     def script(place, killed_at=None):
-        def log(run, step, model):
-            run.log({f"figure {n}": n / 7 for n in range(200)}, show=False)
-            if step == killed_at:
-                os.kill(os.getpid(), signal.SIGKILL)
-
-        return train(place, 60, log, save_every=1)
+        with samestep.Run(place, lanes=1, threads=1, save_every=1, progress=False) as run:
+            model = torch.nn.Linear(3, 1)
+            optimizer = torch.optim.SGD(model.parameters(), 0.05)
+            run.track(model=model, optimizer=optimizer)
+            began = run.steps
+            for step in run.range(60):
+                batch = run.split(torch.randn(4, 3))
+                result = run.step(lambda x: model(x).square().mean(), batch, optimizer)
+                run.log({"loss": result.loss}, show=False)
+                run.log({f"figure {n}": n / 7 for n in range(200)}, show=False)
+                if step == killed_at:
+                    os.kill(os.getpid(), signal.SIGKILL)
+        return began
 
     Job(1, script, "s3://runs/long", 45, environment=store.environment).wait()
     assert store.keys("long/.appended/metrics.jsonl/")
     again = on_a_disk_of_its_own(tmp_path, lambda: script("s3://runs/long"))
-    assert results(1, again, environment=store.environment)[0][2] >= 43
+    assert results(1, again, environment=store.environment)[0] >= 43
     results(1, script, tmp_path / "disk")
     assert store.read("long/metrics.jsonl") == (
         rows := (tmp_path / "disk/metrics.jsonl").read_bytes()

@@ -4,17 +4,19 @@ import contextlib
 import logging
 import threading
 
-import boto3
-from moto.s3.models import s3_backends
-from moto.server import DomainDispatcherApplication, create_backend_app
-from werkzeug.serving import make_server
-
 KEY, SECRET = "dummy-key-id", "dummy-secret"
 
 
 class Store:
     def __init__(self, cache):
-        self._application = DomainDispatcherApplication(create_backend_app)
+        # Not above: a job imports its test's module, and has no use for these.
+        import boto3
+        from moto.s3.models import s3_backends
+        from moto.server import create_backend_app
+        from werkzeug.serving import make_server
+
+        s3_backends.reset()  # all servers of a process share their objects
+        self._application = create_backend_app("s3")
         self.server = make_server("127.0.0.1", 0, self._serve, threaded=True)
         # It gets each request's method and path. What it returns, if anything, is the status.
         self.on_request = lambda method, path: None
@@ -67,9 +69,8 @@ def object_store(cache):
     """It has the bucket `runs`."""
     logging.getLogger("werkzeug").setLevel(logging.CRITICAL)
     store = Store(cache)
-    threading.Thread(target=store.server.serve_forever, daemon=True).start()
+    threading.Thread(target=store.server.serve_forever, args=[0.05], daemon=True).start()
     try:
-        s3_backends.reset()  # all servers of a process share their objects
         store.client.create_bucket(Bucket="runs")
         yield store
     finally:
