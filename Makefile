@@ -56,8 +56,10 @@ test: .venv/installed
 	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest -q -n 3 --dist loadfile --no-loadscope-reorder -m "not slow"
 
-test-all: test
-	$(BIN)/pytest -q -n 3 --dist loadfile --no-loadscope-reorder -m slow
+# In one session, where the short files of `make test` keep the cores busy to the end.
+test-all: .venv/installed
+	$(BIN)/python -m compileall -q src
+	$(BIN)/pytest -q -n 3 --dist loadfile --no-loadscope-reorder
 
 # The step: its arithmetic, the reducer, and its budgets on a simulated device.
 quick: .venv/installed

@@ -1,3 +1,4 @@
+import gc
 import os
 from multiprocessing import forkserver
 from pathlib import Path
@@ -9,6 +10,9 @@ HURRIED = Path(__file__).parent / "support" / "hurried"
 
 # TRL's trainers would report to the Hub.
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+# There are more processes than cores, so a thread that spins while it waits holds up another.
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
+os.environ["OPENBLAS_THREAD_TIMEOUT"] = "4"
 # On a machine with a GPU a `Run` would take it, and most tests' models are on the CPU.
 if os.environ.get("TEST_DEVICE") != "cuda":
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
@@ -32,8 +36,10 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.relative_to(Path(__file__).parent).as_posix().startswith(SLOW):
             item.add_marker("slow")
-    # The watchdog's tests mostly wait, and the fronts' are long. Run last, they'd idle the cores.
+    # Run last, a long file would idle the cores. So would the watchdog's tests, which mostly wait.
+    items.sort(key=lambda item: not item.get_closest_marker("slow"))
     items.sort(key=lambda item: item.path.parent.name not in ("watchdog", "fronts"))
+    gc.freeze()  # or each full collection would search torch's modules and every test
 
 
 @pytest.fixture
