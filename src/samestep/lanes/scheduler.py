@@ -178,6 +178,9 @@ class Scheduler:
         # The tensor may be a buffer, which the next lane overwrites before the round.
         running.request = running.request._replace(tensor=running.request.tensor.clone())
         running.gate = running.gate or _closed_gate()
+        # The default dtype is the process's, and Lightning sets it during a forward pass.
+        dtype = torch.get_default_dtype()
+        torch.set_default_dtype(self._modes.dtype)
         with seeds.preserved(running.device), self._set_aside():
             self._waiting.append(running)
             if self._new and not self._error:
@@ -187,6 +190,7 @@ class Scheduler:
             else:
                 self._pass_on()
             self._sleep_at(running.gate)
+        torch.set_default_dtype(dtype)
         if self._error:
             raise _Unwind
 
@@ -199,7 +203,7 @@ class ThreadModes:
         # Lanes read each other's results, which is safe only in the order of one stream.
         self._module = None if device.type == "cpu" else torch.get_device_module(device)
         self._stream: Any = self._module and self._module.current_stream(device)
-        self._grad = torch.is_grad_enabled()
+        self._grad, self.dtype = torch.is_grad_enabled(), torch.get_default_dtype()
         self._inference = torch.is_inference_mode_enabled()
         self._autocast = {
             kind: torch.get_autocast_dtype(kind)
