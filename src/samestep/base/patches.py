@@ -130,8 +130,9 @@ ATOMIC_KERNELS = (
 
 # In a lane, Accelerate's count and index of processes are the lanes'.
 ACCELERATE_STATES = [Patch(f"accelerate.state:{each}State") for each in ("Partial", "Accelerator")]
-# In `samestep.hf.lanes_as_ranks`. GRPO's arguments size its batches by it when they are made.
-WORLD_SIZE = Patch("transformers:TrainingArguments", "world_size")
+# A script scales a rate or a count by it, so for the script's own code it is the number of lanes.
+# In `samestep.hf.lanes_as_ranks` it is for all: GRPO's arguments size its batches by it.
+WORLD_SIZE = Patch("transformers:TrainingArguments", "world_size", gives_way=True)
 # During an epoch. Before transformers 5.25, a resume has no method by which to skip batches.
 SKIP_BATCHES = Patch("transformers.trainer", "skip_first_batches")
 # During an evaluation. It would cut an evaluator's texts into batches by the number of processes.
@@ -143,6 +144,12 @@ LIGHTNING_HOOKS = Patch("lightning.pytorch.profilers:Profiler", "profile")
 # In a Lightning step, the value of a call to a metric is followed to `self.log`, and `compute` has
 # all lanes' states. In a hook the state is whole already.
 METRIC = Patch("torchmetrics:Metric", "forward", "sync")
+
+
+def on_the_script_s_class(kind: type, name: str, replacement: property) -> Applied:
+    """An attribute in which a Lightning hook has stored the rank must give a lane its own."""
+    return Applied(kind, {name: replacement}, gives_way=True)
+
 
 # For the process's life.
 

@@ -9,6 +9,7 @@ import itertools
 import sys
 from collections.abc import Iterator
 from types import CodeType, FrameType
+from typing import cast
 
 from samestep.base.sites import Site
 
@@ -38,6 +39,19 @@ def is_in_a_collective() -> bool:
 
 def is_asked_by_lightning() -> bool:
     return _module_of(_callers()[-1]).startswith("lightning.")
+
+
+def reader() -> FrameType:
+    return _callers()[-1]
+
+
+def frames_of_a_hook() -> list[FrameType]:
+    """The script's, from the reader out to the hook that Lightning has called."""
+    frames, frame = [], cast(FrameType | None, reader())
+    while frame and not _module_of(frame).endswith("pytorch.trainer.call"):
+        frames += [frame] * (not _module_of(frame).startswith(("lightning.", "torch.")))
+        frame = frame.f_back
+    return frames if frame else []
 
 
 @functools.cache

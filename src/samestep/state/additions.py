@@ -17,7 +17,7 @@ from torch import nn
 from samestep.base import generators
 from samestep.base.errors import SamestepError
 from samestep.state import edits, own
-from samestep.state.attributes import Change, Path, Reached, container_of, fill
+from samestep.state.attributes import Change, Path, Reached, Variable, container_of, fill
 from samestep.state.edits import ADD, NotData
 from samestep.state.modules import ModuleState
 from samestep.state.names import AN_ITEM
@@ -26,10 +26,17 @@ from samestep.state.reach import A_STEP, count_refused
 _NUMBERS = int, float, np.number, np.ndarray, torch.Tensor
 
 
-def take(state: ModuleState, where: str, training: bool, others: Container[int] = ()) -> list[Any]:
+def take(
+    state: ModuleState,
+    where: str,
+    training: bool,
+    others: Container[int] = (),
+    read: Container[str] = (),
+) -> list[Any]:
     """Takes out the running lane's additions to the script's objects.
 
-    `others` are the positions of the modules that count as such objects.
+    `others` are the positions of the modules that count as such objects. A container whose name
+    the code has `read` is a rank's queue or cache, and stays the lane's.
     """
     modules, taken = state.attributes.modules, []
 
@@ -38,10 +45,19 @@ def take(state: ModuleState, where: str, training: bool, others: Container[int] 
             return len(path) > 1 and not isinstance(root.values.get(path[1]), nn.Module)
         return position in others
 
+    def is_read(root: nn.Module, path: Path) -> bool:
+        return any(
+            str(key).rstrip("'") in read
+            and isinstance(own.at((root, path[: end + 1])), dict | list | deque | Variable)
+            for end, key in [*enumerate(path)][isinstance(root, Reached) :]
+        )
+
     if not isinstance(modules[-1] if modules else None, Reached):  # there is only one lane
         return []
     found = _Counts(state, where, training)
     for change in state.attributes.changes():
+        if read and is_read(modules[change.position], change.path):
+            continue
         if is_script_s(change.position, change.path) and own.is_own(change.path):
             found.check(change)
             if new := _take(state, change):

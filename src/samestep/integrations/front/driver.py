@@ -10,18 +10,20 @@ import torch
 from torch import nn
 
 import samestep
-from samestep.base import codec, limits, seeds
+from samestep.base import codec, compat, limits, seeds
 from samestep.base.errors import SamestepError, notice, notice_once
 from samestep.checkpoint import entries, restoring
 from samestep.comm.values import from_main
 from samestep.data.batch import filled_in, index_of, parts_of
 from samestep.engine.passes import Gradients, Request
 from samestep.engine.result import Result
+from samestep.integrations.front.buffers import OwnBuffers
 from samestep.integrations.front.feeds import Feed
 from samestep.integrations.front.folders import Folders
 from samestep.integrations.front.lazy import LazyBatch
 from samestep.run import Run
 from samestep.state import additions
+from samestep.state.attributes import Reached
 from samestep.state.draws import LARGEST_CHOSEN_SEED
 from samestep.state.reach import A_STEP
 
@@ -61,6 +63,7 @@ class Front:
         # The key of the evaluation that runs; and of the next, unless training comes first.
         self._evaluation, self._next_evaluation = 0, (-1, 0)
         self.device, self.folders = self._run.device, Folders()
+        self._buffers = OwnBuffers()
         # Under `samestep check` the framework's files go to `scratch`, and it resumes from there.
         self.lanes, self.scratch, self._most_batches = self._run.hand_over(lanes)
 
@@ -170,17 +173,25 @@ class Front:
         scaler: Any,
         take: Callable[[Gradients], None] | None = None,
         takes_owned: bool = False,
+        accumulates: bool = False,
     ) -> Result:
         """`code` gets each lane's part, calls `backward`, and returns metrics.
 
-        With the GradScaler that it uses, an overflow is left to that.
+        With the GradScaler that it uses, an overflow is left to that. It `accumulates` if another
+        batch comes before the update.
         """
         batch.samestep_require_unchanged()
-        request = Request("step", code, batch.samestep_batch, calls_backward=True, take=take)
+
+        def in_lane(part: Any) -> Mapping[str, Any]:
+            with self._buffers.in_lane():
+                return code(part)
+
+        request = Request("step", in_lane, batch.samestep_batch, calls_backward=True, take=take)
         if scaler is not None and scaler.is_enabled():
             scale = scaler.scale(torch.ones((), device=self.run.device))
             request = request._replace(loss_scale=scale, keeps_nonfinite=True)
-        return self.run.train_on(request._replace(is_framework=True, takes_owned=takes_owned))
+        with self._buffers.step(self._objects["model"], accumulates):
+            return self.run.train_on(request._replace(is_framework=True, takes_owned=takes_owned))
 
     def score(self, code: Code, batch: LazyBatch) -> dict[str, Any]:
         """One batch of an evaluation. It changes nothing that is trained."""
@@ -194,11 +205,17 @@ class Front:
         key = seeds.derive(self._evaluation, index_of(inner))
         return run.score(code, inner, key)
 
-    def take_additions(self, training: bool) -> list[Any]:
+    def take_additions(self, training: bool, read: frozenset[str]) -> list[Any]:
         """In a lane: see `additions.take`. In training, what a layer collects stays the lane's."""
         modules = self.run.engine.modules
         others = range(1 if training else len(modules.attributes.modules))
-        return additions.take(modules, A_STEP, training, others)
+        return additions.take(modules, A_STEP, training, others, read)
+
+    def kept_by_lanes(self) -> set[str]:
+        """The names of the attributes and variables in which a hosted lane differs from lane 0."""
+        places = (place for each in self.run.engine.tracked.own.by_lane.values() for place in each)
+        keys = (key for module, path in places for key in path[isinstance(module, Reached) :])
+        return {key.rstrip("'") for key in keys if type(key) is str}
 
     def add(self, taken: list[Any]) -> None:
         additions.put(self.run.engine.modules, taken)
@@ -265,7 +282,10 @@ class Front:
         run = self._run
         run.engine.settle_for_a_save()
         tracked = run.engine.tracked
-        return {name: entries.capture_module(tracked.objects[name], tracked) for name in names}
+        states = {name: entries.capture_module(tracked.objects[name], tracked) for name in names}
+        lanes = run.gather(self._buffers.by_lane)
+        states["model"]["lanes' buffers"] = {k: v for each in lanes for k, v in each.items()}
+        return states
 
     def state_dict(self, **own: Any) -> tuple[str, dict[str, torch.Tensor]]:
         """JSON, and the tensors that it names. They are the same on every process."""
@@ -296,11 +316,19 @@ class Front:
 
     def load_module_states(self, states: dict[str, dict[str, Any]]) -> None:
         run = self.run
+        self._buffers = OwnBuffers()
+        self._buffers.by_lane = states.get("model", {}).get("lanes' buffers", {})
         for name, extra in states.items():
             if (module := run.engine.tracked.objects.get(name)) is not None:
                 extra["written"] = [e for e in extra.get("written", []) if self._fits(module, *e)]
                 entries.load_written(module, extra, run.engine.tracked)
                 entries.load_module_extras(module, extra)
+
+    def load_buffers(self, model: nn.Module, extra: dict[str, Any]) -> None:
+        """Before a framework loads the weights: a step may have registered or resized a buffer."""
+        tables = compat.MODULE_ATTRIBUTES - {compat.PARAMETERS}
+        written = [each for each in extra.get("written", []) if each[1][0] in tables]
+        entries.load_written(model, {"written": written}, self.run.engine.tracked)
 
     def mention_recast(self, names: list[str]) -> None:
         if names:

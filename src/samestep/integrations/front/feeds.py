@@ -92,13 +92,18 @@ class Feed:
         start, self.start = self.start, 0
         return self._pass(start)
 
+    def reopen(self) -> None:
+        """In a resume: the saved run had opened this pass, and so drawn its order."""
+        saved = self._memory
+        if saved and (began := saved["at opening"].get(str(self.number))) is not None:
+            self._memory = saved | {"now": began}
+
     def look_back(self) -> LazyBatch:
         """In a resume, the batch before `start`. It leaves the sampler's memory to the pass."""
 
         def find() -> Batch:
             saved, reseed, self._reseed = self._memory, self._reseed, None
-            if saved and (began := saved["at opening"].get(str(self.number))) is not None:
-                self._memory = saved | {"now": began}
+            self.reopen()
             batch = next(self._pass((self.start or len(self)) - 1))
             self._memory, self._reseed = saved, reseed
             return batch.samestep_batch
@@ -306,9 +311,7 @@ def _only(collate: Callable[[Any], Any] | None, items: list[Any]) -> Any:
     items = list(map(collate, items)) if collate else items
     if len(items) == 1:
         return items[0]
-    return Joiner(is_batch=True, knows_samples=False).join(
-        items, list(map(rows_of, items)), "The batch"
-    )
+    return Joiner(is_batch=True).join(items, list(map(rows_of, items)), "The batch")
 
 
 def _sampler(sampler: Any, size: int, seed: int) -> Any:

@@ -6,7 +6,6 @@ A reading is taken only if the values, in this batch or an earlier one, have rul
 
 import copy
 import dataclasses
-import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -75,8 +74,8 @@ class Joiner:
     are_predictions: bool = False
     # A batch's list has fields, unless it can't have.
     is_batch: bool = False
-    # Whether the sizes count all samples. With several loaders they are the first one's.
-    knows_samples: bool = True
+    # With several loaders the sizes are the first one's. These are the others', and their sum.
+    other_sizes: Sequence[tuple[int, ...]] = ()
 
     def join(self, values: Sequence[Any], sizes: Sequence[int], place: str) -> Any:
         """`sizes` are the lanes' numbers of samples, and `place` names the value."""
@@ -134,15 +133,16 @@ class Joiner:
         counts = tuple(1 if each is None else each for each in lengths)
         fits = {
             "figure": set(lengths) == {None},
-            "samples": counts == sizes,
-            "multiple": None not in lengths and not any(map(operator.mod, counts, sizes)),
+            "samples": counts == sizes or counts in self.other_sizes,
             "fixed": None not in lengths and len(set(lengths)) == 1,
             "rows": None not in lengths,
         }
+        before = self.readings.get(f"{place}, its form", [])
         form = self._allowed(f"{place}, its form", fits)
-        if form[:1] == ["fixed"] and len(values) > 1 and self.knows_samples:
-            what = f"has {lengths[0]} rows in every lane, which isn't so many for each sample"
-            return self._unclear(place, what, "a tensor whose first dimension is the samples")
+        if form[:1] == ["fixed"] and not self.is_batch and (len(values) > 1 or "samples" in before):
+            what = f"has {lengths[0]} rows in every lane, which isn't one for each sample"
+            fix = "a tensor whose first dimension is the samples, or log it with torchmetrics"
+            return self._unclear(place, what, fix)
         if "figure" not in form and len(values) > 1:
             return padded(place, [torch.atleast_1d(torch.as_tensor(e)) for e in values], None)
         is_same = len(values) == 1 or all(each == first for each in values)

@@ -152,6 +152,7 @@ class Script:
             variables = self._variables
             variables.saved = saved["variables"]
             variables.arrive(self._standing)
+            tracked.own.review(None)  # a hook may edit the lanes' values before the next step
         self._begun.let_go()
 
     def _numbers_of_this_process(self) -> dict[Any, Any]:

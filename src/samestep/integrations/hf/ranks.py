@@ -1,19 +1,23 @@
 """Makes Accelerate see the run's processes, and inside a lane the lanes."""
 
 import copy
+import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any
 
 from accelerate import DistributedType
 from accelerate.state import PartialState
 from torch.utils.data import DataLoader
 
-from samestep.base import patches, seeds
-from samestep.base.errors import require_count
-from samestep.integrations.front import Front, View, detect_placement, view
+from samestep.base import patches, seeds, sites
+from samestep.base.errors import SamestepError, require_count
+from samestep.integrations.front import Front, View, detect_placement, readers, view
 
 _UNPREPARED = "samestep_unprepared"
+_BY_PROCESS = re.compile(r"process_index|(^|get_|local_|global_)rank$|^(all_)?(gather|reduce)")
+_plain_world_size = patches.WORLD_SIZE.original().fget
 
 
 def _kind(size: int, device_type: str) -> DistributedType:
@@ -54,6 +58,32 @@ def _by_lane(name: str) -> property:
     return property(get, lambda state, value: vars(state).update({name: value}))
 
 
+class _WorldSize(property):
+    """`args.world_size`. The libraries count the processes, and the script's own code the lanes."""
+
+    front: Front
+
+
+def _world_size(front: Front, args: Any) -> int:
+    processes: int = _plain_world_size(args)
+    code = readers.reader().f_code
+    is_script = sites.is_users(code.co_filename) and "-packages" not in code.co_filename
+    if view() or not (is_script and front.is_open) or processes == front.lanes:
+        return processes
+    if not (site := readers.use(may_keep_a_test=True)):
+        return processes
+    # A feed takes the place of such a sampler.
+    if "DistributedSampler" not in code.co_names and any(map(_BY_PROCESS.search, code.co_names)):
+        raise SamestepError(
+            f"{sites.describe(site)} computes with args.world_size beside a rank or a collective. "
+            f"That code runs once on each of {processes} process(es), which stand for "
+            f"{front.lanes} lanes. Write trainer.lanes to scale a rate or a count, and "
+            "trainer.accelerator.num_processes to share out work. Or keep the stock trainer, and "
+            "start the script with `samestep run --ranks R`."
+        )
+    return front.lanes
+
+
 def show(front: Front, args: Any) -> None:
     """Accelerate sees only some launchers, and each new TrainingArguments resets what it knows."""
     run = front.run
@@ -68,6 +98,10 @@ def show(front: Front, args: Any) -> None:
     args.distributed_state = PartialState(cpu=args.use_cpu)
     # With several GPUs in sight, one process would use DataParallel.
     vars(args).update(_setup_devices=run.device, _n_gpu=min(args.n_gpu, 1))
+    now = patches.WORLD_SIZE.original()
+    if isinstance(now, property) and getattr(now, "front", None) is not front:
+        (size := _WorldSize(partial(_world_size, front))).front = front
+        front.on_close(patches.WORLD_SIZE.apply(size).undo)
     for patch in patches.ACCELERATE_STATES:
         if patch.owner._shared_state:
             patch.owner._shared_state.update(facts)

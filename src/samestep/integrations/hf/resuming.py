@@ -85,6 +85,8 @@ class Resuming(Saving):
 
     def _load_from_checkpoint(self, checkpoint: str, *others: Any, **options: Any) -> None:
         self._stored = weights.KeptTensors(self.model)
+        if saved := self._read_own(checkpoint):
+            self._front.load_buffers(self.model, saved["modules"].get("model", {}))
         with self._converting(checkpoint):
             super()._load_from_checkpoint(checkpoint, *others, **options)
 

@@ -228,7 +228,10 @@ class TrainerMixin(
             return counts
 
         with self._relaying(inputs) as in_lane:
-            result = self._front.train(train, inputs, self.accelerator.scaler, takes_owned=True)
+            scaler, accumulates = self.accelerator.scaler, not self.accelerator.sync_gradients
+            result = self._front.train(
+                train, inputs, scaler, takes_owned=True, accumulates=accumulates
+            )
         self._after_lanes()
         self.__dict__["_counts"] = result.metrics
         return torch.tensor(result.loss, dtype=torch.float, device=self.args.device)

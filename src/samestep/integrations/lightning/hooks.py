@@ -21,11 +21,12 @@ from samestep.integrations.front import (
     refusing_to_combine,
     show,
 )
+from samestep.integrations.lightning.sources import RANK, RANKS, SIZE, read_in
+from samestep.integrations.lightning.stored import Mark, Stored
 
 _SCRIPT_S_KINDS = "[LightningModule]", "[LightningDataModule]", "[Callback]"
 # The hooks in which results are combined.
 _AT_AN_END = "_epoch_end", "on_validation_end", "on_test_end", "on_predict_end"
-RANKS = "Or run the stock script with `samestep run --ranks`."
 _IN_THE_SCRIPT = (
     "The script calls torch.distributed's all_reduce, all_gather or the like after the trainer has "
     "run. Every process already has all lanes' results, so they would count several times. Remove "
@@ -38,23 +39,41 @@ _plain_profile = patches.LIGHTNING_HOOKS.original()
 class Hook:
     """One call of a hook."""
 
-    def __init__(self, front: Front, name: str) -> None:
-        self._front, self.name = front, name
+    def __init__(self, front: Front, action: str) -> None:
+        self._front, (self.owner, _, self.name) = front, action.rpartition(".")
         self._is_one = False
         # Where it has first computed with the world's size, and with the rank.
         self.size_used: sites.Site | None = None
         self.rank_used: sites.Site | None = None
+        # The attributes in which it stores either.
+        self.stores: dict[tuple[int, str, Mark], Any] = {}
+
+    def _use(self, figure: str) -> sites.Site | None:
+        if site := readers.use(may_keep_a_test=True):
+            for holder, name, mark in Stored.targets(figure, readers.frames_of_a_hook()):
+                self.stores[id(holder), name, mark] = holder
+        return site
 
     def world_size(self) -> int:
+        site = self._use(SIZE)
         if self._is_one:
             return 1
-        self.size_used = self.size_used or readers.use(may_keep_a_test=True)
+        self.size_used = self.size_used or site
         return self._front.lanes
 
     def note_rank(self) -> None:
-        self.rank_used = self.rank_used or readers.use(may_keep_a_test=True)
+        site = self._use(RANK)
+        self.rank_used = self.rank_used or site
 
     def combine(self, call: str) -> None:
+        if kept := self._front.kept_by_lanes():
+            read = (read_in(each.f_code) & kept for each in readers.frames_of_a_hook())
+            if names := sorted(set[str]().union(*read)):
+                raise SamestepError(
+                    f"{self.name} calls {call}, and reads `{names[0]}`, of which each lane has its "
+                    "own. A hook sees only lane 0's. Combine it in the step, or collect it in a "
+                    f"list that the step doesn't read. {RANKS}"
+                )
         if self.size_used:
             raise SamestepError(
                 f"{self.name} calls {call} after it has read the world size, at "
@@ -102,7 +121,9 @@ class Hooks:
         self.splits: dict[str, sites.Site] = {}
         self._is_installed = False
 
-    def install(self, front: Front, profiler: Callable[[], Any]) -> None:
+    def install(self, front: Front, profiler: Callable[[], Any], ask: Callable[[str], int]) -> None:
+        """`ask` gives the rank or the world size."""
+
         def profile(owner: Any, action: str) -> Any:
             if owner is profiler() and action.startswith("["):
                 return self._calling(front, owner, action)
@@ -110,6 +131,8 @@ class Hooks:
 
         if not self._is_installed:
             front.on_close((stack := ExitStack()).close)
+            self.stored = vars(self).get("stored") or Stored(front, ask)
+            stack.enter_context(self.stored.watching())
             stack.enter_context(lanes_as_world())
             stack.enter_context(refusing_to_combine(_IN_THE_SCRIPT))
             stack.enter_context(patches.LIGHTNING_HOOKS.apply(profile))
@@ -120,7 +143,7 @@ class Hooks:
     def _calling(self, front: Front, profiler: Any, action: str) -> Iterator[str]:
         """The strategy's own methods, which `optimizer_step` encloses, see the processes."""
         name, outer = action.rpartition(".")[2], self.running
-        hook = self.running = Hook(front, name) if action.startswith(_SCRIPT_S_KINDS) else None
+        hook = self.running = Hook(front, action) if action.startswith(_SCRIPT_S_KINDS) else None
         before = show(
             View(front.rank, front.lanes, front.lanes, front.device) if hook else None, hook
         )
@@ -131,6 +154,8 @@ class Hooks:
             self.running = outer
             show(*before)
             profiler.stop(action)
+        for (_, attribute, mark), holder in hook.stores.items() if hook else ():
+            self.stored.mark(holder, attribute, mark)
         if hook and hook.size_used and hook.rank_used:
             self.splits[name] = hook.rank_used
 

@@ -12,7 +12,7 @@ from torch.utils import data
 from samestep.base import sites
 from samestep.base.errors import SamestepError
 from samestep.integrations.front.feeds import Dealt, sampler_of, with_sampler
-from samestep.integrations.lightning.hooks import RANKS
+from samestep.integrations.lightning.sources import RANKS
 
 
 def _is_stream(loader: Any) -> bool:

@@ -44,6 +44,7 @@ _LIGHTNING_S_OWN = frozenset(vars(LightningModule())) | {
     "_hparams_name",
 }
 
+_BUFFERS = {"_buffers", "_non_persistent_buffers_set"}
 _META = "prog_bar", "logger", "on_step", "on_epoch", "add_dataloader_idx", "metric_attribute"
 
 
@@ -154,7 +155,9 @@ def capture(front: Front, trainer: Any, outputs: Any) -> dict[str, Any]:
     """`outputs` are those of the last training step."""
     loop, modules = trainer.fit_loop.epoch_loop, front.module_states("model")
     extra = modules["model"]
-    extra["written"] = [e for e in extra.get("written", []) if e[1][0] not in _LIGHTNING_S_OWN]
+    # A step may register a buffer. Pruning's masks come back in another way.
+    theirs = _LIGHTNING_S_OWN - (set() if callbacks.pruning_state(trainer) else _BUFFERS)
+    extra["written"] = [e for e in extra.get("written", []) if e[1][0] not in theirs]
     if not (loop._should_accumulate() or callbacks.measures_next(trainer)):
         extra["gradients"] = {}  # Lightning zeroes them only in the next step
     if trainer.validating:
@@ -220,7 +223,9 @@ def go_on(trainer: Any, saved: dict[str, Any], loops: dict[str, Any]) -> None:
         each.on_iteration_done()
     epochs, batches = fit.epoch_progress, loop.batch_progress
     number, done = max(e["trained"][0] for e in saved["feeds"]), batches.current.processed
-    is_in_batch = batches.total.completed < batches.total.processed
+    if has_begun_batch := saved.get("has begun a batch"):
+        number, batches.is_last_batch = epochs.total.processed, False
+    is_in_batch = batches.total.completed < batches.total.processed and not has_begun_batch
     is_whole = batches.is_last_batch or done >= trainer.num_training_batches
     has_ended = is_whole and epochs.total.processed > number
     has_left = epochs.total.completed > number and (is_whole or epochs.total.ready > number + 1)
@@ -228,7 +233,7 @@ def go_on(trainer: Any, saved: dict[str, Any], loops: dict[str, Any]) -> None:
     _set_counts(batches.total, batches.total.processed)
     trainer.accumulate_grad_batches = saved["accumulation"]
     for feed, state in zip(feeds, saved["feeds"], strict=False):
-        feed.restore(state, in_mid_pass=not (is_whole or has_left))
+        feed.restore(state, in_mid_pass=bool(done) and not (is_whole or has_left))
     _restore_logs(trainer, saved)
 
     if has_ended or has_left:
@@ -246,6 +251,8 @@ def go_on(trainer: Any, saved: dict[str, Any], loops: dict[str, Any]) -> None:
     def take_up(fetcher: Any) -> None:
         loader = fit._combined_loader
         _seek(feeds, number, done)
+        for feed in feeds if has_begun_batch else ():
+            feed.reopen()
         put_back_draws(trainer, saved)
         if is_in_batch and done:
             batch = _last_batch(loader, done)
@@ -265,6 +272,9 @@ def go_on(trainer: Any, saved: dict[str, Any], loops: dict[str, Any]) -> None:
         if is_in_batch or saved["has validated"]:
             loop._skip_next_val = saved["has validated"]
             loop.on_advance_end(fetcher)
+        for each in (*trainer.callbacks, trainer.lightning_module) if has_begun_batch else ():
+            if not each.on_train_batch_start.__module__.startswith("lightning."):
+                once(each, "on_train_batch_start", lambda *_: None)
 
     for tracker in (epochs.total, epochs.current):
         _set_counts(tracker, number, ready=number + 1, started=number + 1)

@@ -10,11 +10,11 @@ from samestep.base.errors import SamestepError
 from samestep.base.nests import map_leaves
 from samestep.integrations.front import Front, LazyBatch, averaging, current, lane
 from samestep.integrations.front.feeds import count_as_trained
-from samestep.integrations.front.lazy import is_lazy, lazy_ones
+from samestep.integrations.front.lazy import is_lazy, lazy_ones, rows_of
 from samestep.integrations.front.outputs import Joiner, Missing, Readings
-from samestep.integrations.lightning.hooks import RANKS
 from samestep.integrations.lightning.logs import Logs, log_once, plain_before_transfer
 from samestep.integrations.lightning.meters import Recipe
+from samestep.integrations.lightning.sources import RANKS
 from samestep.metrics import Each
 
 
@@ -47,8 +47,10 @@ class ModuleStep:
                 f"{RANKS}"
             )
 
-    def in_lane(self, part: Any, step: Callable[[Any], Any]) -> dict[str, Any]:
-        """It gives the lane's metrics."""
+    def in_lane(
+        self, part: Any, step: Callable[[Any], Any], read: frozenset[str] = frozenset()
+    ) -> dict[str, Any]:
+        """It gives the lane's metrics. The lists that the step has `read` stay the lane's."""
         module, index, size = self._module, lane().index, self.lead.samestep_samples(part)
         if current.running and current.running.body and size != lane().size:
             current.running.body.samples = size
@@ -62,12 +64,19 @@ class ModuleStep:
             part = plain_before_transfer(module, part, self._index)
             output = step(module._apply_batch_transfer_handler(part, None, self._index))
         self._recipes |= logs.recipes
-        added = self._front.take_additions(training=self._stage == "train")
+        added = self._front.take_additions(self._stage == "train", read)
         output = self._sendable(output) if self._wants_outputs else None
+        others = (rows_of(part_of(each)) for each in self._others)
         return {
             **logs.figures,
             "lanes": Each(
-                (size, (logs.calls, logs.states), added, output, module.trainer.should_stop)
+                (
+                    (size, *others),
+                    (logs.calls, logs.states),
+                    added,
+                    output,
+                    module.trainer.should_stop,
+                )
             ),
         }
 
@@ -97,8 +106,8 @@ class ModuleStep:
             self._index
         )
         joiner = Joiner(readings, self._constants(), are_predictions=self._stage == "predict")
-        joiner.knows_samples = not self._others
-        return joiner.join(outputs, sizes, place)
+        first, *joiner.other_sizes = *zip(*sizes, strict=True), (*map(sum, sizes),)
+        return joiner.join(outputs, first, place)
 
     def _constants(self) -> dict[str, int]:
         trainer = self._module.trainer

@@ -38,7 +38,17 @@ from samestep.integrations.front.feeds import iterates_itself
 from samestep.integrations.front.folders import Folders
 from samestep.integrations.front.lazy import lazy_ones
 from samestep.integrations.front.outputs import Readings
-from samestep.integrations.lightning import callbacks, files, hooks, logs, meters, order, resuming
+from samestep.integrations.lightning import (
+    callbacks,
+    files,
+    hooks,
+    logs,
+    meters,
+    order,
+    resuming,
+    saves,
+    sources,
+)
 from samestep.integrations.lightning.ranks import Ranks, count_lanes_as_devices
 from samestep.integrations.lightning.steps import ModuleStep
 from samestep.metrics import Mean, Sum
@@ -96,6 +106,13 @@ class Strategy(Ranks):
         self._error: BaseException | None = None
         self._loaded: _Loaded | None = None
         self._readings: Readings = {}
+        # The names that the training step reads.
+        self._read = frozenset[str]()
+        self._unfinished, self._is_training, self._has_begun_batch = (
+            saves.Unfinished(),
+            False,
+            False,
+        )
         self._adds_sampler: bool | None = None
         self._script = Script(resuming.FRAMEWORK)
         # By their keys in a checkpoint.
@@ -139,6 +156,7 @@ class Strategy(Ranks):
         trainer = self.lightning_module.trainer
         self._front.set_up("hooks", partial(self._install, trainer))
         self._hooks.splits.clear()
+        self._hooks.stored.find_sizes(trainer)
         if self._front.scratch:
             self._confine(trainer, self._front.scratch)
         # Here, since the `setup` hook may ask for the loaders.
@@ -150,7 +168,10 @@ class Strategy(Ranks):
     def _install(self, trainer: Any) -> None:
         logs.install(self._front)
         meters.install(self._front)
-        self._hooks.install(self._front, lambda: trainer.profiler)
+        self._hooks.install(self._front, lambda: trainer.profiler, self._figure)
+
+    def _figure(self, name: str) -> int:
+        return self.global_rank if name == sources.RANK else self.world_size
 
     def _confine(self, trainer: Any, scratch: Path) -> None:
         """Under `samestep check` nothing is written among the script's own files."""
@@ -192,8 +213,8 @@ class Strategy(Ranks):
         self._front.track(model=module, **named, **self._script.tracked)
         self._script.show(self._front, lambda: by_class(trainer.callbacks))
         if is_fit:
-            loaded, saves = self._loaded, bool(trainer.checkpoint_callbacks)
-            self._script.begin(self._front, resuming.roots(trainer), [], bool(loaded), saves)
+            loaded, has_saver = self._loaded, bool(trainer.checkpoint_callbacks)
+            self._script.begin(self._front, resuming.roots(trainer), [], bool(loaded), has_saver)
             for key, each in self._loadings.items():
                 saved = loaded.own.get(key) if loaded else None
                 self._fitting.enter_context(each.watching(trainer, saved))
@@ -266,7 +287,11 @@ class Strategy(Ranks):
 
         step, self._gradients = ModuleStep(self._front, module, batch, "train", 0), []
         result = self._front.train(
-            lambda part: step.in_lane(part, train), step.lead, scaler, self._gradients.extend
+            lambda part: step.in_lane(part, train, self._read),
+            step.lead,
+            scaler,
+            self._gradients.extend,
+            accumulates=module.trainer.fit_loop._should_accumulate(),
         )
         extras = step.finish(result.metrics, self._readings) or {}
         loss = torch.tensor(result.loss, device=self.root_device)
@@ -312,13 +337,19 @@ class Strategy(Ranks):
     def _folders(self) -> Folders | None:
         return self._front.folders if self._front else None
 
-    def save_checkpoint(self, checkpoint: dict[str, Any], *others: Any, **options: Any) -> None:
-        module = self.lightning_module
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None
+    ) -> None:
+        module, hook = self.lightning_module, self._hooks.running
+        own: dict[str, Any] = {}
         if checkpoint.get("optimizer_states") and self._front and resuming.feeds_of(module.trainer):
             own = resuming.capture(self._front, module.trainer, self._outputs)
             own |= {key: each.saved for key, each in self._loadings.items()}
             own |= {"script": self._script.saved(), "has DDP's order": self._has_ddp_order}
-            own["readings"] = self._readings
+            own |= {"readings": self._readings, "has begun a batch": self._has_begun_batch}
+            own["stored"] = self._hooks.stored.saved(module.trainer)
+            if hook and self._is_training and saves.is_unfinished(module.trainer, hook):
+                own["in"] = None if saves.can_be_resumed(hook) else hook.name
             own["pruning"] = callbacks.pruning_state(module.trainer)
             # A hook may have left weights out of the checkpoint, or put in an average.
             weights = {**module.state_dict(), **checkpoint.get("state_dict", {})}
@@ -328,13 +359,17 @@ class Strategy(Ranks):
                     "optimizer": checksums.of_optimizers(self.optimizers),
                 }
                 checkpoint[_KEY] = self._front.state_dict(**own)
-        super().save_checkpoint(checkpoint, *others, **options)
+        super().save_checkpoint(checkpoint, filepath, storage_options)
+        if "in" in own:
+            self._unfinished.note(module.trainer, filepath, storage_options)
 
     def load_checkpoint(self, checkpoint_path: Any, *others: Any, **options: Any) -> Any:
         checkpoint = super().load_checkpoint(checkpoint_path, *others, **options)
         self._loaded = None
         if self.lightning_module.trainer.state.fn == TrainerFn.FITTING and _KEY in checkpoint:
             own = self._front.decode(*checkpoint[_KEY])
+            if own.get("in"):
+                saves.refuse_unfinished(checkpoint_path, own["in"], _UNCHECKED)
             self._loaded = _Loaded(checkpoint_path, own, checkpoint["loops"]["fit_loop"])
             self._has_ddp_order = own.get("has DDP's order", False)
             if not self._has_ddp_order:  # a run that 0.2.0 began keeps its order
@@ -344,6 +379,8 @@ class Strategy(Ranks):
     def load_model_state_dict(self, checkpoint: Any, *others: Any, **options: Any) -> None:
         # Or 64 bits would pass through 32.
         self.precision_plugin.convert_module(self.lightning_module)
+        if self._loaded:
+            self._front.load_buffers(self.lightning_module, self._loaded.own["modules"]["model"])
         pruning = self._loaded.own.get("pruning", []) if self._loaded else []
         weights = callbacks.unpruned(self.lightning_module, checkpoint["state_dict"], pruning)
         super().load_model_state_dict({**checkpoint, "state_dict": weights}, *others, **options)
@@ -394,6 +431,12 @@ class Strategy(Ranks):
         for name in ("_broadcast_sigterm_tensor", "on_advance_end"):
             self._listening.callback(delattr, loop, name)
         self._script.started()
+        self._read = sources.read_in_training(self.lightning_module)
+        self._unfinished, self._is_training = saves.Unfinished(), True
+        self._listening.callback(setattr, self, "_is_training", False)
+        fit = trainer.fit_loop
+        fit.on_advance_end = partial(self._after_epoch, fit.on_advance_end)
+        self._listening.callback(delattr, fit, "on_advance_end")
         if loaded:
             self._restore(trainer, loaded.own, trains_on=True)
             resuming.go_on(trainer, loaded.own, loaded.loops)
@@ -410,11 +453,24 @@ class Strategy(Ranks):
             if trains_on:
                 each.catch_up(trainer)
         self._script.restore(saved.get("script"))
+        self._hooks.stored.restore(trainer, saved.get("stored", []))
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        self._has_begun_batch = True
+        try:
+            self._unfinished.finish(self._front, self.lightning_module.trainer)
+        finally:
+            self._has_begun_batch = False
+
+    def _after_epoch(self, plain: Callable[[], None]) -> None:
+        plain()
+        self._unfinished.finish(self._front, self.lightning_module.trainer)
 
     def _after_batch(self, plain: Callable[[Any], None], fetcher: Any) -> None:
         plain(fetcher)
         self._script.after_step()
         front, trainer = self._front, self.lightning_module.trainer
+        self._unfinished.finish(front, trainer)
         if not front.signal or trainer.should_stop:
             return
         if front.signal == signal.SIGUSR1 and getattr(
@@ -494,5 +550,5 @@ def _refuse_breaking(trainer: Any, module: Any, is_fit: bool) -> None:
     for name, (is_set, why) in refused.items():
         if is_set:
             raise SamestepError(
-                f"samestep.lightning can't keep its promise with {name}. {why} {hooks.RANKS}"
+                f"samestep.lightning can't keep its promise with {name}. {why} {sources.RANKS}"
             )
