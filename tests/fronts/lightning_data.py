@@ -139,6 +139,17 @@ class Curriculum(Learner):
         self.shown += self.trainer.callback_metrics["sum"].item()
 
 
+class Centred(Learner):
+    """Between the batches of one update, each lane has its own buffer."""
+
+    def __init__(self, loaders):
+        super().__init__(loaders)
+        self.register_buffer("centre", torch.zeros(()))
+
+    def training_step(self, batch):
+        return super().training_step(batch) * self.centre.lerp_(batch.mean() / 10, 0.5).item()
+
+
 def growing(module):
     return data.DataLoader(numbers(12) * (torch.rand(()) + module.current_epoch + module.stage), 2)
 
@@ -167,6 +178,7 @@ RESUMES = {
         {},
     ),
     "SWA": (plain, lambda: callbacks.StochasticWeightAveraging(0.05, 2, 3), {"max_epochs": 3}),
+    "own buffers": (plain, None, {"accumulate_grad_batches": 2}),
     "EMA": (plain, lambda: callbacks.EMAWeightAveraging(decay=0.7), {}),
 }
 
@@ -179,9 +191,7 @@ class SaveEverywhere(callbacks.Checkpoint):
 
     def save(self, trainer, hook):
         batch = trainer.fit_loop.epoch_loop.batch_progress.total.processed
-        # SWA has by then begun its last epoch, and would begin it twice.
-        is_late = hook == "train_epoch_start" and trainer.fit_loop._skip_backward
-        if batch and self.folder and not is_late:
+        if batch and self.folder:
             trainer.save_checkpoint(self.folder / f"{batch:02} {hook}.ckpt")
 
 
@@ -189,6 +199,6 @@ def resumed(name, folder=None, checkpoint=None):
     loaders, callback, options = RESUMES[name]
     options = {"max_epochs": 3} | options if "pruning" in name else options
     trainer = trainer_with(SaveEverywhere(folder), *([callback()] if callback else []), **options)
-    module = (Curriculum if name == "reloads" else Learner)(loaders)
+    module = {"reloads": Curriculum, "own buffers": Centred}.get(name, Learner)(loaders)
     trainer.fit(module, ckpt_path=checkpoint)
     return samestep.digest(module), module.shown, module.net[1].momentum

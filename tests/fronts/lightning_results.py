@@ -161,12 +161,15 @@ def predictions():
         "is one number": (lambda x, _: x.item(), 1),
         "is a list that may have fields": (lambda x, _: [x, x * 2], 2),
         "has 5 rows in every lane": (lambda x, _: x.sum() * torch.ones(5), 2),
+        "has 4 rows in every lane": (lambda x, _: x.sum() * torch.ones(4), 2),
         "is 7 in every lane": (lambda x, _: 7, 2),
         "differs between the lanes": (lambda x, _: str(x), 2),
     }
     for text, (step, size) in unclear.items():
         with pytest.raises(SamestepError, match=f"{text}.*--ranks"):
             predicted(step, size=size)
+    with pytest.raises(SamestepError, match="has 2 rows in every lane"):  # as the last batch shows
+        predicted(lambda x, _: x.sum() * torch.ones(2), count=13)
 
 
 def unusable_outputs(folder):

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import os
 import time
 from types import SimpleNamespace
 
@@ -54,14 +55,18 @@ def with_trainer(folder, checkpoint=None):
             self.shadow = [each.detach().clone() for each in model.parameters()]
             self.first = self.shadow[0].sum().item()
             self.epochs, self.began, self.is_new = 0, time.time(), False
-            self.is_main, self.processes = state.is_world_process_zero, args.world_size
+            self.is_main, self.processes = (
+                state.is_world_process_zero,
+                int(os.environ["WORLD_SIZE"]),
+            )
 
         def on_epoch_begin(self, *_, **__):
             self.epochs, self.is_new = self.epochs + 1, True
 
         def on_step_end(self, args, state, control, model, **_):
             nonlocal steps
-            assert (self.is_main, self.processes) == (state.is_world_process_zero, args.world_size)
+            assert self.is_main == state.is_world_process_zero
+            assert self.processes == int(os.environ["WORLD_SIZE"])
             steps, self.is_new = steps + 1 + self.is_new, False
             average(self.shadow, model)
             control.should_epoch_stop = state.global_step == 4  # the epoch has five
@@ -79,7 +84,7 @@ def with_trainer(folder, checkpoint=None):
     def script(p):
         return hf.Trainer, {}, {"model": gpt2(p), "compute_loss_func": Loss()}
 
-    trainer = trainer_for(script, folder, 0.1, logging_strategy="epoch")
+    trainer = trainer_for(script, folder, 0.1, saves_at=(2, 4, 7, 9), logging_strategy="epoch")
     trainer.weight = 1.0
     trainer.add_callback(Watch)
     trainer.track(temperature=(temperature := Temperature()))

@@ -1,6 +1,5 @@
 """TRL's and sentence-transformers' trainers in float64, as stock or under the mixin."""
 
-import copy
 import importlib
 import os
 from unittest import mock
@@ -12,8 +11,10 @@ import torch
 import transformers as hf
 import trl
 from torch.distributed.fsdp import FSDPModule
+from trainer_scripts import SaveAt, outcome
 
 import samestep.hf
+from samestep.integrations.hf import releases
 
 WORDS = ["pad", "end", *(f"w{n}" for n in range(30))]
 
@@ -144,7 +145,7 @@ def trainer_for(script, folder, rows, lanes=None, size=2, shard=False, **changes
     arguments = {"per_device_train_batch_size": size, "per_device_eval_batch_size": size}
     arguments |= {"gradient_accumulation_steps": 2, "num_train_epochs": 2, "use_cpu": True}
     arguments |= {"optim": "sgd", "learning_rate": 0.1, "bf16": False, "disable_tqdm": True}
-    arguments |= {"eval_strategy": "epoch", "logging_steps": 2, "save_steps": 1 if lanes else 99}
+    arguments |= {"eval_strategy": "epoch", "logging_steps": 2, "save_strategy": "no"}
     arguments |= {"gradient_checkpointing": False, "ddp_find_unused_parameters": True}
     data = datasets.Dataset.from_list([row(n) for n in range(rows)])
     options |= {"train_dataset": data, "eval_dataset": data.select(range(rows - 12))}
@@ -156,25 +157,12 @@ def trainer_for(script, folder, rows, lanes=None, size=2, shard=False, **changes
     return ours(args=args, lanes=lanes, shard=shard, **options)
 
 
-def outcome(trainer, checkpoint=None):
-    """The weights, and the rows of the log less their timings."""
-    trainer.train(checkpoint and str(checkpoint))
-    left_out = "runtime", "second", "time", "train_loss", "flos"
-    rows = [
-        {name: value for name, value in row.items() if not name.endswith(left_out)}
-        for row in trainer.state.log_history
-    ]
-    return copy.deepcopy(dict(trainer.model.state_dict())), rows
-
-
-def outcomes(cases, folder, step=None, **options):
-    """For each script's name and count of rows. With `step` it goes on from that checkpoint."""
-    found = {}
-    for name, rows in cases:
-        own = folder / f"{name} {rows} {options.get('lanes')}"
-        trainer = trainer_for(globals()[name], own, rows, **options)
-        found[name, rows] = outcome(trainer, step and own / f"checkpoint-{step}")
-    return found
+def outcome_of(case, folder, resumes=False, saves_at=(), **options):
+    """`case` is a script's name and its count of rows."""
+    own = folder / f"{case} {options.get('lanes')}"
+    trainer = trainer_for(globals()[case[0]], own, case[1], **options)
+    trainer.add_callback(SaveAt(saves_at))
+    return outcome(trainer, own / "checkpoint-1" if resumes else None)
 
 
 def passes_of_a_step(folder):
@@ -185,12 +173,49 @@ def passes_of_a_step(folder):
         output.register_hook(lambda _: events.append("backward"))
 
     for script in sft, dpo, reward:
-        changes = {"max_steps": 1, "eval_strategy": "no", "save_strategy": "no"}
+        changes = {"max_steps": 1, "eval_strategy": "no"}
         trainer = trainer_for(script, folder, 18, 3, gradient_accumulation_steps=1, **changes)
         trainer.model.transformer.ln_f.register_forward_hook(note)
         trainer.ignore(events)  # or each lane would have its own
         trainer.train()
     return events
+
+
+def other_parallelism(refused, plain, folder):
+    """Neither DeepSpeed nor Megatron is installed, so these ask as far as one can without."""
+    for name in "ACCELERATE_USE_DEEPSPEED", "ACCELERATE_USE_MEGATRON_LM":
+        args = hf.TrainingArguments(str(folder), use_cpu=True)
+        with refused(name), mock.patch.dict(os.environ, {name: "true"}):
+            samestep.hf.Trainer(gpt2(), args, lanes=2)
+    args.deepspeed = {"zero_optimization": {"stage": 2}}
+    with refused("with deepspeed,"):
+        samestep.hf.Trainer(gpt2(), args, lanes=2)
+    with refused("a model that uses DeepSpeedEngine"):
+        plain(model=type("DeepSpeedEngine", (torch.nn.Module,), {})())
+
+
+def other_trainers(refused, folder):
+    from trl.experimental.gkd import GKDConfig, GKDTrainer
+
+    def distilling(kind, config, **arguments):
+        def row(n):
+            turns = {"user": text(n), "assistant": text(100 + n)}
+            messages = [{"role": role, "content": each} for role, each in turns.items()]
+            return {"messages": messages} if kind is GKDTrainer else {"prompt": text(n)}
+
+        words = tokenizer()
+        words.chat_template = "{% for m in messages %}{{ m['content'] }}{% endfor %}"
+        options = {"model": gpt2(), "teacher_model": gpt2(), "processing_class": words}
+        return lambda _: (kind, config, row, arguments, options)
+
+    with refused("what it trains on depends on the speed"):
+        type("Ours", (samestep.hf.TrainerMixin, trl.AsyncGRPOTrainer), {})("a model", lanes=2)
+    with refused("it sizes the batches that it generates"):
+        trainer_for(distilling(trl.DistillationTrainer, trl.DistillationConfig), folder, 18, 3)
+    for asked in {"lmbda": 0.5}, {"lmbda": 0.0, "seq_kd": True}:
+        with refused("it generates a rank's batch"):
+            trainer_for(distilling(GKDTrainer, GKDConfig, **asked), folder, 18, 3)
+    trainer_for(distilling(GKDTrainer, GKDConfig, lmbda=0.0, max_steps=1), folder, 18, 3).train()
 
 
 def refusals(folder):
@@ -208,6 +233,14 @@ def refusals(folder):
             for batch in self.get_eval_dataloader():
                 self.accelerator.backward(self.model(**batch).logits.mean())
 
+    class Scaled(samestep.hf.Trainer):
+        def get_train_dataloader(self):
+            assert 8 * self.args.world_size == 16
+            return self.share()
+
+        def share(self):
+            return self.train_dataset[self.args.process_index :: self.args.world_size]
+
     def refused(match):
         return pytest.raises(samestep.SamestepError, match=f"{match}.*--ranks")
 
@@ -215,6 +248,8 @@ def refusals(folder):
         plain(Contrastive).train()
     with refused("OwnLoop: it trains in a loop of its own"):
         plain(OwnLoop).train()
+    with refused(r"subclass_scripts.py:\d+ computes with args.world_size"):
+        plain(Scaled).train()
     with refused("use_vllm"):
         trainer_for(grpo, folder, 18, 3, use_vllm=True)
     miscounted = pytest.raises(samestep.SamestepError, match=r"size=1, .*lanes_as_ranks\(3\)")
@@ -226,6 +261,9 @@ def refusals(folder):
         plain(model=model)
     with refused("ACCELERATE_USE_FSDP"), mock.patch.dict(os.environ, ACCELERATE_USE_FSDP="true"):
         plain()
+    other_parallelism(refused, plain, folder)
+    other_trainers(refused, folder)
     for version in "4.57.1", "5.16.1", "5.28.0.dev0":
-        with refused(f"this is {version}"), mock.patch("transformers.__version__", version):
+        found = mock.patch.object(releases.transformers, "__version__", version)
+        with refused(f"this is {version}"), found:
             importlib.reload(samestep.integrations.hf)

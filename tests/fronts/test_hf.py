@@ -3,9 +3,10 @@
 import os
 import signal
 
+import generated_scripts
 import pytest
 import torch
-from loop_checks import fork_jobs_from_here
+from front_jobs import forked_with
 from processes import Job, results
 from safetensors.torch import load_file
 
@@ -13,6 +14,7 @@ import samestep
 
 # The first test to ask for a fixture waits for all the scripts.
 pytestmark = pytest.mark.timeout(600)
+imported = forked_with("hf")
 
 NAMES = ["language_model", "lora_in_bf16", "own_loss", "tagger_that_stops_early", "stream"]
 NAMES += ["translation", "supervised", "two_heads", "masked_mean"]
@@ -24,32 +26,34 @@ AS_ON_ONE_DEVICE = [("dpo", 22), ("classifier_in_the_loss", 24)]
 RESUMED = [*AS_ON_ONE_DEVICE, *AS_ON_RANKS[-2:], ("precomputed", 21)]
 
 
-def subclasses_on_one_process(folder):
-    from subclass_scripts import outcomes, passes_of_a_step, refusals
-
-    refusals(folder / "refused")
-    return {
-        "subclasses": outcomes(sorted({*AS_ON_RANKS, *RESUMED}), folder, lanes=3),
-        "stock": outcomes(AS_ON_ONE_DEVICE, folder, size=6),
-        "passes": passes_of_a_step(folder / "passes"),
-    }
+# By the number of processes: the step from which they go on, and in which scripts. Steps 2 and 4
+# are in mid-epoch, and in two different epochs for some of the scripts.
+GOING_ON = {2: (2, NAMES[::2]), 3: (4, NAMES[1::2])}
+FROM_THE_START = ["own_loss", "tagger_that_stops_early"]
 
 
 def on_one_process(folder):
     from stateful_scripts import refused_by_trainer, with_trainer
+    from subclass_scripts import outcome_of, passes_of_a_step, refusals
     from trainer_scripts import SCRIPTS, outcome, trainer_for
 
-    stock = {s.__name__: outcome(trainer_for(s, folder / "stock", 0, True)) for s in SCRIPTS}
+    for script in SCRIPTS:
+        stock = trainer_for(script, folder / "stock", 0, True, saves_at=())
+        yield (script.__name__, "stock"), outcome(stock)
+    del stock
+    for script in SCRIPTS:
+        name = script.__name__
+        yield (name, "no dropout"), outcome(trainer_for(script, folder / "0", 0, saves_at=()))
+        yield name, outcome(trainer_for(script, folder / name, 0.2, saves_at=(2, 4)))
     refused_by_trainer(folder / "refused")
-    found = {"state": with_trainer(folder / "state")} | subclasses_on_one_process(folder)
-    return found | {
-        s.__name__: {
-            "stock": stock[s.__name__],
-            "no dropout": outcome(trainer_for(s, folder / "no dropout", 0)),
-            "dropout": outcome(trainer_for(s, folder / s.__name__, 0.2)),
-        }
-        for s in SCRIPTS
-    }
+    yield "state", with_trainer(folder / "state")
+    yield from generated_scripts.outcomes(generated_scripts.with_trainer, folder)
+    refusals(folder / "refused")
+    for case in sorted({*AS_ON_RANKS, *RESUMED}):
+        yield case, outcome_of(case, folder, saves_at=[1] * (case in RESUMED), lanes=3)
+    for case in AS_ON_ONE_DEVICE:
+        yield (case, "stock"), outcome_of(case, folder, size=6)
+    yield "passes", passes_of_a_step(folder / "passes")
 
 
 def from_the_meta_device(folder):
@@ -79,89 +83,67 @@ def from_the_meta_device(folder):
     found = []
     for shard in False, True:
         asked, out = shard and {"weights": folder}, folder / str(shard)
-        weights, _ = outcome(trainer_for(lambda _: neox(shard), out, 0.2, shard=asked))  # noqa: B023
-        outcome(trainer_for(classifier, out, 0.2, shard=shard))
+        weights, _ = outcome(trainer_for(lambda _: neox(shard), out, 0.2, shard=asked, saves_at=()))  # noqa: B023
+        outcome(trainer_for(classifier, out, 0.2, shard=shard, saves_at=[2]))
         adapter = load_file(out / "checkpoint-2/adapter_model.safetensors")
         found.append((samestep.digest(weights), samestep.digest(adapter)))
     return found
 
 
-def on_several(folder, step):
+def on_several(folder, count):
+    import trainer_scripts
     from stateful_scripts import with_trainer
-    from subclass_scripts import outcomes
-    from trainer_scripts import SCRIPTS, outcome, trainer_for
+    from subclass_scripts import outcome_of
+
+    def outcome(name, out, checkpoint=None, saves_at=(), shard=False):
+        script = getattr(trainer_scripts, name)
+        trainer = trainer_scripts.trainer_for(script, out, 0.2, shard=shard, saves_at=saves_at)
+        return trainer_scripts.outcome(trainer, checkpoint)
 
     # Three processes are the stock trainers' ranks, and two go on from one's checkpoints.
-    cases, options = (RESUMED, {"step": 1, "lanes": 3}) if step == 2 else (AS_ON_RANKS, {})
-    found = {"subclasses": outcomes(cases, folder, save_steps=99, **options)}
+    for case in AS_ON_RANKS if count == 3 else ():
+        yield (case, "stock"), outcome_of(case, folder)
+    for case in RESUMED if count == 2 else ():
+        yield case, outcome_of(case, folder, resumes=True, lanes=3)
+    yield from generated_scripts.outcomes(generated_scripts.with_trainer, folder, count)
     # In each epoch, where a callback cuts the first one short, and when the run has finished.
-    paths = [folder / f"state/checkpoint-{each}" for each in ((2, 9) if step == 2 else (4, 7))]
-    found["state"] = [with_trainer(folder / each.name, each) for each in paths]
-    for script in SCRIPTS:
-        name = script.__name__
-        # Two processes also train from the start.
-        whole = [outcome(trainer_for(script, folder / f"{name} 2", 0.2))] if step == 2 else []
-        trainer = trainer_for(script, folder / name, 0.2, save_steps=1 if "early" in name else 99)
-        found[name] = [*whole, outcome(trainer, folder / name / f"checkpoint-{step}")]
-        if name in SHARDED:
-            # Two processes go on from an unsharded checkpoint, and three from one of theirs.
-            out = folder / f"{name} sharded"
-            source = (folder / name if step == 2 else out) / f"checkpoint-{step}"
-            found[name].append(outcome(trainer_for(script, out, 0.2, shard=True), source))
-    if step == 2:
-        found["meta"] = from_the_meta_device(folder / "meta")
-    return found
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return tmp_path_factory.mktemp("trainer")
-
-
-@pytest.fixture(scope="module")
-def jobs(folder):
-    """Steps 2 and 4 are in mid-epoch, and in two different epochs for some of the scripts."""
-
-    def after_the_imports():
-        import sentence_transformers  # noqa: F401
-        import subclass_scripts  # noqa: F401
-        import trainer_scripts  # noqa: F401
-        from trl import DPOTrainer, GRPOTrainer, KTOTrainer, RewardTrainer, SFTTrainer  # noqa: F401
-
-        fork_jobs_from_here()
-        found = results(1, on_one_process, folder, wait_s=300)
-        for count, step in (2, 2), (3, 4):
-            found += results(count, on_several, folder, step, wait_s=300)
-        return found
-
-    return results(1, after_the_imports, wait_s=600)[0]
-
-
-@pytest.fixture
-def alone(jobs):
-    return jobs[0]
-
-
-@pytest.fixture
-def several(jobs):
-    return jobs[1:]
+    paths = [folder / f"state/checkpoint-{each}" for each in ((2, 4) if count == 2 else (7, 9))]
+    yield "state", [with_trainer(folder / each.name, each) for each in paths]
+    step, names = GOING_ON[count]
+    for name in names:
+        yield (name, "resumed"), outcome(name, folder / name, folder / f"{name}/checkpoint-{step}")
+    for name in FROM_THE_START if count == 2 else ():
+        yield (name, "whole"), outcome(name, folder / f"{name} 2")
+    # Two processes go on from an unsharded checkpoint, and three from one of theirs.
+    for name in SHARDED if count == 2 else SHARDED[:2]:
+        out = folder / f"{name} sharded"
+        source = (folder / name if count == 2 else out) / f"checkpoint-{step}"
+        yield (name, "sharded"), outcome(name, out, source, saves_at=[4], shard=True)
+    if count == 2:
+        yield "meta", from_the_meta_device(folder / "meta")
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_without_dropout_it_equals_the_stock_trainer_on_the_whole_batch(alone, name):
-    (ours, our_rows), (stock, stock_rows) = alone[name]["no dropout"], alone[name]["stock"]
+    (ours, our_rows), (stock, stock_rows) = alone[name, "no dropout"], alone[name, "stock"]
     torch.testing.assert_close(ours, stock, rtol=0, atol=1e-5)
     assert our_rows == [pytest.approx(row, rel=1e-5) for row in stock_rows]
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_one_digest_and_one_log_on_any_count_and_after_a_resume(alone, several, name):
-    weights, rows = alone[name]["dropout"]
-    assert len(rows) > 1
-    for process in several:
-        for found, found_rows in process[name]:
-            assert samestep.digest(found) == samestep.digest(weights)
-            assert found_rows == rows
+    weights, rows = alone[name]
+    keys = [(name, how) for how in ("resumed", "whole", "sharded")]
+    others = [process[key] for process in several for key in keys if key in process]
+    assert len(rows) > 1 and len(others) > 1
+    for found, found_rows in others:
+        assert samestep.digest(found) == samestep.digest(weights)
+        assert found_rows == rows
+
+
+@pytest.mark.parametrize("number", range(len(generated_scripts.programs())))
+def test_a_generated_script_is_as_on_ranks_on_any_count_and_over_a_resume(alone, several, number):
+    generated_scripts.check(number, alone, several)
 
 
 def test_callbacks_a_loss_and_variables_come_back(alone, several):
@@ -171,8 +153,7 @@ def test_callbacks_a_loss_and_variables_come_back(alone, several):
 
 @pytest.mark.parametrize("case", AS_ON_RANKS + AS_ON_ONE_DEVICE, ids=str)
 def test_a_subclass_equals_its_stock_form(alone, several, case):
-    on_ranks, (ours, our_rows) = several[2]["subclasses"], alone["subclasses"][case]
-    stock, stock_rows = (on_ranks | alone["stock"])[case]
+    (ours, our_rows), (stock, stock_rows) = alone[case], (several[2] | alone)[case, "stock"]
     # TRL's log-probabilities have 32 bits, in which unequal parts round in another way.
     torch.testing.assert_close(ours, stock, rtol=0, atol=1e-8 if case == ("dpo", 22) else 1e-10)
     # SFT's ranks average their means, and GRPO's cut a batch that they have filled up.
@@ -183,7 +164,7 @@ def test_a_subclass_equals_its_stock_form(alone, several, case):
 
 @pytest.mark.parametrize("case", RESUMED, ids=str)
 def test_a_subclass_resumes_on_another_count(alone, several, case):
-    (weights, rows), (found, found_rows) = (e["subclasses"][case] for e in (alone, several[0]))
+    (weights, rows), (found, found_rows) = alone[case], several[0][case]
     assert (samestep.digest(found), found_rows) == (samestep.digest(weights), rows)
 
 
@@ -251,7 +232,7 @@ def test_a_signal_a_kill_and_what_is_refused(folder, alone):
         return samestep.digest(trainer.model)
 
     main, other = Job(2, job).wait()
-    expected = samestep.digest(alone["language_model"]["dropout"][0])
+    expected = samestep.digest(alone["language_model"][0])
     assert main.value == other.value == expected, main.error + other.error
     assert "stopped by SIGTERM after step 4, and saved" in main.output
 
@@ -265,7 +246,7 @@ def test_evaluations_of_the_script_s_own(folder):
             return first.predict(first.eval_dataset).predictions.sum().item()
 
         first, second = (
-            trainer_for(language_model, folder / "own", 0.2, max_steps=3) for _ in "12"
+            trainer_for(language_model, folder / "own", 0.2, saves_at=(), max_steps=3) for _ in "12"
         )
         loader = first.get_eval_dataloader()
         rows = [first.accelerator.gather_for_metrics(each["labels"][:, 0]) for each in loader]

@@ -6,24 +6,30 @@ import time
 
 import pytest
 import torch
+from front_jobs import forked_with
 from processes import Job, results
 from safetensors.torch import load_file, save_file
 
 import samestep
 from samestep import SamestepError
 
+imported = forked_with("hf")
+
 
 def test_fourteen_architectures_resume_to_the_unbroken_digest(tmp_path):
     def job():
         from architectures import ARCHITECTURES, digest_after, trainer_for
+        from trainer_scripts import SaveAt
 
         found = {}
         for name in ARCHITECTURES:
             trainer_for(name, tmp_path).model.save_pretrained(pretrained := tmp_path / name)
             for base in (None, pretrained):
                 folder = tmp_path / f"{name} {bool(base)}"
-                unbroken = digest_after(trainer_for(name, folder, base))
-                again = trainer_for(name, folder / "again", base)
+                trainer = trainer_for(name, folder, base, max_steps=3, save_strategy="no")
+                trainer.add_callback(SaveAt([2]))
+                unbroken = digest_after(trainer)
+                again = trainer_for(name, folder / "again", base, max_steps=3, save_strategy="no")
                 first = samestep.digest(again.model)
                 found[folder.name] = first, unbroken, digest_after(again, folder / "checkpoint-2")
         return found
@@ -48,7 +54,7 @@ def test_converted_weights_in_several_files_under_sharding_and_as_the_best(tmp_p
             unbroken = digest_after(trainer)
             assert len(list(folder.glob("checkpoint-2/model-*"))) > 2
             for shard in (False, True):
-                again = trainer_for(name, folder / str(shard), shard=shard)
+                again = trainer_for(name, folder / str(shard), shard=shard, save_strategy="no")
                 assert digest_after(again, folder / "checkpoint-2") == unbroken
 
             best = {"load_best_model_at_end": True, "metric_for_best_model": "youth"}
@@ -90,7 +96,7 @@ def test_a_cut_checkpoint_is_passed_over_however_it_is_named(tmp_path):
                 assert digest_after(trainer, naming(folder)) == unbroken, cut
                 names = sorted(each.name for each in folder.iterdir())
                 assert names == ["_set-aside", "checkpoint-2", "checkpoint-4"]
-                assert digest_after(trainer_for("GPT-2", folder), True) == unbroken
+            assert digest_after(trainer_for("GPT-2", folder), True) == unbroken
 
         for step in (2, 4):
             CUTS["no state"](folder / f"checkpoint-{step}")

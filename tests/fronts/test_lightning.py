@@ -1,20 +1,24 @@
 """`samestep.lightning` against stock Lightning. Imports take seconds, so each job does much."""
 
+import itertools
 import os
 import signal
 import subprocess
 import sys
 from unittest import mock
 
+import generated_scripts
 import pytest
 import torch
-from loop_checks import EXAMPLES, fork_jobs_from_here
+from front_jobs import forked_with
+from loop_checks import EXAMPLES, example
 from processes import Job, results
 
 import samestep
 
 # The first test to ask for a fixture waits for all the scripts.
 pytestmark = pytest.mark.timeout(600)
+imported = forked_with("lightning")
 
 KINDS = ["plain", "accumulating", "stream", "two", "ragged"]
 
@@ -35,120 +39,113 @@ def everything(kind, folder, dropout, is_stock=False, **changes):
     }
 
 
+def resumes(folder, count):
+    """From each place in an epoch, on one of the three numbers of processes."""
+    from lightning_scripts import set_up
+
+    counts = itertools.cycle([1, 2, 1, 1, 3])
+    for kind in KINDS:
+        for path, on in zip(sorted((folder / kind).iterdir()), counts, strict=False):
+            if on == count:
+                trainer, model, data = set_up(kind, folder, 0.3)
+                trainer.fit(model, data, ckpt_path=path)
+                yield (kind, "resumed", path.stem), (samestep.digest(model), trainer.logger.rows)
+
+
 def beyond_the_plain_case():
     import lightning_data
     import lightning_results
 
     lightning_results.worlds()
-    return {"orders": lightning_data.weights_by_order(), "scores": lightning_results.scores(False)}
+    yield "orders", lightning_data.weights_by_order()
+    yield "scores", lightning_results.scores(is_stock=False)
 
 
 def on_one_process(folder):
     import lightning_data
+    import lightning_hooks
     import lightning_results
     from lightning_scripts import SaveEverywhere
     from stateful_scripts import refused_by_lightning, with_lightning
 
-    stock = {kind: everything(kind, folder, 0, is_stock=True) for kind in KINDS}
-    found = {"stock scores": lightning_results.scores(is_stock=True), **beyond_the_plain_case()}
-    found["unbroken"] = {e: lightning_data.resumed(e, folder / e) for e in lightning_data.RESUMES}
-    found["resumed"] = {
-        (name, path.stem): lightning_data.resumed(name, None, path)
-        for name in lightning_data.RESUMES
-        for path in (folder / name).glob("*.ckpt")
-    }
+    for kind in KINDS:
+        yield (kind, "stock"), everything(kind, folder, 0, is_stock=True)
+    yield "stock scores", lightning_results.scores(is_stock=True)
+    yield from beyond_the_plain_case()
+    yield "resumes", [*lightning_data.RESUMES]
+    for name in lightning_data.RESUMES:
+        yield name, lightning_data.resumed(name, folder / name)
+        for path in sorted((folder / name).glob("*.ckpt")):
+            yield (name, "resumed", path.stem), lightning_data.resumed(name, None, path)
     lightning_results.predictions()
     lightning_results.unusable_outputs(folder / "outputs")
     refused_by_lightning(folder / "refused")
-    found["state"] = with_lightning(folder / "state")
-    return found | {
-        kind: {
-            "stock": stock[kind],
-            "no dropout": everything(kind, folder, 0),
-            "dropout": everything(kind, folder, 0.3, callbacks=[SaveEverywhere(folder / kind)]),
-        }
-        for kind in KINDS
-    }
+    yield "state", with_lightning(folder / "state")
+    yield from generated_scripts.outcomes(generated_scripts.with_lightning, folder)
+    lightning_hooks.refused_figures()
+    yield "stored", lightning_hooks.stored(folder / "stored")
+    for kind in KINDS:
+        yield (kind, "no dropout"), everything(kind, folder, 0)
+        yield kind, everything(kind, folder, 0.3, callbacks=[SaveEverywhere(folder / kind)])
+    yield from resumes(folder, 1)
 
 
-def on_several(folder):
+def on_several(folder, count):
     import lightning_data
-    from lightning_scripts import LANES, set_up
+    import lightning_hooks
     from stateful_scripts import with_lightning
 
-    found = {"resumed": {}}
-    if int(os.environ["WORLD_SIZE"]) == LANES:
-        with mock.patch.dict(os.environ):  # from which stock Lightning takes the world's size
-            found["DDP"] = lightning_data.weights_by_order(strategy="ddp", devices=LANES)
+    if count == 3:
+        for name, script in (
+            ("DDP", lightning_data.weights_by_order),
+            ("stored", lightning_hooks.stored),
+        ):
+            with mock.patch.dict(os.environ):  # from which stock Lightning takes the world's size
+                yield name, script(strategy="ddp", devices=count)
     else:
-        found |= beyond_the_plain_case()
-        for name in ("max_size", "a subclass", "pruning"):
+        yield from beyond_the_plain_case()
+        yield "stored", lightning_hooks.stored(checkpoint=folder / "stored/step=3.ckpt")
+        for name in ("max_size", "a subclass", "pruning", "own buffers"):
             path = folder / name / "03 train_batch_end.ckpt"
-            found["resumed"][name, path.stem] = lightning_data.resumed(name, None, path)
+            yield (name, "resumed", "on two"), lightning_data.resumed(name, None, path)
+    yield from generated_scripts.outcomes(generated_scripts.with_lightning, folder, count)
     # Before the loader is made anew, just before, in the two epochs after, and at the end.
     names = "step=1", "step=3", "step=4", "step=6", "step=11", "finished"
-    paths = [folder / f"state/{e}.ckpt" for e in names[int(os.environ["WORLD_SIZE"]) % 2 :: 2]]
-    found["state"] = [with_lightning(folder / each.stem, each) for each in paths]
-    for kind in KINDS:
-        resumed = {}
-        for path in sorted((folder / kind).iterdir())[int(os.environ["WORLD_SIZE"]) % 2 :: 2]:
-            trainer, model, data = set_up(kind, folder, 0.3)
-            trainer.fit(model, data, ckpt_path=path)
-            resumed[path.stem] = samestep.digest(model), trainer.logger.rows
-        found[kind] = everything(kind, folder, 0.3), resumed
-    return found
+    paths = [folder / f"state/{each}.ckpt" for each in names[count % 2 :: 2]]
+    yield "state", [with_lightning(folder / each.stem, each) for each in paths]
+    for kind in KINDS[count % 2 :: 2]:
+        yield kind, everything(kind, folder, 0.3)
+    yield from resumes(folder, count)
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return tmp_path_factory.mktemp("lightning")
-
-
-@pytest.fixture(scope="module")
-def jobs(folder):
-    def after_the_imports():
-        import lightning_scripts  # noqa: F401
-
-        fork_jobs_from_here()
-        found = results(1, on_one_process, folder, wait_s=300)
-        return found + [e for n in (2, 3) for e in results(n, on_several, folder, wait_s=300)]
-
-    return results(1, after_the_imports, wait_s=600)[0]
-
-
-@pytest.fixture
-def alone(jobs):
-    return jobs[0]
-
-
-@pytest.fixture
-def several(jobs):
-    return jobs[1:]
+def resumed(name, processes):
+    """Each checkpoint's name, with what a resume from it gave."""
+    pairs = (pair for each in processes for pair in each.items())
+    return [(key[2], found) for key, found in pairs if key[:2] == (name, "resumed")]
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_without_dropout_it_equals_stock_lightning_on_the_whole_batch(alone, kind):
-    ours, stock = alone[kind]["no dropout"], alone[kind]["stock"]
+    ours, stock = alone[kind, "no dropout"], alone[kind, "stock"]
     assert ours.pop("names") == stock.pop("names")
     torch.testing.assert_close(ours, stock, rtol=0, atol=1e-5)
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_same_bits_on_any_count(alone, several, kind):
-    expected = {**alone[kind]["dropout"], "names": None}
-    for process in several:
-        torch.testing.assert_close({**process[kind][0], "names": None}, expected, rtol=0, atol=0)
+    expected = {**alone[kind], "names": None}
+    for process in several[2:] if KINDS.index(kind) % 2 else several[:2]:
+        torch.testing.assert_close({**process[kind], "names": None}, expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_resume_is_exact_from_every_place_in_an_epoch(alone, several, kind):
-    expected = alone[kind]["dropout"]
-    rows = [each for each in expected["rows"] if each["epoch"] < 3]
-    resumed = [pair for process in several for pair in process[kind][1].items()]
-    assert len(dict(resumed)) >= 8
-    digest = samestep.digest(expected["weights"])
-    assert {name for name, (found, _) in resumed if found != digest} == set()
-    assert {name for name, (_, found) in resumed if found != rows[-len(found) :]} == set()
+    rows = [each for each in alone[kind]["rows"] if each["epoch"] < 3]
+    pairs = resumed(kind, [alone, *several])
+    assert len(dict(pairs)) >= 8
+    digest = samestep.digest(alone[kind]["weights"])
+    assert {name for name, (found, _) in pairs if found != digest} == set()
+    assert {name for name, (_, found) in pairs if found != rows[-len(found) :]} == set()
 
 
 def test_each_lane_trains_on_the_samples_of_ddp_s_rank(alone, several):
@@ -157,9 +154,9 @@ def test_each_lane_trains_on_the_samples_of_ddp_s_rank(alone, several):
 
 
 def test_combined_loaders_reloads_pruning_and_averages_resume_exactly(alone, several):
-    resumed = [*alone["resumed"].items(), *several[1]["resumed"].items()]
-    assert {name for (name, _), _ in resumed} == alone["unbroken"].keys()
-    assert [case for case, found in resumed if found != alone["unbroken"][case[0]]] == []
+    for name in alone["resumes"]:
+        pairs = resumed(name, [alone, several[1]])
+        assert pairs and [place for place, found in pairs if found != alone[name]] == [], name
 
 
 def test_what_is_logged_of_a_metric_s_value_is_one_device_s(alone, several):
@@ -169,6 +166,18 @@ def test_what_is_logged_of_a_metric_s_value_is_one_device_s(alone, several):
 
 def test_callbacks_a_loss_variables_and_a_reloaded_loader_come_back(alone, several):
     assert [process["state"] for process in several] == [[alone["state"]] * 3] * 5
+
+
+@pytest.mark.parametrize("number", range(len(generated_scripts.programs())))
+def test_a_generated_script_is_as_on_ranks_on_any_count_and_over_a_resume(alone, several, number):
+    generated_scripts.check(number, alone, several)
+
+
+def test_a_stored_rank_or_size_and_a_functional_metric_are_as_under_ddp(alone, several):
+    (weights, logged), (on_ranks, logged_on_ranks) = alone["stored"], several[2]["stored"]
+    torch.testing.assert_close(weights, on_ranks, rtol=0, atol=1e-10)
+    assert logged == pytest.approx(logged_on_ranks, rel=1e-6)
+    torch.testing.assert_close(alone["stored"], several[1]["stored"], rtol=0, atol=0)
 
 
 def test_stops_precision_and_what_is_refused(folder, alone):
@@ -236,16 +245,15 @@ def test_stops_precision_and_what_is_refused(folder, alone):
         return samestep.digest(whole)
 
     main, other = Job(2, job).wait()
-    expected = samestep.digest(alone["plain"]["dropout"]["weights"])
+    expected = samestep.digest(alone["plain"]["weights"])
     assert main.value == other.value == expected, main.error + other.error
     assert "stopped by SIGTERM after step 7, and saved" in main.output
 
 
 def test_the_example_under_lightning_s_own_launcher_has_one_process_s_bits(tmp_path):
-    def example(out, devices):
-        flags = ["--out", tmp_path / out, "--epochs", "1", "--devices", devices]
-        return subprocess.Popen([sys.executable, EXAMPLES / "lightning_classifier.py", *flags])
-
-    assert [each.wait() for each in [example("one", "1"), example("two", "2")]] == [0, 0]
+    script, flags = "lightning_classifier.py", ["--epochs", "1", "--devices"]
+    results(1, example, tmp_path / "one", script, *flags, "1")
+    command = [sys.executable, EXAMPLES / script, "--out", tmp_path / "two", *flags, "2"]
+    subprocess.run(command, check=True)
     one, two = (torch.load(tmp_path / name / "last.ckpt")["state_dict"] for name in ("one", "two"))
     assert samestep.digest(one) == samestep.digest(two)

@@ -7,10 +7,13 @@ import time
 
 import pytest
 import torch
+from front_jobs import forked_with
 from processes import Job, results
 
 import samestep
 from samestep import SamestepError
+
+imported = forked_with("lightning")
 
 
 def fit(folder, at_step=None, act=None, ckpt_path="last", **saving):
@@ -133,3 +136,16 @@ def test_a_folder_in_use_is_refused(tmp_path, store, in_a_bucket):
     finally:
         (tmp_path / "go").touch()
     assert [each.value for each in job.wait()] == unbroken
+
+
+def test_a_hook_s_own_checkpoint_resumes_exactly_or_is_refused(tmp_path):
+    def job(*checkpoints):
+        from lightning_hooks import saved_by_hooks
+
+        if checkpoints:
+            with pytest.raises(SamestepError, match=r"middle of on_train_epoch_start.*--ranks"):
+                saved_by_hooks(tmp_path, tmp_path / "copy")
+        return [saved_by_hooks(tmp_path, each) for each in checkpoints or [None]]
+
+    unbroken = results(2, job)[0]
+    assert results(1, job, *tmp_path.glob("*.ckpt")) == [unbroken * 12]

@@ -144,7 +144,16 @@ SCRIPTS = [language_model, lora_in_bf16, own_loss, tagger_that_stops_early, stre
 SCRIPTS += [supervised, two_heads, masked_mean]
 
 
-def trainer_for(script, folder, dropout, is_stock=False, shard=False, **changes):
+class SaveAt(hf.TrainerCallback):
+    def __init__(self, steps):
+        self.steps = steps
+
+    def on_step_end(self, args, state, control, **_):
+        control.should_save |= state.global_step in self.steps
+
+
+def trainer_for(script, folder, dropout, is_stock=False, shard=False, saves_at=None, **changes):
+    """With `saves_at` it saves after those steps alone, unless the script says how it saves."""
     hf.set_seed(0)
     hf.logging.disable_progress_bar()
     kind, own, options = script(dropout)
@@ -163,6 +172,8 @@ def trainer_for(script, folder, dropout, is_stock=False, shard=False, **changes)
         "dataloader_pin_memory": False,
     }
     arguments |= {"optim": "adamw_torch", "learning_rate": 0.01} if dropout else {}
+    if saves_at is not None and "save_steps" not in own:
+        arguments["save_strategy"], options["callbacks"] = "no", [SaveAt(saves_at)]
     kinds = {hf.Seq2SeqTrainer: hf.Seq2SeqTrainingArguments, trl.SFTTrainer: trl.SFTConfig}
     args = kinds.get(kind, hf.TrainingArguments)(str(folder), **arguments | own | changes)
     rows = datasets.Dataset.from_dict({"input_ids": ROWS})
