@@ -23,6 +23,15 @@ from samestep.state.tensors import as_tensor, overwrite
 ADD, SET, DELETE, TAIL, VALUES = "add", "set", "delete", "tail", "values"
 
 
+_NO_STATE = (nn.Module, nn.Parameter, torch.device, torch.distributed.ProcessGroup)
+_NO_STATE += (torch.utils.hooks.RemovableHandle,)  # type: ignore[assignment]
+
+
+def is_set_up(value: Any) -> bool:
+    """Whether it is code, or a part of the process. Each process makes its own."""
+    return callable(value) or isinstance(value, _NO_STATE)
+
+
 class Edit(NamedTuple):
     position: int
     path: Path

@@ -21,17 +21,12 @@ from samestep.base.scalars import Scalar
 from samestep.comm.membership import Membership
 from samestep.state import edits, own
 from samestep.state.attributes import Attributes, Change, Path, Reached, Variable, fill, follow
-from samestep.state.edits import DELETE, TAIL, VALUES, Edit, NotData
-from samestep.state.frames import UNBOUND
+from samestep.state.edits import DELETE, VALUES, Edit, NotData
 from samestep.state.meters import Meters
 from samestep.state.reach import Reach
 from samestep.state.tensors import Tensors, Watched, Writes, as_tensor, same_bits
 from samestep.state.tracked import Tracked
 from samestep.state.walk import PLAIN
-
-# What a lane may store without a notice, though it can't be sent: code, and parts of the process.
-_NO_STATE = (nn.Module, nn.Parameter, torch.device, torch.distributed.ProcessGroup)
-_NO_STATE += (torch.utils.hooks.RemovableHandle,)  # type: ignore[assignment]
 
 
 class StateReport(NamedTuple):
@@ -120,8 +115,6 @@ class ModuleState:
         self._local: list[Edit] = []
         self._flat_after: torch.Tensor | None = None
         self._has_edits = False
-        # By lane, all in which it differs from the step's state.
-        self._left: dict[int, own.Values] = {}
 
     def heads_by_place(self) -> set[tuple[int, Path, bytes]]:
         """What the checksum `heads` was made of."""
@@ -132,21 +125,8 @@ class ModuleState:
         if self._flat_is_dirty:
             self.tensors.flat.write(self.tensors.flat_before)
         self._flat_is_dirty = True
-        if not (values := self._tracked.own.by_lane.get(index)):
-            return
-        positions = {each: at for at, each in enumerate(self.attributes.modules)}
-        self._left[index] = absent = {}
-        for place, value in values.items():
-            if place[0] not in positions or not own.OwnValues.is_present(place):
-                absent[place] = value
-                continue
-            self.attributes.suspects.add(positions[place[0]])
-            if type(value) is not own.InPlace:
-                own.put(place, value)
-            elif each := self.tensors.by_id.get(id(own.at(place))):
-                self.tensors.write(each, value.values)
-            else:
-                own.put(place, value.values)
+        if index:
+            self._tracked.own.put_in(index, self.attributes, self.tensors)
 
     @contextmanager
     def set_aside(self) -> Iterator[None]:
@@ -171,7 +151,6 @@ class ModuleState:
 
     def end_lane(self, index: int, is_first_here: bool) -> None:
         self.meters.end_lane(index)
-        self._left.setdefault(index, {})
         changes = self.attributes.changes()
         if not changes and self.tensors.are_untouched():
             if index == 0:
@@ -186,7 +165,7 @@ class ModuleState:
         if is_first_here and (index == 0 or changes):
             self._describe(lasting, writes, index == 0)
         if index:
-            self._note_own(index, lasting, writes)
+            self._tracked.own.take_out(index, self.attributes.modules, lasting, writes)
         if self._lanes > 1:
             self._undo(changes, writes)
 
@@ -195,20 +174,6 @@ class ModuleState:
         now = own.at((self.attributes.modules[change.position], change.path))
         is_there = now is change.container or getattr(now, "__dict__", None) is change.container
         return isinstance(change.container, dict | list | deque | set) and not is_there
-
-    def _note_own(self, index: int, changes: list[Change], writes: Writes) -> None:
-        modules, left = self.attributes.modules, self._left[index]
-        known = self._tracked.own.by_lane.get(index, {})
-        for each in {**writes.values, **writes.moved}:
-            if own.is_own(each.path) and not each.is_parameter:
-                left[modules[each.position], each.path] = own.copied(own.InPlace(each.tensor))
-        for change in (each for each in changes if own.is_own(each.path)):
-            for position, path, kind, value in edits.edits_of(change):
-                place = modules[position], path
-                if kind == TAIL:
-                    left[place] = own.copied(change.container, known.get(place, change.before))
-                elif own.is_own(path) and not _is_set_up(value):
-                    left[place] = UNBOUND if kind == DELETE else own.copied(value, known.get(place))
 
     def _undo(self, changes: list[Change], writes: Writes) -> None:
         for change in changes:
@@ -303,7 +268,7 @@ class ModuleState:
 
     def _mention(self, edit: Edit, value: Any) -> None:
         is_tracked = not isinstance(self.attributes.modules[edit.position], Reached)
-        if is_tracked and not (_is_set_up(value) or edit.kind == DELETE):
+        if is_tracked and not (edits.is_set_up(value) or edit.kind == DELETE):
             notice_once(
                 "an object stored by fn",
                 f"fn stores a {type(value).__name__} in {self.name(edit.position, edit.path)}, "
@@ -329,34 +294,19 @@ class ModuleState:
         if report:
             by_key = dict(zip(report.tensor_keys, tensors))  # noqa: B905
             decoded = codec.decode(report.edits, by_key.__getitem__, self.comm.device)
-        if decoded or self._tracked.own.by_lane or any(self._left.values()):
-            self._rebase([*map(Edit._make, decoded)])
+            decoded = [*map(Edit._make, decoded)]
+        if self._lanes > 1:
+            self._tracked.own.rebase(self._membership.hosted, modules, decoded, self.apply)
         if report is None:
             return
         for edit in self._local if self._lanes > 1 else ():
             if edit.position in report.set_up:
                 edits.apply(modules[edit.position], edit)
-        for edit in self._data if self.comm.rank == 0 else map(Edit._make, decoded):
+        for edit in self._data if self.comm.rank == 0 else decoded:
             if edit.kind != VALUES:
                 self.written.note(modules[edit.position], edit)
         self.written.note_set_up([modules[position] for position in report.set_up], self._calls)
         self._has_edits = bool(decoded or report.set_up or self._lanes == 1)
-
-    def _rebase(self, of_lane_0: list[Edit]) -> None:
-        def apply_all() -> None:
-            for edit in of_lane_0:
-                self.apply(edit)
-
-        modules, values = self.attributes.modules, self._tracked.own
-        # A lane without samples hasn't run.
-        lanes = filter(None, self._membership.hosted)
-        left = {lane: self._left.get(lane, values.by_lane.get(lane, {})) for lane in lanes}
-        edited = [
-            ((modules[each.position], each.path), each.kind == VALUES)
-            for each in of_lane_0
-            if own.is_own(each.path)
-        ]
-        values.rebase(left, edited, apply_all)
 
     def _keep_flat(self, changed: bool, tensors: Sequence[torch.Tensor], alike: bool) -> None:
         values = self.tensors.flat_before
@@ -398,7 +348,6 @@ class ModuleState:
         tensors.end(self._trained)
         self._tracked.own.commit(bool(undo))
         self.attributes.suspects.clear()
-        self._left = {}
         self._sent, self._local, self._data, self._flat_after = [], [], [], None
         if self._has_edits:
             self.look(self.attributes.modules)  # so that they don't pass for the script's own
@@ -416,10 +365,6 @@ class ModuleState:
             assert each.before is not None
             tensors.write(each, torch.where(undo, each.before, each.home))
         return False
-
-
-def _is_set_up(value: Any) -> bool:
-    return callable(value) or isinstance(value, _NO_STATE)
 
 
 def _brings_objects(change: Change) -> bool:

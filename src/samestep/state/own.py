@@ -18,11 +18,20 @@ from torch import nn
 from samestep.base import codec, compat, generators
 from samestep.base.errors import SamestepError
 from samestep.state import edits
-from samestep.state.attributes import MOST_ITEMS, Path, Reached, container_of, fill, follow
-from samestep.state.edits import NotData
+from samestep.state.attributes import (
+    MOST_ITEMS,
+    Attributes,
+    Change,
+    Path,
+    Reached,
+    container_of,
+    fill,
+    follow,
+)
+from samestep.state.edits import Edit, NotData
 from samestep.state.frames import UNBOUND
-from samestep.state.tensors import SMALL_BYTES, as_tensor, same_bits
-from samestep.state.walk import PLAIN
+from samestep.state.tensors import Tensors, Writes, as_tensor, same_bits
+from samestep.state.walk import PLAIN, SMALL_BYTES
 
 Place = tuple[nn.Module, Path]
 Values = dict[Place, Any]
@@ -127,11 +136,16 @@ class _Shared:
 
 
 class OwnValues:
-    """It has those of the hosted lanes. A call is `review`, the lanes, `rebase` and `commit`."""
+    """It has those of the hosted lanes.
+
+    A call is `review`; for each lane but lane 0, `put_in` and `take_out`; `rebase`; and `commit`.
+    """
 
     def __init__(self) -> None:
         self.by_lane: dict[int, Values] = {}
         self._shared: dict[Place, _Shared] = {}
+        # By lane that has run in this call, all in which it differs from the call's first state.
+        self._left: dict[int, Values] = {}
         self._next: dict[int, Values] | None = None
         self._firsts: dict[Place, int | None] = {}
         self._compared: set[tuple[int, int, Path]] = set()
@@ -186,26 +200,63 @@ class OwnValues:
                 fill(own, [*[*own][0 if is_full else cut :], *now[len(old) - cut :]])
         return True
 
+    def put_in(self, lane: int, attributes: Attributes, tensors: Tensors) -> None:
+        self._left[lane] = absent = {}
+        if not (values := self.by_lane.get(lane)):
+            return
+        positions = {each: at for at, each in enumerate(attributes.modules)}
+        for place, value in values.items():
+            if place[0] not in positions or not self.is_present(place):
+                absent[place] = value
+                continue
+            attributes.suspects.add(positions[place[0]])
+            if type(value) is not InPlace:
+                _put(place, value)
+            elif each := tensors.by_id.get(id(at(place))):
+                tensors.write(each, value.values)
+            else:
+                _put(place, value.values)
+
+    def take_out(
+        self, lane: int, modules: list[nn.Module], changes: list[Change], writes: Writes
+    ) -> None:
+        """It copies what the lane has left, which the caller then undoes."""
+        left, known = self._left[lane], self.by_lane.get(lane, {})
+        for each in {**writes.values, **writes.moved}:
+            if is_own(each.path) and not each.is_parameter:
+                left[modules[each.position], each.path] = copied(InPlace(each.tensor))
+        for change in (each for each in changes if is_own(each.path)):
+            for position, path, kind, value in edits.edits_of(change):
+                place = modules[position], path
+                if kind == edits.TAIL:
+                    left[place] = copied(change.container, known.get(place, change.before))
+                elif is_own(path) and not edits.is_set_up(value):
+                    is_gone = kind == edits.DELETE
+                    left[place] = UNBOUND if is_gone else copied(value, known.get(place))
+
     def rebase(
         self,
-        left: dict[int, Values],
-        edited: list[tuple[Place, bool]],
-        edit: Callable[[], None],
+        hosted: Sequence[int],
+        modules: list[nn.Module],
+        of_lane_0: list[Edit],
+        apply: Callable[[Edit], None],
     ) -> None:
-        """`edit` gives the modules lane 0's new values, some of them in place.
-
-        `left` has, for each hosted lane but lane 0, all in which it now differs from the modules.
-        """
+        """It gives the modules lane 0's edits, and finds in what the other lanes then differ."""
+        if not (of_lane_0 or self.by_lane or any(self._left.values())):
+            return
+        # A lane without samples hasn't run.
+        left = {e: self._left.get(e, self.by_lane.get(e, {})) for e in hosted if e}
         old: Values = {}
         self._firsts = {}
-        for place, is_in_place in edited if left else ():
+        for position, path, kind, _ in (e for e in of_lane_0 if left and is_own(e.path)):
+            value = at(place := (modules[position], path))
             if any(not _is_covered(place, each) for each in left.values()):
-                value = at(place)
-                tensor = as_tensor(value) if is_in_place else None
+                tensor = as_tensor(value) if kind == edits.VALUES else None
                 old[place] = copied(value, value) if tensor is None else InPlace(tensor.clone())
             if place not in self._shared:
-                self._firsts[place] = _first(at(place))
-        edit()
+                self._firsts[place] = _first(value)
+        for edit in of_lane_0:
+            apply(edit)
         if old or any(left.values()) or self._shared:
             self._next = {}
             for lane, values in left.items():
@@ -249,7 +300,7 @@ class OwnValues:
                 first = known[place].first if place in known else self._firsts.get(place, UNBOUND)
                 first = _first(at(place)) if first is UNBOUND else first
                 self._shared[place] = _Shared(place, first)
-        self._next, self._firsts = None, {}
+        self._next, self._firsts, self._left = None, {}, {}
 
     def saved(self, names: dict[nn.Module, str]) -> list[list[Any]]:
         """What isn't data, such as a cache's plan, each lane makes again."""
@@ -292,7 +343,7 @@ def _is_covered(place: Place, values: Values) -> bool:
     return any((module, path[:end]) in values for end in range(len(path), 0, -1))
 
 
-def put(place: Place, value: Any) -> None:
+def _put(place: Place, value: Any) -> None:
     """Anything but new values for a tensor. The lane may edit what it gets."""
     (module, path), held = place, at(place)
     if isinstance(value, _SEQUENCES) and type(held) is type(value):

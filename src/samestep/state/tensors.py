@@ -17,9 +17,8 @@ from torch import nn
 
 from samestep.base import compat
 from samestep.state.attributes import Path
+from samestep.state.walk import SMALL_BYTES
 
-# Up to this size, a copy is cheaper than finding out whether a tensor has changed.
-SMALL_BYTES = 1 << 14
 # Some kernels take a writable address to read from, and some memory can't be copy-on-write. Such a
 # tensor costs a copy in each call. After so many in vain, it gets one only in calls 16, 32, 64...
 _PATIENCE, _SHORT_PATIENCE = 16, 2

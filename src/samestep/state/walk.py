@@ -49,6 +49,7 @@ _FREE_PACKAGES = {"samestep", "logging", "matplotlib", "threading", "time", "wea
 _SIGNS_OF_A_RESOURCE = "close", "flush", "__exit__", "__del__", "writerow"
 _NAMESPACES = "SimpleNamespace", "Namespace", "UserDict", "UserList"
 _FEW_SAMPLES = 64
+# Up to this size, a copy is cheaper than finding out whether a tensor has changed.
 SMALL_BYTES = 1 << 14
 FIELDS, GLOBALS = "__dict__", "__globals__"
 _DEEPEST_IN_A_LIBRARY = 3
