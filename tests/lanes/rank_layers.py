@@ -193,6 +193,41 @@ class OwnStatistics(Layer):
             self.recent.append(torch.ones(4))
 
 
+class Slotted:
+    __slots__ = "last", "total", "values"
+
+    def __init__(self):
+        self.total, self.values = 0.0, []
+
+
+class ResetsThatLaneZeroHides(Layer):
+    """It also has an object with slots, and keeps an output that the script's own pass replaces."""
+
+    def prepare(self):
+        self.count, self.kept, self.decayed, self.items = 0, None, 0.0, []
+        self.sums, self.meter = torch.zeros(4).double(), Slotted()
+
+    def forward(self, x):
+        self.output, meter = self.linear(x), self.meter
+        meter.total += getattr(meter, "last", 0.0)
+        meter.last = x.mean().item()
+        meter.values.append(meter.last)
+        if dist.get_rank():
+            self.count, self.decayed = self.count + 1, self.decayed + 0.1
+            self.kept = x.detach() if self.kept is None else self.kept
+            self.items.append(meter.last)
+            self.sums += x.detach()[0]
+        numbers = self.count + self.decayed + sum(self.items) + meter.total + sum(meter.values)
+        return self.output + self.sums + numbers / 10 + (0 if self.kept is None else self.kept)
+
+    def between(self, step):
+        self.output = torch.ones(2)
+        self.decayed = self.decayed * 1
+        if step == 1:
+            self.count, self.kept, self.items = 0, None, []
+            self.sums.zero_()
+
+
 class Rollouts(Layer):
     """It replaces a list that is its rank's own, and one that it has just added to."""
 

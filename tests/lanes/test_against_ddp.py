@@ -78,6 +78,7 @@ class Untracked(Stack):
 def test_generated_models(tmp_path):
     programs = [Stack(tuple(LAYERS)), Untracked(("ByRank",)), *generated()]
     programs.append(Stack(("CachedTargets", "OwnStatistics", "OneRankWrites", "Rollouts")))
+    programs.append(Stack(("ResetsThatLaneZeroHides",)))
     assert "needs a gradient" not in real_ddp.compare(programs, 4, tmp_path)
 
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 from processes import Job, results, same_everywhere
 from torch import nn
+from torch.distributions import Normal
 
 import samestep
 from samestep.base import compat
@@ -158,20 +159,94 @@ def test_a_late_write_to_memory_that_has_no_copy_is_refused():
     assert "fn wrote model.table" in Job(1, job).wait()[0].error
 
 
-def test_an_object_that_cannot_be_sent_gets_one_notice():
+def test_a_write_to_a_large_array_is_refused():
+    def job():
+        step, array = start(model := nn.Linear(2, 1)), np.zeros(200_000)
+        step(lambda x: model(x).mean() * array[0])
+        with pytest.raises(samestep.SamestepError, match="fn wrote array"):
+            step(lambda x: (array.put(7, 1), model(x).mean())[1])
+
+    results(1, job)
+
+
+def test_a_lane_s_value_that_the_script_has_edited_is_refused_when_it_is_read():
     def job():
         step = start(model := nn.Linear(2, 1))
+        model.last = torch.ones(())
 
         def fn(x):
-            model.posterior = torch.distributions.Normal(model(x), 1.0)
-            samestep.all_reduce(x)
-            return model.posterior.log_prob(x).mean()
+            assert torch.is_tensor(model.last)
+            model.last = x.sum()
+            return model(x).mean()
 
-        return [step(fn).loss for _ in range(2)]
+        step(fn)
+        model.last = model.last + 1
+        with pytest.raises(samestep.SamestepError, match=r"Each lane has its own model\.last"):
+            step(fn)
 
-    outcomes = Job(2, job).wait()
-    assert outcomes[0].value and outcomes[0].value == outcomes[1].value
-    assert "".join(each.output for each in outcomes).count("a Normal in model.posterior") == 1
+    results(1, job)
+
+
+def replaces(model, x):
+    model.posterior = Normal(model(x), 1.0)
+    return model.posterior.log_prob(x).mean()
+
+
+def reads_the_last(model, x):
+    return replaces(model, x + (model.posterior.loc.detach() if hasattr(model, "posterior") else 0))
+
+
+def makes_once(model, x, centre=0.0):
+    if not hasattr(model, "prior"):
+        model.prior = Normal(centre, 1.0)
+    model.calls = getattr(model, "calls", 0) + 1
+    return model.prior.log_prob(model(x)).mean() / model.calls
+
+
+def hooks_by_a_count(model, x):
+    model.calls = getattr(model, "calls", 0) + 1
+    if model.calls == 1:
+        model.register_forward_hook(lambda _, __, output: 2 * output)
+    return model(x).mean()
+
+
+def test_an_object_that_no_checkpoint_holds_is_made_again_or_refused(tmp_path):
+    def train(fn, folder, steps):
+        with samestep.Run(folder, lanes=2, threads=1, progress=False) as run:
+            optimizer = torch.optim.SGD((model := nn.Linear(2, 2)).parameters(), lr=0.1)
+            run.track(model=model, optimizer=optimizer)
+            for _ in run.range(steps):
+                run.step(lambda x: fn(model, x), run.split(torch.randn(4, 2)), optimizer)
+        return samestep.digest(model)
+
+    def job():
+        refusals = {
+            reads_the_last: "posterior is read after a resume",
+            lambda model, x: makes_once(model, x, x.mean()): "prior isn't what it was",
+            hooks_by_a_count: "hooks isn't what it was",
+        }
+        for number, fn in enumerate([replaces, makes_once, *refusals]):
+            train(fn, folder := tmp_path / str(number), 2)
+            if fn in refusals:
+                with pytest.raises(samestep.SamestepError, match=refusals[fn]):
+                    train(fn, folder, 4)
+            else:
+                assert train(fn, folder, 4) == train(fn, None, 4)
+
+    results(1, job)
+
+
+def test_a_step_after_an_evaluation_searches_no_more():
+    def job():
+        run, model, helper = samestep.Run(lanes=2), nn.Linear(2, 1), nn.Linear(2, 2)
+        run.track(model=model)
+        fn, batch = lambda x: model(helper(x)).mean(), run.split(torch.ones(2, 2))
+        run.backward(fn, batch)
+        run.evaluate(lambda x: {"output": model(x)}, batch)
+        run.engine.modules.reach._search = None
+        run.backward(fn, batch)
+
+    results(1, job)
 
 
 class Centred(nn.Module):

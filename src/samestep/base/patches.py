@@ -74,6 +74,11 @@ BACKWARD = Patch("torch.autograd", "backward")
 # And there `.grad` isn't the whole batch's yet, so a use of it is refused.
 PARAMETER_GRAD = Patch("torch.nn:Parameter", "grad")
 
+# Between two calls.
+
+# Where lane 0 has a blank attribute and another lane hasn't, a reset leaves no trace. So
+# `state/own.py` replaces `__setattr__` of that object's class.
+
 # During an evaluation.
 
 # `fn` may ask for training mode, as Monte Carlo dropout does, and must keep it.

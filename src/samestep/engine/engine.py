@@ -121,7 +121,8 @@ class Engine(Runner):
         self, fn: evaluation.Score, batches: Iterable[Batch], key: int, may_stop: Callable[[], bool]
     ) -> dict[str, Any] | None:
         """A whole set, in eval mode. After a signal it gives None, if `may_stop` agrees."""
-        return evaluation.evaluate(self, fn, batches, key, may_stop)
+        with self.modules.reaching_briefly():
+            return evaluation.evaluate(self, fn, batches, key, may_stop)
 
     def begin_scoring(self, batch: Batch, key: int) -> evaluation.Scoring:
         """One batch of an evaluation whose loop is the caller's."""

@@ -130,7 +130,6 @@ def evaluate(
                 each.add_to(tally)
     finally:
         forget_evaluation(runner.tracked.objects.values())
-        runner.modules.let_go()
     return tally.result()
 
 

@@ -6,6 +6,7 @@ A module's attributes, buffers and hooks are all entries of dicts, so one mechan
 import functools
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from itertools import chain
 from operator import is_
 from types import CellType, SimpleNamespace
@@ -16,7 +17,7 @@ import torch
 from torch import nn
 
 from samestep.base import compat, generators, sites
-from samestep.state import meters
+from samestep.state import meters, walk
 from samestep.state.frames import UNBOUND
 
 # The keys that lead from a module to a value.
@@ -27,7 +28,6 @@ MOST_ITEMS = 4096
 _DEEPEST = 6
 # Outside the tracked modules, more tensors than this in one container are taken for samples.
 _FEW_TENSORS = 64
-_PLAIN = frozenset({type(None), bool, int, float, str, bytes})
 _SEQUENCES = (list, deque, set)
 
 
@@ -56,6 +56,36 @@ class _Foreign:
             generators.set_state(self._source, value)
         else:
             self._source[key] = value
+
+
+class _Slots:
+    """Shows as a dict the attributes of an object with `__slots__`."""
+
+    def __init__(self, source: Any) -> None:
+        self._source = source
+
+    def items(self) -> Any:
+        return walk.fields_of(self._source).items()
+
+    def __iter__(self) -> Iterator[Any]:
+        return (value for _, value in self.items())
+
+    def __len__(self) -> int:
+        return len(self.items())
+
+    def __getitem__(self, key: str) -> Any:
+        return walk.fields_of(self._source)[key]
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        object.__setattr__(self._source, key, value)
+
+    def pop(self, key: str, _: None) -> None:
+        with suppress(AttributeError):
+            object.__delattr__(self._source, key)
+
+    def clear(self) -> None:
+        for key, _ in self.items():
+            self.pop(key, None)
 
 
 class Variable:
@@ -127,14 +157,13 @@ def container_of(value: Any, module: nn.Module) -> Any:
         return value
     if generators.is_own(value) or compat.is_script_table(value):
         return _Foreign(value)
-    if isinstance(module, Reached) and value is not module:
-        if isinstance(value, Variable):
-            return value
-        is_open = id(value) in module.opened or _is_helper(type(value), type(module))  # type: ignore[arg-type]
-        return getattr(value, "__dict__", None) if is_open else None
-    if value is module or _is_helper(type(value), type(module)):  # type: ignore[arg-type]
-        return getattr(value, "__dict__", None)
-    return None
+    if isinstance(value, Variable):
+        return value
+    is_open = value is module or (isinstance(module, Reached) and id(value) in module.opened)
+    if not (is_open or _is_helper(type(value), type(module))):  # type: ignore[arg-type]
+        return None
+    has_slots = value is not module and walk.slots_of(type(value))
+    return _Slots(value) if has_slots else getattr(value, "__dict__", None)
 
 
 def follow(module: nn.Module, path: Path) -> Any:
@@ -157,7 +186,9 @@ def fill(container: Any, contents: Any) -> None:
         container.clear()
         container.update(contents) if isinstance(container, set) else container.extend(contents)
         return
-    if isinstance(container, dict) and list(container) != list(contents):
+    if isinstance(container, _Slots) or (
+        isinstance(container, dict) and list(container) != list(contents)
+    ):
         container.clear()
     for key, value in contents.items():
         container[key] = value
@@ -219,7 +250,7 @@ class _Holdings:
             items = contents.items() if isinstance(contents, dict) else enumerate(contents)
         if 0 < len(value) <= MOST_ITEMS and len(path) < _DEEPEST and not isinstance(value, set):
             for key, item in items:
-                if type(item) not in _PLAIN and not self._skips(key, item, path, len(value)):
+                if type(item) not in walk.PLAIN and not self._skips(key, item, path, len(value)):
                     self._visit(item, (*path, key))
 
     def _skips(self, key: Any, item: Any, path: Path, siblings: int) -> bool:

@@ -1,10 +1,8 @@
 """What a lane did to a module, as data: for the other processes, and for a checkpoint."""
 
 import json
-import weakref
 import zlib
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterator
 from itertools import takewhile
 from typing import Any, NamedTuple
 
@@ -14,8 +12,8 @@ from torch import nn
 from samestep.base import compat
 from samestep.base.codec import Encoder
 from samestep.base.digests import digest
-from samestep.base.errors import SamestepError, notice_once
-from samestep.state.attributes import Change, Path, Reached, container_of, fill, follow
+from samestep.base.errors import SamestepError
+from samestep.state.attributes import Change, Path, container_of, fill, follow
 from samestep.state.tensors import as_tensor, overwrite
 
 # An entry is new, is replaced or is gone; a list keeps its first `value[0]` items and gets those of
@@ -116,107 +114,3 @@ def apply(module: nn.Module, edit: Edit) -> None:
 def describe(module_name: str, path: Path) -> str:
     keys = path[1:] if path[0] in (compat.BUFFERS, compat.PARAMETERS) else path
     return ".".join([module_name, *map(str, keys)])
-
-
-class Written:
-    """Where `fn` or the loop has left something that `state_dict` wouldn't bring back."""
-
-    def __init__(self) -> None:
-        self._kinds: weakref.WeakKeyDictionary[nn.Module, dict[Path, str]]
-        self._kinds = weakref.WeakKeyDictionary()
-        # These hold something that `fn` made and that can't be saved, such as a hook.
-        self.set_up: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-        # By module, the last call that stored such a thing; and the places that the loop has set.
-        self._stored_in: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
-        self._by_script: set[tuple[int, Path]] = set()
-        self._above_loop: dict[tuple[int, Path], Any] | None = None
-        self._is_above = False
-
-    def note(self, module: nn.Module, edit: Edit) -> None:
-        if edit.path == ("training",) or isinstance(module, Reached):  # the account keeps that
-            return
-        kinds = self._kinds.setdefault(module, {})
-        if edit.kind == DELETE and kinds.get(edit.path) == ADD:
-            del kinds[edit.path]
-        elif edit.kind == VALUES or kinds.get(edit.path) == ADD:
-            kinds.setdefault(edit.path, edit.kind)
-        else:
-            kinds[edit.path] = edit.kind
-
-    def note_set_up(self, modules: Sequence[nn.Module], call: int) -> None:
-        """What each call stores anew, such as a distribution, a resume needn't be made to make."""
-        for module in modules:
-            is_each_time = self._stored_in.get(module) == call - 1
-            self.set_up.discard(module) if is_each_time else self.set_up.add(module)
-            self._stored_in[module] = call
-
-    def has(self, module: nn.Module, path: Path) -> bool:
-        return path in self._kinds.get(module, ())
-
-    def begin_loop(self, settle: Callable[[], None]) -> None:
-        """What the script has set above its first loop, it sets again in a resume."""
-        if self._above_loop is None:
-            self._above_loop = {}
-            self._is_above = True
-            settle()
-            self._is_above = False
-
-    def note_from_script(self, changes: list[Change], modules: Sequence[nn.Module]) -> None:
-        """The loop's own edits, such as a new `dropout.p`. Layers and hooks aren't data."""
-        if self._above_loop is None:
-            return
-        changes = [each for each in changes if not isinstance(modules[each.position], Reached)]
-        for edit in (edit for change in changes for edit in edits_of(change)):
-            module = modules[edit.position]
-            key = id(module), edit.path
-            if self._is_above:
-                self._above_loop[key] = edit.value
-            is_new = key not in self._above_loop or self._above_loop[key] is not edit.value
-            if is_new and edit.path[0] not in compat.MODULE_ATTRIBUTES:
-                self.note(module, edit)
-                self._by_script.add(key)
-
-    def saved(self, modules: dict[str, nn.Module]) -> list[tuple[str, Path, str, Any]]:
-        found = []
-        for name, module in modules.items():
-            for path, kind in self._kinds.get(module, {}).items():
-                with suppress(LookupError, NotData):
-                    edit = as_data(_as_it_is(module, path, kind))
-                    if not self._belongs_to_set_up(module, name, edit):
-                        found.append((name, *edit[1:]))
-        return found
-
-    def _belongs_to_set_up(self, module: nn.Module, name: str, edit: Edit) -> bool:
-        """A saved flag that says "the hooks are in place" would keep a resume from placing them."""
-        if not self.set_up or edit.kind in (TAIL, VALUES) or isinstance(edit.value, torch.Tensor):
-            return False
-        if not any(each in self.set_up for each in module.modules()):
-            return False
-        if (id(module), edit.path) in self._by_script:
-            return False
-        if not isinstance(edit.value, bool | None):
-            notice_once(
-                "an attribute that isn't saved",
-                f"{describe(name or 'the model', edit.path)} isn't saved, since fn also stores "
-                "hooks or objects in that module, which a resume must make again. If the result "
-                "depends on it, make it a buffer.",
-            )
-        return True
-
-    def load(self, modules: dict[str, nn.Module], saved: list[Any]) -> None:
-        for name, path, kind, value in saved:
-            if name in modules:
-                apply(modules[name], edit := Edit(0, path, kind, value))
-                self.note(modules[name], edit)
-                self._by_script.add((id(modules[name]), path))
-
-
-def _as_it_is(module: nn.Module, path: Path, kind: str) -> Edit:
-    if kind == DELETE:
-        with suppress(LookupError):
-            return Edit(0, path, SET, follow(module, path))
-        return Edit(0, path, kind, None)
-    value = follow(module, path)
-    if kind == TAIL:
-        value = 0, sorted(value, key=repr) if isinstance(value, set) else list(value)
-    return Edit(0, path, kind, as_tensor(value) if kind == VALUES else value)

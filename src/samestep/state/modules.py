@@ -16,12 +16,13 @@ from torch import nn
 
 from samestep.base import codec, compat
 from samestep.base.digests import Heads
-from samestep.base.errors import SamestepError, notice_once
+from samestep.base.errors import SamestepError
 from samestep.base.scalars import Scalar
 from samestep.comm.membership import Membership
+from samestep.lanes.lane import current
 from samestep.state import edits, own
 from samestep.state.attributes import Attributes, Change, Path, Reached, Variable, fill, follow
-from samestep.state.edits import DELETE, VALUES, Edit, NotData
+from samestep.state.edits import VALUES, Edit, NotData
 from samestep.state.meters import Meters
 from samestep.state.reach import Reach
 from samestep.state.tensors import Tensors, Watched, Writes, as_tensor, same_bits
@@ -45,7 +46,8 @@ class ModuleState:
         self._tracked, self.written = tracked, tracked.written
         self.attributes, self.tensors = Attributes(), Tensors(self.comm.device)
         self.meters = Meters()
-        self._is_open, self._heads, self._calls = False, Heads(), 0
+        self._is_open = self._is_training = False
+        self._heads, self._calls = Heads(), 0
 
     @property
     def reach(self) -> Reach:
@@ -84,15 +86,32 @@ class ModuleState:
                 if self.attributes.record(modules) is not None:
                     changes = changes or []
         if changes is not None:
-            untracked = len(modules) - 1 if self._lanes > 1 else None
-            self.tensors.watch(self.attributes.tensors(), untracked)
+            self._watch_tensors()
         return changes or [], self.tensors.edited() if self.comm.size > 1 else []
+
+    def _watch_tensors(self) -> None:
+        untracked = len(self.attributes.modules) - 1 if self._lanes > 1 else None
+        self.tensors.watch(self.attributes.tensors(), untracked)
 
     def let_go(self) -> None:
         """Of what the last code has reached, which the script may drop."""
+        self._tracked.own.stop_watching()
         self.note_script_edits()
         self.reach.close()
         self.look(self.attributes.modules)
+
+    @contextmanager
+    def reaching_briefly(self) -> Iterator[None]:
+        """Afterwards it holds what it did before, so the next step needn't search again."""
+        before = self.reach.state()
+        try:
+            yield
+        finally:
+            self.note_script_edits()
+            self.look(self.attributes.modules)
+            self.reach.go_back(before)
+            if self.attributes.record(self.attributes.modules) is not None:
+                self._watch_tensors()
 
     def note_script_edits(self) -> None:
         """For a checkpoint. They stay for the next `look`, which compares the processes' own."""
@@ -247,10 +266,9 @@ class ModuleState:
         for edit in (edit for change in changes for edit in edits.edits_of(change)):
             try:
                 data.append(edits.as_data(edit))
-            except NotData as error:
+            except NotData:
                 self._local.append(edit)
-                if is_lane_0:
-                    self._mention(edit, error.args[0])
+        self._is_training = bool(current.running and current.running.training)
         if is_lane_0:
             self._make_report(data)
 
@@ -266,17 +284,9 @@ class ModuleState:
             self._sent = [each.clone() for each in encoder.tensors.values()]
             self._data = data
 
-    def _mention(self, edit: Edit, value: Any) -> None:
-        is_tracked = not isinstance(self.attributes.modules[edit.position], Reached)
-        if is_tracked and not (edits.is_set_up(value) or edit.kind == DELETE):
-            notice_once(
-                "an object stored by fn",
-                f"fn stores a {type(value).__name__} in {self.name(edit.position, edit.path)}, "
-                "which can't be saved. If a later step reads it, a resume will give another "
-                "result; then keep tensors and numbers there.",
-            )
-
     def report(self) -> tuple[StateReport | None, list[torch.Tensor]]:
+        if self.tensors.sums:
+            self._checked(self.tensors.written_unseen())
         # From a GPU the flat bytes are broadcast, which costs less than an all-gather.
         flat = self._flat_after if self._report and self._report.flat_changed else None
         return self._report, [*self._sent, *([flat] if flat is not None and flat.is_cpu else [])]
@@ -302,10 +312,10 @@ class ModuleState:
         for edit in self._local if self._lanes > 1 else ():
             if edit.position in report.set_up:
                 edits.apply(modules[edit.position], edit)
-        for edit in self._data if self.comm.rank == 0 else decoded:
-            if edit.kind != VALUES:
-                self.written.note(modules[edit.position], edit)
-        self.written.note_set_up([modules[position] for position in report.set_up], self._calls)
+        data = self._data if self.comm.rank == 0 else decoded
+        self.written.note_call(modules, data, report.set_up, self._calls)
+        if self.comm.rank == 0:
+            self.written.note_unsaved(modules, data, self._local, self._is_training)
         self._has_edits = bool(decoded or report.set_up or self._lanes == 1)
 
     def _keep_flat(self, changed: bool, tensors: Sequence[torch.Tensor], alike: bool) -> None:

@@ -4,7 +4,7 @@ import dis
 import functools
 import math
 from collections.abc import Sequence
-from types import CodeType
+from types import CodeType, FrameType
 from typing import NamedTuple
 
 from samestep.state import frames
@@ -52,6 +52,13 @@ def of(code: CodeType, start: int = 0, end: float = math.inf) -> Names:
     counts.update([AN_ITEM] * bool(used & _ADD_IN_PLACE))
     carried = {name for name in stored if first.get(name) == "LOAD"}
     return Names(*map(frozenset, (used | stored, stored, counts, ones, carried)))
+
+
+def reads_to_store(frame: FrameType, name: str) -> bool:
+    """Whether the statement that is assigning an attribute has used its old value."""
+    lines = frame.f_code.co_lines()
+    start = min(offset for offset, _, line in lines if line and line >= frame.f_lineno)
+    return name in of(frame.f_code, start, frame.f_lasti).used
 
 
 def _named(step: dis.Instruction, verb: str) -> list[str]:

@@ -5,8 +5,10 @@ The modules hold lane 0's values. Another lane's are put in their places while i
 
 import copy
 import math
+import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from itertools import compress, count
 from operator import is_not
 from typing import Any, NamedTuple
@@ -15,21 +17,24 @@ import numpy as np
 import torch
 from torch import nn
 
-from samestep.base import codec, compat, generators
+from samestep.base import codec, compat, generators, patches, sites
 from samestep.base.errors import SamestepError
-from samestep.state import edits
+from samestep.lanes.lane import current
+from samestep.state import edits, names
 from samestep.state.attributes import (
     MOST_ITEMS,
     Attributes,
     Change,
     Path,
     Reached,
+    Variable,
     container_of,
     fill,
     follow,
 )
 from samestep.state.edits import Edit, NotData
 from samestep.state.frames import UNBOUND
+from samestep.state.lost import Lost
 from samestep.state.tensors import Tensors, Writes, as_tensor, same_bits
 from samestep.state.walk import PLAIN, SMALL_BYTES
 
@@ -37,6 +42,7 @@ Place = tuple[nn.Module, Path]
 Values = dict[Place, Any]
 _SEQUENCES = list, deque, set
 _DEEPEST = 5
+_LOST = "lost"  # checkpoints store it, beside the kinds of edit
 
 
 class InPlace(NamedTuple):
@@ -106,6 +112,16 @@ def _is_blank(value: Any) -> bool:
     return not isinstance(value, _SEQUENCES) or not value
 
 
+def _is_empty(value: Any) -> bool:
+    is_known = isinstance(value, (int, float, np.number, np.ndarray, torch.Tensor, *_SEQUENCES))
+    return value is None or (is_known and _is_blank(value))
+
+
+def _writes_to(value: Any) -> int:
+    is_counted = isinstance(value, torch.Tensor) and not value.is_inference()
+    return compat.version(value) if is_counted else 0
+
+
 class _Shared:
     """Lane 0's value at a place, when the last call ended. It shows what the script does to it."""
 
@@ -118,6 +134,18 @@ class _Shared:
             self._version = value.is_inference() or compat.version(value)
         else:
             self.value = copied(value, known=value)
+        # To see a reset that changes nothing here.
+        self.was_assigned, self._writes = False, _writes_to(value)
+
+    def may_hide_a_reset(self) -> bool:
+        if self._version is not None or isinstance(self.holder, dict | list | tuple | Variable):
+            return False
+        value = self.value
+        return _is_empty(value) or (type(value) in PLAIN and _first(value) == self.first)
+
+    def is_reset_in_vain(self, now: Any) -> bool:
+        is_written = self.saved is UNBOUND and _writes_to(now) > self._writes
+        return self.was_assigned or (is_written and _is_empty(now))
 
     def _is_intact(self) -> bool:
         if self._version in (None, True):
@@ -135,6 +163,18 @@ class _Shared:
         return _checksum(self.value) if self._is_intact() else -1
 
 
+def _noting(kind: type, hidden: dict[tuple[int, Any], _Shared]) -> Callable[..., None]:
+    plain: Any = kind.__setattr__
+
+    def __setattr__(holder: Any, name: str, value: Any) -> None:
+        shared = type(holder) is kind and not current.running and hidden.get((id(holder), name))
+        if shared and not sites.is_ours(frame := sys._getframe(1)):
+            shared.was_assigned |= not names.reads_to_store(frame, name)
+        plain(holder, name, value)
+
+    return __setattr__
+
+
 class OwnValues:
     """It has those of the hosted lanes.
 
@@ -148,6 +188,7 @@ class OwnValues:
         self._left: dict[int, Values] = {}
         self._next: dict[int, Values] | None = None
         self._firsts: dict[Place, int | None] = {}
+        self._patches: list[patches.Applied] = []
         self._compared: set[tuple[int, int, Path]] = set()
 
     @staticmethod
@@ -161,11 +202,14 @@ class OwnValues:
 
         Without `name` it refuses nothing, and leaves that to the next call.
         """
+        if name:
+            self.stop_watching()
         for place in [each for each in self._shared if self.is_present(each)]:
             shared, now = self._shared[place], at(place)
             holder = at((place[0], place[1][:-1]))
             is_same_holder = shared.saved is not UNBOUND or holder is shared.holder
-            if holder is not UNBOUND and is_same_holder and shared.is_still(now):
+            is_still = holder is not UNBOUND and is_same_holder and shared.is_still(now)
+            if is_still and not shared.is_reset_in_vain(now):
                 if shared.saved is not UNBOUND:
                     self._shared[place] = _Shared(place, shared.first)
                 continue
@@ -179,12 +223,36 @@ class OwnValues:
             ):
                 self._shared[place] = _Shared(place, shared.first)
             elif name:
-                raise SamestepError(
-                    f"Each lane has its own {name(place)}, and the script has changed lane 0's "
-                    "between two steps, which doesn't show what the others' should become. There, "
-                    "only reset it to its first value, to None or to zeros. A script that is "
-                    "written for ranks runs unedited with `samestep run --ranks`."
-                )
+                self._lose(place, name(place))
+                self._shared[place] = _Shared(place, shared.first)
+
+    def _lose(self, place: Place, name: str) -> None:
+        """A lane may replace its value unread, as a layer does that keeps its last output."""
+        why = (
+            f"Each lane has its own {name}, and the script has changed lane 0's between two "
+            "steps, which doesn't show what the others' should become. There, only reset it to its "
+            "first value, to None or to zeros. A script that is written for ranks runs unedited "
+            "with `samestep run --ranks`."
+        )
+        for values in (each for each in self.by_lane.values() if place in each):
+            if values[place] is UNBOUND or type(values[place]) in (InPlace, bool, type(None)):
+                raise SamestepError(why)
+            values[place] = Lost(why)
+
+    def _watch(self) -> None:
+        """Nothing but the assignment itself shows `self.count = 0`, where lane 0's is 0."""
+        self.stop_watching()
+        hidden = {
+            (id(e.holder), k[1][-1]): e for k, e in self._shared.items() if e.may_hide_a_reset()
+        }
+        for kind in {type(each.holder) for each in hidden.values()}:
+            with suppress(TypeError):  # it is built in
+                replacement = {"__setattr__": _noting(kind, hidden)}
+                self._patches.append(patches.Applied(kind, replacement, gives_way=True))
+
+    def stop_watching(self) -> None:
+        while self._patches:
+            self._patches.pop().undo()
 
     def _follow_list(self, place: Place, old: Any, now: Any) -> bool:
         """Whether the script has only added items at the end, or dropped the first ones."""
@@ -301,20 +369,23 @@ class OwnValues:
                 first = _first(at(place)) if first is UNBOUND else first
                 self._shared[place] = _Shared(place, first)
         self._next, self._firsts, self._left = None, {}, {}
+        if self._shared:
+            self._watch()
 
-    def saved(self, names: dict[nn.Module, str]) -> list[list[Any]]:
+    def saved(self, labels: dict[nn.Module, str]) -> list[list[Any]]:
         """What isn't data, such as a cache's plan, each lane makes again."""
         self.review(None)
         found = []
         for lane, values in self.by_lane.items():
             for place, value in values.items():
                 kind = edits.VALUES if type(value) is InPlace else edits.SET
-                kind = edits.DELETE if value is UNBOUND else kind
+                kind = edits.DELETE if value is UNBOUND else _LOST if type(value) is Lost else kind
                 data = None if value is UNBOUND else value.values if kind == edits.VALUES else value
+                data = value.why if kind == _LOST else data
                 shared = self._shared[place]
-                if place[0] in names and _checksum((place[1], data)) is not None:
+                if place[0] in labels and _checksum((place[1], data)) is not None:
                     sums = shared.checksum(), shared.first
-                    found.append([lane, names[place[0]], place[1], kind, data, *sums])
+                    found.append([lane, labels[place[0]], place[1], kind, data, *sums])
         return found
 
     def load(self, modules: dict[str, nn.Module], saved: list[Any], hosted: Sequence[int]) -> None:
@@ -323,10 +394,11 @@ class OwnValues:
             if lane in hosted and name in modules:
                 place = modules[name], path
                 value = InPlace(data) if kind == edits.VALUES else data
-                value = UNBOUND if kind == edits.DELETE else value
+                value = UNBOUND if kind == edits.DELETE else Lost(data) if kind == _LOST else value
                 self.by_lane.setdefault(lane, {})[place] = value
                 self._shared[place] = shared = _Shared(place, first)
                 shared.saved = checksum
+        self._watch()
 
 
 _SAME = object()
@@ -350,7 +422,7 @@ def _put(place: Place, value: Any) -> None:
         fill(held, [*value])
     elif (container := container_of(at((module, path[:-1])), module)) is None:
         return
-    elif value is UNBOUND and isinstance(container, dict):
+    elif value is UNBOUND and hasattr(container, "pop") and not isinstance(container, _SEQUENCES):
         container.pop(path[-1], None)
     else:
         container[path[-1]] = copied(value, known=value)

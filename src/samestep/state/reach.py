@@ -230,6 +230,18 @@ class Reach:
         self.forget()
         self._variables, self._values, self.meters, self.root.values = [], [], [], {}
 
+    def state(self) -> Any:
+        return dict(vars(self)), self.root.values, self.root.opened, self.root.skipped
+
+    def go_back(self, state: Any) -> None:
+        """If the script's objects have changed since, it only lets go."""
+        fields, *held = state
+        if self._code is None or self._code is not fields["_code"]:
+            self.close()
+            return
+        vars(self).update(fields)
+        self.root.values, self.root.opened, self.root.skipped = held
+
     def update(self, code: Any, attributes: Attributes) -> bool:
         """`code` is a function or a `Body`. It says whether it has searched."""
         held = self.bounds.held()

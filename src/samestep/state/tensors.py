@@ -17,13 +17,14 @@ from torch import nn
 
 from samestep.base import compat
 from samestep.state.attributes import Path
-from samestep.state.walk import SMALL_BYTES
+from samestep.state.walk import SMALL_BYTES, sum_of
 
 # Some kernels take a writable address to read from, and some memory can't be copy-on-write. Such a
 # tensor costs a copy in each call. After so many in vain, it gets one only in calls 16, 32, 64...
 _PATIENCE, _SHORT_PATIENCE = 16, 2
-# Outside the tracked modules, a larger tensor gets no copy.
-_LARGEST_LOOSE_BYTES = 1 << 20
+# Outside the tracked modules, a larger tensor gets no copy. No version counter shows a write
+# through NumPy or `.data`, so up to the second size it is summed in calls 1, 2, 4, 8...
+_LARGEST_LOOSE_BYTES, _LARGEST_SUMMED_BYTES = 1 << 20, 1 << 30
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # Stands in for an inference tensor, which has no version counter.
 _NEVER_WRITTEN = torch.empty(0, device="cpu")
@@ -98,6 +99,10 @@ class Watched:
         if self.before is None:
             self.before = home.clone()
 
+    def needs_a_sum(self) -> bool:
+        is_due = self._calls.bit_count() == 1 and self.home.nbytes <= _LARGEST_SUMMED_BYTES
+        return is_due and self.home.is_cpu and 0 not in self.home.stride()
+
     def _is_cheap(self) -> bool:
         return self.home.is_cpu and self.home.nbytes <= SMALL_BYTES
 
@@ -171,6 +176,7 @@ class Tensors:
         self._all: list[Watched] = []
         self._loose: list[Watched] = []
         self._calls = 0
+        self.sums: dict[Watched, int] = {}
         self.watch([])
 
     def watch(self, found: Iterable[tuple[int, Path, Any]], untracked: int | None = None) -> None:
@@ -245,6 +251,7 @@ class Tensors:
         self.flat_before = self.flat.read()
         for each in self._loose:
             each.begin(id(each.source) in trained, is_audit)
+        self.sums = {e: sum_of(e.home) for e in self._loose if e.is_left_alone and e.needs_a_sum()}
         # These are looked at after every lane; and these have shown a write in this call.
         self._suspects = {e for e in self._loose if e.before is not None and not e.is_lazy}
         self._written: set[Watched] = set()
@@ -288,6 +295,10 @@ class Tensors:
                 writes.values[each] = each.home.clone() if copy else each.home
         self._written.update(bumped, writes.moved, writes.values)
         return writes
+
+    def written_unseen(self) -> Writes:
+        """After all lanes, if there are `sums`."""
+        return Writes({}, {}, [e for e, old in self.sums.items() if sum_of(e.home) != old])
 
     def move_home(self) -> None:
         """After `x.data = y`, gives `x` those values in its old memory, where views see them."""

@@ -15,9 +15,10 @@ from samestep.comm.communicator import Communicator
 from samestep.parallel.sharded.model import outline, require_uncompiled
 from samestep.parallel.sharded.shards import shard_of, shards_of, signs_of
 from samestep.parallel.sharded.updates import shards_in
-from samestep.state.edits import Written, checksum
+from samestep.state.edits import checksum
 from samestep.state.own import OwnValues
 from samestep.state.reach import Reach
+from samestep.state.written import Written
 
 _ORDER = "the order"
 
@@ -35,7 +36,8 @@ class Tracked:
         self.listings: dict[str, int] = {}
         self.objects: dict[str, Any] = {}
         self._models: list[nn.Module] = []
-        self.written, self.reach, self.own = Written(), Reach(), OwnValues()
+        self.reach, self.own = Reach(), OwnValues()
+        self.written = Written(self.reach)
 
     def add(self, objects: dict[str, Any], context: str) -> None:
         """Every process calls this. Models end up with process 0's weights and buffers."""

@@ -392,14 +392,17 @@ def fields_of(value: Any) -> dict[str, Any]:
             return {"cell_contents": value.cell_contents}
         return {}
     found = dict(object.__getattribute__(value, FIELDS)) if type(value).__dictoffset__ else {}
-    for name in slots_of(type(value)) if hasattr(type(value), "__slots__") else ():
+    for name in slots_of(type(value)):
         with suppress(AttributeError):
             found[name] = object.__getattribute__(value, name)
     return found
 
 
 def slots_of(kind: type) -> list[str]:
-    members = (item for each in kind.__mro__ for item in vars(each).items())
+    if not hasattr(kind, "__slots__"):
+        return []
+    own = (each for each in kind.__mro__ if "__slots__" in vars(each))
+    members = (item for each in own for item in vars(each).items())
     return [name for name, each in members if type(each).__name__ == "member_descriptor"]
 
 
@@ -446,16 +449,16 @@ def _sign_of_tensor(value: Any, is_sample: bool) -> Any:
             return value.shape, zlib.crc32(value.flat[:_FEW_SAMPLES].tobytes())
         data = value.ravel("K").view(np.uint8)
         is_short = data.nbytes <= 1 << 24
-        return value.shape, zlib.crc32(data.data) if is_short else _sum(torch.from_numpy(data))
+        return value.shape, zlib.crc32(data.data) if is_short else sum_of(torch.from_numpy(data))
     version = value.is_inference() or compat.version(value)
     if is_sample:
         return value.shape, version
     gradient = value.grad if value.is_leaf and is_plain(value.grad) else None
-    sums = [_sum(each) for each in (value, gradient) if each is not None]
+    sums = [sum_of(each) for each in (value, gradient) if each is not None]
     return value.shape, value.dtype, value.requires_grad, version, sums
 
 
-def _sum(tensor: torch.Tensor) -> int:
+def sum_of(tensor: torch.Tensor) -> int:
     order = sorted(range(tensor.dim()), key=tensor.stride().__getitem__, reverse=True)
     data = condensed(flat_bytes(tensor.permute(order)))
     while len(data) > SMALL_BYTES:
@@ -465,7 +468,7 @@ def _sum(tensor: torch.Tensor) -> int:
 
 def _checksum(state: Any) -> Any:
     encoder = codec.Encoder()
-    return repr(encoder.encode(state, "its state")), [*map(_sum, encoder.tensors.values())]
+    return repr(encoder.encode(state, "its state")), [*map(sum_of, encoder.tensors.values())]
 
 
 def _sign_of_state(value: Any) -> Any:
