@@ -54,6 +54,7 @@ from samestep.position.loops import Observer
 from samestep.position.record import EVALUATE, TRAIN
 from samestep.position.state import TrainState
 from samestep.state.account import Account
+from samestep.state.agreement import Repeat
 from samestep.state.manual_seed import ManualSeed
 from samestep.watchdog.alone import LoneWatchdog
 from samestep.watchdog.client import Watchdog
@@ -425,10 +426,13 @@ class Run:
         """A whole step, for `step`, `backward` and a framework."""
         if self._is_repeat(request):
             return self._repeat(request)
-        with self._begin(request) as step:
-            step.run_lanes()
-            step.reduce()
-            step.commit()
+        try:
+            with self._begin(request) as step:
+                step.run_lanes()
+                step.reduce()
+                step.commit()
+        except Repeat:
+            return self.train_on(request)
         return step.result
 
     @contextmanager
@@ -477,6 +481,8 @@ class Run:
         self.engine.loops.require_none_left_early()
         try:
             yield from (self._train_parts if torch.is_grad_enabled() else self._score_parts)(batch)
+        except Repeat:
+            yield from self._parts(batch)
         except GeneratorExit:
             if not is_failing():  # no error can be raised from here
                 self.position.fault = self.engine.loops.note_left_early()

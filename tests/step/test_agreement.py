@@ -103,21 +103,57 @@ def test_what_does_no_harm_gives_the_one_process_result():
     )
 
 
-def test_a_cache_that_one_process_has_grown_gets_a_notice():
+def test_draws_on_one_process_above_the_loop_stop_only_code_that_uses_what_differs():
     def job():
-        run, model = samestep.Run(lanes=2), nn.Linear(2, 1)
-        model.length = 2
-        model.register_buffer("table", torch.arange(2.0))
+        run = samestep.Run(lanes=2)
+        torch.rand(int(run.is_main))
+        model, noise = nn.Linear(2, 1), torch.randn(2)
         run.track(model=model)
-        for step in run.range(3):
-            if step == 1 and run.is_main:
-                model.length, model.table = 9, torch.arange(9.0)
-            run.backward(lambda x: model(x + model.table[:2]).mean(), run.split(torch.ones(2, 2)))
-        return model.length, model.table.tolist()
+        run.backward(lambda x: model(x).mean(), batch := run.split(torch.ones(2, 2)))
+        run.evaluate(lambda x: {"output": model(x + noise)}, batch)
 
-    outcomes = Job(2, job).wait()
-    assert [each.value for each in outcomes] == [(9, list(range(9)))] * 2
-    assert outcomes[0].output.count("as after a forward pass on some") == 1
+    assert "`noise` differs between the processes" in error_of(job)
+
+
+class Growing(nn.Linear):
+    """As with dynamic RoPE, a longer input changes the table for good."""
+
+    def __init__(self):
+        super().__init__(2, 1)
+        self.length = 0
+        self.register_buffer("table", torch.zeros(0))
+
+    def forward(self, x):
+        if len(x) > self.length:
+            self.length, self.table = len(x), torch.arange(len(x)) / len(x)
+        self.output = super().forward(x) * self.table[: len(x), None]
+        return self.output.square().mean()
+
+
+def test_after_a_forward_pass_on_one_process_a_call_has_the_one_process_result():
+    def job():
+        run, model = samestep.Run(lanes=2), Growing()
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        run.track(model=model, optimizer=optimizer)
+
+        def after_a_pass(rows):
+            if run.is_main:
+                model(torch.ones(rows, 2))
+            return run.split(torch.arange(8.0).view(4, 2))
+
+        figures = [run.step(model, after_a_pass(rows), optimizer).loss for rows in (3, 4, 1)]
+        for x in run.parts(after_a_pass(5)):
+            model(x).backward()
+        figures.append(run.figures())
+        with torch.no_grad():
+            for x in run.parts(after_a_pass(6)):
+                run.record(loss=model(x))
+        if run.world_size > 1:
+            with pytest.raises(samestep.SamestepError, match="edits its part in place"):
+                run.backward(lambda x: model(x.mul_(2)), after_a_pass(7))
+        return figures, run.figures(), model.weight.grad.tolist()
+
+    assert results(2, job) == results(1, job) * 2
 
 
 class ByRank(Dataset):

@@ -23,6 +23,7 @@ from samestep.engine.evaluation import Score
 from samestep.engine.passes import Request
 from samestep.engine.step import Step
 from samestep.lanes.lane import Running, current
+from samestep.state.agreement import Repeat
 
 # The first trial waits so long for an epoch's end and an evaluation, and then goes on a little.
 _FEWEST_CALLS, _MOST_CALLS, _MOST_S, _CALLS_AFTER = 8, 200, 10.0, 3
@@ -102,6 +103,9 @@ class ObservedRun(ConfinedRun):
             try:
                 with super()._begin(request._replace(observe=observe)) as step:
                     yield step
+            except Repeat:
+                rows.clear()
+                raise
             finally:
                 for lane, (running, gradients) in rows.items():
                     if running.loss:

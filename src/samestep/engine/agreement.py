@@ -45,6 +45,8 @@ class Agreement:
         self._facts: dict[str, dict[str, Any]] = {}
         self._modules: list[nn.Module] = []
         self._modes: list[bool] = []
+        # After draws on some processes above the loop: the message, and the code that was checked.
+        self.drew_apart, self.checked = "", set[Any]()
 
     def note_step(
         self, batch: Batch, stepped: Sequence[Optimizer], clip: Any, tensors: list[torch.Tensor]
@@ -123,7 +125,10 @@ class Agreement:
                 "it is a tracked weight. Draw on every process, or put one process's draws under "
                 f"`with torch.random.fork_rng():`.{self.where()}"
             )
-            self._refuse(error, "draws", not is_set_up and self._deterministic, None)
+            if is_set_up and self._deterministic:
+                self.drew_apart = str(error)
+            else:
+                self._refuse(error, "draws", self._deterministic, None)
 
     def _refuse(self, error: SamestepError, topic: str, stops: bool, shifted: Any) -> None:
         if shifted and topic == "data":

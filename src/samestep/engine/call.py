@@ -11,7 +11,9 @@ import torch
 from torch import nn
 
 from samestep.base import codec, compat, seeds, targets
+from samestep.base.digests import checksum
 from samestep.base.errors import SamestepError
+from samestep.base.nests import map_leaves
 from samestep.base.scalars import Scalar
 from samestep.base.stopwatch import COMPUTE, DATA, OTHER, WAITING, Stopwatch
 from samestep.comm.membership import Membership
@@ -25,7 +27,7 @@ from samestep.lanes.scheduler import Scheduler, Threads, refuse_to_wait
 from samestep.lanes.world import lanes_as_world
 from samestep.parallel.sharded.gatherer import Gatherer
 from samestep.state import additions
-from samestep.state.agreement import Comparison, edited_places
+from samestep.state.agreement import Comparison, Repeat, edited_places, require_same_draws
 from samestep.state.modules import ModuleState, StateReport
 from samestep.state.reach import A_LOOP, Body
 from samestep.state.tracked import Tracked
@@ -44,6 +46,8 @@ class Runner:
         self.stock_loops, self.lost_gradients = StockLoops(), LostGradients(tracked)
         self.threads, self.gatherer = Threads(), Gatherer(self.comm)
         self.modules = ModuleState(tracked, membership)
+        # After a `Repeat`: the `_marks` of the parts.
+        self.repeated: list[Any] | None = None
 
 
 class HostedLane(Running):
@@ -157,6 +161,7 @@ class Call:
 
     def _open(self, operation: str, filled: int, trained: Iterable[int], code: Any = None) -> None:
         runner = self._runner
+        self._code = code
         self._rounds = Rounds(runner.comm, operation, filled, runner.gatherer.serve)
         groups = [g for each in runner.tracked.optimizers().values() for g in each.param_groups]
         trained = {id(p) for g in groups for p in g["params"] if p.requires_grad}.union(trained)
@@ -198,6 +203,13 @@ class Call:
         """Every process calls this. It compares them, and leaves lane 0's module state in all."""
         runner, has_run = self._runner, self._batch is not None
         modules, agreement, stopwatch = runner.modules, runner.agreement, runner.stopwatch
+        repeated, runner.repeated = runner.repeated, None
+        if repeated is not None and repeated != self._marks():
+            raise SamestepError(
+                "A forward pass on some processes has left the model otherwise there, and the call "
+                "can't be repeated with process 0's, since it edits its part in place. Run that "
+                "pass on every process."
+            )
         report, own = modules.report()
         edits = modules.heads
         if self._edited:
@@ -231,9 +243,16 @@ class Call:
                     agreement.explain()
                 if len(set(all_edits)) > 1 or not alike:
                     comparison = Comparison(modules, list(self._edited))
+            if agreement.drew_apart and (code := _name_of(self._code)) not in agreement.checked:
+                sent = [[each.clone() for each in theirs] for theirs in sent]
+                agreement.checked.add(code)
+                require_same_draws(modules, agreement.drew_apart)
             modules.keep(reports[0], sent[0][len(sent[0]) - counts[0] :], alike)
             if comparison:
-                comparison.settle(has_run, agreement.where())
+                comparison.settle(has_run, agreement.where(), may_repeat=repeated is None)
+        except Repeat:
+            runner.repeated = self._marks()
+            raise
         except BaseException:
             modules.end(undo=True)
             raise
@@ -241,6 +260,12 @@ class Call:
             if has_run:
                 agreement.forget()
         return payloads, sent
+
+    def _marks(self) -> list[Any]:
+        """They change when a part is edited."""
+        leaves: list[torch.Tensor] = []
+        map_leaves(leaves.append, parts := [each.part for each in self.lanes])
+        return [checksum(parts), *(compat.version(e) for e in leaves if not e.is_inference())]
 
     def keep(self, undo: Scalar = False) -> None:
         """With `undo` the metrics are kept, and the modules' other state isn't."""
@@ -255,6 +280,11 @@ class Call:
         self._runner.stopwatch.switch(OTHER)
         if self._batch is not None:
             self._runner.agreement.forget()
+
+
+def _name_of(code: Any) -> Any:
+    """It is the same for a function that the script makes anew in each step."""
+    return code.names if isinstance(code, Body) else getattr(code, "__code__", type(code))
 
 
 def _collect(added: list[Any], body: Body | None, where: str, lane: HostedLane) -> None:

@@ -27,6 +27,7 @@ from samestep.engine.carry import forget_evaluation, keep_carried
 from samestep.engine.losses import scores_of
 from samestep.lanes import scheduler
 from samestep.lanes.lane import current
+from samestep.state.agreement import Repeat
 from samestep.state.reach import A_SCORE
 
 Score = Callable[[Any], Mapping[str, Any] | None]
@@ -52,10 +53,19 @@ class Scoring:
                     values = fn(lane.part)
                 self._report(lane, scores_of(values, averaged, lane.lane.size))
 
-        with self._calling("evaluate", fn, collects) as call:
-            call.run(run_lane)
+        try:
+            with self._calling("evaluate", fn, collects) as call:
+                call.run(run_lane)
+        except Repeat:
+            self.run_lanes(fn, collects)
 
     def parts(self) -> Iterator[Any]:
+        try:
+            yield from self._parts()
+        except Repeat:
+            yield from self._parts()
+
+    def _parts(self) -> Iterator[Any]:
         with self._calling("parts (in an evaluation)", None) as call, call.one_by_one():
             for lane in call.lanes:
                 with lane:

@@ -1,25 +1,33 @@
 """Catches what the loop's own code has done to a tracked module on some processes only."""
 
 import zlib
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import torch
 
 from samestep.base import compat
 from samestep.base.digests import bytes_of
-from samestep.base.errors import SamestepError, notice_once
+from samestep.base.errors import SamestepError
 from samestep.comm import values
 from samestep.state.attributes import Change, Path, follow
-from samestep.state.edits import SET, VALUES, Edit
+from samestep.state.edits import SET, VALUES, Edit, apply
 from samestep.state.modules import ModuleState
 from samestep.state.tensors import Watched, as_tensor
+from samestep.state.walk import sum_of
 
 Place = tuple[int, Path]
 
 _TABLES = (compat.BUFFERS,), (compat.PARAMETERS,)
 _OPERATION = "a comparison of the modules"
 _ABSENT = "absent"
+
+
+class Repeat(BaseException):
+    """On every process: the call must be made again. All have process 0's module state now.
+
+    It is no `Exception`, since nothing has failed.
+    """
 
 
 def edited_places(
@@ -37,6 +45,19 @@ def edited_places(
             if is_edited and isinstance(value, int | float | torch.Tensor):
                 found[position, (*path, key)] = None if torch.is_tensor(value) else value
     return found
+
+
+def require_same_draws(state: ModuleState, why: str) -> None:
+    """Every process calls this. Tracked weights are process 0's, but no other drawn value is."""
+    mine: dict[str, Any] = {
+        state.name(each.position, each.path): sum_of(each.home)
+        for each in state.tensors.by_id.values()
+        if not (each.is_flat or each.path[:-1] in _TABLES)
+    }
+    mine |= {name: repr(each) for name, each in state.reach.variables() if type(each) is float}
+    for name, _, first, other in values.differences(state.comm, _OPERATION, mine):
+        if None not in (first, other):
+            raise SamestepError(f"`{name}` differs between the processes. {why}")
 
 
 class Comparison:
@@ -71,17 +92,18 @@ class Comparison:
             return [f"{list(tensor.shape)} {tensor.dtype}", zlib.crc32(bytes_of(tensor))]
         return ["number", repr(value)] if isinstance(value, int | float) else [_ABSENT, None]
 
-    def settle(self, has_run: bool, where: str) -> None:
+    def settle(self, has_run: bool, where: str, may_repeat: bool) -> None:
         """After `state.keep`. All get process 0's values, or an error if lanes have used others.
 
-        What the model itself writes, such as a cache, mostly has no effect, and only gets a notice.
+        What the model itself writes, as in a forward pass on one process, is no mistake. For that
+        the call is undone, and it raises `Repeat`.
         """
         state, modules = self._state, self._state.attributes.modules
         written = [state.written.has(modules[position], path) for position, path in self._places]
         written = values.broadcast(state.comm, written, _OPERATION)
         after = [self._sign(each) for each in self._places]
         first_after = values.broadcast(state.comm, after, _OPERATION)
-        differing, own = {}, set()
+        differing, own, is_stale = {}, set(), False
         for index, rank, first, other in self._differences(self._before):
             differing[place := self._places[index]] = first, rank, other
             if written[index] or first_after[index] != first or first[0] != other[0]:
@@ -94,22 +116,23 @@ class Comparison:
             text += f" ({first[1]} and {other[1]})" * (first[0] == other[0] == "number")
             if position not in own:
                 raise SamestepError(f"{text}. Make the same edit on every process.{where}")
-            if state.comm.rank == 0:
-                notice_once(
-                    "a module that ran on some processes",
-                    f"{text}, as after a forward pass on some of them. If the loss depends on it, "
-                    f"this step's bits depend on the process count. Run the pass on all.{where}",
-                )
-        self._adopt([self._places[index] for index, *_ in self._differences(after)])
+            if not may_repeat or first[0] == _ABSENT:
+                raise SamestepError(f"{text}. Run each forward pass on every process.{where}")
+            is_stale = True
+        if is_stale:
+            state.end(undo=True)
+            self._adopt([*differing], lambda edit: apply(modules[edit.position], edit))
+            raise Repeat
+        self._adopt([self._places[index] for index, *_ in self._differences(after)], state.apply)
 
     def _differences(self, signs: list[list[Any]]) -> list[tuple[int, int, Any, Any]]:
         table = {str(index): sign for index, sign in enumerate(signs)}
         found = values.differences(self._state.comm, _OPERATION, table)
         return [(int(index), rank, first, other) for index, rank, first, other in found]
 
-    def _adopt(self, places: list[Place]) -> None:
+    def _adopt(self, places: list[Place], put: Callable[[Edit], None]) -> None:
         first = values.broadcast(self._state.comm, list(map(self._value, places)), _OPERATION)
         for place, value in zip(places, first, strict=True) if self._state.comm.rank else ():
             in_place = as_tensor(value) is not None and as_tensor(self._value(place)) is not None
             if value is not None:
-                self._state.apply(Edit(*place, VALUES if in_place else SET, value))
+                put(Edit(*place, VALUES if in_place else SET, value))

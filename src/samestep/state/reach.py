@@ -230,6 +230,9 @@ class Reach:
         self.forget()
         self._variables, self._values, self.meters, self.root.values = [], [], [], {}
 
+    def variables(self) -> Iterator[tuple[str, Any]]:
+        return ((each.name, each.get()) for each in self._variables)
+
     def state(self) -> Any:
         return dict(vars(self)), self.root.values, self.root.opened, self.root.skipped
 

@@ -77,11 +77,20 @@ class Watched:
         self._can_be_lazy = tensor.is_cpu or tensor.untyped_storage().resizable()
         # torch can't `resize_` a tensor that is copy-on-write, so the first call watches for it.
         self.may_be_resized, self._calls = False, 0
+        # A parameter that has been copy-on-write, and will be again.
+        self._is_usual = False
         self._pinned: torch.Tensor | None = None
 
     def begin(self, is_trained: bool, is_audit: bool) -> None:
         self.home = home = self.tensor.data
         self._calls += 1
+        if self._is_usual and not (
+            self.copies_in_vain or self.is_seldom_copied or self.is_left_alone
+        ):
+            self.before = compat.lazy_clone(home)
+            self.is_lazy = self._is_usual = self.before is not None
+            if self.is_lazy:
+                return
         patience = _PATIENCE if self._can_be_lazy and not is_trained else _SHORT_PATIENCE
         self.is_seldom_copied = self.copies_in_vain >= patience and not self._is_cheap()
         if self.is_left_alone or (self.is_seldom_copied and not is_audit):
@@ -96,6 +105,7 @@ class Watched:
             self._can_be_lazy = self.before is not None
             # torch may copy at once, and then no later write changes an address.
             self.is_lazy = self._shares_memory()
+            self._is_usual = self.is_lazy and self.is_parameter
         if self.before is None:
             self.before = home.clone()
 
