@@ -207,8 +207,9 @@ def hook_on_every_module(hook: Callable[[nn.Module, Any], None]) -> Iterator[Non
 
 def trainable(modules: Iterable[nn.Module]) -> list[torch.Tensor]:
     """Those of the modules' own parameters that require a gradient, each once."""
-    listed = [p for module in modules for p in module._parameters.values() if p is not None]
-    return list({id(p): p for p in listed if p.requires_grad}.values())
+    tables = filter(None, map(parameters_of, modules))
+    listed = [p for each in tables for p in each.values() if p is not None and p.requires_grad]
+    return list(dict(zip(map(id, listed), listed, strict=True)).values())
 
 
 # The attribute in which a module's state dict carries its layers' versions.
@@ -325,7 +326,7 @@ def terms_of(loss: torch.Tensor | None) -> list[Term]:
     last: Any = getattr(loss, "grad_fn", None)
     is_usual = type(last).__name__ == "NllLossBackward0" and last._saved_reduction == MEAN
     if is_usual and not getattr(last._raw_saved_total_weight, "unpack_hook", None):
-        return [Term(last._saved_total_weight, False, max(1, last._saved_target.numel()))]
+        return [Term(last._saved_total_weight, False, last._saved_target.numel() or 1)]
 
     def saved(node: Any, name: str) -> Any:
         # Under activation checkpointing, to read it would run the block again.

@@ -164,7 +164,7 @@ class Call:
         self._code = code
         self._rounds = Rounds(runner.comm, operation, filled, runner.gatherer.serve)
         groups = [g for each in runner.tracked.optimizers().values() for g in each.param_groups]
-        trained = {id(p) for g in groups for p in g["params"] if p.requires_grad}.union(trained)
+        trained = {*map(id, [p for g in groups for p in g["params"] if p.requires_grad]), *trained}
         changes, tensors = runner.modules.look(self._modules, code)
         runner.tracked.written.note_from_script(changes, runner.modules.attributes.modules)
         self._edited = edited_places(changes, tensors, trained)

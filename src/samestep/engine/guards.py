@@ -65,7 +65,7 @@ class LostGradients:
         # By id. A lane's backward pass has left out these, or has added its own share to `.grad`.
         self._dropped = weakref.WeakValueDictionary[int, torch.Tensor]()
         self._partial = weakref.WeakValueDictionary[int, torch.Tensor]()
-        self._handles = WeakIdKeyDictionary()
+        self._handles, self._has_marks = WeakIdKeyDictionary(), False
         # How many tensors each optimizer had when they were last looked at.
         self._sizes = weakref.WeakKeyDictionary[Optimizer, int]()
 
@@ -75,13 +75,14 @@ class LostGradients:
 
     def note_trained(self, ids: Container[int]) -> None:
         """A call has summed the gradients of these."""
-        for marks in filter(None, (self._dropped, self._partial)):
+        for marks in (self._dropped, self._partial) if self._has_marks else ():
             for each in [each for each in marks if each in ids]:
                 del marks[each]
 
     def note_left_out(self, leaves: Parameters, tracked: Parameters) -> None:
         """These are in a lane's graph, and the call doesn't sum their gradients."""
         self._dropped.update({id(each): each for each in leaves})
+        self._has_marks = True
         self._watch(leaves, tracked)
 
     def _watch(self, leaves: Parameters, tracked: Parameters) -> None:
@@ -92,7 +93,7 @@ class LostGradients:
 
     def _accumulated(self, leaf: torch.Tensor) -> None:
         if current.running:
-            self._partial[id(leaf)] = leaf
+            self._partial[id(leaf)], self._has_marks = leaf, True
         else:  # the loop makes this one's gradient by itself
             self._partial.pop(id(leaf), None)
             self._dropped.pop(id(leaf), None)
@@ -106,7 +107,7 @@ class LostGradients:
             self._sizes[optimizer] = size
             leaves = [each for each in chain(*groups) if each.is_leaf]
             self._watch(leaves, list(self._tracked.parameters().values()))
-        if not (self._dropped or self._partial):
+        if not (self._has_marks and (self._dropped or self._partial)):
             return
         partial = [each for each in chain(*groups) if id(each) in self._partial]
         dropped = [each for each in chain(*groups) if self._dropped.pop(id(each), None) is not None]

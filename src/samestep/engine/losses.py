@@ -80,11 +80,12 @@ def _cross_entropy_in(loss: Any, is_output: bool = False) -> compat.Term | None:
         terms = compat.terms_of(loss)
     except RuntimeError:  # the graph has been used, as the backward pass will say
         return None
-    found = [each for each in terms if each.targets]
-    if len(found) != 1 or (len(terms) > 1 and not is_output):
+    if is_output:
+        terms = [each for each in terms if each.targets]
+    if len(terms) != 1 or not (term := terms[0]).targets:
         return None
     running = current.running
-    return None if found[0].has_factor and running and running.has_reduced_a_number else found[0]
+    return None if term.has_factor and running and running.has_reduced_a_number else term
 
 
 def with_targets(loss: Any, is_output: bool = False) -> Any:
@@ -102,8 +103,9 @@ def counted(loss: Loss, running: Running, is_stacked: bool | None) -> Loss:
     if loss.kind != BY_SAMPLES or is_alone or not (term := _cross_entropy_in(loss.value)):
         return loss
     value, samples, metrics, _, _ = loss
-    count = term.count.item() if term.count.is_cpu else term.count.double()
-    if isinstance(count, float) and not count:
+    if not term.count.is_cpu:
+        count = term.count.double()
+    elif not (count := float(term.count)):
         return Loss(None, 0.0, metrics, "")
     if not is_stacked:
         return Loss(value, count, metrics, BY_COUNT if term.targets == samples else BY_TARGETS)
@@ -134,6 +136,8 @@ def require_one_width(widths: Mapping[float | None, int]) -> None:
 
 
 def read_loss(returned: Any, samples: int) -> Loss:
+    if type(returned) is torch.Tensor and not returned.shape and samples:  # the usual case
+        return Loss(returned, float(samples), {})
     metrics: Mapping[str, Any] = {}
     if is_output := is_model_output(returned):
         returned = scalars_of(returned)

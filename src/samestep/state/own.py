@@ -202,6 +202,8 @@ class OwnValues:
 
         Without `name` it refuses nothing, and leaves that to the next call.
         """
+        if not self._shared:
+            return
         if name:
             self.stop_watching()
         for place in [each for each in self._shared if self.is_present(each)]:
@@ -369,7 +371,7 @@ class OwnValues:
                 first = _first(at(place)) if first is UNBOUND else first
                 self._shared[place] = _Shared(place, first)
         self._next, self._firsts, self._left = None, {}, {}
-        if self._shared:
+        if self._shared or self._patches:
             self._watch()
 
     def saved(self, labels: dict[nn.Module, str]) -> list[list[Any]]:

@@ -249,10 +249,10 @@ class Reach:
         """`code` is a function or a `Body`. It says whether it has searched."""
         held = self.bounds.held()
         own = [code.names, *code.values.values()] if isinstance(code, Body) else _parts_of(code)
-        given = _objects((*own, *held.values(), *self.bounds.ignored.values()))
+        given = [*own, *held.values(), *self.bounds.ignored.values()]
         if self._given is not None and len(given) == len(self._given):
-            values = _objects(map(Variable.get, self._variables))
-            if all(map(is_, given, self._given)) and all(map(is_, values, self._values)):
+            now, before = [*given, *map(Variable.get, self._variables)], self._given + self._values
+            if all(map(is_, now, before)) or all(map(is_, _objects(now), _objects(before))):
                 return False
         self._given = given
         self._search(code, held, attributes)
@@ -272,7 +272,7 @@ class Reach:
         self.counts, self.ones, self.fills = found.counts, found.ones, found.fills
         self.asks_for_lane = found.asks_for_lane
         self._variables = [variable for variable, _ in found.followed]
-        self._values = _objects(value for _, value in found.followed)
+        self._values = [value for _, value in found.followed]
         self._gather(found)
         found.let_go()
 

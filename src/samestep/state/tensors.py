@@ -7,6 +7,7 @@ Small buffers are mostly written, and one kernel copies them all.
 
 import math
 import zlib
+from collections import deque
 from collections.abc import Container, Iterable
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -77,20 +78,13 @@ class Watched:
         self._can_be_lazy = tensor.is_cpu or tensor.untyped_storage().resizable()
         # torch can't `resize_` a tensor that is copy-on-write, so the first call watches for it.
         self.may_be_resized, self._calls = False, 0
-        # A parameter that has been copy-on-write, and will be again.
-        self._is_usual = False
+        # A parameter that was copy-on-write in the last call, and that nothing touched.
+        self.is_usual = False
         self._pinned: torch.Tensor | None = None
 
     def begin(self, is_trained: bool, is_audit: bool) -> None:
         self.home = home = self.tensor.data
         self._calls += 1
-        if self._is_usual and not (
-            self.copies_in_vain or self.is_seldom_copied or self.is_left_alone
-        ):
-            self.before = compat.lazy_clone(home)
-            self.is_lazy = self._is_usual = self.before is not None
-            if self.is_lazy:
-                return
         patience = _PATIENCE if self._can_be_lazy and not is_trained else _SHORT_PATIENCE
         self.is_seldom_copied = self.copies_in_vain >= patience and not self._is_cheap()
         if self.is_left_alone or (self.is_seldom_copied and not is_audit):
@@ -105,13 +99,13 @@ class Watched:
             self._can_be_lazy = self.before is not None
             # torch may copy at once, and then no later write changes an address.
             self.is_lazy = self._shares_memory()
-            self._is_usual = self.is_lazy and self.is_parameter
+            self.is_usual = self.is_lazy and self.is_parameter and not self.copies_in_vain
         if self.before is None:
             self.before = home.clone()
 
     def needs_a_sum(self) -> bool:
         is_due = self._calls.bit_count() == 1 and self.home.nbytes <= _LARGEST_SUMMED_BYTES
-        return is_due and self.home.is_cpu and 0 not in self.home.stride()
+        return self.is_left_alone and is_due and self.home.is_cpu and 0 not in self.home.stride()
 
     def _is_cheap(self) -> bool:
         return self.home.is_cpu and self.home.nbytes <= SMALL_BYTES
@@ -135,11 +129,6 @@ class Watched:
                 self._pinned = self.before  # an array from `.numpy()` may still point there
         # To compare on a GPU the host would have to wait.
         return (self.was_written and not self.home.is_cpu) or not same_bits(self.home, self.before)
-
-    def end(self) -> None:
-        was_lazy, self.is_lazy, self.before = self.is_lazy, False, None
-        if was_lazy:
-            self.home.data_ptr()  # takes the memory back, without a copy
 
 
 class _Flat:
@@ -197,12 +186,14 @@ class Tensors:
                 self.by_id[id(source)] = each = known.get(id(source)) or Watched(source, tensor)
                 each.position, each.path = position, path
                 each.is_left_alone = position == untracked and tensor.nbytes > _LARGEST_LOOSE_BYTES
+                each.is_usual = False
         if self._all != (now := list(self.by_id.values())) or not now:
             self._all, self._tensors = now, [each.tensor for each in now]
             self._versioned = [_NEVER_WRITTEN if t.is_inference() else t for t in self._tensors]
             self.parameters = [each.tensor for each in now if each.is_parameter]
             tables = (compat.BUFFERS,), (compat.PARAMETERS,)
-            self._registered = [e for e in now if e.path[:-1] in tables and e.tensor.is_cpu]
+            own = (e for e in now if e.path[:-1] in tables and e.tensor.is_cpu)
+            self._registered = [(id(each.source), each) for each in own]
             self._sort()
             new = (each for key, each in self.by_id.items() if key not in known)
             self._measure_room([each for each in new if not each.is_left_alone])
@@ -247,7 +238,7 @@ class Tensors:
 
     def untrained(self, trained: Container[int]) -> list[Watched]:
         """The buffers and frozen parameters on the CPU."""
-        return [each for each in self._registered if id(each.source) not in trained]
+        return [each for key, each in self._registered if key not in trained]
 
     def note_versions(self) -> None:
         for each, version in zip(self._all, self.versions(), strict=True):
@@ -259,11 +250,18 @@ class Tensors:
         if not self.flat.is_valid():
             self._sort()
         self.flat_before = self.flat.read()
+        others = []
         for each in self._loose:
-            each.begin(id(each.source) in trained, is_audit)
-        self.sums = {e: sum_of(e.home) for e in self._loose if e.is_left_alone and e.needs_a_sum()}
+            if each.is_usual:  # most are, in every step
+                each.home = each.tensor.data
+                each.before = compat.lazy_clone(each.home)
+                each.is_lazy = each.is_usual = each.before is not None
+            if not each.is_usual:
+                each.begin(id(each.source) in trained, is_audit)
+                others.append(each)
+        self.sums = {each: sum_of(each.home) for each in others if each.needs_a_sum()}
         # These are looked at after every lane; and these have shown a write in this call.
-        self._suspects = {e for e in self._loose if e.before is not None and not e.is_lazy}
+        self._suspects = {e for e in others if e.before is not None and not e.is_lazy}
         self._written: set[Watched] = set()
         self._addresses, self._versions = self._address_list(), self.versions()
 
@@ -347,7 +345,10 @@ class Tensors:
                 each.was_written, each.copies_in_vain = id(each.source) not in trained, 0
             else:
                 each.copies_in_vain += not each.is_lazy
+            each.is_usual = False
+        lazy = [each.home for each in self._loose if each.is_lazy]
         for each in self._loose:
-            each.end()
+            each.is_lazy, each.before = False, None
+        deque(map(torch.Tensor.data_ptr, lazy), 0)  # takes the memory back, without a copy
         self.flat_before = None
         self.note_versions()

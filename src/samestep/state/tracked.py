@@ -133,8 +133,8 @@ class Tracked:
         # A plain walk takes a tenth of the time of Module.modules, and runs in every step.
         found = list(dict.fromkeys(self._models))
         seen = set(map(id, found))
-        for module in found:
-            for child in compat.children_of(module).values():
+        for children in filter(None, map(compat.children_of, found)):
+            for child in children.values():
                 if child is not None and id(child) not in seen:
                     seen.add(id(child))
                     found.append(child)
