@@ -115,11 +115,13 @@ def test_the_barrier_keeps_many_quick_all_gathers_apart(spin):
 def test_buckets_are_summed_in_the_trees_order_and_reach_everyone(name, count, per_host):
     sizes = [3, 700_000, 0, 1_900_000, 65]
 
-    def gradient(turn, lane, index):
-        generator = torch.Generator().manual_seed(100 * turn + 10 * lane + index)
-        return torch.randn(sizes[index], generator=generator) * 3**lane
-
     def script():
+        drawn = torch.randn(max(sizes) + 200_000, generator=torch.Generator().manual_seed(0))
+
+        def gradient(turn, lane, index):
+            start = 1001 * (100 * turn + 10 * lane + index)
+            return drawn[start : start + sizes[index]] * 3**lane
+
         comm = connect(name, per_host)
         reducer = Reducer(
             [torch.zeros(size, device=comm.device) for size in sizes],

@@ -3,9 +3,12 @@
 As a script, this file is the baseline's side. Both sides run today's scripts of tests/fronts.
 """
 
+import importlib
+
 import pytest
 import torch
 from earlier_commits import BASELINE, running_on, side_folder
+from loop_checks import fork_jobs_from_here
 from processes import results
 
 import samestep
@@ -68,6 +71,17 @@ def from_the_start(folder):
     return [results(1, each, folder / each.__name__)[0] for each in (trainers, lightning_modules)]
 
 
+def after_importing(module, *job):
+    """The job's results. Its processes don't each import the framework."""
+
+    def parent():
+        importlib.import_module(module)
+        fork_jobs_from_here()
+        return results(*job)
+
+    return results(1, parent, wait_s=200)[0]
+
+
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     return tmp_path_factory.mktemp("baseline")
@@ -92,12 +106,13 @@ def test_every_lightning_module_ends_as_on_the_baseline(sides):
 
 def test_the_baseline_s_trainers_go_on_to_the_same_end_on_two_processes(sides, folder):
     expected = {name: (digest, rows, 3) for name, (digest, rows, _) in sides[0][0].items()}
-    for found in results(2, trainers, folder / "baseline/trainers", 2):
+    for found in after_importing("trainer_scripts", 2, trainers, folder / "baseline/trainers", 2):
         assert found == expected
 
 
 def test_the_baseline_s_lightning_modules_go_on_to_the_same_end_on_three_processes(sides, folder):
-    main, *others = results(3, resumed_lightning_modules, folder / "baseline/lightning_modules")
+    saved = folder / "baseline/lightning_modules"
+    main, *others = after_importing("lightning_scripts", 3, resumed_lightning_modules, saved)
     assert len(main) == 4 * 5
     for case, (digest, rows) in main.items():
         expected_digest, all_rows, *_ = sides[0][1][case[0]]
