@@ -46,6 +46,7 @@ nav:
       - streaming.md
       - sequences.md
       - checkpoints.md
+      - trace.md
       - weights.md
       - object-stores.md
       - sharding.md

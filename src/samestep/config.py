@@ -50,11 +50,13 @@ class Options:
     tensorboard: bool
     hyperparameters: str | None
     compress: str | None
+    on_change: str
+    audit_every: int | None
 
     def __post_init__(self) -> None:
         if self.seed is not None:
             require_count("seed", self.seed, minimum=0)
-        for name in ("lanes", "default_lanes", "save_every"):
+        for name in ("lanes", "default_lanes", "save_every", "audit_every"):
             if getattr(self, name) is not None:
                 require_count(name, getattr(self, name))
         if self.threads not in (None, "auto"):
@@ -79,14 +81,28 @@ class Options:
             )
         if self.compress not in (None, "bf16"):
             raise SamestepError(f"compress must be 'bf16' or None, not {self.compress!r}.")
+        if self.on_change not in ("stop", "continue"):
+            raise SamestepError(
+                "on_change, or SAMESTEP_ON_CHANGE, must be 'stop' or 'continue', not "
+                f"{self.on_change!r}."
+            )
+        if self.audit_every and not self.deterministic:
+            raise SamestepError("audit_every compares bits, so it needs deterministic=True.")
         if not self.folder and (self.save_every or self.resume or self.best or self.tensorboard):
             what = "tensorboard needs" if self.tensorboard else "save_every, best and resume need"
             raise SamestepError(f"{what} a folder, as in samestep.Run('runs/name', ...).")
 
+    def promises_bits(self, device: torch.device) -> bool:
+        is_deterministic = self.deterministic is True or (
+            self.deterministic and device.type == "cpu"
+        )
+        return bool(is_deterministic) and self.transport != "backend"
+
     def require_same(self, comm: Communicator) -> None:
         """Every process calls this."""
         names = "seed", "lanes", "threads", "default_lanes", "save_every", "skip_nonfinite"
-        mine = {name: str(getattr(self, name)) for name in (*names, "compress", "hyperparameters")}
+        others = "compress", "hyperparameters", "on_change", "audit_every"
+        mine = {name: str(getattr(self, name)) for name in (*names, *others)}
         mine["best"] = str(self.best and [*self.best])
         mine["has_folder"] = str(self.folder is not None)
         mine["--lanes"] = os.environ.get("SAMESTEP_LANES", "not given")

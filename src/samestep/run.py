@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
@@ -56,6 +56,9 @@ from samestep.position.state import TrainState
 from samestep.state.account import Account
 from samestep.state.agreement import Repeat
 from samestep.state.manual_seed import ManualSeed
+from samestep.trace import arithmetic
+from samestep.trace.file import Trace
+from samestep.trace.rows import FILE as TRACE
 from samestep.watchdog.alone import LoneWatchdog
 from samestep.watchdog.client import Watchdog
 
@@ -100,6 +103,9 @@ class Run:
             the script has been edited: "checkpoint" or "script". Without it, an edit is refused.
         compress: "bf16" sums and sends gradients at half the size. It changes the bits, which are
             still the same on any number of processes.
+        on_change: What a resume does if it can't reproduce the run: "stop" or "continue". By
+            default SAMESTEP_ON_CHANGE says, and else it stops.
+        audit_every: Steps between audits, in which two processes also compute each other's lanes.
     """
 
     def __init__(
@@ -126,6 +132,8 @@ class Run:
         tensorboard: bool = False,
         hyperparameters: str | None = None,
         compress: str | None = None,
+        on_change: str | None = None,
+        audit_every: int | None = None,
     ) -> None:
         given = {name: value for name, value in locals().items() if name not in ("self", "dir")}
         placement.refuse_in_a_rank("samestep.Run")
@@ -134,6 +142,7 @@ class Run:
         given["resume"] = None if resume is None else stores.place(resume).absolute()
         if transport == "auto":
             given["transport"] = os.environ.get("SAMESTEP_TRANSPORT") or transport
+        given["on_change"] = on_change or os.environ.get("SAMESTEP_ON_CHANGE") or "stop"
         options = Options(folder, **given)
         self.options, self._best, self.dir = options, Best(options.best), folder
         self._manual_seed = ManualSeed(seed)
@@ -206,9 +215,24 @@ class Run:
         torch.set_num_threads(settings.threads)
         if comm.links and comm.links.shared:
             comm.links.shared.allow_spinning(settings.threads)
+        if comm.size > 1 and self.options.promises_bits(self.device):
+            arithmetic.require_alike(self.conditions["arithmetic"], comm)
         self.engine = Engine(comm, self.options, settings)
         stack.callback(self.engine.close)
         stack.callback(self._manual_seed.close, self.engine.draws)
+
+    @cached_property
+    def conditions(self) -> dict[str, Any]:
+        """All that the bits depend on, besides the script."""
+        options = self.options
+        return restoring.conditions(self.settings, self.device, options.precision, options.compress)
+
+    def new_trace(self, path: Path | None) -> Trace:
+        """From now on the steps leave their rows there. Without a path, none is hashed."""
+        on_change = self.options.on_change if self.options.promises_bits(self.device) else None
+        trace = Trace(path or Path(os.devnull), self._comm, self.conditions, on_change)
+        self.engine.trace = trace if path else None
+        return trace
 
     def _resume_or_begin(
         self, directory: RunDirectory | None, progress: Progress | None, stack: ExitStack
@@ -219,10 +243,10 @@ class Run:
         self.account = Account(engine.tracked, engine.state, engine.membership)
         engine.tracked.reach.bounds = self.account.bounds
         if directory:
-            conditions = restoring.conditions(
-                settings, self.device, options.precision, options.compress
+            tracing = self.new_trace(directory.path / TRACE), engine.trace_weights
+            policy = Policy(
+                options, self._best, LossWindow(), self.conditions, self._manual_seed, *tracing
             )
-            policy = Policy(options, self._best, LossWindow(), conditions, self._manual_seed)
             # If the folder has a checkpoint, this reads it and takes its position.
             self._checkpoints = manager = CheckpointManager(
                 directory,
@@ -244,6 +268,8 @@ class Run:
         else:
             self.position = TrainState(settings.seed, engine.draws, engine.stopwatch, Observer())
         self._output = Output(self.position, options.log_every, options.loss_name, recording)
+        if engine.trace:
+            engine.trace.on_event = self._output.note
         stack.push(lambda kind, error, trace: self._output.close(engine.signals.has_stopped, error))
         if self._watchdog:
             self._watchdog.count(self.position.steps)
@@ -442,8 +468,10 @@ class Run:
         if not position.has_trained:
             self._manual_seed.before_first_step(self.engine.draws, is_new_run=not position.calls)
         position.before_training()
+        if checkpoints and checkpoints.is_stopping:
+            request = request._replace(stop=checkpoints.stop)
         with checkpoints.training_call() if checkpoints else NO_BLOCK:
-            step = self.engine.begin(request, position.calls, steps)
+            step = self.engine.begin(request, position.calls, position.step_of(request.batch) - 1)
             try:
                 yield step
             except BaseException as error:

@@ -39,12 +39,15 @@ def forked(monkeypatch):
 @pytest.mark.parametrize(
     ("mistake", "expected"),
     [
-        ("rank", ["2 processes: DIFFERENT in step 1", "lane 1's loss", "rank, which it reads at"]),
-        ("counter", ["DIFFERENT in step 1", "lane 1's loss", "so look for", "run.ignore"]),
-        ("unseeded", ["DIFFERENT in step 1", "lane 0's loss", "Even two runs on one process"]),
+        (
+            "rank",
+            ["2 processes: DIFFERENT in step 1", "the loss of lane 1", "rank, which it reads at"],
+        ),
+        ("counter", ["DIFFERENT in step 1", "the loss of lane 1", "so look for", "run.ignore"]),
+        ("unseeded", ["DIFFERENT in step 1", "loss of all lanes", "Even two runs on one process"]),
         ("cache", ["DIFFERENT before the first step", "Cause: something that the first run left"]),
         ("score", ["2 processes: DIFFERENT after step 8", "an evaluation's size"]),
-        ("schedule", ["resume: DIFFERENT in step 6", "lr of group 0", "run.ignore"]),
+        ("schedule", ["resume: DIFFERENT in step 6", "the optimizer's lr.", "run.ignore"]),
     ],
 )
 def test_it_finds_a_planted_mistake(mistake, expected, tmp_path, capsys, forked):

@@ -132,11 +132,11 @@ def test_a_change_is_named_and_harms_nothing(change, options, message, tmp_path)
     assert (names(tmp_path), rows(tmp_path)) == before
 
 
-def test_other_lanes_keep_the_data_order_and_are_announced(tmp_path):
+def test_other_lanes_keep_the_data_order_if_the_change_is_allowed(tmp_path):
     expected, _ = played(changeable, tmp_path / "a")
     stopped(changeable, tmp_path / "b", 2)
-    result, output = played(changeable, tmp_path / "b", lanes=2)
-    assert "lanes was 3 and is now 2" in output and "bits will differ" in output
+    result, output = played(changeable, tmp_path / "b", lanes=2, on_change="continue")
+    assert "lanes was 3 and is now 2" in output and "with other bits" in output
     samples = [[row.get("samples") for row in each["rows"]] for each in (expected, result)]
     assert samples[0] == samples[1]
 
@@ -171,7 +171,7 @@ def test_a_resume_reads_no_earlier_sample_and_counts_from_its_place(tmp_path):
             for number, batch in enumerate(train, train.position):
                 seen.append((number, batch.index))
                 s.step(batch)
-        s.log(read=read, seen=seen)
+            s.log(read=read, seen=seen)
 
     stopped(script, tmp_path, 2)
     result, _ = played(script, tmp_path)

@@ -77,7 +77,7 @@ def test_the_timeline_has_each_start_and_end(runs):
     _, broken, _, output = runs
     lines = (broken / "timeline.jsonl").read_text().splitlines()
     lines.remove('{"event": "sam')
-    events = [row for row in map(json.loads, lines) if row["event"] != "sample"]
+    events = [row for row in map(json.loads, lines) if row["event"] in ("start", "end")]
     found = [(row["step"], row.get("how") or row["processes"]) for row in events]
     # The kill may come before the background write of step 10 has ended.
     resumed_at = found[3][0]

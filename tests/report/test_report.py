@@ -115,7 +115,8 @@ def test_a_browser_shows_two_runs_with_their_names_as_text(tmp_path):
     assert (seen["lines"], seen["resumes"]) == ([10, 7], 1)
     assert seen["readout"] == ["step 8", "<i>resumed512", "stopped\N{EN DASH}"]
     assert seen["risesOnLogScale"]
-    assert seen["ends"] == ["stopped", "finished", "stopped"]
+    verified = "A resume made 1 step again, with the same bits."
+    assert seen["ends"] == ["stopped", "finished", "stopped", verified]
     assert seen["widths"] == [7, 7]
     assert seen["classes"] == ["", MARKUP, "ñ"]
     assert (seen["cells"], seen["firstCells"]) == (["1", "1", "", "1"], ["2", "", "", "1"])

@@ -64,7 +64,10 @@ def under_ddp(programs):
 
 
 def _train(program, lanes, folder, stop_at):
-    with samestep.Run(folder, lanes=lanes, threads=1, progress=False) as run:
+    audit_every = 1 if os.environ["WORLD_SIZE"] == "3" and not folder else None
+    with samestep.Run(
+        folder, lanes=lanes, threads=1, progress=False, audit_every=audit_every
+    ) as run:
         torch.manual_seed(0)
         with run.lanes_as_ranks():
             model = program.build()
@@ -89,7 +92,7 @@ def under_samestep(programs, lanes, folder=None, stop_at=None):
 
 
 def compare(programs, lanes, folder, tolerance=1e-10):
-    """Equal to DDP; and one digest on every process of 1, 2 and 3, and over a resume.
+    """Equal to DDP; and one digest on every process of 1, 2 and 3, with audits and over a resume.
 
     It returns what the one process printed.
     """

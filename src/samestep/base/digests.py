@@ -124,11 +124,11 @@ def checksum(nest: Any) -> int:
             leaf = ascii(leaf).encode()
         total = zlib.crc32(leaf, total)
 
-    map_leaves(add, nest, _is_data)
+    map_leaves(add, nest, is_data)
     return total
 
 
-def _is_data(value: Any) -> bool:
+def is_data(value: Any) -> bool:
     if type(value) is list and value and type(value[0]) in _NUMBERS:
         return _NUMBERS.issuperset(map(type, value))
     return isinstance(value, torch.Tensor | np.ndarray | np.generic | bytes | str | int | float)

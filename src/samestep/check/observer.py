@@ -1,14 +1,14 @@
-"""The `Run` of the trials that compare bits. It records each step from outside it."""
+"""The `Run` of the trials that compare bits. It records the trace, and what that leaves out."""
 
 import hashlib
 import os
 import signal
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from functools import partial
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,8 +22,9 @@ from samestep.data.batch import Batch, index_of, pass_of
 from samestep.engine.evaluation import Score
 from samestep.engine.passes import Request
 from samestep.engine.step import Step
-from samestep.lanes.lane import Running, current
-from samestep.state.agreement import Repeat
+from samestep.lanes.lane import current
+from samestep.trace.file import Trace
+from samestep.trace.rows import END, Row
 
 # The first trial waits so long for an epoch's end and an evaluation, and then goes on a little.
 _FEWEST_CALLS, _MOST_CALLS, _MOST_S, _CALLS_AFTER = 8, 200, 10.0, 3
@@ -33,9 +34,14 @@ def run_class() -> type[ConfinedRun]:
     return GradientRun if read_orders().for_objective else ObservedRun
 
 
-class _LaneRow(NamedTuple):
-    running: Running
-    gradients: dict[str, str]
+class _Recorded(Trace):
+    """It compares nothing, since `check` compares whole trials."""
+
+    record: Callable[[Row, dict[str, Any]], None]
+
+    def add(self, row: Row, settings: Callable[[], dict[str, Any]]) -> None:
+        if row.kind != END:
+            self.record(row, settings())
 
 
 class ObservedRun(ConfinedRun):
@@ -46,6 +52,18 @@ class ObservedRun(ConfinedRun):
         self._began_s: float | None = None
         self._has_passes = self._epoch_has_ended = False
         self.cleanup.push(self._write_end)
+        if not self.engine.trace:
+            self.new_trace(None)
+
+    def new_trace(self, path: Path | None) -> Trace:
+        self.engine.trace = trace = _Recorded(Path(os.devnull), self._comm, self.conditions, None)
+        trace.record = self._write_row
+        return trace
+
+    def _write_row(self, row: Row, settings: dict[str, Any]) -> None:
+        if self._is_main:
+            call = self._first_call + row.call - 1
+            self._write(kind="step", call=call, row=row, settings=settings)
 
     @property
     def rank(self) -> int:
@@ -77,47 +95,14 @@ class ObservedRun(ConfinedRun):
 
     @contextmanager
     def _begin(self, request: Request) -> Iterator[Step]:
-        optimizers = request.optimizers or self.engine.tracked.optimizers().values()
-        groups = [group for each in optimizers for group in each.param_groups]
-        call = self._begin_call(groups, request.batch)
-        rows: dict[int, _LaneRow] = {}
+        self._begin_call(request.batch)
+        with super()._begin(request) as step:
+            yield step
 
-        @contextmanager
-        def observe(part: Any) -> Iterator[None]:
-            assert current.running
-            index = current.running.lane.index
-            self._write(kind="part", call=call, lane=index, digest=_digest(part))
-            rows[index] = _LaneRow(current.running, {})
-            yield
-
-        def on_gradient(name: str, gradient: torch.Tensor | None) -> None:
-            running = current.running
-            if running and gradient is not None and (row := rows.get(running.lane.index)):
-                row.gradients[name] = row.gradients.get(name, "") + digest({"": gradient})
-
-        trained = {id(each) for group in groups for each in group["params"]}
-        with ExitStack() as hooks:
-            for name, parameter in self.engine.tracked.parameters().items():
-                if parameter.requires_grad and (id(parameter) in trained or not request.optimizers):
-                    hooks.callback(parameter.register_hook(partial(on_gradient, name)).remove)
-            try:
-                with super()._begin(request._replace(observe=observe)) as step:
-                    yield step
-            except Repeat:
-                rows.clear()
-                raise
-            finally:
-                for lane, (running, gradients) in rows.items():
-                    if running.loss:
-                        value, count, *_ = running.loss
-                        loss = repr(0.0 if value is None else value.item())
-                        row = {"loss": loss, "count": float(count), "gradients": gradients}
-                        self._write(kind="lane", call=call, lane=lane, **row)
-
-    def _begin_call(self, groups: list[dict[str, Any]], batch: Batch) -> int:
+    def _begin_call(self, batch: Batch) -> None:
         self.position.before_training()
         call = self._call
-        self._write_state(groups)
+        self._write_state()
         if self._began_s is None:
             self._began_s = time.monotonic()
         if isinstance(batch, Batch) and pass_of(batch):
@@ -126,11 +111,11 @@ class ObservedRun(ConfinedRun):
         if self._last_call is None:
             self._last_call = self._far_enough(time.monotonic() - self._began_s)
         if self._last_call is not None and call >= self._last_call:
+            self.engine.settle()
             self._write(kind="end", is_in_first_epoch=self._is_in_first_epoch())
             self._end_script()
         if call + 1 == self._orders.stop_at:
             self.engine.signals.received = signal.SIGUSR1.value
-        return call
 
     def _is_in_first_epoch(self) -> bool:
         state = self.position
@@ -147,29 +132,18 @@ class ObservedRun(ConfinedRun):
             return max(_FEWEST_CALLS, call)
         return None
 
-    def _write_state(self, groups: list[dict[str, Any]]) -> None:
-        settings = {
-            f"{key} of group {index}": repr(value)
-            for index, group in enumerate(groups)
-            for key, value in group.items()
-            if key != "params"
-        }
+    def _write_state(self) -> None:
+        """The trace has neither buffers nor names, and of a large model only some weights."""
         weights = self._weights()
         if self.engine.comm.rank:
             # The call gives all processes the main one's batch statistics, and compares the rest.
             parameters = self.engine.tracked.parameters()
             weights = {name: value for name, value in weights.items() if name in parameters}
-        self._write(
-            kind="state",
-            call=self._call,
-            step=self.position.steps,
-            weights=weights,
-            settings=settings,
-        )
+        self._write(kind="state", call=self._call, step=self.position.steps, weights=weights)
 
     def _write_end(self, kind: object, error: BaseException | None, trace: object) -> None:
         if error is None and not self.engine.signals.has_stopped:
-            self._write_state([])
+            self._write_state()
 
 
 def _digest(nest: Any) -> str:

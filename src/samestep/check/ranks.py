@@ -1,7 +1,5 @@
 """`samestep check --ranks`: runs a script on two counts, and compares every rank's calls."""
 
-import json
-import os
 import subprocess
 import sys
 import tempfile
@@ -9,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from samestep.base import statuses
+from samestep.base import limits, statuses
 from samestep.base.errors import SamestepError, numbered
 
 _SHOWN_LINES = 100
@@ -57,6 +55,14 @@ def check_ranks(arguments: Sequence[str], ranks: int, at_once: int) -> int:
             "The script made no call to torch.distributed, so there is nothing to compare. Give it "
             "the flags that it gets under torchrun; or if it starts another script, check that."
         )
+    return compare(first, second, [f"with -n {each}" for each in counts], f" {_OWN_FILES}")
+
+
+def compare(first: Trace, second: Trace, labels: Sequence[str], advice: str = "") -> int:
+    """Prints the findings, and returns the exit status."""
+    if len(first) != len(second):
+        print(f"FAILED: there are {len(first)} ranks {labels[0]}, and {len(second)} {labels[1]}.")
+        return statuses.FAILED
     partings = list(_partings(first, second, of_pickles=False))
     if pickles := list(_partings(first, second, of_pickles=True)):
         rank, ordinal, *_ = earliest = min(pickles, key=_order)
@@ -65,7 +71,7 @@ def check_ranks(arguments: Sequence[str], ranks: int, at_once: int) -> int:
             f"{earliest.row.site}. That is harmless for a time or a name, and not for a result."
         )
     if partings:
-        print(_explained(min(partings, key=_order), partings, counts))
+        print(_explained(min(partings, key=_order), partings, labels) + advice)
         return statuses.FAILED
     print("ok: the same bits in every collective of tensors.")
     return 0
@@ -79,11 +85,10 @@ def _order(parting: Parting) -> tuple[bool, float]:
 def _trace(arguments: Sequence[str], ranks: int, count: int, run: int) -> Trace:
     arguments = [each.replace("{run}", str(run)) for each in arguments]
     print(f"running {ranks} ranks, {count} at a time", flush=True)
-    flags = ["--ranks", str(ranks), "-n", str(count)]
     with tempfile.TemporaryDirectory(prefix="samestep-check-") as folder:
+        flags = ["--ranks", str(ranks), "-n", str(count), "--trace", folder]
         done = subprocess.run(
             [sys.executable, "-m", "samestep", "run", *flags, *arguments],
-            env={**os.environ, "SAMESTEP_TRACE": folder},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -94,9 +99,20 @@ def _trace(arguments: Sequence[str], ranks: int, count: int, run: int) -> Trace:
             tail = "\n".join(done.stdout.splitlines()[-_SHOWN_LINES:])
             hint = f"\nThe first run had succeeded. {_OWN_FILES}" * (run > 1)
             raise SamestepError(f"The script failed with status {done.returncode}:\n{tail}{hint}")
-        files = (Path(folder, f"{rank}.jsonl") for rank in range(ranks))
-        lines = (each.read_text().splitlines() if each.exists() else [] for each in files)
-        return [sorted((Row(*json.loads(e)) for e in each), key=_began) for each in lines]
+        return read(Path(folder), ranks)
+
+
+def has_trace(folder: Path) -> bool:
+    return any(folder.glob("rank-*.jsonl"))
+
+
+def read(folder: Path, ranks: int = 0) -> Trace:
+    """A rank that has made no call has no file."""
+    numbers = (each.stem.removeprefix("rank-") for each in folder.glob("rank-*.jsonl"))
+    ranks = ranks or 1 + max((int(each) for each in numbers if each.isdecimal()), default=0)
+    files = (folder / f"rank-{rank}.jsonl" for rank in range(ranks))
+    found = (limits.json_rows(each) if each.exists() else () for each in files)
+    return [sorted((Row(**row) for row in each), key=_began) for each in found]
 
 
 def _began(row: Row) -> float:
@@ -115,7 +131,7 @@ def _partings(first: Trace, second: Trace, of_pickles: bool) -> Iterator[Parting
                 break
 
 
-def _explained(earliest: Parting, partings: list[Parting], counts: tuple[int, int]) -> str:
+def _explained(earliest: Parting, partings: list[Parting], labels: Sequence[str]) -> str:
     row, (_, index, first, second) = earliest.row, earliest
     ranks = sorted(each.rank for each in partings if each.row[:2] == row[:2])
     opening = f"FAILED: the runs part at collective {index}, {row.name}, at {row.site}."
@@ -123,11 +139,8 @@ def _explained(earliest: Parting, partings: list[Parting], counts: tuple[int, in
         return (
             f"{opening}\nThe input of {numbered('rank', ranks)} differs. Look there for what no "
             "seed governs: the time, a process id, os.urandom, an unseeded generator of its own, "
-            f"or the order of a folder's files. {_OWN_FILES}"
+            "or the order of a folder's files."
         )
     made = (each.name if each else "no call" for each in (first, second))
-    calls = ", and ".join(f"{name} with -n {n}" for name, n in zip(made, counts, strict=True))
-    return (
-        f"{opening}\nThere rank {earliest.rank} made {calls}. Look for a condition on the time. "
-        f"{_OWN_FILES}"
-    )
+    calls = ", and ".join(f"{name} {label}" for name, label in zip(made, labels, strict=True))
+    return f"{opening}\nThere rank {earliest.rank} made {calls}. Look for a condition on the time."

@@ -6,8 +6,11 @@ import subprocess
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from samestep.trace.rows import Row, compare
 
 
 class Orders(NamedTuple):
@@ -37,7 +40,7 @@ class Trial:
 
     @property
     def calls(self) -> int:
-        return max((row["call"] + 1 for row in self.of_kind("lane")), default=0)
+        return max((row["call"] + 1 for row in self.of_kind("step")), default=0)
 
     @property
     def notices(self) -> dict[str, str]:
@@ -79,11 +82,10 @@ def _execute(
 
 
 class Fact(NamedTuple):
-    """The first three fields sort facts in the order in which they come about."""
+    """The first two fields sort facts in the order in which they come about."""
 
     call: int
     stage: int
-    lane: int
     kind: str
     what: str
     place: str = ""
@@ -98,21 +100,17 @@ class Parting(NamedTuple):
 
 def _facts(trial: Trial) -> Iterator[tuple[Fact, Any]]:
     for row in trial.rows:
-        call, lane = row.get("call", 0), row.get("lane", 0)
+        call = row.get("call", 0)
         if row["kind"] == "state":
             for name, value in row["weights"].items():
-                yield Fact(call, 0, 0, "weight", f"the value of {name}"), value
-            for name, value in row["settings"].items():
-                yield Fact(call, 2, 0, "setting", f"the optimizer's {name}"), value
+                yield Fact(call, 0, "weight", f"the value of {name}"), value
         elif row["kind"] == "evaluation":
             for name, value in row["scores"].items():
-                yield Fact(call, 1, 0, "score", f"an evaluation's {name}", row["place"]), value
-        elif row["kind"] == "part":
-            yield Fact(call, 3, lane, "batch", f"lane {lane}'s batch"), row["digest"]
-        elif row["kind"] == "lane":
-            yield Fact(call, 4, lane, "loss", f"lane {lane}'s loss"), (row["loss"], row["count"])
-            for name, value in row["gradients"].items():
-                yield Fact(call, 5, lane, "gradient", f"lane {lane}'s gradient of {name}"), value
+                yield Fact(call, 1, "score", f"an evaluation's {name}", row["place"]), value
+        elif row["kind"] == "step":
+            for name, value in row["settings"].items():
+                yield Fact(call, 2, "setting", f"the optimizer's {name}"), repr(value)
+            yield Fact(call, 3, "step", "this step"), Row(*row["row"])
 
 
 def first_difference(reference: Trial, other: Trial) -> Parting | None:
@@ -123,12 +121,17 @@ def first_difference(reference: Trial, other: Trial) -> Parting | None:
             values.setdefault(fact, set()).add(value)
     rows = [row for trial in (other, reference) for row in trial.rows if "step" in row]
     steps = {row["call"]: row["step"] for row in rows}
-    for fact in sorted({**found[0], **found[1]}, key=lambda fact: fact[:3]):
+    for fact in sorted({**found[0], **found[1]}, key=lambda fact: fact[:2]):
         if found[0].get(fact) != found[1].get(fact):
             call, step = fact.call, steps[fact.call]
-            if fact in found[0] and fact in found[1]:
+            if fact.kind == "step" and fact in found[0] and fact in found[1]:
+                pairs = product(found[0][fact], found[1][fact])
+                for parting in filter(None, (compare(*each, None) for each in pairs)):
+                    kind = "weight" if parting.cause == "weights" else parting.cause
+                    return Parting(call, parting.step, kind, parting.what.replace(" differs", ""))
+            elif fact in found[0] and fact in found[1]:
                 # The weights at the start of a step are the outcome of the one before.
                 return Parting(call, step + (fact.stage > 1), fact.kind, fact.what)
-            if fact.kind != "score":
+            elif fact.kind != "score":
                 return Parting(call, step + 1, "missing", f"{fact.what}, which only one run has")
     return None

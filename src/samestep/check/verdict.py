@@ -141,14 +141,14 @@ _OUTSIDE = "state that you gave to run.ignore, or that lies in a library or a fi
 _ON_PROCESSES = {
     "weight": "code between steps that depends on the rank or on the process count",
     "setting": "a learning rate or schedule that depends on the rank or on the process count",
-    "batch": f"a dataset or collate_fn that keeps state, or uses {_OWN_GENERATOR} that isn't its "
+    "data": f"a dataset or collate_fn that keeps state, or uses {_OWN_GENERATOR} that isn't its "
     "attribute. The global generators are seeded for each sample",
     "loss": f"what else fn reads: {_OUTSIDE}, or a value that depends on the rank",
     "gradient": "a hook or a backward function that keeps state or depends on the rank",
     "score": f"what else the evaluation's fn or dataset reads: {_OUTSIDE}",
     "missing": "control flow that depends on the rank or on the process count",
 }
-_ON_RESUME = dict.fromkeys(("weight", "setting", "batch", "loss", "gradient", "score"), _OUTSIDE)
+_ON_RESUME = dict.fromkeys(("weight", "setting", "data", "loss", "gradient", "score"), _OUTSIDE)
 _ON_RESUME["missing"] = "a loop that doesn't go on from the checkpoint. Use run.epochs or run.range"
 
 
@@ -178,7 +178,7 @@ def explain(script: Script, alone: Trial, difference: Parting, resumed: bool) ->
             "Even two runs on one process differ. Look for an unseeded generator of your own, the "
             "time, or a model that is built before samestep.Run."
         )
-    if not resumed and (asked := alone.of_kind("rank")) and difference.kind != "batch":
+    if not resumed and (asked := alone.of_kind("rank")) and difference.kind != "data":
         return (
             f"Likely cause: fn depends on the rank, which it reads at {asked[0]['line']}. "
             "Use samestep.lane()."

@@ -19,7 +19,7 @@ from samestep.base import patches, sites
 _WRITERS = (
     *("pathlib", "shutil", "zipfile", "contextlib", "numpy", "pandas", "PIL", "matplotlib"),
     *("torch.serialization", "torch.utils._contextlib", "torchvision.utils", "safetensors"),
-    "transformers.modeling_utils",
+    *("transformers.modeling_utils", __name__),
 )
 _PREFIXES = tuple(f"{name}." for name in _WRITERS)
 

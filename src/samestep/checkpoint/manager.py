@@ -11,9 +11,10 @@ from typing import Any, NoReturn
 from samestep.base.codec import Encoder
 from samestep.base.errors import SamestepError, cleaning_up_after, notice
 from samestep.base.stopwatch import SAVING, Stopwatch
-from samestep.checkpoint import changes, contents, folder, format1, restoring, snapshot
+from samestep.checkpoint import changes, contents, folder, format1, restoring, snapshot, stores
 from samestep.checkpoint.best import Best
 from samestep.checkpoint.changes import Form
+from samestep.checkpoint.datasets import Datasets
 from samestep.checkpoint.departure import Departure
 from samestep.checkpoint.directory import RunDirectory, is_in
 from samestep.checkpoint.hyperparameters import Hyperparameters
@@ -31,6 +32,8 @@ from samestep.state.account import NO_ENTRY, Account, Look
 from samestep.state.draws import Draws
 from samestep.state.manual_seed import ManualSeed
 from samestep.state.tracked import Tracked
+from samestep.trace import rows as trace_rows
+from samestep.trace.file import Trace
 from samestep.watchdog.signals import Signals
 
 _FOR_BEST = "it was written in the middle of the loop's body, to keep the best weights"
@@ -45,6 +48,9 @@ class Policy:
     # All that the bits depend on, besides the script.
     conditions: dict[str, Any]
     manual_seed: ManualSeed
+    trace: Trace
+    # It is given the calls and the steps so far.
+    trace_weights: Callable[[int, int], None]
 
 
 class CheckpointManager(Observer):
@@ -90,6 +96,10 @@ class CheckpointManager(Observer):
         self._unread = restoring.UnreadOptimizers()
         self._departures: dict[str, Departure] = {}
         self._rows_below_the_pass = 0
+        self._trace, self._datasets = policy.trace, Datasets(account.loaders, self.position)
+        # Whether the run has saved for a stop, and awaits one more step to try.
+        self.is_stopping, self._stopped_at = False, ""
+        self._awaits_match = False
         self._is_owed = False  # a save is waiting for a sure point
         self._files = ScriptFiles(directory.path, self._comm, self.position)
         kept_bytes = self._resume(directory.checkpoint) if directory.checkpoint else 0
@@ -127,6 +137,8 @@ class CheckpointManager(Observer):
             if is_outermost:
                 self._looks_early = 2
                 self._begin_account()
+                if self._trace.compares and not self.position.has_trained:
+                    self._datasets.begin()
             return self._account.entry()
 
     def _begin_account(self) -> None:
@@ -176,7 +188,7 @@ class CheckpointManager(Observer):
     def _resume(self, checkpoint: contents.Checkpoint) -> int:
         """It gives how many bytes of metrics.jsonl had been written at the checkpoint."""
         saved, position, kept_bytes = checkpoint.state, self.position, 0
-        restoring.compare(saved["settings"], self._policy.conditions, self.is_main)
+        restoring.require_seed(saved["settings"], self._policy.conditions)
         if "places" in saved["clock"]:
             format1.load(saved["clock"], position)
             saved = format1.recipe_s_window(saved["state"]) | saved
@@ -196,10 +208,22 @@ class CheckpointManager(Observer):
             self._files.restore(saved.get("files", {}))
             self._best.restore(saved["best"])
             self._best.saved(self._saver.sure, position.calls)
+        self._resume_trace(checkpoint)
         self.say(f"resuming from {checkpoint.folder}, after step {position.steps}.")
         if doubt := saved.get("doubt"):
             self.say(f"training from it may give other bits than an unbroken run: {doubt}.")
         return kept_bytes
+
+    def _resume_trace(self, checkpoint: contents.Checkpoint) -> None:
+        saved, directory, trace = checkpoint.state, self._directory, self._trace
+        is_own = is_in(checkpoint.folder, self._path)
+        source = None if is_own else checkpoint.folder.parent.parent / trace_rows.FILE
+        source = None if source and stores.is_remote(source) else source
+        if not is_own or (directory.named and directory.has_newer):
+            trace.go_on_anyway()
+        trace.allows_other_settings = self._policy.options.hyperparameters == "script"
+        trace.resume(saved["settings"], saved.get("trace"), self.position.calls, source)
+        self._datasets.saved = saved.get("datasets", {})
 
     def on_track(self, names: list[str]) -> None:
         for name in names:
@@ -228,11 +252,15 @@ class CheckpointManager(Observer):
             self._policy.manual_seed.require_used()
             if self._restorer:
                 self._restorer.require_unedited()
+            self._trace.require_no_refusal()
+            for name in self._datasets.take_changed():
+                what = f"that has ended in this folder: {name} has other data"
+                self._trace.found_change(self.position.steps, what, "Give it the data that it had.")
 
     def log(self, row: dict[str, Any]) -> None:
         self._best.observe(row, self.position.calls, is_logged=True)
         is_repeat = bool(self._restorer and self._restorer.awaits_save)
-        if not self._restorer and not self._directory.has_newer:
+        if not (self._restorer or self._directory.has_newer or self._awaits_match):
             self._take_over()
         self._rows.add(row, may_be_known=self.position.catching_up or is_repeat)
         if self.position.is_past_the_break and (self.position.target or Point("")).kind == "pass":
@@ -258,6 +286,7 @@ class CheckpointManager(Observer):
 
     def first_step(self) -> None:
         self._begin_training()
+        self._trace.begin(self.position.steps + 1)
         if self.position.catching_up:
             self._files.arrive()
         self._signals.training = True
@@ -271,7 +300,9 @@ class CheckpointManager(Observer):
             self._restorer = None
         with self._form.ignoring_changes():
             self._variables.first_step()
-        self._take_over()
+        self._awaits_match = self._trace.is_ahead
+        if not self._awaits_match:
+            self._take_over()
 
     def _take_over(self) -> None:
         """Sets aside what is newer than the checkpoint. Only a run that goes on may do this."""
@@ -316,6 +347,10 @@ class CheckpointManager(Observer):
         with self._form.ignoring_changes():
             yield
             self._updates.note()
+        if self._awaits_match:
+            self._settle()
+            self._awaits_match = False
+            self._take_over()
 
     def _save_if_best(self) -> None:
         """Every process calls this before the present weights change."""
@@ -323,6 +358,10 @@ class CheckpointManager(Observer):
             self._save(points.in_body(self.position), wait=False, doubt=_FOR_BEST)
 
     def save_point(self, point: Point, due: bool, doubt: str = "") -> None:
+        if self.is_stopping:
+            if point.kind in ("loop", self._stopped_at):  # no step has come
+                self.stop()
+            return
         if self._saver.writer.error:
             self._saver.writer.wait()
         if not self._restorer:  # those that step in each iteration have read their pieces
@@ -345,9 +384,19 @@ class CheckpointManager(Observer):
         if doubts[0]:
             self._defer(point, due, doubts[0])
         elif signals.agreed and not state.is_between_phases:
-            self._stop(point)
+            self._save(point, wait=True)
+            self.is_stopping, self._stopped_at = self._may_try_a_step(point), point.kind
+            if not self.is_stopping:
+                self.stop()
         elif self._make_way(is_best):
             self._save(point, wait=False)
+
+    def _may_try_a_step(self, point: Point) -> bool:
+        """The script runs on until then, and a resume treats that as it would after a kill."""
+        state, lead = self.position, self.position.iterators.lead()
+        is_last = state.loops[point.name].over if point.kind == "loop" else False
+        is_last |= point.kind == "pass" and bool(lead and lead.index == lead.length)
+        return self._trace.wants_a_trial(state.has_trained and not is_last)
 
     def _look(self, is_thorough: bool) -> Look:
         return self._variables.look(self.position.entry or NO_ENTRY, is_thorough)
@@ -393,18 +442,20 @@ class CheckpointManager(Observer):
             not state.context and (state.was_left or state.is_between_phases)
         )
         is_sure = can_return and not state.catching_up and not self._updates.weights_were_edited()
-        return bool(self._comm.payloads("save", bool(is_sure and not state.failed))[0])
+        is_sure = self.is_stopping or (is_sure and not state.failed)
+        return bool(self._comm.payloads("save", bool(is_sure))[0])
 
     def stop_evaluation(self) -> NoReturn:
-        if point := points.of_evaluation(self.position):
-            self._stop(point)
-        if self.position.was_left:
-            self._save_the_end()
-        self._stop(None)
-
-    def _stop(self, point: Point | None) -> NoReturn:
-        if point:
+        if self.is_stopping:
+            pass
+        elif point := points.of_evaluation(self.position):
             self._save(point, wait=True)
+        elif self.position.was_left:
+            self._save_the_end()
+        self.stop()
+
+    def stop(self) -> NoReturn:
+        """Every process calls this, once the run is saved."""
         self.say(
             f"stopped by {signal.Signals(self._signals.agreed).name} after step "
             f"{self.position.steps}, and saved in {self._path}. Run the same command to go on, "
@@ -482,6 +533,7 @@ class CheckpointManager(Observer):
             return  # the checkpoint that is being restored has more than this one would
         with position.stopwatch.timing(SAVING), self._signals.saving():
             self._settle()
+            self._trace.require_no_refusal()
             self._note_edits()
             self._unread.read()
             look = self._left_with if is_below else None
@@ -493,6 +545,9 @@ class CheckpointManager(Observer):
             own["variables"] = self._variables.to_save(look)
             data = self._saver.copy(own, position.steps, self._policy.conditions["lanes"])
             self._note_saved()
+            is_end = is_below or (point.kind == "loop" and position.loops[point.name].over)
+            if is_end := is_end and not position.context:
+                self._policy.trace_weights(position.calls, position.steps)
             if metrics_bytes is None or not self._restorer:
                 self._take_over()
             best.saved(name := self._saver.next_name(position.steps), position.calls)
@@ -508,6 +563,8 @@ class CheckpointManager(Observer):
                 "files": self._files.saved(as_left=metrics_bytes is not None),
                 "best": best.record,
                 "doubt": doubt,
+                "trace": self._trace.seal,
+                "datasets": self._datasets.at_the_end() if is_end else {},
                 **self._policy.window.saved(),
             }
             self._saver.write(name, data, self._rows, wait or bool(refusal))
@@ -601,6 +658,7 @@ class CheckpointManager(Observer):
         finally:
             self._signals.restore()
             self._rows.close()
+            self._trace.close()
             if self._restorer:
                 self._restorer.close()
             self._restorer = None

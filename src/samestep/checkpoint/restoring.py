@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from samestep.base.errors import SamestepError, notice
+from samestep.base.errors import SamestepError
 from samestep.checkpoint import changes, contents, entries
 from samestep.checkpoint.hyperparameters import Hyperparameters
 from samestep.checkpoint.prelude import Prelude
@@ -21,6 +21,7 @@ from samestep.parallel.kernels import is_elementwise, is_muon
 from samestep.parallel.sharded.model import sharded_names
 from samestep.parallel.state import Later, UnreadState, unread_state
 from samestep.state.tracked import Tracked
+from samestep.trace import arithmetic
 
 # The entries of an optimizer's state that lie in parts, by the parameter's number and the key.
 _Large = dict[tuple[int, str], contents.Stored]
@@ -43,26 +44,16 @@ def conditions(
         "device": f"{device.type} {kind}",
         "precision": precision,
         "compress": compress,
+        "arithmetic": arithmetic.fingerprint(device),
     }
 
 
-def compare(saved: dict[str, Any], now: dict[str, Any], speak: bool) -> None:
+def require_seed(saved: dict[str, Any], now: dict[str, Any]) -> None:
     if saved["seed"] != now["seed"]:
         raise SamestepError(
             f"The seed was {saved['seed']} and is now {now['seed']}. Change it back to resume, "
             "or start a new run folder."
         )
-    if saved.get("rounding", 1) != now["rounding"] and speak:
-        notice(
-            "the checkpoint is from a release of samestep that rounds differently in some cases. "
-            "The samples and their order stay the same, but the bits may differ."
-        )
-    for name, old in {"compress": None, **saved}.items():
-        if old != now.get(name, old) and name != "rounding" and speak:
-            notice(
-                f"{name} was {old} and is now {now[name]}. The samples and their order stay the "
-                "same, but the bits will differ from those of a run without this change."
-            )
 
 
 class UnreadOptimizers(weakref.WeakSet[Optimizer]):

@@ -9,13 +9,16 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from samestep.base import statuses
 from samestep.base.errors import SamestepError
 from samestep.cli import processes, ranks, train
+from samestep.cli.parser import Parser
 
 _ORDER = "Give the options first, then the script and its arguments."
 _LARGEST_COMMAND_BYTES = 1 << 24
@@ -48,6 +51,14 @@ def add_to(commands: Any) -> None:
 
     train.add_to(commands)
 
+    add = command(diff, "name the first step at which two runs part, and why").add_argument
+    add("runs", nargs=2, metavar="RUN", help="a run's folder or s3:// URL")
+
+    parser = command(replay, "make one step of a run again, without writing to the run")
+    parser.add_argument("run", metavar="RUN", help="a run's folder or s3:// URL")
+    parser.add_argument("words", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    _add_replay_flags(parser, are_required=False)
+
     add = command(inspect, "list and verify a run's checkpoints").add_argument
     add("dir", metavar="DIR", help=_FOLDER)
     add("--json", action="store_true", help="print a JSON list")
@@ -72,6 +83,14 @@ def add_to(commands: Any) -> None:
     processes.add_flags(parser, default=2)
     parser.add_argument("--transport", choices=["auto", "shared", "network"], default="auto")
     parser.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")
+
+
+def _add_replay_flags(parser: argparse.ArgumentParser, are_required: bool) -> None:
+    add = parser.add_argument
+    add("--step", type=processes.whole, required=are_required, metavar="N")
+    add("--lane", type=partial(processes.whole, minimum=0), help="stop there in the debugger")
+    _add_script(parser)
+    parser.usage = "samestep replay RUN --step N [--lane LANE] SCRIPT [ARGS]"
 
 
 def _add_script(parser: argparse.ArgumentParser) -> None:
@@ -150,6 +169,44 @@ def check(options: argparse.Namespace) -> int:
     return check_ranks(arguments, options.ranks, options.n)
 
 
+def diff(options: argparse.Namespace) -> int:
+    from samestep.check.diff import diff
+
+    with _local(options.runs) as folders:
+        return diff(folders, options.runs)
+
+
+def replay(options: argparse.Namespace) -> int:
+    # argparse gives all that follows RUN to the script, so the flags there are read apart.
+    _add_replay_flags(parser := Parser(prog="samestep replay"), are_required=not options.step)
+    parser.parse_args(options.words, options)
+    arguments = _python_arguments(options)
+    from samestep.check import diff, replay
+    from samestep.checkpoint import stores
+
+    with _local([options.run]) as [folder]:
+        reader = diff.Reader(folder, options.run)
+        asked = replay.Replay(stores.place(options.run), reader, options.step, options.lane)
+    replay.replay(asked, arguments)
+
+
+@contextmanager
+def _local(given: list[str]) -> Iterator[list[Path]]:
+    """The runs' folders. Of one in a bucket it is a copy, without the checkpoints."""
+    from samestep.checkpoint import stores
+
+    runs = list(map(stores.place, given))
+    with tempfile.TemporaryDirectory() as scratch:
+        for index, run in enumerate(runs):
+            if stores.is_remote(run):
+                from samestep.checkpoint.mirror import Mirror
+
+                runs[index] = Path(scratch, *run.parts)
+                with stores.explained(run):
+                    Mirror(run, runs[index]).download()
+        yield runs
+
+
 def inspect(options: argparse.Namespace) -> int:
     from samestep.checkpoint import reading, stores
 
@@ -164,7 +221,7 @@ def _lines(rows: list[dict[str, Any]]) -> list[str]:
         if not row["ok"]:
             lines.append(f"{row['name']:<17} DAMAGED: {row['problem']}")
             continue
-        settings = row["settings"]
+        settings = {k: v for k, v in row["settings"].items() if k != "arithmetic"}
         digests = "  ".join(f"{name} {value}" for name, value in row["digests"].items())
         lines.append(
             f"{row['name']:<17} ok  {row['epochs']} epochs  {row['bytes'] / 1e6:.1f} MB  "
@@ -194,15 +251,8 @@ def report(options: argparse.Namespace) -> int:
     runs = list(map(stores.place, options.dirs))
     home = runs[0] if len(runs) == 1 and not stores.is_remote(runs[0]) else Path()
     target = home / "report.html" if options.out is None else stores.local_place(options.out, "-o")
-    with tempfile.TemporaryDirectory() as scratch:
-        for index, run in enumerate(runs):
-            if stores.is_remote(run):
-                from samestep.checkpoint.mirror import Mirror
-
-                runs[index] = Path(scratch, *run.parts)
-                with stores.explained(run):
-                    Mirror(run, runs[index]).download()
-        page.write(runs, target)
+    with _local(options.dirs) as folders:
+        page.write(folders, target)
     print(f"wrote {target}")
     return 0
 

@@ -37,10 +37,13 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="how long a rank may be frozen or cut off (default: 60)",
     )
+    add("--trace", metavar="DIR", help="list each rank's collectives there, for samestep diff")
 
 
 def refuse_flags(options: argparse.Namespace) -> None:
     """Where there is no --ranks."""
+    if options.trace:
+        raise SamestepError("--trace needs --ranks. A samestep.Run leaves a trace in its folder.")
     for name in _DEFAULTS:
         if getattr(options, name) is not None:
             raise SamestepError(f"--{name} needs --ranks. A samestep.Run takes it as an argument.")
@@ -66,11 +69,24 @@ def launch(options: argparse.Namespace, arguments: list[str]) -> int:
     if at_once in (None, "auto"):
         at_once = count or max(1, devices.usable_cores() // torch.get_num_threads())
     seed, deterministic, timeout_s = (getattr(options, k) or v for k, v in _DEFAULTS.items())
-    trace = os.environ.pop("SAMESTEP_TRACE", "")
+    trace = _trace_folder(options.trace) if options.trace else ""
     used = min(count, at_once)
     job = Job(options.ranks, at_once, used, arguments, seed, deterministic, timeout_s, trace)
     options.processes = 1
     return processes.launch(options, ["-m", "samestep.ranks", json.dumps(job)], SAVE_S)
+
+
+def _trace_folder(given: str) -> str:
+    folder = Path(given).absolute()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise SamestepError(
+            f"Can't make {folder}: {error.strerror}. Give --trace a folder."
+        ) from None
+    if any(folder.glob("rank-*.jsonl")):
+        raise SamestepError(f"{folder} holds a trace already. Give --trace another folder.")
+    return str(folder)
 
 
 def _require_sense(options: argparse.Namespace) -> None:

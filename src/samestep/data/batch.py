@@ -1,7 +1,8 @@
 """Global batches, of which this process holds its own lanes' parts, and their sources."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -14,6 +15,7 @@ from samestep.base.nests import map_leaves
 from samestep.base.partition import share
 from samestep.comm.membership import Membership
 from samestep.data.memory import Memory
+from samestep.data.reachable import signature
 
 
 def _on_device(part: Any, device: torch.device) -> Any:
@@ -203,6 +205,11 @@ def samples_of(batch: Batch, rows: range) -> list[int]:
     return list(rows) if samples is None else samples[rows].tolist()
 
 
+def is_counted(batch: Batch, iteration: int) -> bool:
+    """Whether it has been trained on already, in this iteration of the script's loops."""
+    return isinstance(batch, Batch) and batch._counted_in == iteration
+
+
 def mark_trained(batch: Batch, iteration: int) -> bool:
     """Moves the batch's loader past it, and says whether it counts as a new step.
 
@@ -293,7 +300,22 @@ class Source(ABC):
     # Batches in a pass, if that is known.
     length: int | None
     memory: Memory | None = None
+    # The script's objects on which the `fingerprint` depends.
+    _roots: Sequence[Any] = ()
 
     @abstractmethod
     def batches(self, keys: Keys, number: int, start: int) -> Generator[Made, None, None]:
         """Those of pass `number`, from batch `start` on."""
+
+    def signature(self) -> list[Any]:
+        """It changes when the script edits the dataset, or what its functions read."""
+        return signature(self._roots)
+
+    def fingerprint(self) -> int | None:
+        """By this a later start knows the data again. A stream that can't be indexed has none."""
+        with suppress(Exception), seeds.preserved():  # the loop may have yet to set it up
+            return self._fingerprint()
+        return None
+
+    def _fingerprint(self) -> int | None:
+        return None

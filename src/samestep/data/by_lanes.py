@@ -23,7 +23,7 @@ from samestep.comm.membership import Membership
 from samestep.data.batch import Keys, Made, Parts, Source
 from samestep.data.copies import PassSettings, order_of
 from samestep.data.indexed import WORKER_OPTIONS
-from samestep.data.iterable import check_stream, forget_old, mention_reading_again
+from samestep.data.iterable import check_stream, forget_old, mention_reading_again, unseeded
 from samestep.data.owned import LanePart, Place, Turns
 from samestep.data.workers import follow_parent, unchanged, with_context
 
@@ -72,6 +72,7 @@ class ByLanes(Source):
         self._start_worker = partial(_start_worker, options.pop("worker_init_fn", None))
         kept = WORKER_OPTIONS - {"persistent_workers"}
         self._options = {name: value for name, value in options.items() if name in kept}
+        self._fault = ""
         # By pass and number of batches read.
         self._positions: dict[tuple[int, int], _Position] = {}
         self.settings = {
@@ -107,7 +108,13 @@ class ByLanes(Source):
                 if index >= start:
                     self._note(number, index + 1, _Position(list(queue), dict(places)))
                     sizes, parts = self._deal(taken)
-                    yield Made(sum(sizes), partial(Parts, parts, {}), _refuse_whole, None, sizes)
+                    yield Made(
+                        sum(sizes),
+                        partial(Parts, parts, {}, self._fault),
+                        _refuse_whole,
+                        None,
+                        sizes,
+                    )
 
     def _open(
         self, plan: PassSettings, places: dict[int, Place], stack: ExitStack
@@ -150,8 +157,10 @@ class ByLanes(Source):
             compares = is_first and not taken
             for part in mine.values() if compares else ():  # now, and not when a lane runs out
                 codec.pack(part.values, "With split='lanes' a part may have to move. This one", [])
-            told = [(k, v.size, v.suspect) for k, v in mine.items()]
+            told = [(k, v.size, v.suspect, v.is_unseeded) for k, v in mine.items()]
             heard = {lane: rest for each in self._together(told) for lane, *rest in each}
+            if any(each[2] for each in heard.values()):
+                self._fault = unseeded(self._plan.args[0])
             _refuse_repeats({k: v[1] for k, v in sorted(heard.items()) if v[0] and v[1]})
             for lane in (each for each in lanes if heard[each][0]):
                 queue.append(lane)

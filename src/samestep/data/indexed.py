@@ -18,6 +18,7 @@ from samestep.data.batch import Keys, Made, Parts, Source
 from samestep.data.memory import Memory
 from samestep.data.reader import Job, Read, Reader, from_start, unwrap
 from samestep.data.workers import Workers
+from samestep.trace import hashes
 
 WORKER_OPTIONS = {
     "num_workers",
@@ -30,7 +31,7 @@ WORKER_OPTIONS = {
 }
 # DataLoader's arguments that have no work here: the run's seed fixes the order.
 _IGNORED_OPTIONS = {"generator", "in_order", "pin_memory_device"}
-_PROBE_EVERY = 64
+_PROBE_EVERY, _FINGERPRINTED = 64, 8
 # The setting that holds a checksum of a Subset's indices.
 SUBSET = "subset"
 
@@ -66,7 +67,7 @@ class Indexed(Source):
             self._subset is not None and not np.diff(np.sort(self._subset)).all()
         )
         self._reader = Reader(inner, collate_fn, transform, membership.lanes)
-        self._has_probed = False
+        self._has_probed, self._roots = False, self._reader.seeder.roots
         options = {name: value for name, value in options.items() if name in WORKER_OPTIONS}
         self._workers = Workers(self._reader, options) if options.get("num_workers") else None
         self.settings = {
@@ -96,6 +97,15 @@ class Indexed(Source):
             samples = job.draw.samples
             reads = partial(self._parts, job, read), partial(reader.whole, job)
             yield Made(len(samples), *reads, samples, is_stacked=reader.stacks(len(samples)))
+
+    def _fingerprint(self) -> int | None:
+        reader = self._reader
+        if columns := reader.columns():
+            return hashes.of_rows(columns)
+        rows = np.unique(np.linspace(0, self._size - 1, _FINGERPRINTED).astype(np.int64))
+        draw = order.Draw(0, rows if self._subset is None else self._subset[rows])
+        job = Job(0, draw, (), range(len(rows)))
+        return checksum((self._workers.read_once(job) if self._workers else reader.parts(job))[1])
 
     def _job(self, key: int, draw: order.Draw, is_first: bool) -> Job:
         """A process reads only its own samples, so a few are read by all, to compare datasets."""

@@ -186,6 +186,15 @@ def forget_old(states: dict[tuple[int, int], Any], number: int, index: int) -> N
         del states[old]
 
 
+def unseeded(dataset: Any) -> str:
+    return (
+        f"{type(dataset).__name__} gave other samples when it was read twice under one seed, so no "
+        "run of it could be repeated. In __iter__, give each shuffle a seed from the global "
+        "generators, as in `.shuffle(1000, seed=random.getrandbits(32))`. Or give up equal bits "
+        "with deterministic=False."
+    )
+
+
 def mention_reading_again(batches: int) -> None:
     notice(f"reading {batches} batches of an IterableDataset again, to get to its place.")
 

@@ -20,6 +20,9 @@ from samestep.lanes.lane import Lane, current
 from samestep.lanes.process_group import View
 from samestep.lanes.world import lanes_as_ranks
 
+# So many lanes read their first part twice. One part may be too short to show a shuffle.
+_READ_TWICE = 4
+
 
 class Place(NamedTuple):
     """How many parts a lane has read; and the dataset's state then, if it can seek."""
@@ -37,6 +40,8 @@ class LanePart(NamedTuple):
     after: Place
     # The first sample's checksum, from a dataset that should choose its shards and hasn't asked.
     suspect: int = 0
+    # Whether another reading, under the same seeds, gave other samples.
+    is_unseeded: bool = False
 
 
 class Turns(IterableDataset[LanePart]):
@@ -73,8 +78,11 @@ def _parts(plan: PassSettings, lane: int, place: Place) -> Iterator[LanePart]:
     while not place.has_ended:
         with reading():
             read, suspect = cursor.read(place.parts, count, notes_draws), 0
+            is_unseeded = False
             if chooses and not place.parts:
                 suspect = 0 if current.has_asked else checksum(read[:1])
+                if lane < _READ_TWICE and not plan.number:
+                    is_unseeded = checksum(read) != checksum(anew(None).read(0, count))
                 cursor.has_drawn = cursor.state is not None and seeks_wrongly(anew, count)
             samples = read[sharers.index(lane) :: len(sharers)]
             if len(samples) < (plan.rows if plan.drop_last else 1):
@@ -85,7 +93,7 @@ def _parts(plan: PassSettings, lane: int, place: Place) -> Iterator[LanePart]:
         place = Place(
             place.parts + 1, None if cursor.has_drawn else cursor.state, len(read) < count
         )
-        yield LanePart(len(samples), values, place, suspect)
+        yield LanePart(len(samples), values, place, suspect, is_unseeded)
     yield LanePart(0, None, place)
 
 

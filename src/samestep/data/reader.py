@@ -134,14 +134,19 @@ class Reader:
             return self._collated(self._samples(job, 0, range(size)), job, 0)
         return self._collated([sample for each in lists for sample in each], job, 0)
 
+    def columns(self) -> Sequence[torch.Tensor]:
+        """The tensors whose rows are the samples, if the dataset is just that."""
+        if not self._at_once:
+            return ()
+        return [self.dataset] if isinstance(self.dataset, torch.Tensor) else self.dataset.tensors
+
     def _index(self, samples: Indices) -> Any:
         rows = torch.from_numpy(samples)
-        is_one = isinstance(self.dataset, torch.Tensor)
         columns = [
             each.index_select(0, rows if each.is_cpu else rows.to(each.device, non_blocking=True))
-            for each in ([self.dataset] if is_one else self.dataset.tensors)
+            for each in self.columns()
         ]
-        return columns[0] if is_one else columns
+        return columns[0] if isinstance(self.dataset, torch.Tensor) else columns
 
     def _samples(self, job: Job, lane: int, rows: range) -> Any:
         samples, call = job.draw.samples[rows.start : rows.stop].tolist(), self.seeder.call

@@ -14,6 +14,7 @@ from samestep.base.errors import SamestepError, require_count
 from samestep.base.partition import share
 from samestep.comm.membership import Membership
 from samestep.data.batch import Keys, Made, Parts, Source
+from samestep.trace import hashes
 
 # The target of a row that has ended. It is the default ignore_index of cross_entropy.
 IGNORE = -100
@@ -26,6 +27,7 @@ class Stream(Source):
         require_count("rows", rows)
         require_count("block", block)
         self.tokens = _as_array(tokens)
+        self._roots = [self.tokens]
         self._membership, self._block = membership, int(block)
         targets = len(self.tokens) - 1
         spans = [share(targets, min(rows, targets), row) for row in range(min(rows, targets))]
@@ -38,6 +40,9 @@ class Stream(Source):
             "rows": int(rows),
             "block": self._block,
         }
+
+    def _fingerprint(self) -> int:
+        return hashes.of_rows([self.tokens])
 
     def batches(self, keys: Keys, number: int, start: int) -> Generator[Made, None, None]:
         assert self.length is not None

@@ -107,7 +107,7 @@ class Workers:
         """A DataLoader ends its persistent workers when it is dropped."""
         self._idle.clear()
 
-    def _new_loader(self) -> DataLoader[Any]:
+    def _new_loader(self, **changes: Any) -> DataLoader[Any]:
         return DataLoader(
             self._jobs,
             batch_size=None,
@@ -115,8 +115,15 @@ class Workers:
             collate_fn=unchanged,
             worker_init_fn=self._jobs.start_worker,
             generator=torch.Generator(),  # or it would draw from the user's
-            **with_context(self._options),
+            **with_context(self._options | changes),
         )
+
+    def read_once(self, job: Job) -> Read:
+        """In a worker of its own, since a dataset may open what mustn't be open before a fork."""
+        loader: Any = self._new_loader(num_workers=1, persistent_workers=False, pin_memory=False)
+        loader.sampler.jobs = [job]
+        [read] = iter(loader)
+        return Read(*read)
 
     def read(self, jobs: Iterable[Job], key: int) -> Iterator[tuple[Job, Read]]:
         """`key` gives the seeds that new workers start with."""

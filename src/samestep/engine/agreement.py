@@ -58,8 +58,8 @@ class Agreement:
         for index, optimizer in enumerate(stepped):
             if not any(optimizer is each for each in optimizers.values()):
                 optimizers[f"optimizer {index}" if index else "the optimizer"] = optimizer
-        self._facts["hyper-parameters"] = {"clip": _plain(clip)} | {
-            f"{key} of {name}'s group {index}": _plain(value)
+        self._facts["hyper-parameters"] = {"clip": plain_setting(clip)} | {
+            f"{key} of {name}'s group {index}": plain_setting(value)
             for name, each in optimizers.items()
             for index, group in enumerate(each.param_groups)
             for key, value in group.items()
@@ -155,14 +155,14 @@ def different_split(step: int) -> SamestepError:
     )
 
 
-def _plain(value: Any) -> Any:
+def plain_setting(value: Any) -> Any:
     """To read a tensor on a GPU the host would have to wait, and an object's text may be its id."""
     if value is None or type(value) in _PLAIN:
         return value
     if isinstance(value, _PLAIN):  # such as NumPy's float64
         return next(kind(value) for kind in _PLAIN if isinstance(value, kind))
     if isinstance(value, tuple):
-        return [_plain(each) for each in value]
+        return [plain_setting(each) for each in value]
     return value.tolist() if isinstance(value, torch.Tensor) and value.is_cpu else None
 
 

@@ -15,6 +15,7 @@ from samestep.engine.hooks import Hooks
 from samestep.engine.passes import Passes, Task
 from samestep.engine.result import Figures, Unread
 from samestep.parallel.reducer import squared_norm
+from samestep.trace import rows
 
 
 class Backlog:
@@ -59,6 +60,11 @@ class Backlog:
         if figures.processes_differ:
             self._runner.tracked.require_equal(task.request.what, task.step - 1)
             raise different_split(task.step)
+        if figures.row and (trace := self._runner.trace):
+            row, settings = figures.row
+            trace.add(
+                row._replace(kind=rows.FAILED) if figures.verdict.fails else row, settings.by_name
+            )
         if figures.lanes.remark and self._runner.comm.rank == 0:
             notice_once("the objective", figures.lanes.remark)
         if figures.verdict.fails:

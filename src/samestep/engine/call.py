@@ -31,6 +31,7 @@ from samestep.state.agreement import Comparison, Repeat, edited_places, require_
 from samestep.state.modules import ModuleState, StateReport
 from samestep.state.reach import A_LOOP, Body
 from samestep.state.tracked import Tracked
+from samestep.trace.file import Trace
 from samestep.watchdog.signals import Signals
 
 
@@ -48,6 +49,8 @@ class Runner:
         self.modules = ModuleState(tracked, membership)
         # After a `Repeat`: the `_marks` of the parts.
         self.repeated: list[Any] | None = None
+        # Without one, no step is hashed.
+        self.trace: Trace | None = None
 
 
 class HostedLane(Running):
@@ -116,6 +119,8 @@ class Call:
         self._runner, self._operation, self._modules = runner, operation, modules
         self._batch: Batch | None = None
         self.lanes: list[HostedLane] = []
+        # For an audit: the lanes that run here in place of the hosted ones, with their parts.
+        self.seated: dict[int, Any] | None = None
         # Each lane's additions: of the hosted lanes, and after `all_gather` of all.
         self._added: list[tuple[int, list[Any]]] = []
 
@@ -150,7 +155,8 @@ class Call:
         if has_lanes and (in_loop or collects or runner.modules.reach.asks_for_lane):
             body = code if isinstance(code, Body) else None
             finish = partial(_collect, self._added, body, A_LOOP if in_loop else collects)
-        for index, part in zip(runner.membership.filled(filled), parts, strict=False):
+        at_home = zip(runner.membership.filled(filled), parts, strict=False)
+        for index, part in at_home if self.seated is None else self.seated.items():
             rows = rows_of(batch, index)
             lane = Lane(index, runner.membership.lanes, rows.start, len(rows))
             hosted = HostedLane(lane, filled, runner.comm.device, training, pass_of(batch), wait)

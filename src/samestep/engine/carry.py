@@ -43,6 +43,11 @@ class Carry:
     def value(self, nest: Any) -> None:
         _running().carried[self] = map_leaves(_packed, nest)
 
+    @property
+    def of_lanes(self) -> dict[int, tuple[str, Any]]:
+        """What the hosted lanes carry in training."""
+        return self._kept[True]
+
     def keep(self, running: Running) -> None:
         # `carry.value["h"] = h` goes past the setter.
         nest = map_leaves(lambda tensor: _packed(tensor, copy=False), running.carried[self])

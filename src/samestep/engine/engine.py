@@ -15,11 +15,12 @@ from samestep.comm.devices import keep_freed_memory
 from samestep.comm.membership import Membership
 from samestep.config import Options, Settings
 from samestep.data.batch import Batch
-from samestep.engine import evaluation
+from samestep.engine import audit, evaluation
 from samestep.engine.agreement import Agreement
 from samestep.engine.backlog import Backlog
 from samestep.engine.call import Runner
 from samestep.engine.carry import Carry
+from samestep.engine.evidence import WeightSample
 from samestep.engine.hooks import Hooks
 from samestep.engine.parts import PartsLoops
 from samestep.engine.passes import Passes, Request, Task
@@ -33,6 +34,7 @@ from samestep.parallel.sharded.updates import shards_in
 from samestep.parallel.state import unshard
 from samestep.state.draws import Draws
 from samestep.state.tracked import Tracked
+from samestep.trace import hashes, rows
 
 # The first steps allocate what stays, such as the optimizer's state, and free what won't recur.
 _SETTLED_AFTER = 3
@@ -59,6 +61,7 @@ class Engine(Runner):
         self._listener = StepListener(self.stock_loops, self.lost_gradients.after_step)
         self._seed, self._key = settings.seed, seeds.named(settings.seed, "train")
         self._steps_begun = self._models_sharded = 0
+        self.audit_every, self._trained = options.audit_every, list[torch.Tensor]()
 
     def close(self) -> None:
         self._listener.remove()
@@ -69,6 +72,7 @@ class Engine(Runner):
         self.gatherer.close()
         self.threads.close()
         self.draws.detach()
+        self._trained = []
 
     # Training.
 
@@ -78,7 +82,11 @@ class Engine(Runner):
         self._steps_begun += 1
         if self._steps_begun == _SETTLED_AFTER and self.comm.device.type == "cpu":
             keep_freed_memory()
-        return Step(self, self._hooks, self._backlog, self._task(request, calls, steps))
+        given = self, self._hooks, self._backlog, self._task(request, calls, steps)
+        every = self.audit_every
+        if every and (steps + 1) % every == 0 and audit.is_possible(self, request.batch):
+            return audit.AuditedStep(*given, steps // every)
+        return Step(*given)
 
     def rehearse(self, request: Request, calls: int, steps: int) -> Iterator[Any]:
         """Yields the parts as that step would, and keeps nothing of what the lanes do."""
@@ -99,11 +107,21 @@ class Engine(Runner):
             if self.gatherer.is_in_use and not request.takes_owned:
                 _refuse_sharded(request.what, plan.reducer.parameters)
             self._backlog.guard.review(plan.reducer.parameters)
+        self._trained = plan.reducer.parameters if self.trace else []
         return Task(request, modules, plan, seeds.derive(self._key, calls), calls + 1, steps + 1)
 
     def settle(self) -> None:
         """Waits for the last step on a GPU, and raises its error if it had one."""
         self._backlog.settle()
+
+    def trace_weights(self, calls: int, steps: int) -> None:
+        """Every process calls this at the end, where no later call would hash the weights."""
+        if self.trace and self._trained and not self.trace.is_ahead:
+            tensors: list[torch.Tensor] = []
+            share = WeightSample(self._trained).share(calls + 1, self.comm).entry(tensors)
+            shares = self.comm.payloads("save", hashes.read(share, tensors))
+            weights = rows.short(sum(shares) % 2**64)
+            self.trace.add(rows.Row(calls + 1, steps + 1, weights, "", "", "", "", rows.END), dict)
 
     def settle_for_a_save(self) -> None:
         """It also notes what the loop has stored in the modules since."""

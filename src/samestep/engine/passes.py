@@ -5,7 +5,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 import torch
 from torch import nn
@@ -52,6 +52,8 @@ class Request(NamedTuple):
     take: Callable[[Gradients], None] | None = None
     # The caller knows that a sharded parameter's gradient is only on its owner.
     takes_owned: bool = False
+    # The run has saved for a stop. The step only leaves its row in the trace, and this ends it.
+    stop: Callable[[], NoReturn] | None = None
     # For `samestep check`: it is given a lane's part, and entered around the script's code.
     observe: Callable[[Any], AbstractContextManager[None]] | None = None
 
@@ -94,7 +96,7 @@ class Passes:
     """The forward and backward passes of one batch. Each gradient goes to `sink` as it appears."""
 
     def __init__(self, runner: Runner, hooks: Hooks, task: Task, sink: Sink) -> None:
-        self.runner, self.hooks, self.task, self._sink = runner, hooks, task, sink
+        self.runner, self.hooks, self.task, self.sink = runner, hooks, task, sink
         self.request, reducer = task.request, task.plan.reducer
         self._parameters, self._positions = reducer.parameters, reducer.positions
         operation = f"{self.request.what} (call {task.call}, parameters {reducer.name})"
@@ -145,12 +147,16 @@ class Passes:
         try:
             with guard:
                 self.call.start(request.batch, task.key, self._positions, fn)
+                self._before_lanes()
                 yield
         except BaseException:
             hooks.discard()
             raise
         finally:
             hooks.put_back()
+
+    def _before_lanes(self) -> None:
+        """The lanes have their parts, and none has run."""
 
     @contextmanager
     def _as_body(self, lane: HostedLane) -> Iterator[body.Body]:
@@ -190,7 +196,7 @@ class Passes:
     def _end_lane(self, lane: HostedLane, loss: Loss, packed: metrics.Packed) -> None:
         index, value = lane.lane.index, loss.value
         self._refuse_writes()
-        self._sink.end_lane(index)
+        self.sink.end_lane(index)
         if self.request.observe:
             lane.loss = loss
         if value is not None and lane.device.type != "cpu":
@@ -230,7 +236,7 @@ class Passes:
             if (index := positions.get(id(parameter))) is not None:
                 has_graph = True
                 weighted = _weighted(gradient, weight, is_empty) if is_weighted else gradient
-                self._sink.add(lane, index, weighted)
+                self.sink.add(lane, index, weighted)
 
         running.take_gradient = take
         try:

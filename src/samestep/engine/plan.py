@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from samestep.base.errors import SamestepError
 from samestep.engine.agreement import DesyncCheck
 from samestep.engine.call import Runner
+from samestep.engine.evidence import WeightSample
 from samestep.parallel.optimizer import FlatUpdater, Updater
 from samestep.parallel.reducer import Reducer, ReducerBase, signature
 from samestep.parallel.sharded import updates
@@ -24,6 +25,7 @@ class Plan(NamedTuple):
     # Without one, the gradient goes to `.grad`.
     updater: Updater[Any] | None
     check: DesyncCheck
+    sample: WeightSample
 
 
 class Plans:
@@ -88,7 +90,7 @@ class Plans:
         else:
             reducer = Reducer(parameters, runner.membership, runner.comm, self._compresses)
             updater = FlatUpdater(optimizers, reducer) if optimizers else None
-        return Plan(basis, reducer, updater, DesyncCheck(parameters))
+        return Plan(basis, reducer, updater, DesyncCheck(parameters), WeightSample(parameters))
 
     def _require_trainable(self, parameters: list[torch.Tensor]) -> None:
         names, device = self._runner.tracked.names(), self._runner.comm.device

@@ -16,9 +16,11 @@ from samestep.base.errors import SamestepError
 from samestep.base.scalars import Scalar, is_finite, negate, sqrt, where
 from samestep.comm.transfers import Fetch
 from samestep.engine import losses
+from samestep.engine.evidence import Evidence, Settings
 from samestep.engine.losses import SUMMED
 from samestep.engine.passes import LaneReport
 from samestep.engine.precision import LossScale, Precision
+from samestep.trace.rows import Row
 
 # Each lane's report with its process's rank; and by rank, the tensors that the reports refer to.
 Lanes = Sequence[tuple[int, LaneReport]]
@@ -160,6 +162,12 @@ def read_lanes(lanes: Lanes, sent: Sent) -> LaneFigures:
     return LaneFigures(tally.totals(), tally.result(), bad_lanes, remark)
 
 
+def row_of(evidence: Evidence, lanes: Lanes, sent: Sent, gradient: int, norm: float) -> Row:
+    entries = (report.loss.read("loss", sent[rank]) for rank, report in lanes)
+    pairs = [(float(each.value), float(each.count or 0)) for each in entries]
+    return evidence.row(sent, pairs, gradient, norm)
+
+
 class Figures(NamedTuple):
     """A step's figures on the host."""
 
@@ -167,6 +175,7 @@ class Figures(NamedTuple):
     # In their weights, or in a split batch.
     processes_differ: bool
     lanes: LaneFigures
+    row: tuple[Row, Settings] | None
 
     def result(self) -> Result:
         verdict = self.verdict
@@ -176,8 +185,17 @@ class Figures(NamedTuple):
 class Unread:
     """A step's figures on their way from the device."""
 
-    def __init__(self, verdict: Verdict, differs: Scalar, lanes: Lanes, sent: Sent) -> None:
-        self._lanes, self._figures = lanes, [*verdict, differs]
+    def __init__(
+        self,
+        verdict: Verdict,
+        differs: Scalar,
+        lanes: Lanes,
+        sent: Sent,
+        hashed: tuple[Evidence, Scalar, Scalar] | None,
+    ) -> None:
+        """`hashed` has the evidence, the gradient's hash and its squared norm."""
+        self._evidence, summed = hashed and hashed[0], hashed[1:] if hashed else (0, 0.0)
+        self._lanes, self._figures = lanes, [*verdict, differs, *summed]
         mine = [each for each in self._figures if isinstance(each, torch.Tensor)]
         self._fetch = Fetch([mine, *sent], verdict.loss.device)
 
@@ -189,7 +207,10 @@ class Unread:
     @cached_property
     def figures(self) -> Figures:
         mine, *sent = self._fetch.wait()
-        *verdict, differs = [
+        *verdict, differs, gradient, norm = [
             mine.pop(0).item() if isinstance(each, torch.Tensor) else each for each in self._figures
         ]
-        return Figures(Verdict(*verdict), bool(differs), read_lanes(self._lanes, sent))
+        row = None
+        if evidence := self._evidence:
+            row = row_of(evidence, self._lanes, sent, int(gradient), norm), evidence.settings
+        return Figures(Verdict(*verdict), bool(differs), read_lanes(self._lanes, sent), row)

@@ -9,11 +9,13 @@ from samestep.engine import agreement
 from samestep.engine.backlog import Backlog
 from samestep.engine.call import Runner
 from samestep.engine.carry import keep_carried
+from samestep.engine.evidence import Evidence, Settings
 from samestep.engine.hooks import Hooks
 from samestep.engine.passes import Gradients, LaneReport, Passes, Task, unit_of
-from samestep.engine.result import Figures, Result, Unread, decide, read_lanes, total_of
+from samestep.engine.result import Figures, Result, Unread, decide, read_lanes, row_of, total_of
 from samestep.parallel.optimizer import is_observed
 from samestep.parallel.reducer import GradientReport
+from samestep.trace import hashes, rows
 
 
 class StepReport(NamedTuple):
@@ -25,6 +27,9 @@ class StepReport(NamedTuple):
     # Where the checksums of a split batch that lies on a GPU are among the tensors.
     batch_sums: int | None
     optimizer_is_observed: bool
+    # For the trace: this process's share of the weights' hash, and its lanes' parts'.
+    hashed_weights: hashes.Entry | None
+    hashed_parts: list[hashes.Entry]
 
 
 class Step(Passes):
@@ -36,9 +41,18 @@ class Step(Passes):
 
     result: Result
 
-    def __init__(self, runner: Runner, hooks: Hooks, backlog: Backlog, task: Task) -> None:
+    def __init__(
+        self, runner: Runner, hooks: Hooks, backlog: Backlog, task: Task, begins: bool = True
+    ) -> None:
         super().__init__(runner, hooks, task, task.plan.reducer)
-        self._backlog, request, (_, reducer, _, check) = backlog, task.request, task.plan
+        self._backlog, self._is_summing = backlog, False
+        self._hashed: tuple[hashes.Entry | None, list[hashes.Entry]] = None, []
+        self._evidence: Evidence | None = None
+        if begins:
+            self.begin_sum()
+
+    def begin_sum(self) -> None:
+        runner, request, (_, reducer, _, check, _) = self.runner, self.request, self.task.plan
         if not request.optimizers:
             check.note_update()  # the script's own update is an edit that hides no difference
         self._sign = check.sign(self.tensors, runner.comm.device) if runner.comm.size > 1 else None
@@ -46,8 +60,18 @@ class Step(Passes):
             request.batch, request.optimizers, request.clip, self.tensors
         )
         # From now on each lane's gradients go to the reducer, which may send full buckets.
+        reducer.is_hashed = runner.trace is not None
         reducer.begin()
         self._is_summing = True
+
+    def _before_lanes(self) -> None:
+        runner, task = self.runner, self.task
+        if runner.trace:
+            optimizers = self.request.optimizers or runner.tracked.optimizers().values()
+            self._settings = Settings(optimizers, self.request.clip)
+            parts = [hashes.of_nest(lane.part, lane.device) for lane in self.call.lanes]
+            weights = task.plan.sample.share(task.call, runner.comm)
+            self._hashed = weights.entry(self.tensors), [e.entry(self.tensors) for e in parts]
 
     def reduce(self) -> None:
         """Compares the processes and finishes the sum. Then all have the same `verdict`."""
@@ -55,9 +79,11 @@ class Step(Passes):
         device = runner.comm.device
         own = [self.reports[lane] for lane in sorted(self.reports)]
         observed = any(map(is_observed, request.optimizers))
-        mine = StepReport(own, reducer.flush(), self._sign, self._sums_at, observed)
+        mine = StepReport(own, reducer.flush(), self._sign, self._sums_at, observed, *self._hashed)
         reports, sent = self.call.all_gather(mine, self.tensors)
-        by_rank, gradients, signs, batch_sums, observers = zip(*reports, strict=True)
+        by_rank, gradients, signs, batch_sums, observers, weights, parts = zip(
+            *reports, strict=True
+        )
         lanes = [(r, LaneReport.of(*each)) for r, each in runner.membership.in_lane_order(by_rank)]
         # These may raise, so they come before the sum: a process that left in the middle of that
         # would fill its buffers again while a slower one still reads them.
@@ -68,6 +94,12 @@ class Step(Passes):
         self._is_summing = False
         runner.stopwatch.switch(EXCHANGE)
         squared_norm = reducer.finish(gradients)
+        if runner.trace:
+            data, (call, step) = runner.membership.in_lane_order(parts), self.task[-2:]
+            self._evidence = Evidence(call, step, self._settings, weights, data)
+            self._summed = reducer.hash, squared_norm
+            if device.type == "cpu":  # now, while what was sent is still there
+                self._row = row_of(self._evidence, lanes, sent, *self._summed)
 
         differs: Any = agreement.weights_differ(signs, sent) if self._sign else False
         if differs is True:
@@ -90,7 +122,10 @@ class Step(Passes):
     def commit(self) -> None:
         """Updates the weights, or without an optimizer adds to `.grad`. It leaves `result`."""
         request, verdict, stopwatch = self.request, self.verdict, self.runner.stopwatch
-        _, reducer, updater, check = self.task.plan
+        if request.stop:
+            self._try_out()
+            request.stop()
+        _, reducer, updater, check, _ = self.task.plan
         self.runner.stock_loops.has_trained = True
         self.runner.lost_gradients.note_trained(reducer.positions)
         self.runner.precision.adopt(self._next_scale)
@@ -112,14 +147,32 @@ class Step(Passes):
         self.result = self._conclude()
         keep_carried(self.call.lanes, unless=self._backlog.skips_nonfinite and verdict.bad_loss)
 
+    def _try_out(self) -> None:
+        self._backlog.settle()
+        row = self._figures().row
+        assert row and self.runner.trace
+        self.runner.trace.add(row[0]._replace(kind=rows.TRIAL), row[1].by_name)
+        self.drop()
+        self.runner.comm.all_gather("save")  # others may still read this process's sums
+
+    def _figures(self) -> Figures:
+        if not self._lane_figures:
+            return self._unread().figures
+        row = (self._row, self._settings) if self._evidence else None
+        return Figures(self.verdict, False, self._lane_figures, row)
+
+    def _unread(self) -> Unread:
+        hashed = (self._evidence, *self._summed) if self._evidence else None
+        return Unread(self.verdict, self._differs, self._lanes, self._sent, hashed)
+
     def _conclude(self) -> Result:
         """It raises for a NaN. A GPU's figures are read, and acted on, during the next step."""
         backlog, verdict = self._backlog, self.verdict
         figures: Figures | Unread
         if self._lane_figures:
-            backlog.conclude(self.task, figures := Figures(verdict, False, self._lane_figures))
+            backlog.conclude(self.task, figures := self._figures())
         else:
-            figures = Unread(verdict, self._differs, self._lanes, self._sent)
+            figures = self._unread()
             backlog.defer(self.task, figures, verdict.fails | self._differs)
             if not self.request.optimizers:
                 backlog.settle()  # before the script's own update

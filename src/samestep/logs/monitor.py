@@ -66,6 +66,9 @@ class Monitor:
         if perf_counter() >= self._due or self._position.steps == self._bar_ends_at:
             self._tell()
 
+    def note(self, event: str, **fields: Any) -> None:
+        _append(self._path, event, **fields)
+
     def _take_in(self, result: Loggable | None) -> None:
         last, self._unread = self._unread, result
         if last is not None and not last.skipped:

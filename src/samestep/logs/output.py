@@ -68,6 +68,11 @@ class Output:
         self.log({name: {kind: file}})
         return self._recording.folder / file
 
+    def note(self, event: str, **fields: Any) -> None:
+        """For the timeline."""
+        if self._monitor:
+            self._monitor.note(event, **fields)
+
     def set_progress(self, total: int | None, unit: str | None) -> None:
         if total is not None:
             require_count("The total of run.set_progress", total, minimum=0)

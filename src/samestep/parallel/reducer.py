@@ -13,10 +13,12 @@ from samestep.base import compat, scalars
 from samestep.base.scalars import Scalar
 from samestep.comm.communicator import Communicator
 from samestep.comm.membership import Membership
+from samestep.comm.wire import Message
 from samestep.parallel import flat, layout
 from samestep.parallel.accumulator import Accumulator
 from samestep.parallel.exchange import Exchange
 from samestep.parallel.flat import wide
+from samestep.trace import hashes
 
 Gradients = list[torch.Tensor | None]
 
@@ -46,6 +48,9 @@ class ReducerBase(ABC):
     # After `finish`: the parameters that have no dense gradient, and whether any has a sparse one.
     unused: set[int]
     has_sparse: bool
+    # If it `is_hashed`, `finish` leaves a hash of the whole sum too.
+    is_hashed = False
+    hash: Scalar = 0
 
     def __init__(
         self,
@@ -85,14 +90,28 @@ class ReducerBase(ABC):
     def pieces_of(self, rank: int | None) -> list[layout.Piece]:
         return [each for bucket in self.buckets for each in self.pieces(bucket, rank)]
 
-    def _total_of(self, squares: Any) -> Scalar:
+    def _measure(self, slices: list[torch.Tensor]) -> Any:
+        """The squared norms of some of this process's slices, which are hashed while in cache."""
+        squares = squares_of(slices, self.comm.device)
+        if self.is_hashed:
+            hashes.add_words(self._words, slices)
+        return squares
+
+    def _total_of(self, squares: Any, is_spread: bool = True) -> Scalar:
         """Every process calls this with its own slices' squared norms."""
+        there: list[torch.Tensor] = [] if self._on_cpu else [squares]
+        words, _ = self._words.entry(there)
+        mine = Message("", (squares if self._on_cpu else [], words), there)
+        messages = self.comm.all_gather("the gradient's norm", *mine[1:]) if is_spread else [mine]
         if self._on_cpu:
-            return scalars.sorted_sum([*chain(*self.comm.payloads("the gradient's norm", squares))])
-        messages = self.comm.all_gather("the gradient's norm", None, [squares])
+            self.hash = sum(each.payload[1] for each in messages)
+            return scalars.sorted_sum([e for each in messages for e in each.payload[0]])
+        if self.is_hashed:
+            self.hash = torch.stack([e for each in messages for e in each.tensors[1:]]).sum()
         return scalars.sorted_sum(torch.cat([each.tensors[0] for each in messages]))
 
     def begin(self) -> None:
+        self._words = hashes.Sum(self.comm.device)
         # By lane and parameter, the sum of all gradients after the first.
         self._repeats: dict[tuple[int, int], torch.Tensor] = {}
 
@@ -239,17 +258,21 @@ class Reducer(ReducerBase):
         squares: Any = []
         for number, slices in enumerate(self._slices):
             self.exchange.finish(number)
-            if self._on_cpu:
-                squares += squares_of(slices, self.comm.device)  # while they are in cache
+            if self._on_cpu and not (repeated or self.has_sparse):
+                squares += self._measure(slices)
         self.exchange.summed()
         if repeated:
             self._sum_repeats(repeated)
         if self.has_sparse:
             self._whole = add_sparse(self._sums(), self._sparse, self.parameters, self.comm)
+            if self.is_hashed:
+                there: list[torch.Tensor] = []
+                total, _ = hashes.of_nest(self._whole, self.comm.device).entry(there)
+                self.hash = there[0] + total if there else total
             return squared_norm(self._whole, self.comm.device)
         if repeated or not self._on_cpu:
-            squares = squares_of([*chain(*self._slices)], self.comm.device)
-        return self._total_of(squares) if self.exchange.is_sharded else scalars.sorted_sum(squares)
+            squares = self._measure([*chain(*self._slices)])
+        return self._total_of(squares, self.exchange.is_sharded)
 
     def _sum_repeats(self, indices: list[int]) -> None:
         """A reentrant function may give a parameter more gradient after its bucket has left.

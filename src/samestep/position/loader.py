@@ -182,6 +182,10 @@ def evaluation_pass(loader: Loader, key: int) -> Generator[Batch, None, None]:
             yield Batch(made, index, loader._pass_name(None), loader._membership, Uses())
 
 
+def source_of(loader: Loader) -> Source:
+    return loader._source
+
+
 def shorten(loader: Loader, batches: int | None) -> bool:
     """Ends each pass after so many batches, and says whether it may have more."""
     loader._most_batches, length = batches, loader._source.length

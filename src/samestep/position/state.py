@@ -9,7 +9,7 @@ from typing import Any
 from samestep.base import seeds
 from samestep.base.errors import SamestepError, require_count
 from samestep.base.stopwatch import Stopwatch
-from samestep.data.batch import Batch, is_from_split, mark_trained
+from samestep.data.batch import Batch, is_counted, is_from_split, mark_trained
 from samestep.position import counting
 from samestep.position.iterators import Iterators
 from samestep.position.loops import Iteration, Loop, Numbers, Observer, Point
@@ -94,6 +94,10 @@ class TrainState(Position):
     def answer(self, kind: str) -> Any:
         """In a body that runs again: what this call gave the first time, or else None."""
         return self.replay.take((kind, self.context, self.calls)) if self.repeating else None
+
+    def step_of(self, batch: Batch) -> int:
+        """The number of the step that a call with this batch belongs to."""
+        return self.steps + (not is_counted(batch, self.iterations))
 
     def trained(self, batch: Batch, result: Any) -> None:
         """Counts a call to step or backward, and seeds the user's code that follows it."""

@@ -111,9 +111,10 @@ class Backend:
         self._seat.cells.calls[0] += 1
 
     def _trace(self, call: Call, began: float, is_pickle: bool, checksum: str) -> None:
-        row = call.channel.key, call.number, began, call.name, call.site
-        with open(os.path.join(self._job.trace, f"{self.rank}.jsonl"), "a") as file:
-            file.write(json.dumps([*row, is_pickle, checksum]) + "\n")
+        row = {"channel": call.channel.key, "number": call.number, "began": began}
+        more = {"name": call.name, "site": call.site, "is_pickle": is_pickle, "checksum": checksum}
+        with open(os.path.join(self._job.trace, f"rank-{self.rank}.jsonl"), "a") as file:
+            file.write(json.dumps(row | more) + "\n")
 
     def wait(self, call: Call, limit_s: float | None = None) -> None:
         is_the_script = _is_the_script()

@@ -18,7 +18,7 @@ class Job(NamedTuple):
     # "on", "warn" or "off".
     deterministic: str
     timeout_s: float
-    # The folder in which each rank lists its calls, for `samestep check`; or empty.
+    # The folder in which each rank lists its calls, for `check` and `diff`; or empty.
     trace: str
 
     @property

@@ -45,4 +45,9 @@ def add_common(parser: argparse.ArgumentParser, recipe: str) -> None:
         help="bf16 and fp16 run the model under autocast (default: fp32)",
     )
     add("--compress", choices=["bf16"], help="sum and send gradients at half the size")
+    add(
+        "--on-change",
+        choices=["stop", "continue"],
+        help="what a resume does if it can't reproduce the run (default: stop)",
+    )
     add("--tensorboard", action="store_true", help="also write the metrics as TensorBoard events")

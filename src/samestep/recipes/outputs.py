@@ -27,6 +27,7 @@ def open_run(
         transport=options.transport,
         precision=options.precision,
         compress=options.compress,
+        on_change=options.on_change,
         log_every=log_every,
         loss_name="train/loss",
         tensorboard=options.tensorboard,

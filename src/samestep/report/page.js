@@ -265,6 +265,21 @@ function stretches() {
   ])));
 }
 
+function proofs() {
+  const many = (count, noun) => `${whole(count)} ${noun}${count > 1 ? "s" : ""}`;
+  const found = ({ event, calls, what }) => ({
+    verified: `A resume made ${many(calls, "step")} again, with the same bits.`,
+    audit: `${many(calls, "audit")} found the same bits on another process.`,
+    change: html("span", { class: "stopped" }, `The run went on, though it differs ${what}.`),
+  })[event];
+  const lines = runs.flatMap((run) => run.proofs.map((each) => [
+    named(run),
+    whole(each.step) + (each.to > each.step ? ` to ${whole(each.to)}` : ""),
+    found(each),
+  ]));
+  return lines.length > 0 && table(["Run", "Step", "Finding"], lines);
+}
+
 function matrix({ classes, allClasses, counts, totals }) {
   const long = classes.some((name) => name.length > 2);
   const head = (name, upright) =>
@@ -335,6 +350,7 @@ fill(document.querySelector("main"), {}, [
   section("Where the time went", "on the main process",
     timed.length && html("div", { class: "card" }, timed.map(timeSplit))),
   section("Stops and resumes", "", timed.length && stretches()),
+  section("Checks of the bits", "", proofs()),
   section("Images", "", grid(pictures.map(([run, each]) => picture(run, each)), true)),
 ]);
 

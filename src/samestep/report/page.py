@@ -98,7 +98,10 @@ Row = dict[str, Any]
 def read(folder: Path) -> dict[str, Any]:
     """A *stretch* is one start of the run. The time axis joins them, without the pauses."""
     stretches: list[list[Row]] = []
+    proofs: list[Row] = []
     for row in rows(folder / "timeline.jsonl"):
+        if row.get("event") in ("verified", "change", "audit"):
+            _add_proof(proofs, row)
         if row.get("event") == "start":
             stretches.append([row])
         elif stretches and "seconds" in row:
@@ -122,10 +125,20 @@ def read(folder: Path) -> dict[str, Any]:
     return {
         "status": "running" if running else described[-1]["how"] if described else None,
         "stretches": described,
+        "proofs": proofs[-MOST_POINTS:],
         "split": split,
         "measures": [{"name": k, "points": thin(*v, MOST_POINTS)} for k, v in series.items()],
         "loss": _loss(stretches),
     }
+
+
+def _add_proof(proofs: list[Row], row: Row) -> None:
+    """Audits that follow one another share a line."""
+    if row["event"] == "audit" and proofs and proofs[-1]["event"] == "audit":
+        proofs[-1] |= {"to": row["step"], "calls": proofs[-1]["calls"] + 1}
+    else:
+        known: Row = {key: row[key] for key in ("event", "step", "calls", "what") if key in row}
+        proofs.append({"calls": 1, "to": row["step"], **known})
 
 
 def _elapsed(sample: Row) -> float:

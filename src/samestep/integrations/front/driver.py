@@ -12,7 +12,7 @@ from torch import nn
 import samestep
 from samestep.base import codec, compat, limits, seeds
 from samestep.base.errors import SamestepError, notice, notice_once
-from samestep.checkpoint import entries, restoring
+from samestep.checkpoint import entries
 from samestep.comm.values import from_main
 from samestep.data.batch import filled_in, index_of, parts_of
 from samestep.engine.passes import Gradients, Request
@@ -21,6 +21,7 @@ from samestep.integrations.front.buffers import OwnBuffers
 from samestep.integrations.front.feeds import Feed
 from samestep.integrations.front.folders import Folders
 from samestep.integrations.front.lazy import LazyBatch
+from samestep.integrations.front.tracing import FrontTrace
 from samestep.run import Run
 from samestep.state import additions
 from samestep.state.attributes import Reached
@@ -28,7 +29,15 @@ from samestep.state.draws import LARGEST_CHOSEN_SEED
 from samestep.state.reach import A_STEP
 
 # Those of `Run`'s arguments that the framework has no word for.
-OPTIONS = "threads", "timeout_s", "deterministic", "transport", "skip_nonfinite", "compress"
+OPTIONS: tuple[str, ...] = (
+    "threads",
+    "timeout_s",
+    "deterministic",
+    "transport",
+    "skip_nonfinite",
+    "compress",
+)
+OPTIONS += ("on_change",)
 # The version of `state_dict`, which lies in users' checkpoints.
 _FORMAT = 1
 _STATE = "samestep's part of the checkpoint"
@@ -41,11 +50,6 @@ def check_options(options: Mapping[str, Any]) -> None:
         raise SamestepError(
             f"samestep takes {', '.join(OPTIONS)} here, and {unknown[0]!r} isn't one of them."
         )
-
-
-def _conditions(run: Run) -> dict[str, Any]:
-    """The precision is the framework's."""
-    return restoring.conditions(run.settings, run.device, "", run.options.compress)
 
 
 class Front:
@@ -62,6 +66,9 @@ class Front:
         self._set_ups: dict[str, Callable[[], object]] = {}
         # The key of the evaluation that runs; and of the next, unless training comes first.
         self._evaluation, self._next_evaluation = 0, (-1, 0)
+        # The conditions are taken now, before the framework sets any precision.
+        self.trace = FrontTrace(self._run)
+        self._stop: Callable[[], NoReturn] | None = None
         self.device, self.folders = self._run.device, Folders()
         self._buffers = OwnBuffers()
         # Under `samestep check` the framework's files go to `scratch`, and it resumes from there.
@@ -88,6 +95,7 @@ class Front:
             vars(new.engine.tracked.written).update(vars(old.engine.tracked.written))
             new.engine.tracked.reach = old.engine.tracked.reach
             new.engine.tracked.own = old.engine.tracked.own
+            self.trace.move_to(new)
             self._run.track(**self._objects)
             for set_up in self._set_ups.values():
                 set_up()
@@ -190,8 +198,10 @@ class Front:
         if scaler is not None and scaler.is_enabled():
             scale = scaler.scale(torch.ones((), device=self.run.device))
             request = request._replace(loss_scale=scale, keeps_nonfinite=True)
+        run, request = self.run, request._replace(stop=self._stop)
+        self.trace.before_step()
         with self._buffers.step(self._objects["model"], accumulates):
-            return self.run.train_on(request._replace(is_framework=True, takes_owned=takes_owned))
+            return run.train_on(request._replace(is_framework=True, takes_owned=takes_owned))
 
     def score(self, code: Code, batch: LazyBatch) -> dict[str, Any]:
         """One batch of an evaluation. It changes nothing that is trained."""
@@ -237,11 +247,13 @@ class Front:
         self.set_up("signals", listen)
         try:
             yield
+            self.trace.end()
             signals = self._run.engine.signals
             signals.is_busy, signals.agreed = False, 0
             signals.obey()
         finally:
             del self._set_ups["signals"]
+            self._stop = None
             self._run.engine.signals.is_busy = False
             self._run.engine.signals.restore()
 
@@ -255,16 +267,25 @@ class Front:
         signals.received, signals.agreed = signals.agreed, 0
         signals.obey()
 
-    def stop(self, save: Callable[[], object], step: int, how: str) -> NoReturn:
+    def stop(self, save: Callable[[], object], step: int, how: str, in_mid_epoch: bool) -> None:
+        """In mid-epoch it may return. Then the next step is only tried, and ends the run."""
         with (signals := self.run.engine.signals).saving():
             save()
             self.barrier("save")
-        if self.rank == 0:
-            notice(
-                f"stopped by {signal.Signals(self.signal).name} after step {step}, and saved. To "
-                f"go on, on any number of processes up to {self.lanes}, pass {how}."
-            )
-        signals.stop()
+
+        def end() -> NoReturn:
+            self._stop = None
+            if self.rank == 0:
+                notice(
+                    f"stopped by {name} after step {step}, and saved. To go on, on any number of "
+                    f"processes up to {self.lanes}, pass {how}."
+                )
+            signals.stop()
+
+        name = signal.Signals(self.signal).name
+        if not self.trace.wants_a_trial(in_mid_epoch and not self._stop):
+            end()
+        self._stop = end
 
     # Checkpoints.
 
@@ -290,8 +311,7 @@ class Front:
     def state_dict(self, **own: Any) -> tuple[str, dict[str, torch.Tensor]]:
         """JSON, and the tensors that it names. They are the same on every process."""
         run, encoder = self._run, codec.Encoder()
-        conditions = _conditions(run)
-        state = {"format": _FORMAT, "counts": run.position.counts, "settings": conditions}
+        state = {"format": _FORMAT, "counts": run.position.counts, **self.trace.saved()}
         limits.require_shallow(data := encoder.encode({**state, **own}, "samestep"), _STATE)
         limits.require_size(len(text := json.dumps(data)), limits.STATE_BYTES, _STATE)
         return text, {k: v.to("cpu", copy=True).contiguous() for k, v in encoder.tensors.items()}
@@ -307,10 +327,7 @@ class Front:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """It goes to the place in the run at which what `decode` gives was saved."""
         run = self.run
-        now = _conditions(run)
-        for name, old in state["settings"].items():
-            if old != now.get(name, old):
-                self.say(name, f"{name} was {old} and is now {now[name]}, so the bits will differ.")
+        self.trace.resume(state)
         run.position.go_to(*state["counts"])
         self._next_evaluation = -1, 0
 
@@ -353,6 +370,7 @@ class Front:
     def start_at(self, calls: int) -> None:
         """For a new run, or from a checkpoint that the framework alone has written."""
         self.run.position.go_to(calls, calls)
+        self.trace.start()
         if calls:
             self.say(
                 "a foreign checkpoint",

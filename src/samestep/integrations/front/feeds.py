@@ -62,6 +62,7 @@ class Feed:
         self._source = source_of(loader, membership, lanes, order_seed)
         self._membership, self._key, self._most = membership, key, most_batches
         self._reseed, self._memory = reseed, None
+        self._as_built = self._source.signature()
         self.number = self.start = 0
         # The script's loader, of which the front may have given a changed copy.
         self.given = loader
@@ -138,6 +139,10 @@ class Feed:
             first = index * self._membership.lanes * isinstance(self._source, Iterated)
             return self._source.samples([first + each for each in items])
         return items
+
+    def fingerprint(self) -> int | None:
+        """By this a finished run knows its data again, unless training has changed the dataset."""
+        return self._source.fingerprint() if self._source.signature() == self._as_built else None
 
     def saved(self) -> dict[str, Any]:
         """Not `state_dict`, which Lightning would take for a loader that resumes by itself."""

@@ -188,6 +188,8 @@ class Resuming(Saving):
             )
         # Trainer finds its place from the step, which holds only for the same batches.
         feed.restore(saved["feed"], in_mid_pass=True)
+        if saved.get("data") is not None and feed.fingerprint() not in (None, saved["data"]):
+            front.trace.refuse_other_data()
         if not has_length(feed):  # and it takes a stream for one long epoch
             self._in_stream = feed.trained
             if saved.get("epoch") == "ended":
@@ -293,6 +295,7 @@ class Resuming(Saving):
             "loss since the log": self._tr_loss.item(),
             "accumulation": self.args.gradient_accumulation_steps,
             "feed": self._feed.saved(),
+            "data": self._feed.fingerprint() if is_stopping else None,
             "beside adapters": rest,
         }
         self.__dict__["_written"] = written = checksums.Checksums()
@@ -371,4 +374,6 @@ class Resuming(Saving):
                     self._save_checkpoint(model, trial)
                     self.callback_handler.on_save(self.args, self.state, self.control)
 
-            self._front.stop(save, self.state.global_step, "resume_from_checkpoint=True")
+            is_last = self._epoch_is_over or self.control.should_epoch_stop
+            step, how = self.state.global_step, "resume_from_checkpoint=True"
+            self._front.stop(save, step, how, in_mid_epoch=not is_last)

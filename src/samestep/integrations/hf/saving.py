@@ -127,6 +127,7 @@ class Saving(Base):
 
         self._passed_over = ()
         chosen: str | None = self._front.from_main("the checkpoint to resume from", choose)
+        self._front.trace.place(run if is_saving else None, Path(chosen).parent if chosen else None)
         return chosen
 
     def _newest_whole(self, asked: Any, run: Path) -> str:

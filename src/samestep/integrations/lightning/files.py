@@ -83,6 +83,20 @@ def folders_in_use(trainer: Any) -> list[Any]:
     return [each.dirpath for each in savers if each.save_top_k or each.save_last]
 
 
+def folders_of_the_trace(trainer: Any) -> tuple[Path | None, Path | None]:
+    """This fit's, and that of the checkpoint which it resumes. A URL has none."""
+
+    def beside(checkpoints: Any) -> Path | None:
+        if not checkpoints or is_remote(checkpoints):
+            return None
+        folder = stores.place(checkpoints)
+        return folder.parent if folder.name == "checkpoints" else folder
+
+    resumed = trainer.ckpt_path and os.path.dirname(trainer.ckpt_path)
+    own = next(iter(folders_in_use(trainer)), None)
+    return beside(own), beside("." if resumed == "" else resumed)
+
+
 def folder_for_a_stop(trainer: Any) -> str:
     return str(getattr(trainer.checkpoint_callback, "dirpath", None) or trainer.default_root_dir)
 

@@ -423,6 +423,7 @@ class Strategy(Ranks):
     def on_train_start(self) -> None:
         trainer, loaded, self._loaded = self.lightning_module.trainer, self._loaded, None
         loop = trainer.fit_loop.epoch_loop
+        self._front.trace.place(*files.folders_of_the_trace(trainer))
         self._listening.enter_context(self._front.training())
         if self._has_sigterm:
             signal.raise_signal(signal.SIGTERM)
@@ -490,7 +491,8 @@ class Strategy(Ranks):
             trainer.save_checkpoint(path)
             self.checkpoint_io.teardown()  # one that writes in the background finishes
 
-        front.stop(save, trainer.global_step, f"ckpt_path={path!r}")
+        is_last = trainer.is_last_batch or 0 <= trainer.max_steps <= trainer.global_step
+        front.stop(save, trainer.global_step, f"ckpt_path={path!r}", in_mid_epoch=not is_last)
 
     def on_train_end(self) -> None:
         self._script.end()

@@ -15,7 +15,7 @@ from samestep.base.partition import TreeSum
 from samestep.base.scalars import Scalar
 from samestep.comm.membership import Membership
 from samestep.parallel import flat, layout
-from samestep.parallel.reducer import GradientReport, Gradients, ReducerBase, squares_of
+from samestep.parallel.reducer import GradientReport, Gradients, ReducerBase
 from samestep.parallel.sharded import moves
 from samestep.parallel.sharded.gatherer import Gatherer
 from samestep.parallel.sharded.moves import Cut, Tensors
@@ -179,9 +179,7 @@ class ShardedReducer(ReducerBase):
                 total.add_(_total(tree, self.lanes))
         self._trees = {}
         self.unused = set(range(len(self.parameters))) - self.sums.keys()
-        by_bucket: list[Any] = [
-            squares_of(self._slices(each), self.comm.device) for each in self.buckets
-        ]
+        by_bucket: list[Any] = [self._measure(self._slices(each)) for each in self.buckets]
         if self.comm.device.type == "cpu":
             return self._total_of([square for each in by_bucket for square in each])
         return self._total_of(torch.cat(by_bucket))
@@ -191,9 +189,13 @@ class ShardedReducer(ReducerBase):
         slices = []
         for start, stop, pieces in (bucket.slices[i] for i in self.owned(bucket, self.comm.rank)):
             data = torch.zeros(stop - start, dtype=torch.uint8, device=self.comm.device)
-            for piece in (each for each in pieces if each.parameter in self.sums):
-                values = self.result_of(piece).view(torch.uint8)
-                data[piece.offset - start :][: len(values)].copy_(values)
+            for piece in pieces:
+                size = (piece.stop - piece.start) * bucket.sum_dtype.itemsize
+                place = data[piece.offset - start :][:size]
+                if piece.parameter in self.sums:
+                    place.copy_(self.result_of(piece).view(torch.uint8))
+                else:
+                    place.view(bucket.sum_dtype.to_real()).fill_(-0.0)
             slices.append(data.view(bucket.sum_dtype.to_real()))
         return slices
 

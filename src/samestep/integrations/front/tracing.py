@@ -1,0 +1,61 @@
+"""The trace of a framework's training, which lies beside that framework's checkpoints."""
+
+from pathlib import Path
+from typing import Any
+
+from samestep.run import Run
+from samestep.trace.rows import FILE
+
+
+class FrontTrace:
+    """Every process makes the same calls. Training is `place`, and then `start` or `resume`."""
+
+    def __init__(self, run: Run) -> None:
+        # The precision is the framework's.
+        self._run, self._conditions = run, run.conditions
+        self._conditions["precision"] = ""
+        self._path: Path | None = None
+        self._source: Path | None = None
+        self._trace, self._is_due = run.new_trace(None), False
+
+    def place(self, folder: Path | None, of_the_checkpoint: Path | None) -> None:
+        """Without a folder nothing is hashed."""
+        self._path = folder and folder.absolute() / FILE
+        self._source = of_the_checkpoint and of_the_checkpoint.absolute() / FILE
+
+    def start(self) -> None:
+        self._trace.close()
+        self._trace, self._is_due = self._run.new_trace(self._path), False
+
+    def resume(self, state: dict[str, Any]) -> None:
+        self.start()
+        source = self._source if self._path else None
+        self._trace.resume(state["settings"], state.get("trace"), state["counts"][1], source)
+        self._is_due = True
+
+    def before_step(self) -> None:
+        self._trace.require_no_refusal()
+        if self._is_due:
+            self._is_due = False
+            self._trace.begin(self._run.position.steps + 1)
+
+    def wants_a_trial(self, has_next_step: bool) -> bool:
+        return self._trace.wants_a_trial(has_next_step and self._run.engine.trace is not None)
+
+    def refuse_other_data(self) -> None:
+        what, fix = "that has ended: its data was another", "Give it the data that it had."
+        self._trace.found_change(self._run.position.steps, what, fix)
+
+    def move_to(self, run: Run) -> None:
+        """For a run that has begun again."""
+        vars(run)["conditions"], self._trace.comm = self._conditions, run.engine.comm
+        self._run, run.engine.trace = run, self._run.engine.trace
+
+    def saved(self) -> dict[str, Any]:
+        return {"settings": self._conditions, "trace": self._trace.seal}
+
+    def end(self) -> None:
+        if self._run.is_open:
+            self._run.engine.settle()
+            self._run.engine.trace_weights(*reversed(self._run.position.counts))
+        self._trace.close()
