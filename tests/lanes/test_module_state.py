@@ -236,6 +236,27 @@ def test_an_object_that_no_checkpoint_holds_is_made_again_or_refused(tmp_path):
     results(1, job)
 
 
+def test_a_reset_that_lane_0_hides_is_seen_just_after_a_resume(tmp_path):
+    class Helper:
+        shift = 0
+
+    def train(folder, steps):
+        with samestep.Run(folder, lanes=2, threads=1, progress=False) as run:
+            run.track(model=(model := nn.Linear(2, 1)))
+            helper = Helper()
+
+            def fn(x):
+                helper.shift = helper.shift - samestep.lane().index
+                return model(x).mean() * 0 + helper.shift
+
+            for _ in run.range(steps):
+                helper.shift = 0
+                assert run.backward(fn, run.split(torch.ones(2, 2))).loss == -0.5
+        assert "__setattr__" not in vars(Helper)
+
+    results(1, lambda: [train(tmp_path, steps) for steps in (2, 4)])
+
+
 def test_a_step_after_an_evaluation_searches_no_more():
     def job():
         run, model, helper = samestep.Run(lanes=2), nn.Linear(2, 1), nn.Linear(2, 2)

@@ -133,6 +133,7 @@ class AuditedStep(Step):
                     carry.of_lanes.update({guest: value} if value else {})
             undo.callback(setattr, tracked, "own", tracked.own)
             tracked.own = OwnValues()
+            undo.callback(tracked.own.stop_watching)
             tracked.own.load({str(k): each for k, each in enumerate(modules)}, own, [*seated])
             passes = Passes(runner, self.hooks, self.task, hasher)
             passes.call.seated = dict(sorted(seated.items()))

@@ -353,6 +353,7 @@ class ModuleState:
         if undo:
             self._undo(self.attributes.changes(), tensors.writes(copy=False))
             tensors.flat.write(tensors.flat_before)
+            tensors.set_versions(tensors.first_versions)  # or it would pass for the script's edit
         elif self._has_edits:
             tensors.writes(copy=False)  # to know which were written
         tensors.end(self._trained)

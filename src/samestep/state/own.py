@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from samestep.base import codec, compat, generators, patches, sites
+from samestep.base import codec, compat, generators, patches, records
 from samestep.base.errors import SamestepError
 from samestep.lanes.lane import current
 from samestep.state import edits, names
@@ -117,9 +117,9 @@ def _is_empty(value: Any) -> bool:
     return value is None or (is_known and _is_blank(value))
 
 
-def _writes_to(value: Any) -> int:
+def _writes_to(value: Any) -> float:
     is_counted = isinstance(value, torch.Tensor) and not value.is_inference()
-    return compat.version(value) if is_counted else 0
+    return compat.version(value) if is_counted else math.nan
 
 
 class _Shared:
@@ -134,18 +134,11 @@ class _Shared:
             self._version = value.is_inference() or compat.version(value)
         else:
             self.value = copied(value, known=value)
-        # To see a reset that changes nothing here.
-        self.was_assigned, self._writes = False, _writes_to(value)
-
-    def may_hide_a_reset(self) -> bool:
-        if self._version is not None or isinstance(self.holder, dict | list | tuple | Variable):
-            return False
-        value = self.value
-        return _is_empty(value) or (type(value) in PLAIN and _first(value) == self.first)
-
-    def is_reset_in_vain(self, now: Any) -> bool:
-        is_written = self.saved is UNBOUND and _writes_to(now) > self._writes
-        return self.was_assigned or (is_written and _is_empty(now))
+        # To see a reset that changes nothing here: a tensor's version, and the holder's class.
+        self.writes, self.watched = _writes_to(value), None
+        if self._version is None and not isinstance(self.holder, dict | list | tuple | Variable):
+            may_hide_one = _is_empty(value) or (type(value) in PLAIN and _first(value) == first)
+            self.watched = type(self.holder) if may_hide_one else None
 
     def _is_intact(self) -> bool:
         if self._version in (None, True):
@@ -163,13 +156,13 @@ class _Shared:
         return _checksum(self.value) if self._is_intact() else -1
 
 
-def _noting(kind: type, hidden: dict[tuple[int, Any], _Shared]) -> Callable[..., None]:
+def _noting(kind: type, wanted: set[Any], assigned: set[tuple[int, Any]]) -> Callable[..., None]:
     plain: Any = kind.__setattr__
 
     def __setattr__(holder: Any, name: str, value: Any) -> None:
-        shared = type(holder) is kind and not current.running and hidden.get((id(holder), name))
-        if shared and not sites.is_ours(frame := sys._getframe(1)):
-            shared.was_assigned |= not names.reads_to_store(frame, name)
+        is_wanted = name in wanted and type(holder) is kind and not current.running
+        if is_wanted and not names.reads_to_store(sys._getframe(1), name):
+            assigned.add((id(holder), name))
         plain(holder, name, value)
 
     return __setattr__
@@ -188,7 +181,9 @@ class OwnValues:
         self._left: dict[int, Values] = {}
         self._next: dict[int, Values] | None = None
         self._firsts: dict[Place, int | None] = {}
+        # Between calls: the patches of `_watch`, and the ids and names that they have seen.
         self._patches: list[patches.Applied] = []
+        self._assigned: set[tuple[int, Any]] = set()
         self._compared: set[tuple[int, int, Path]] = set()
 
     @staticmethod
@@ -211,7 +206,9 @@ class OwnValues:
             holder = at((place[0], place[1][:-1]))
             is_same_holder = shared.saved is not UNBOUND or holder is shared.holder
             is_still = holder is not UNBOUND and is_same_holder and shared.is_still(now)
-            if is_still and not shared.is_reset_in_vain(now):
+            is_touched = shared.watched and (id(holder), place[1][-1]) in self._assigned
+            is_touched = is_touched or (_writes_to(now) > shared.writes and _is_empty(now))
+            if is_still and not is_touched:
                 if shared.saved is not UNBOUND:
                     self._shared[place] = _Shared(place, shared.first)
                 continue
@@ -244,12 +241,13 @@ class OwnValues:
     def _watch(self) -> None:
         """Nothing but the assignment itself shows `self.count = 0`, where lane 0's is 0."""
         self.stop_watching()
-        hidden = {
-            (id(e.holder), k[1][-1]): e for k, e in self._shared.items() if e.may_hide_a_reset()
-        }
-        for kind in {type(each.holder) for each in hidden.values()}:
+        watched = {place: each.watched for place, each in self._shared.items() if each.watched}
+        if all(map(self.is_present, watched)):
+            self._assigned.clear()
+        wanted = {path[-1] for _, path in watched}
+        for kind in set(watched.values()):
             with suppress(TypeError):  # it is built in
-                replacement = {"__setattr__": _noting(kind, hidden)}
+                replacement = {"__setattr__": _noting(kind, wanted, self._assigned)}
                 self._patches.append(patches.Applied(kind, replacement, gives_way=True))
 
     def stop_watching(self) -> None:
@@ -386,13 +384,14 @@ class OwnValues:
                 data = value.why if kind == _LOST else data
                 shared = self._shared[place]
                 if place[0] in labels and _checksum((place[1], data)) is not None:
-                    sums = shared.checksum(), shared.first
+                    watched = shared.watched and records.name_of(shared.watched)
+                    sums = shared.checksum(), shared.first, watched
                     found.append([lane, labels[place[0]], place[1], kind, data, *sums])
         return found
 
     def load(self, modules: dict[str, nn.Module], saved: list[Any], hosted: Sequence[int]) -> None:
         self.by_lane, self._shared = {}, {}
-        for lane, name, path, kind, data, checksum, first in saved:
+        for lane, name, path, kind, data, checksum, first, watched in saved:
             if lane in hosted and name in modules:
                 place = modules[name], path
                 value = InPlace(data) if kind == edits.VALUES else data
@@ -400,6 +399,7 @@ class OwnValues:
                 self.by_lane.setdefault(lane, {})[place] = value
                 self._shared[place] = shared = _Shared(place, first)
                 shared.saved = checksum
+                shared.watched = watched and records.any_class_named(watched)
         self._watch()
 
 

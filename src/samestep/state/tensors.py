@@ -264,6 +264,7 @@ class Tensors:
         self._suspects = {e for e in others if e.before is not None and not e.is_lazy}
         self._written: set[Watched] = set()
         self._addresses, self._versions = self._address_list(), self.versions()
+        self.first_versions = self._versions
 
     def _address_list(self) -> list[int]:
         return list(map(compat.data_address, self._tensors))
