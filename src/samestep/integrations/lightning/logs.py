@@ -36,7 +36,7 @@ class Logs:
         self.states = self._trace.states
 
     def __enter__(self) -> "Logs":
-        log_of[lane().index] = self._log
+        log_of[lane().index] = lambda *given: self._trace.unseen(partial(self._log, *given))
         self._following = self._trace.following(lane().index) if lane().count > 1 else ExitStack()
         return self
 

@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 from torchmetrics import Metric
 
-from samestep.base import patches
+from samestep.base import compat, patches
 from samestep.base.errors import SamestepError
 from samestep.integrations.front import Front, apart, current, value_of, view
 
@@ -57,16 +57,27 @@ class Trace(TorchFunctionMode):
     def source_of(self, value: Any) -> Source | None:
         return self._known.get(id(value))
 
+    def unseen(self, work: Callable[[], Any]) -> Any:
+        """The mode is off meanwhile, since it costs more than a small operation does."""
+        is_on_top = self._is_on and compat.function_modes()[-1:] == [self]
+        before, self._is_inside = self._is_inside, True
+        if is_on_top:
+            compat.pop_function_mode()
+        try:
+            return work()
+        finally:
+            self._is_inside = before
+            if is_on_top:
+                compat.push_function_mode(self)
+
     def call(self, meter: Any, forward: Callable[[], Any]) -> Any:
         if self._is_inside or (name := self._names.get(id(meter))) is None:
             return forward()
-        self._is_inside = True
-        try:
-            # The state of a metric that is made of others is theirs.
-            is_compound = sum(isinstance(each, Metric) for each in meter.modules()) > 1
-            value, state = (forward(), None) if is_compound else apart(meter, forward)
-        finally:
-            self._is_inside = False
+        # The state of a metric that is made of others is theirs.
+        is_compound = sum(isinstance(each, Metric) for each in meter.modules()) > 1
+        value, state = self.unseen(
+            lambda: (forward(), None) if is_compound else apart(meter, forward)
+        )
         call = name, len(self.states.setdefault(name, []))
         self.states[name].append(state)
         self._note(value, lambda values: values(call), str(call), is_direct=True)
@@ -83,10 +94,17 @@ class Trace(TorchFunctionMode):
                 own = partial(_leaf, all_leaves, index)
                 self._known[id(leaf)] = Source(leaf, own, f"{formula} {index}", is_direct)
 
+    def _may_have_a_source(self, value: Any) -> bool:
+        if isinstance(value, dict | list | tuple):
+            return any(
+                map(self._may_have_a_source, value.values() if isinstance(value, dict) else value)
+            )
+        return id(value) in self._known
+
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if self._is_inside:
+        if self._is_inside or not any(map(self._may_have_a_source, (*args, kwargs))):
             return result
         leaves, form = tree_flatten((args, kwargs or {}))
         sources = [self.source_of(each) for each in leaves]
