@@ -1,5 +1,7 @@
 """What hooks, logs and predictions give. The expected values are one device's."""
 
+from collections.abc import Mapping
+
 import lightning as L
 import pytest
 import torch
@@ -181,6 +183,7 @@ def unusable_outputs(folder):
 
         def on_train_batch_end(self, outputs, batch, batch_idx):
             assert torch.equal(outputs["x"], batch[:])
+            assert torch.is_tensor(batch) and not isinstance(batch, Mapping | list)
             with pytest.raises(SamestepError, match="can't store or send"):
                 outputs["other"].anything  # noqa: B018
 

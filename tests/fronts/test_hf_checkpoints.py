@@ -9,6 +9,7 @@ import torch
 from front_jobs import forked_with
 from processes import Job, results
 from safetensors.torch import load_file, save_file
+from torch.nn.utils import prune
 
 import samestep
 from samestep import SamestepError
@@ -137,6 +138,13 @@ def test_what_the_load_did_not_bring_back_is_refused_by_name(tmp_path):
         for name in ("samestep.json", "samestep.safetensors"):  # as the message says
             (checkpoint / name).unlink()
         assert digest_after(trainer_for("GPT-2", tmp_path / "again"), checkpoint) != unbroken
+
+        prune.identity(
+            (trainer := trainer_for("GPT-2", tmp_path / "pruned")).model.transformer.wpe, "weight"
+        )
+        digest_after(trainer)
+        with pytest.raises(SamestepError, match=r"wpe.weight was pruned"):
+            digest_after(trainer_for("GPT-2", tmp_path / "again"), tmp_path / "pruned/checkpoint-2")
 
         digest_after(trainer_for("GPT-2", tmp_path / "bare", save_only_model=True))
         with pytest.raises(SamestepError, match="has no optimizer state"):

@@ -12,7 +12,7 @@ import pytest
 import torch
 from front_jobs import forked_with
 from loop_checks import EXAMPLES, example
-from processes import Job, results
+from processes import Job, failure, results
 
 import samestep
 
@@ -248,6 +248,22 @@ def test_stops_precision_and_what_is_refused(folder, alone):
     expected = samestep.digest(alone["plain"]["weights"])
     assert main.value == other.value == expected, main.error + other.error
     assert "stopped by SIGTERM after step 7, and saved" in main.output
+
+
+def test_a_file_of_predictions_for_each_rank_is_refused(tmp_path):
+    def job():
+        import lightning as L
+        from lightning_scripts import set_up
+
+        class Writer(L.pytorch.callbacks.BasePredictionWriter):
+            def write_on_batch_end(self, trainer, module, prediction, *_):
+                torch.save(prediction, tmp_path / f"{trainer.global_rank}.pt")
+
+        options = {"callbacks": [Writer()], "enable_checkpointing": False}
+        trainer, model, data = set_up("plain", tmp_path, 0, **options)
+        trainer.predict(model, data)
+
+    assert "a file for each rank would repeat them" in failure(2, job)
 
 
 def test_the_example_under_lightning_s_own_launcher_has_one_process_s_bits(tmp_path):

@@ -23,10 +23,15 @@ def is_users(filename: str) -> bool:
     return not filename.startswith(_PYTHON) or "-packages" in filename
 
 
+def is_script(filename: str) -> bool:
+    """Whether it is the script or a module beside it, and not an installed package's."""
+    return is_users(filename) and "-packages" not in filename
+
+
 def is_user_defined(kind: type | FunctionType) -> bool:
     """Whether the script or a module beside it defines `kind`, and not an installed package."""
     file = str(getattr(sys.modules.get(kind.__module__), "__file__", None) or "<")
-    return kind.__module__ == "__main__" or (is_users(file) and "-packages" not in file)
+    return kind.__module__ == "__main__" or is_script(file)
 
 
 def find(frame: FrameType | None = None) -> Site | None:

@@ -74,7 +74,7 @@ def _coming(frame: FrameType | None) -> Iterator[dis.Instruction]:
         frame = frame.f_back
 
 
-def use(may_keep_a_test: bool) -> Site | None:
+def use(may_keep_a_test: bool, may_format: bool = True) -> Site | None:
     """The line that reads the figure, unless it only prints it or compares it with 0, 1 or 2."""
     frame = _callers()[-1]
     if _module_of(frame).startswith("lightning."):
@@ -83,6 +83,6 @@ def use(may_keep_a_test: bool) -> Site | None:
     first, second, third = (*(each.opname for each in coming), "", "", "")[:3]
     is_test = first in ("LOAD_CONST", "LOAD_SMALL_INT") and coming[0].argval in (0, 1, 2)
     is_test &= second == "COMPARE_OP" and (may_keep_a_test or "JUMP" in third)
-    if is_test or first.startswith(("FORMAT_", "POP_JUMP")):
+    if is_test or first.startswith("POP_JUMP") or (may_format and first.startswith("FORMAT_")):
         return None
     return frame.f_code.co_filename, frame.f_lineno

@@ -1,11 +1,12 @@
 """The batch that a framework's loop and callbacks hold."""
 
+import sys
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import torch
 
-from samestep.base import compat
+from samestep.base import compat, sites
 from samestep.base.errors import SamestepError
 from samestep.base.nests import map_leaves
 from samestep.data.batch import Batch, describe
@@ -44,6 +45,14 @@ class LazyBatch:
         )
 
     __setitem__ = _refuse_edit
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """For the script's `isinstance`. A library's must not read the batch, or take it apart."""
+        frame = sys._getframe(1)
+        while frame.f_back and frame.f_code.co_name in ("__instancecheck__", "is_tensor"):
+            frame = frame.f_back
+        return type(self.samestep_whole() if sites.is_script(frame.f_code.co_filename) else self)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):

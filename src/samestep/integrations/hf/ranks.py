@@ -67,8 +67,11 @@ class _WorldSize(property):
 def _world_size(front: Front, args: Any) -> int:
     processes: int = _plain_world_size(args)
     code = readers.reader().f_code
-    is_script = sites.is_users(code.co_filename) and "-packages" not in code.co_filename
-    if view() or not (is_script and front.is_open) or processes == front.lanes:
+    if (
+        view()
+        or not (sites.is_script(code.co_filename) and front.is_open)
+        or processes == front.lanes
+    ):
         return processes
     if not (site := readers.use(may_keep_a_test=True)):
         return processes

@@ -104,6 +104,7 @@ class Resuming(Saving):
             self.model.load_state_dict(saved["beside adapters"], strict=False)
         entries = entries_of(self.model).items()
         now = checksums.of({k: v for k, v in entries if compat.plain_name(k) in expected})
+        weights.refuse_other_forms(expected.keys() - now.keys(), self.model, checkpoint)
         # A script may have removed a part of the model since.
         present = {name: each for name, each in expected.items() if name in now}
         self._refuse(checksums.differing(present, now), checkpoint)

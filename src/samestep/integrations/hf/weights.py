@@ -1,7 +1,8 @@
 """Loads all of a checkpoint's weights, where the stock trainer would skip some, and proves it."""
 
 import copy
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,9 @@ from transformers import PreTrainedModel
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
+from samestep.base import compat
 from samestep.base.digests import entries_of, word_sums
+from samestep.base.errors import SamestepError
 from samestep.checkpoint.pretrained import weight_files
 from samestep.integrations.front import shard_of
 
@@ -110,3 +113,16 @@ class KeptTensors:
         """What `save_pretrained` keeps of `state` or the model: all but a PEFT model's base."""
         state = entries_of(self._model) if state is None else state
         return {k: v for k, v in state.items() if not self._adapters or self._is_adapter(k)}
+
+
+def refuse_other_forms(absent: Iterable[str], model: nn.Module, checkpoint: str) -> None:
+    """Of the saved names that the model lacks. Trainer would leave such a weight as built."""
+    own = {compat.plain_name(name) for name, _ in model.named_parameters()}
+    for name in sorted(absent):
+        plain = re.sub(r"parametrizations\.(\w+)\.original\d*$", r"\1", name)
+        if (plain := re.sub(r"_(orig|v)$", "", plain)) != name and plain in own:
+            raise SamestepError(
+                f"{plain} was pruned or reparametrised when {checkpoint} was saved, and isn't now, "
+                "so it can't be loaded. Give it that form before trainer.train(), as with "
+                "torch.nn.utils.prune.identity."
+            )

@@ -62,6 +62,13 @@ class Hook:
         return self._front.lanes
 
     def note_rank(self) -> None:
+        is_writer = self._front.rank and readers.reader().f_code.co_name.startswith("write_on_")
+        if is_writer and (site := readers.use(may_keep_a_test=True, may_format=False)):
+            raise SamestepError(
+                f"A prediction writer uses its rank at {sites.describe(site)}. Every process has "
+                "all predictions, so a file for each rank would repeat them. Write under "
+                f"`if trainer.is_global_zero:`. {RANKS}"
+            )
         site = self._use(RANK)
         self.rank_used = self.rank_used or site
 
