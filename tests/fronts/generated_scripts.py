@@ -176,9 +176,17 @@ class Program:
         return [globals()[each](owner) for each in self.habits]
 
 
+# Each of these has shown a fault.
+KEPT = [
+    Program(("ReplacedBuffers", "Differentiable"), ("cached_targets", "made_on_first_use"), 2, 1),
+    Program(("RegisteredInForward", "Resized"), ("a_global", "a_generator_in_a_closure"), 1, 3),
+    Program(("OwnStatistics", "ResetsThatLaneZeroHides"), ("a_window", "a_loss_module"), 1, 2),
+]
+
+
 def programs():
-    found = []
-    for seed in range(int(os.environ["GENERATED"])) if "GENERATED" in os.environ else (8, 17, 30):
+    found = KEPT[:]
+    for seed in range(int(os.environ.get("GENERATED", 0))):
         draw = random.Random(seed)
         layers = draw.choices(list(LAYERS), k=draw.randint(1, 3))
         habits = [each.__name__ for each in draw.sample(HABITS, draw.randint(1, 3))]

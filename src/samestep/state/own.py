@@ -224,6 +224,8 @@ class OwnValues:
             elif name:
                 self._lose(place, name(place))
                 self._shared[place] = _Shared(place, shared.first)
+        if not name:
+            self._watch()  # the script goes on, and some of the records are new
 
     def _lose(self, place: Place, name: str) -> None:
         """A lane may replace its value unread, as a layer does that keeps its last output."""
