@@ -5,6 +5,7 @@ import statistics
 import time
 import warnings
 from contextlib import ExitStack
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -15,8 +16,16 @@ from memory import Peak
 from torch import nn
 
 import samestep
+from samestep.comm.communicator import Communicator
+from samestep.comm.transfers import Transfers
 
 _WORDS, _WIDTH, _LAYERS = 9800, 768, 12
+_FSDP2_CALLS = (
+    "all_gather_single",
+    "reduce_scatter_single",
+    "all_gather_into_tensor",
+    "reduce_scatter_tensor",
+)
 _IMPORTS = "samestep.run", "torch._dynamo", "torch.distributed.fsdp"
 
 
@@ -144,14 +153,55 @@ def speed(lanes, length, steps):
         )
 
 
+def _count(pause, name):
+    """The third step's transfers, and samestep's rounds of small messages between the hosts."""
+    from torch.distributed.fsdp import fully_shard
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    torch.set_num_threads(1)
+    leave_group_at_exit()
+    tokens, model = torch.zeros(2, 8, dtype=torch.long), GPT2LMHeadModel(GPT2Config())
+    if name == "FSDP2":
+        dist.init_process_group("gloo")
+        for module in (*model.transformer.h, model):
+            fully_shard(module)
+        calls = [(dist, each) for each in _FSDP2_CALLS if hasattr(dist, each)]
+    else:
+        run = samestep.Run(lanes=2, threads=1, device="cpu")
+        run.track(model=run.shard(model))
+        calls = [(Transfers, "all_to_all_lists"), (Communicator, "all_gather")]
+    optimizer = torch.optim.SGD(model.parameters(), 1e-4)
+    for _ in range(3):
+        with ExitStack() as stack:
+            spies = {
+                call: stack.enter_context(
+                    patch.object(owner, call, autospec=True, side_effect=getattr(owner, call))
+                )
+                for owner, call in calls
+            }
+            if name == "FSDP2":
+                model(tokens[:1], labels=tokens[:1]).loss.backward()
+            else:
+                run.step(lambda x: model(x, labels=x).loss, run.split(tokens), optimizer)
+    pause({call: spy.call_count for call, spy in spies.items() if spy.called})
+
+
+def counts():
+    for name in ("run.shard", "FSDP2"):
+        with Team(2, _IMPORTS, _count, name) as team:
+            print(f"A step of GPT-2 with {name}: {team.turn()[0]}")
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["memory", "speed"])
+    parser.add_argument("what", choices=["memory", "speed", "counts"])
     parser.add_argument("--lanes-each", type=int, default=1, help="for a process (default: 1)")
     parser.add_argument("--tokens", type=int, default=128, help="in a lane (default: 128)")
     parser.add_argument("--steps", type=int, default=9, help="that are timed (default: 9)")
     options = parser.parse_args()
     if options.what == "memory":
         memory(4 * options.lanes_each, options.tokens)
+    elif options.what == "counts":
+        counts()
     else:
         speed(2 * options.lanes_each, options.tokens, options.steps)

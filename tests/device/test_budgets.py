@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import pickle
+from unittest.mock import patch
 
 import accelerator
 import pytest
@@ -11,6 +12,7 @@ from processes import Job, results
 from torch import nn
 
 import samestep
+from samestep.comm.transfers import Transfers
 
 pytestmark = accelerator.needs_simulation
 
@@ -47,6 +49,31 @@ def test_a_step_adds_a_fixed_number_of_launches_whatever_the_layers(count, lanes
         assert added <= 78 + 2 * hosted, ours.launches
         assert ours.waits == ["Event.synchronize"]  # for the step before
         assert ours.bytes_to_host <= 1024
+
+
+@pytest.mark.parametrize("layers", [1, 6])
+def test_a_sharded_step_makes_three_transfers_a_unit_whatever_its_tensors(layers):
+    def transfers():
+        run = accelerator.start(kind="sim", lanes=2)
+        with torch.device("meta"):
+            blocks = [Block(*(nn.Linear(8, 8) for _ in range(layers))) for _ in range(4)]
+        model = run.shard(nn.Sequential(*blocks), units=Block)
+        optimizer = torch.optim.AdamW(model.parameters())
+        run.track(model=model, optimizer=optimizer)
+        batch = run.split(torch.randn(4, 8))
+        with patch.object(Transfers, "all_to_all", autospec=True) as calls:
+            calls.side_effect = all_to_all
+            for _ in range(3):
+                calls.reset_mock()
+                run.step(lambda x: model(x).square().mean(), batch, optimizer, clip=1.0)
+        return calls.call_count
+
+    class Block(nn.Sequential):
+        pass
+
+    all_to_all = Transfers.all_to_all
+    # Forward, backward and the sum; and the step's two all-gathers of figures.
+    assert all(4 < each <= 3 * 4 + 2 for each in results(2, transfers))
 
 
 def test_an_edit_of_a_weight_is_compared_on_the_device():

@@ -33,6 +33,6 @@ def a_stream_with_state(example):
         return trained, len(read)
 
     squares = [number**2 for number in range(20)]
-    assert start(1) == (squares[:8], 8)  # a stop comes after the next step
+    assert start(1) == (squares[:8], 12)  # a stop comes after the next step, and tries one more
     # The resume brings both lists back, and its trial of the state takes three batches.
     assert start(None) == (squares * 2, 40 + 3 * 4)

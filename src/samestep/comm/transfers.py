@@ -15,11 +15,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from datetime import timedelta
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from samestep.base import compat
 from samestep.base.errors import PeerError
 from samestep.comm import wire
 from samestep.comm.devices import make_current
@@ -138,9 +140,33 @@ class Transfers:
         )
         with self._call(members, outputs) as (group, staged):
             if self.backend == "gloo":
-                self._swap(group, staged, [each.cpu() for each in sources])
+                self._swap(group, [[e] for e in staged], [[each.cpu()] for each in sources])
             else:
                 self._wait(dist.all_to_all(staged, sources, group, async_op=True))
+
+    def all_to_all_lists(self, outputs: list[Tensors], sources: list[Tensors]) -> None:
+        """Between all processes, with any number of flat tensors for each.
+
+        On a GPU a call costs more than a copy, so they travel packed. On a CPU it is the reverse.
+        """
+        everyone, me = self._groups.everyone, self._groups.rank
+        outputs, sources = (
+            [[] if i == me else each for i, each in enumerate(lists)]
+            for lists in (outputs, sources)
+        )
+        if self._device.type == "cpu" and self.backend == "gloo":
+            with self._call(everyone, []) as (group, _):
+                self._swap(group, [*map(_as_bytes, outputs)], [*map(_as_bytes, sources)])
+            return
+        nothing = torch.empty(0, dtype=torch.uint8, device=self._device)
+        distinct = {id(each): each for each in sources}  # in a gather all get the same
+        packed = {key: torch.cat([nothing, *_as_bytes(each)]) for key, each in distinct.items()}
+        sizes = [[tensor.nbytes for tensor in each] for each in outputs]
+        arrived = nothing.new_empty(sum(map(sum, sizes)))
+        by_rank = list(arrived.split(list(map(sum, sizes))))
+        self.all_to_all(everyone, by_rank, [packed[id(each)] for each in sources])
+        if targets := _as_bytes([*chain(*outputs)]):
+            compat.foreach_copy_(targets, list(arrived.split([*chain(*sizes)])))
 
     def broadcast(self, tensor: torch.Tensor, source: int = 0) -> None:
         """The `source`'s values replace the others'."""
@@ -164,15 +190,20 @@ class Transfers:
             if copy is not output:
                 output.copy_(copy)
 
-    def _swap(self, group: Any, outputs: Tensors, sources: Tensors) -> None:
+    def _swap(self, group: Any, outputs: list[Tensors], sources: list[Tensors]) -> None:
         """gloo's all-to-all, with the receives first.
 
         Its own sends first. The word that a process is ready to receive then queues behind that
         process's data, and a link carries one direction at a time.
         """
         self._swapping = group
-        works = [group.recv([each], peer, 0) for peer, each in enumerate(outputs) if len(each)]
-        works += [group.send([each], peer, 0) for peer, each in enumerate(sources) if len(each)]
+        works = [
+            call([each], peer, 0)
+            for call, lists in ((group.recv, outputs), (group.send, sources))
+            for peer, tensors in enumerate(lists)
+            for each in tensors
+            if len(each)
+        ]
         for work in works:
             work.wait()
         self._swapping = None
@@ -209,6 +240,10 @@ class Transfers:
                     group.recv([torch.empty(1, device="cpu")], peer, 1).wait(_AT_ONCE)
             self._thread.join(_LOOK_EVERY.total_seconds())
         self._swapping = None
+
+
+def _as_bytes(tensors: Tensors) -> Tensors:
+    return [each.view(torch.uint8) for each in tensors]
 
 
 # Brings tensors from the device to the host, and waits only when they are read.

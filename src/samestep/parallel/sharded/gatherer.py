@@ -178,8 +178,11 @@ class Gatherer:
                 wholes = self._held[key] = list(map(Shard.empty, unit.shards, dtypes))
                 self._places |= {compat.storage_id(e): (key, i) for i, e in enumerate(wholes)}
                 self.keep_until_joined(wholes)
-            moves.submit(self.comm, partial(_send, unit.shards, wholes, ranks, dtypes))
+            moves.submit(self.comm, partial(self._send, unit, wholes, ranks, dtypes))
         self.add_up([each[1] if each else [] for each in wants])
+
+    def _send(self, unit: Unit, wholes: list[Any], takers: list[int], dtypes: list[Any]) -> None:
+        moves.gather(self.comm, list(map(Shard.for_a_gather, unit.shards, wholes, dtypes)), takers)
 
     def keep_until_joined(self, tensors: list[Any]) -> None:
         """A GPU's allocator doesn't know that the jobs' stream still uses them."""
@@ -319,11 +322,6 @@ class Gatherer:
                 "or put the forward and the backward pass under `with run.gathered(model):`."
             )
         return self._need(key, _BACKWARD)[position].as_strided(*form)
-
-
-def _send(shards: list[Shard], wholes: list[Any], takers: list[int], dtypes: list[Any]) -> None:
-    for shard, whole, dtype in zip(shards, wholes, dtypes, strict=True):
-        shard.send(whole, takers, dtype)
 
 
 def _watch(shards: Iterable[Shard]) -> Callable[[], None]:

@@ -1,10 +1,11 @@
-"""Moves one tensor between whole and spread. Every process makes the same moves, inside a job."""
+"""Moves tensors between whole and spread. Every process makes the same moves, inside a job."""
 
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Sequence
+from typing import NamedTuple
 
 import torch
 
-from samestep.base import partition
+from samestep.base import compat, partition
 from samestep.comm.communicator import Communicator
 
 # By rank, the *runs* of a tensor's elements, in memory order, that each process holds.
@@ -46,46 +47,51 @@ def join(comm: Communicator) -> None:
         comm.links.transfers.join()
 
 
-def gather(
-    comm: Communicator,
-    cut: Cut,
-    mine: Tensors,
-    whole: torch.Tensor | None,
-    takers: Container[int],
-    nothing: torch.Tensor,
-) -> None:
-    """Each of the `takers` gets all runs in its flat `whole`. `nothing` is an empty tensor."""
-    for turn in range(max(map(len, cut))):
-        outputs = _runs_in(turn, cut, whole, nothing)
-        own = mine[turn] if turn < len(mine) else nothing
-        _swap(comm, outputs, [own if rank in takers else nothing for rank in range(comm.size)])
+class Runs(NamedTuple):
+    """A tensor's cut and this process's runs; and its flat whole, if this process takes that."""
+
+    cut: Cut
+    mine: Tensors
+    whole: torch.Tensor | None
 
 
-def scatter(
-    comm: Communicator,
-    cut: Cut,
-    whole: torch.Tensor | None,
-    givers: Container[int],
-    nothing: torch.Tensor,
-) -> Iterator[Tensors]:
-    """For each of this process's runs and by rank, that run of each giver's flat `whole`."""
-    for turn in range(max(map(len, cut))):
-        length = len(own[turn]) if turn < len(own := cut[comm.rank]) else 0
-        outputs = [nothing.new_empty(length * (rank in givers)) for rank in range(comm.size)]
-        _swap(comm, outputs, _runs_in(turn, cut, whole, nothing))
-        if length:
-            yield outputs
+def gather(comm: Communicator, tensors: Sequence[Runs], takers: Container[int]) -> None:
+    """Each of the `takers` gets all runs in its wholes, in one all-to-all."""
+    mine, ranks = [run for each in tensors for run in each.mine], range(comm.size)
+    outputs = [_runs_of(rank, [(each.cut, each.whole) for each in tensors]) for rank in ranks]
+    _swap(comm, outputs, [mine if rank in takers else [] for rank in ranks])
 
 
-def _runs_in(turn: int, cut: Cut, whole: torch.Tensor | None, nothing: torch.Tensor) -> Tensors:
-    """One all-to-all moves each process's first run, the next its second. So nothing is packed."""
-    return [
-        nothing if whole is None or turn >= len(runs) else whole[runs[turn].start : runs[turn].stop]
-        for runs in cut
+class Given(NamedTuple):
+    """A tensor that each of the `givers` has, and this process's flat one if it is among them."""
+
+    cut: Cut
+    whole: torch.Tensor | None
+    givers: Container[int]
+    dtype: torch.dtype
+
+
+def scatter(comm: Communicator, tensors: Sequence[Given]) -> list[dict[int, Tensors]]:
+    """For each tensor and by giver, this process's runs of that one's whole, in one all-to-all."""
+    ranks = range(comm.size)
+    found = [
+        {
+            rank: [torch.empty(len(run), dtype=dtype, device=comm.device) for run in cut[comm.rank]]
+            for rank in ranks
+            if rank in givers
+        }
+        for cut, _, givers, dtype in tensors
     ]
+    outputs = [[run for each in found for run in each.get(rank, ())] for rank in ranks]
+    _swap(comm, outputs, [_runs_of(rank, [each[:2] for each in tensors]) for rank in ranks])
+    return found
 
 
-def _swap(comm: Communicator, outputs: Tensors, sources: Tensors) -> None:
-    outputs[comm.rank].copy_(sources[comm.rank])
+def _runs_of(rank: int, wholes: Sequence[tuple[Cut, torch.Tensor | None]]) -> Tensors:
+    return [run for cut, whole in wholes if whole is not None for run in views(whole, cut[rank])]
+
+
+def _swap(comm: Communicator, outputs: list[Tensors], sources: list[Tensors]) -> None:
+    compat.foreach_copy_(outputs[comm.rank], sources[comm.rank])
     if comm.links:
-        comm.links.transfers.all_to_all(range(comm.size), outputs, sources)
+        comm.links.transfers.all_to_all_lists(outputs, sources)

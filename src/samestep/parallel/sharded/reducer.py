@@ -148,18 +148,20 @@ class ShardedReducer(ReducerBase):
         held: dict[_Offer, torch.Tensor | None],
         trees: dict[tuple[int, bool], list[_Tree]],
     ) -> None:
-        comm = self.comm
+        comm, given = self.comm, []
         for (index, _), offers in moved.items():
             givers = {rank for rank, offer in offers.items() if offer.has_values}
             mine = held.pop(offers[comm.rank]) if comm.rank in offers else None
-            cut, nothing = self.cuts[index], self._nothing[index]
-            for key in {(index, each.is_repeat) for each in offers.values()} - trees.keys():
-                trees[key] = [_Tree(self.lanes, _join) for _ in cut[comm.rank]]
-            for run, terms in enumerate(moves.scatter(comm, cut, mine, givers, nothing)):
-                for rank, (_, lane, is_repeat, has_values) in offers.items():
-                    trees[index, is_repeat][run].add(
-                        range(lane, lane + 1), terms[rank] if has_values else None
-                    )
+            given.append(moves.Given(self.cuts[index], mine, givers, self.items[index].sum_dtype))
+        for ((index, _), offers), terms in zip(
+            moved.items(), moves.scatter(comm, given), strict=True
+        ):
+            for rank, (_, lane, is_repeat, has_values) in offers.items():
+                if (index, is_repeat) not in trees:
+                    runs = self.cuts[index][comm.rank]
+                    trees[index, is_repeat] = [_Tree(self.lanes, _join) for _ in runs]
+                for run, tree in enumerate(trees[index, is_repeat]):
+                    tree.add(range(lane, lane + 1), terms[rank][run] if has_values else None)
 
     def flush(self) -> GradientReport:
         """Every process has heard of every gradient, so there is nothing to report."""
@@ -213,8 +215,8 @@ class ShardedReducer(ReducerBase):
             if (mine := self.sums.pop(index, None)) is not None:
                 takers = [shard.owner] if shard else range(comm.size)
                 whole = nothing.new_empty(numel) if comm.rank in takers else None
-                cut = self.cuts[index]
-                moves.submit(comm, partial(moves.gather, comm, cut, mine, whole, takers, nothing))
+                runs = moves.Runs(self.cuts[index], mine, whole)
+                moves.submit(comm, partial(moves.gather, comm, [runs], takers))
                 moves.join(comm)
             if whole is not None:
                 like = self._likes[index]

@@ -96,18 +96,17 @@ class Shard:
         with torch.inference_mode(False):  # or it couldn't be a parameter's data
             return torch.empty_like(self.like, dtype=dtype, device=self._comm.device)
 
-    def send(self, whole: torch.Tensor | None, takers: Iterable[int], dtype: torch.dtype) -> None:
-        """Inside a job. Each of the `takers` gets the values in its `whole`."""
-        mine, target = [each.to(dtype) for each in self.runs], None
-        if whole is not None:
-            target = flat.in_memory_order(whole)
-        moves.gather(self._comm, self.cut, mine, target, set(takers), self.nothing)
+    def for_a_gather(self, whole: torch.Tensor | None, dtype: torch.dtype) -> moves.Runs:
+        """With its values in `dtype`, and `whole` for their target."""
+        target = None if whole is None else flat.in_memory_order(whole)
+        return moves.Runs(self.cut, [each.to(dtype) for each in self.runs], target)
 
     def gather(self, takers: Iterable[int] | None = None) -> torch.Tensor:
         """Every process calls this. All get the values; or the `takers` do, and the rest `like`."""
         takers = range(self._comm.size) if takers is None else list(takers)
         whole = self.empty() if self._comm.rank in takers else None
-        moves.submit(self._comm, partial(self.send, whole, takers, self.like.dtype))
+        runs = self.for_a_gather(whole, self.like.dtype)
+        moves.submit(self._comm, partial(moves.gather, self._comm, [runs], takers))
         moves.join(self._comm)
         return self.like if whole is None else whole
 

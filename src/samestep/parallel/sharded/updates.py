@@ -84,13 +84,12 @@ class ShardedUpdater(Updater[ShardedReducer]):
         """Those that aren't sharded."""
         reducer, comm, updated, self._updated = self.reducer, self.reducer.comm, self._updated, []
         reducer.sums = {}
-        for index in updated:
-            if not reducer.shards[index]:
-                whole, cut = flat.in_memory_order(reducer.parameters[index]), reducer.cuts[index]
-                mine, everyone = moves.views(whole, cut[comm.rank]), range(comm.size)
-                moves.submit(
-                    comm, partial(moves.gather, comm, cut, mine, whole, everyone, whole[:0])
-                )
+        tensors = []
+        for index in (each for each in updated if not reducer.shards[each]):
+            whole, cut = flat.in_memory_order(reducer.parameters[index]), reducer.cuts[index]
+            tensors.append(moves.Runs(cut, moves.views(whole, cut[comm.rank]), whole))
+        if tensors:
+            moves.submit(comm, partial(moves.gather, comm, tensors, range(comm.size)))
         moves.join(comm)
 
 
