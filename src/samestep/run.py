@@ -137,6 +137,7 @@ class Run:
     ) -> None:
         given = {name: value for name, value in locals().items() if name not in ("self", "dir")}
         placement.refuse_in_a_rank("samestep.Run")
+        placement.refuse_below_a_replay()
         given["store"] = store = None if dir is None else stores.place(dir).absolute()
         folder = stores.local_copy_of(store) if store and stores.is_remote(store) else store
         given["resume"] = None if resume is None else stores.place(resume).absolute()
@@ -471,7 +472,8 @@ class Run:
         if checkpoints and checkpoints.is_stopping:
             request = request._replace(stop=checkpoints.stop)
         with checkpoints.training_call() if checkpoints else NO_BLOCK:
-            step = self.engine.begin(request, position.calls, position.step_of(request.batch) - 1)
+            number = request.step or position.step_of(request.batch)
+            step = self.engine.begin(request, position.calls, number - 1)
             try:
                 yield step
             except BaseException as error:
@@ -492,6 +494,8 @@ class Run:
 
     def _repeat(self, request: Request) -> Result:
         """It trains nothing, and gives what the call gave the first time."""
+        if self._checkpoints:
+            self._checkpoints.require_same_data()
         result = Result(*self.position.answer(TRAIN))
         self.position.trained(request.batch, result)
         return result

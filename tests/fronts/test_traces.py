@@ -21,6 +21,7 @@ def signal_once():
 
 def rows(label):
     x = torch.randn(24, 3, generator=torch.Generator().manual_seed(0))
+    x[0, 0] += label == 2
     x[23, 0] += label  # in the last lane of each epoch's last step
     return x
 
@@ -104,7 +105,7 @@ def check(train, root):
     assert (whole / "trace.jsonl").read_bytes() == (stopped / "trace.jsonl").read_bytes()
     if train is with_trainer:
         results(1, train, whole, 0, 6)
-        assert "its data was another" in Job(1, train, whole, 1, 6).wait()[0].error
+        assert "the train loader has other data" in Job(1, train, whole, 2, 6).wait()[0].error
 
 
 def test_both_fronts(tmp_path):

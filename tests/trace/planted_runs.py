@@ -81,7 +81,7 @@ def train(folder, change=None, kill=None, stop=None, **options):
             if change == "the schedule" and run.steps == 5:
                 optimizer.param_groups[0]["lr"] /= 2
             run.step(loss, batch, optimizer, clip=0.01 if change == "clipping" else None)
-            if change == "an edit of a weight" and run.steps == 6:
+            if (change, run.steps) in (("an edit of a weight", 6), ("an early edit", 5)):
                 model[0].weight.data[2, 2] = 0
             if change == "the optimizer's state" and run.steps == 5:
                 optimizer.state[model[0].weight]["exp_avg"].zero_()

@@ -2,6 +2,7 @@
 
 import json
 import socket
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -73,3 +74,25 @@ def test_of_two_processes_both_are_named_and_nothing_is_committed(tmp_path):
     )
     assert b'"call":1,' in (trace := (tmp_path / "trace.jsonl").read_bytes())
     assert b'"call":2,' not in trace
+
+
+def test_a_part_s_objects_and_shared_memory_are_copied():
+    def collate(rows):
+        x = torch.stack(rows)
+        return SimpleNamespace(x=x, left=x[:, :2], ones=torch.ones(1).expand(len(x), 2))
+
+    def script(audit_every):
+        run = samestep.Run(lanes=4, audit_every=audit_every)
+        run.track(model=(model := nn.Linear(2, 1)))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+
+        def loss(part):
+            part.x.mul_(2)
+            part.left = nn.functional.dropout(part.left, 0.2)
+            return model(part.left + part.ones).square().mean()
+
+        for batch in run.loader(list(torch.randn(32, 5)), 8, collate_fn=collate):
+            run.step(loss, batch, optimizer)
+        return samestep.digest(model)
+
+    assert results(2, script, 1) == results(1, script, None) * 2

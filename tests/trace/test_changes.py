@@ -5,9 +5,11 @@ import shutil
 from functools import partial
 
 import pytest
+import torch
 from planted_runs import KILLED, STEPS, curriculum, train
 from processes import Job, results
 
+import samestep
 from samestep import cli
 
 # What a diff with the whole run says; and what a resume from step 4 says, if that is otherwise.
@@ -25,8 +27,11 @@ CHANGES = {
     "an unseeded generator": "in step {}: the loss of lane 3 differs, on equal data",
     "a flipped bit in a gradient": "in step 6: the gradient differs, on equal data and losses",
     "a gradient off by a millionth": "in step 6: the gradient differs",
-    "the schedule": "in step 6: the update differs, on an equal gradient: a hyper-parameter",
-    "clipping": "in step {}: the update differs, on an equal gradient: a hyper-parameter",
+    "the schedule": (
+        "in step 6: the update differs, on an equal gradient: a hyper",
+        "step 6: a hyper",
+    ),
+    "clipping": ("in step 1: the update differs, on an equal gradient: a hyper", "step 5: a hyper"),
     "an edit of a weight": "in step 6: the update differs, on an equal gradient.",
     "the optimizer's state": "in step 6: the update differs, on an equal gradient.",
     "precision": ("precision: 'fp32' and 'bf16'", "step 5 on: precision was fp32 and is now bf16"),
@@ -104,6 +109,34 @@ def test_a_stop_leaves_one_step_to_match(runs, tmp_path):
     assert all("in step 5: the loss of all lanes" in each.error for each in outcomes)
 
 
+def test_a_stop_s_step_shows_another_hyper_parameter(runs, tmp_path):
+    shutil.copytree(runs[2], folder := tmp_path / "run")
+    assert "a hyper-parameter differs" in Job(1, train, folder, "clipping").wait()[0].error
+    [allowed] = Job(1, lambda: train(folder, "clipping", hyperparameters="script")).wait()
+    assert allowed.status == 0 and len(events(folder, "change")) == 1
+
+
+def test_no_save_comes_before_an_update_has_matched(runs, tmp_path):
+    shutil.copytree(runs[1], folder := tmp_path / "run")
+    [refused] = Job(1, lambda: train(folder, "an early edit", save_every=1)).wait()
+    assert "in step 5: the update differs" in refused.error
+    assert results(1, train, folder) == [runs[3]]
+
+
+def test_a_run_that_ended_by_a_break_refuses_other_data(tmp_path):
+    def script(shift):
+        run = samestep.Run(tmp_path, lanes=2, progress=False)
+        run.track(model=(model := torch.nn.Linear(2, 1)))
+        for batch in run.loader(torch.ones(40, 2) + shift, 4):
+            run.backward(lambda x: model(x).mean(), batch)
+            if run.steps >= 3:
+                break
+        return run.steps
+
+    assert results(1, script, 0) == results(1, script, 0) == [3]
+    assert "has other data" in Job(1, script, 1).wait()[0].error
+
+
 def test_data_that_has_no_effect_is_no_change(runs, tmp_path, capsys):
     shutil.copytree(runs[1], tmp_path / "run")
     assert results(1, train, tmp_path / "run", "moved files") == [runs[3]]
@@ -165,6 +198,7 @@ def test_a_run_without_a_checkpoint_starts_afresh(runs, tmp_path):
 
 def test_a_finished_run_refuses_other_data(runs, tmp_path):
     shutil.copytree(runs[0], folder := tmp_path / "run")
+    assert results(1, train, folder, "moved files") == [runs[3]]
     before = kept(folder)
     assert "has other data" in Job(2, train, folder, "the augmentation").wait()[1].error
     assert kept(folder) == before and results(1, train, folder) == [runs[3]]

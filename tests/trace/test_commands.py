@@ -98,11 +98,34 @@ def test_a_step_that_ended_the_run_with_a_nan_is_made_again(tmp_path):
     assert status == 0 and "in step 6, in lane 1" in output and "Step 6 matches" in output
 
 
+def test_a_script_can_neither_clear_the_folder_nor_log_into_it(trained):
+    opening = """
+import logging, shutil, sys
+logging.basicConfig(filename="run/own.log")
+logging.error("started")
+if len(sys.argv) > 3:
+    shutil.rmtree("run", ignore_errors=True)
+"""
+    (trained / "clears.py").write_text(opening + SCRIPT)
+    before = contents(trained)
+    assert replay(trained, "run", "--step", "5", "clears.py", "run", "1")[0] == 0
+    status, output = replay(trained, "run", "--step", "5", "clears.py", "run", "1", "--overwrite")
+    assert status == 1 and "would remove or move" in output and contents(trained) == before
+
+
+def test_a_recipe_is_replayed_on_one_process_whatever_its_flags(tmp_path):
+    recipe = "train", "relu", "--steps", "6", "--save-every", "2", "--out", "run"
+    assert Job(1, command, tmp_path, None, *recipe).wait()[0].value == 0
+    before = contents(tmp_path)
+    status, output = replay(tmp_path, "run", "--step", "5", "-m", "samestep", *recipe, "-n", "2")
+    assert status == 0 and "Step 5 matches" in output and contents(tmp_path) == before
+
+
 def test_mistakes(trained, capsys):
     script = str(trained / "train.py")
     assert cli.main(["replay", str(trained / "run"), "--step", "11", script]) == 1
     assert "has no step 11. Its last is 10" in capsys.readouterr().err
-    assert cli.main(["diff", str(trained), str(trained / "run")]) == 1
+    assert cli.main(["diff", str(trained), str(trained / "run")]) == 2
     assert "has no trace.jsonl. Name the folder" in capsys.readouterr().err
     with pytest.raises(SystemExit):
         cli.main(["replay", str(trained / "run"), script])

@@ -4,6 +4,7 @@ import os
 import random
 import sys
 import time
+from collections.abc import MutableMapping
 
 import accelerator
 import pytest
@@ -11,6 +12,7 @@ import torch
 from launches import Launch
 from processes import Job, results
 from torch import nn
+from torch.nn.utils.rnn import pack_sequence
 
 import samestep
 from samestep.trace import hashes, rows
@@ -57,7 +59,7 @@ def test_a_row_is_short_and_names_the_lane(lanes):
 
     first, second = row([*range(lanes)]), row([*range(lanes - 1), -1])
     assert len(first.line()) < 420 and rows.parse(first.line()) == first
-    assert str(lanes - 1) in rows.compare(first, second, None).what
+    assert str(lanes - 1) in rows.Comparison().add(first, second).what
 
 
 @accelerator.needs_simulation
@@ -131,12 +133,12 @@ def test_a_reader_that_shuffles_by_the_clock_is_refused(seed):
         def __iter__(self):
             own = list(range(samestep.lane().index, 400, 2))
             random.Random(seed()).shuffle(own)
-            return iter(own)
+            return ((each, time.time()) for each in own)
 
     def script():
         run = samestep.Run(lanes=2)
         return run.evaluate(
-            lambda x: {"n": samestep.Sum(x)}, run.loader(Shuffled(), 8, split="lanes")
+            lambda x: {"n": samestep.Sum(x[0])}, run.loader(Shuffled(), 8, split="lanes")
         )
 
     for outcome in Job(2, script).wait():
@@ -144,3 +146,22 @@ def test_a_reader_that_shuffles_by_the_clock_is_refused(seed):
             assert "Shuffled gave other samples when it was read twice" in outcome.error
         else:
             assert outcome.value == {"n": sum(range(400))}
+
+
+class Bag(MutableMapping):
+    def __init__(self, **items):
+        self.inner = items
+
+    __getitem__ = lambda self, key: self.inner[key]  # noqa: E731
+    __setitem__ = lambda self, key, value: self.inner.update({key: value})  # noqa: E731
+    __delitem__ = lambda self, key: self.inner.pop(key)  # noqa: E731
+    __iter__ = lambda self: iter(self.inner)  # noqa: E731
+    __len__ = lambda self: len(self.inner)  # noqa: E731
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda x: pack_sequence([x]), lambda x: (x, x.shape), lambda x: Bag(x=x)]
+)
+def test_any_container_is_hashed_and_left_as_it_is(wrap):
+    part = wrap(torch.ones(3, 2))
+    assert of(part) == of(part) == of(wrap(torch.ones(3, 2))) != of(wrap(torch.zeros(3, 2)))

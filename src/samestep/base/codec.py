@@ -158,8 +158,13 @@ def unpack(packet: Sequence[Any], tensors: Sequence[torch.Tensor], device: torch
     return decode(data, dict(zip(keys, tensors[first:], strict=False)).__getitem__, device)
 
 
-def decode(data: Any, get_tensor: Callable[[str], torch.Tensor], device: torch.device) -> Any:
-    """The value that `data` encodes, with new tensors. Those from a GPU go to `device`."""
+def decode(
+    data: Any, get_tensor: Callable[[str], torch.Tensor], device: torch.device | None
+) -> Any:
+    """The value that `data` encodes, with new tensors. Those from a GPU go to `device`.
+
+    Without a `device` it has the very tensors that it is given.
+    """
 
     def visit(data: Any) -> Any:
         if isinstance(data, list):
@@ -171,6 +176,8 @@ def decode(data: Any, get_tensor: Callable[[str], torch.Tensor], device: torch.d
             return {key: visit(item) for key, item in data.items()}
         if kind == "tensor":
             tensor, where = get_tensor(data["key"]), device if data.get("gpu") else "cpu"
+            if device is None:
+                return tensor
             if "strides" not in data:
                 return tensor.to(where, copy=True)
             strides = data["strides"]

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from samestep.base import compat
-from samestep.base.nests import map_leaves
+from samestep.base.nests import leaves
 
 _SMALL_BYTES = 1 << 14
 _HEAD_BYTES = 64
@@ -107,8 +107,7 @@ def checksum(nest: Any) -> int:
     """Of the numbers and text in a nest. Other objects, and tensors on a GPU, count for nothing."""
     total = 0
 
-    def add(leaf: Any) -> None:
-        nonlocal total
+    for leaf in leaves(nest, is_data):
         if (
             isinstance(leaf, np.ndarray)
             and leaf.dtype.kind in "biuf"
@@ -123,8 +122,6 @@ def checksum(nest: Any) -> int:
         elif not isinstance(leaf, bytes):
             leaf = ascii(leaf).encode()
         total = zlib.crc32(leaf, total)
-
-    map_leaves(add, nest, is_data)
     return total
 
 

@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from functools import partial
 from typing import Any
 
@@ -11,6 +11,20 @@ import torch
 
 def is_tensor(value: object) -> bool:
     return isinstance(value, torch.Tensor)
+
+
+def leaves(nest: Any, is_leaf: Callable[[Any], bool] = is_tensor) -> list[Any]:
+    """In the order of `map_leaves`. It builds no container, and so takes any."""
+    if is_leaf(nest):
+        return [nest]
+    items: Iterable[Any] = ()
+    if isinstance(nest, list | tuple):
+        items = nest
+    elif isinstance(nest, Mapping):
+        items = (item for _, item in nest.items())
+    elif dataclasses.is_dataclass(nest) and not isinstance(nest, type):
+        items = (getattr(nest, field.name, None) for field in dataclasses.fields(nest))
+    return [leaf for item in items for leaf in leaves(item, is_leaf)]
 
 
 def map_leaves(

@@ -46,19 +46,18 @@ def diff(folders: list[Path], names: list[str]) -> int:
         labels = [f"in {each}" for each in names]
         return ranks.compare(ranks.read(folders[0]), ranks.read(folders[1]), labels)
     first, second = readers = [*map(Reader, folders, names)]
-    before, steps, last = None, 0, 0
+    comparison, steps, last = rows.Comparison(), 0, 0
     for pair in _pairs(iter(first), iter(second)):
         if (pair[0].kind == rows.END) != (pair[1].kind == rows.END):
             continue  # a script may edit the weights between an end and the step that extends it
-        is_next = before and before[0].call + 1 == pair[0].call
-        if parting := rows.compare(*pair, before if is_next else None):
+        if parting := comparison.add(*pair):
             print(f"The runs part {parting}.\n{parting.hint}")
             if parting.step > last + 1:
                 print(f"Steps {last + 1} to {parting.step - 1} aren't in both traces.")
             _show_conditions(readers)
             return statuses.FAILED
         if pair[0].kind != rows.END:
-            before, steps, last = pair, steps + (pair[0].step > last), pair[0].step
+            steps, last = steps + (pair[0].step > last), pair[0].step
     if not steps:
         raise SamestepError(f"The traces of {names[0]} and {names[1]} have no step in common.")
     print(f"The runs agree in all {steps:,} steps that both traces have, up to step {last:,}.")

@@ -1,5 +1,6 @@
 """`samestep replay`: runs the script in this process, from a checkpoint to one step."""
 
+import copy
 import os
 import pdb
 import shutil
@@ -9,13 +10,16 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from types import FrameType
 from typing import IO, Any, NoReturn
 
+from torch import nn
+
 import samestep
-from samestep.base import statuses
+from samestep.base import sites, statuses
 from samestep.base.errors import SamestepError, notice
 from samestep.check.diff import Reader
-from samestep.checkpoint import file_writes, files, folder, stores
+from samestep.checkpoint import file_writes, files, folder, reading, stores
 from samestep.engine.passes import Request
 from samestep.engine.step import Step
 from samestep.lanes.lane import current
@@ -24,8 +28,6 @@ from samestep.run import Run
 from samestep.trace import rows
 from samestep.trace.file import Trace
 from samestep.trace.rows import Row
-
-_NOT_THE_SCRIPT = "samestep.*", "torch", "torch.*", "contextlib", "threading"
 
 
 class Replay:
@@ -48,7 +50,7 @@ class Replay:
                 f"The trace of {reader.name} has no step {step}. Its last is {reader.last_step}."
             )
         self.scratch = Path(tempfile.mkdtemp(prefix="samestep-replay-"))
-        self._before: tuple[Row, Row] | None = None
+        self._comparison = rows.Comparison()
         self._parting: rows.Parting | None = None
         self._reached = 0
 
@@ -59,8 +61,9 @@ class Replay:
             self._reached = row.step
         if not old or (old.kind == rows.END) != has_ended:
             return
-        self._parting = self._parting or rows.compare(old, row, self._before)
-        self._before = self._before if has_ended else (old, row)
+        # The next call's row takes the place of an end's.
+        comparison = copy.copy(self._comparison) if has_ended else self._comparison
+        self._parting = self._parting or comparison.add(old, row)
         if has_ended and self._reached >= self.step:
             self.end()
 
@@ -82,9 +85,22 @@ class Replay:
     def is_on_the_way(self) -> bool:
         return True
 
+    def guards(self, path: str) -> bool:
+        return f"{os.path.realpath(path)}{os.sep}".startswith(f"{self.run.resolve()}{os.sep}")
+
+    def refuse_removal(self, event: str, arguments: tuple[Any, ...]) -> None:
+        """An audit hook, for what works on whole folders."""
+        if event in ("shutil.rmtree", "os.rename") and not isinstance(arguments[0], int):
+            path = os.path.realpath(os.fsdecode(arguments[0]))
+            if self.guards(path) or str(self.run.resolve()).startswith(f"{path}{os.sep}"):
+                raise SamestepError(
+                    f"The script would remove or move {path}, and a replay leaves the run as it "
+                    "is. Leave out the flag that makes it start afresh."
+                )
+
     def destination(self, path: Path, appends: bool) -> Path:
         is_ours = path.is_relative_to(self.scratch.resolve())
-        is_spared = path.exists() or str(path).startswith(f"{self.run.resolve()}{os.sep}")
+        is_spared = path.exists() or self.guards(str(path))
         return self.scratch / f"spared {rows.short(path)}" if is_spared and not is_ours else path
 
     def removed(self, path: Path) -> Path:
@@ -116,6 +132,8 @@ class ReplayRun(Run):
         options["resume"] = replay.start or (origin if is_outside else None)
         options["progress"] = False
         super().__init__(replay.scratch / "run", **options)
+        if replay.start:
+            self._best.restore(files.state_of(replay.start)["best"])
         if replay.lane is not None and replay.lane >= self.lanes:
             raise SamestepError(f"The run has lanes 0 to {self.lanes - 1}, not {replay.lane}.")
 
@@ -123,6 +141,20 @@ class ReplayRun(Run):
         self._trace = _Compared(Path(os.devnull), self._comm, self.conditions, None)
         self._trace.replay, self.engine.trace = self.replay, self._trace
         return self._trace
+
+    def load(self, model: nn.Module, *, best: bool = False, name: str | None = None) -> int:
+        """What the run had saved before the replay's start is in the run's own folder."""
+        assert self._checkpoints and self.dir
+        self._checkpoints.flush()
+        record, start = self._best.record, self.replay.start
+        wanted = start and start.with_name(record["name"]) if best and record else start
+        own = [each.name for each in folder.listed(self.dir)]
+        if not wanted or (wanted.name in own if best else own):
+            return super().load(model, best=best, name=name)
+        objects = self.engine.tracked.objects
+        name = name or next((key for key, each in objects.items() if each is model), None)
+        with self._aside():
+            return reading.load(wanted, model, name=name)
 
     def hand_over(self, lanes: int | None) -> NoReturn:
         raise SamestepError(
@@ -149,6 +181,17 @@ def _is_in(checkpoint: Any, run: Path) -> bool:
     return str(stores.place(checkpoint).resolve()).startswith(str(run.resolve()))
 
 
+class _Debugger(pdb.Pdb):
+    """Its first stop is in the script's code."""
+
+    _has_stopped = False
+
+    def stop_here(self, frame: FrameType) -> bool:
+        name = frame.f_code.co_filename
+        self._has_stopped |= sites.is_users(name) and name != "<string>"
+        return self._has_stopped and super().stop_here(frame)
+
+
 @contextmanager
 def _debugging(lane: int, part: Any) -> Iterator[None]:
     assert current.running
@@ -156,7 +199,7 @@ def _debugging(lane: int, part: Any) -> Iterator[None]:
         yield
         return
     notice(f"stopping in lane {lane}. Type `c` to go on.")
-    pdb.Pdb(skip=_NOT_THE_SCRIPT).set_trace()
+    _Debugger().set_trace()
     try:
         yield
     finally:
@@ -166,6 +209,8 @@ def _debugging(lane: int, part: Any) -> Iterator[None]:
 def replay(asked: Replay, arguments: list[str]) -> NoReturn:
     ReplayRun.replay = asked
     vars(samestep)["Run"] = ReplayRun
+    os.environ["SAMESTEP_REPLAY"] = str(os.getpid())
+    sys.addaudithook(asked.refuse_removal)
     sys.path.pop(0)  # the script's folder takes its place
     try:
         with file_writes.reported_to(asked):

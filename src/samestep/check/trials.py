@@ -10,7 +10,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from samestep.trace.rows import Row, compare
+from samestep.trace.rows import Comparison, Row
 
 
 class Orders(NamedTuple):
@@ -126,7 +126,7 @@ def first_difference(reference: Trial, other: Trial) -> Parting | None:
             call, step = fact.call, steps[fact.call]
             if fact.kind == "step" and fact in found[0] and fact in found[1]:
                 pairs = product(found[0][fact], found[1][fact])
-                for parting in filter(None, (compare(*each, None) for each in pairs)):
+                for parting in filter(None, (Comparison().add(*each) for each in pairs)):
                     kind = "weight" if parting.cause == "weights" else parting.cause
                     return Parting(call, parting.step, kind, parting.what.replace(" differs", ""))
             elif fact in found[0] and fact in found[1]:

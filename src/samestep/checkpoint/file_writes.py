@@ -27,6 +27,9 @@ _PREFIXES = tuple(f"{name}." for name in _WRITERS)
 class Listener(Protocol):
     def is_on_the_way(self) -> bool: ...
 
+    def guards(self, path: str) -> bool:
+        """Whether it takes libraries' writes to `path` too."""
+
     def destination(self, path: Path, appends: bool) -> Path: ...
 
     def removed(self, path: Path) -> Path: ...
@@ -55,12 +58,19 @@ class _Hooks:
         self._listener = listener
         self.pid: int | None = os.getpid()  # not in a loader's worker, nor after the run's end
 
+    def _file(self, file: object, follow: bool = True) -> Path | None:
+        if not isinstance(file, str | bytes | os.PathLike):
+            return None
+        name = os.path.abspath(os.fsdecode(file))
+        is_users = all(f"{each}.".startswith(_PREFIXES) for each in _callers())
+        return _plain_file(name, follow) if is_users or self._listener.guards(name) else None
+
     def open(self, plain: Any, /, file: Any, mode: Any = "r", *others: Any, **options: Any) -> Any:
         letters = set(mode) if isinstance(mode, str) else set()
         # A binary file that is also read may be mapped, and a map can't be pointed elsewhere.
         if letters.isdisjoint("wax") or letters >= {"b", "+"} or "opener" in options:
             return plain(file, mode, *others, **options)
-        if not (path := _user_file(file)):
+        if not (path := self._file(file)):
             if self._listener.is_on_the_way() and _callers()[:1] == ["logging"]:
                 mode = mode.replace("w", "a")
             return plain(file, mode, *others, **options)
@@ -72,7 +82,7 @@ class _Hooks:
     def save(self, plain: Any, /, *arguments: Any, **options: Any) -> Any:
         """`torch.save` and safetensors, which open the file in compiled code."""
         file = arguments[1] if len(arguments) > 1 else options.get("f")
-        if (path := _user_file(file)) and (to := self._listener.destination(path, False)) != path:
+        if (path := self._file(file)) and (to := self._listener.destination(path, False)) != path:
             if "f" in options:
                 options["f"] = str(to)
             else:
@@ -80,7 +90,7 @@ class _Hooks:
         return plain(*arguments, **options)
 
     def rename(self, plain: Any, /, src: Any, dst: Any, **options: Any) -> Any:
-        old, new = _user_file(src, follow=False), _user_file(dst, follow=False)
+        old, new = self._file(src, follow=False), self._file(dst, follow=False)
         if options or not (old and new and os.path.isfile(old)):
             return plain(src, dst, **options)
         source, target = self._listener.removed(old), self._listener.destination(new, False)
@@ -93,7 +103,7 @@ class _Hooks:
         return None
 
     def remove(self, plain: Any, /, path: Any, **options: Any) -> Any:
-        own = None if options else _user_file(path, follow=False)
+        own = None if options else self._file(path, follow=False)
         if own and (stand_in := self._listener.removed(own)) != own:
             return stand_in.unlink(missing_ok=True)
         return plain(path, **options)
@@ -136,12 +146,7 @@ def is_printed_to(status: os.stat_result) -> bool:
     return False
 
 
-def _user_file(file: object, follow: bool = True) -> Path | None:
-    if not isinstance(file, str | bytes | os.PathLike):
-        return None
-    if not all(f"{name}.".startswith(_PREFIXES) for name in _callers()):
-        return None
-    name = os.path.abspath(os.fsdecode(file))
+def _plain_file(name: str, follow: bool) -> Path | None:
     if name.startswith(("/dev/", "/proc/", "/sys/")) and not name.startswith("/dev/shm/"):
         return None
     if (os.path.exists(name) and not os.path.isfile(name)) or (not follow and os.path.islink(name)):

@@ -14,7 +14,6 @@ from samestep.base.stopwatch import SAVING, Stopwatch
 from samestep.checkpoint import changes, contents, folder, format1, restoring, snapshot, stores
 from samestep.checkpoint.best import Best
 from samestep.checkpoint.changes import Form
-from samestep.checkpoint.datasets import Datasets
 from samestep.checkpoint.departure import Departure
 from samestep.checkpoint.directory import RunDirectory, is_in
 from samestep.checkpoint.hyperparameters import Hyperparameters
@@ -24,8 +23,10 @@ from samestep.checkpoint.script_files import ScriptFiles
 from samestep.checkpoint.small_state import SmallState
 from samestep.checkpoint.variables import Variables
 from samestep.config import Options
+from samestep.data.recognizer import Recognizer
 from samestep.logs.rows import LossWindow, MetricsLogger
 from samestep.position import clock, points
+from samestep.position.loader import source_of
 from samestep.position.loops import Observer, Point
 from samestep.position.state import TrainState
 from samestep.state.account import NO_ENTRY, Account, Look
@@ -96,7 +97,9 @@ class CheckpointManager(Observer):
         self._unread = restoring.UnreadOptimizers()
         self._departures: dict[str, Departure] = {}
         self._rows_below_the_pass = 0
-        self._trace, self._datasets = policy.trace, Datasets(account.loaders, self.position)
+        # By loader; and what the checkpoint has for them, until the first loop.
+        self._trace, self._datasets = policy.trace, dict[str, Recognizer]()
+        self._saved_datasets: dict[str, Any] | None = {}
         # Whether the run has saved for a stop, and awaits one more step to try.
         self.is_stopping, self._stopped_at = False, ""
         self._awaits_match = False
@@ -137,9 +140,21 @@ class CheckpointManager(Observer):
             if is_outermost:
                 self._looks_early = 2
                 self._begin_account()
-                if self._trace.compares and not self.position.has_trained:
-                    self._datasets.begin()
+                self._look_at_datasets()
             return self._account.entry()
+
+    def _look_at_datasets(self) -> None:
+        saved, self._saved_datasets = self._saved_datasets, None
+        if saved is not None and self._trace.compares and not self.position.has_trained:
+            loaders = self._account.loaders.items()
+            self._datasets = {k: Recognizer(source_of(v), saved.get(k)) for k, v in loaders}
+
+    def require_same_data(self) -> None:
+        self._trace.require_no_refusal()
+        for name, each in self._datasets.items():
+            if each.has_changed:
+                each.has_changed = False
+                self._trace.found_other_data(self.position.steps, name)
 
     def _begin_account(self) -> None:
         anew = not self._variables.are_in_use
@@ -223,7 +238,7 @@ class CheckpointManager(Observer):
             trace.go_on_anyway()
         trace.allows_other_settings = self._policy.options.hyperparameters == "script"
         trace.resume(saved["settings"], saved.get("trace"), self.position.calls, source)
-        self._datasets.saved = saved.get("datasets", {})
+        self._saved_datasets = saved.get("datasets", {})
 
     def on_track(self, names: list[str]) -> None:
         for name in names:
@@ -252,10 +267,7 @@ class CheckpointManager(Observer):
             self._policy.manual_seed.require_used()
             if self._restorer:
                 self._restorer.require_unedited()
-            self._trace.require_no_refusal()
-            for name in self._datasets.take_changed():
-                what = f"that has ended in this folder: {name} has other data"
-                self._trace.found_change(self.position.steps, what, "Give it the data that it had.")
+            self.require_same_data()
 
     def log(self, row: dict[str, Any]) -> None:
         self._best.observe(row, self.position.calls, is_logged=True)
@@ -270,7 +282,7 @@ class CheckpointManager(Observer):
         # A script that evaluates calls `run.split` too.
         self._begin_training(may_only_look=self.position.target == Point("split"))
         if self._restorer and holds_the_point:
-            self._restorer.keep_settings()
+            self._trace.allows_other_settings |= self._restorer.keep_settings()
 
     def caught_up(self, skipped_loops: bool, with_variables: bool = True) -> None:
         # The file has them from the first time, but it is cut where a pass was left.
@@ -388,6 +400,8 @@ class CheckpointManager(Observer):
             self.is_stopping, self._stopped_at = self._may_try_a_step(point), point.kind
             if not self.is_stopping:
                 self.stop()
+        elif self._trace.is_unproven and not is_best:
+            self._is_owed = True
         elif self._make_way(is_best):
             self._save(point, wait=False)
 
@@ -564,7 +578,7 @@ class CheckpointManager(Observer):
                 "best": best.record,
                 "doubt": doubt,
                 "trace": self._trace.seal,
-                "datasets": self._datasets.at_the_end() if is_end else {},
+                "datasets": self._datasets_to_save(is_end),
                 **self._policy.window.saved(),
             }
             self._saver.write(name, data, self._rows, wait or bool(refusal))
@@ -572,6 +586,11 @@ class CheckpointManager(Observer):
                 self._comm.all_gather("save")
         if refusal:  # the weights are kept all the same
             raise SamestepError(refusal)
+
+    def _datasets_to_save(self, is_end: bool) -> dict[str, Any]:
+        places = self.position.iterators.places
+        trained = (k for k in self._datasets if self.is_main and places[k].passes)
+        return {name: self._datasets[name].saved(is_end) for name in trained}
 
     def _note_saved(self) -> None:
         self._saved_steps, self._saved_calls = self.position.steps, self.position.calls
@@ -581,6 +600,7 @@ class CheckpointManager(Observer):
         """Every process calls this when the script has ended without an uncaught error."""
         state = self.position
         self.prelude.stop_watching()
+        self._trace.require_no_refusal()
         if state.fault and (state.catching_up or not state.was_left):
             self.after_failure()
             raise state.fault

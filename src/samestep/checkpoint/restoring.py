@@ -216,15 +216,17 @@ class Restorer:
             and changes.of_object(name, self._tracked) != self._restored[name]
         )
 
-    def keep_settings(self) -> None:
+    def keep_settings(self) -> bool:
         """A learning rate that is set after `track` stands, unless a scheduler is in charge."""
-        objects = self._tracked.objects
+        objects, has_any = self._tracked.objects, False
         scheduled = [getattr(each, "optimizer", None) for each in objects.values()]
         for name, before in self._restored.items():
             if isinstance(objects[name], Optimizer) and objects[name] not in scheduled:
                 self._restored[name] = changes.of_object(name, self._tracked)
                 if self._restored[name] != before:
                     self._say(f"going on with the script's changes to {name!r} since run.track.")
+                    has_any = True
+        return has_any
 
     def put_back(self, state: dict[str, Any], context: str, expected: bool) -> None:
         """Undoes what the script changed on its way here, where the checkpoint has it already."""

@@ -72,6 +72,9 @@ class ScriptFiles:
     def is_on_the_way(self) -> bool:
         return self._position.catching_up
 
+    def guards(self, path: str) -> bool:
+        return False
+
     def destination(self, path: Path, appends: bool) -> Path:
         """The script is about to write `path`. This gives the file to write in its place."""
         # What is written only above the first loop, such as the arguments, is each start's own.

@@ -15,7 +15,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from samestep.base import statuses
+from samestep.base import errors, statuses
 from samestep.base.errors import SamestepError
 from samestep.cli import processes, ranks, train
 from samestep.cli.parser import Parser
@@ -172,8 +172,12 @@ def check(options: argparse.Namespace) -> int:
 def diff(options: argparse.Namespace) -> int:
     from samestep.check.diff import diff
 
-    with _local(options.runs) as folders:
-        return diff(folders, options.runs)
+    try:
+        with _local(options.runs) as folders:
+            return diff(folders, options.runs)
+    except SamestepError as error:  # 1 says that they differ
+        errors.report(error)
+        return statuses.BAD_USAGE
 
 
 def replay(options: argparse.Namespace) -> int:

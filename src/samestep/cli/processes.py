@@ -60,6 +60,8 @@ def must_launch(options: argparse.Namespace) -> bool:
     """For a command that is its own script: False inside the processes that it has launched."""
     if options.processes == 1 and not options.max_restarts and options.nnodes == (1, 1):
         return False
+    if "SAMESTEP_REPLAY" in os.environ:
+        return False
     from samestep.comm.placement import detect
 
     # A lone task of a scheduler may start processes of its own.

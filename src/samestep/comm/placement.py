@@ -127,6 +127,15 @@ def refuse_in_a_rank(what: str) -> None:
         )
 
 
+def refuse_below_a_replay() -> None:
+    """A process that a replayed script starts would train in the run's own folder."""
+    if os.environ.get("SAMESTEP_REPLAY", str(os.getpid())) != str(os.getpid()):
+        raise SamestepError(
+            "samestep replay needs one process, and the script has started others. Give it the "
+            "flags that make it train in its own."
+        )
+
+
 # The default groups that came with a fork. They are the parent's.
 _forked_with: list[object] = []
 

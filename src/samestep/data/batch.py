@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Sequence
-from contextlib import suppress
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -11,11 +10,10 @@ import torch
 from samestep.base import seeds
 from samestep.base.digests import checksum, row_sums
 from samestep.base.errors import SamestepError
-from samestep.base.nests import map_leaves
+from samestep.base.nests import leaves, map_leaves
 from samestep.base.partition import share
 from samestep.comm.membership import Membership
 from samestep.data.memory import Memory
-from samestep.data.reachable import signature
 
 
 def _on_device(part: Any, device: torch.device) -> Any:
@@ -232,8 +230,7 @@ def _has_rows(value: object) -> bool:
 
 
 def rows_in(whole: Any, maker: str) -> int:
-    sizes: list[int] = []
-    map_leaves(lambda leaf: sizes.append(len(leaf)), whole, _has_rows)
+    sizes = list(map(len, leaves(whole, _has_rows)))
     if len(set(sizes)) != 1 or not sizes[0]:
         found = f"their first dimensions are {sizes}" if sizes else "it found none"
         raise SamestepError(
@@ -277,9 +274,9 @@ def split(whole: Any, membership: Membership, on_trained: Callable[[], None] | N
     )
     if membership.is_shared:
         read.content["The content of the batch given to run.split"] = checksum(whole)
-        leaves: list[torch.Tensor] = []
-        map_leaves(leaves.append, whole)
-        there = [each for each in leaves if not each.is_cpu and each.dim() and not each.is_sparse]
+        there = [
+            each for each in leaves(whole) if not each.is_cpu and each.dim() and not each.is_sparse
+        ]
         if there:
             batch._sums = torch.cat([row_sums(each).to(membership.device) for each in there])
     return batch
@@ -301,21 +298,18 @@ class Source(ABC):
     length: int | None
     memory: Memory | None = None
     # The script's objects on which the `fingerprint` depends.
-    _roots: Sequence[Any] = ()
+    roots: Sequence[Any] = ()
+    # Or else one that the first batch has left, on the process of lane 0.
+    first_read: Any = None
 
     @abstractmethod
     def batches(self, keys: Keys, number: int, start: int) -> Generator[Made, None, None]:
         """Those of pass `number`, from batch `start` on."""
 
-    def signature(self) -> list[Any]:
-        """It changes when the script edits the dataset, or what its functions read."""
-        return signature(self._roots)
-
-    def fingerprint(self) -> int | None:
-        """By this a later start knows the data again. A stream that can't be indexed has none."""
-        with suppress(Exception), seeds.preserved():  # the loop may have yet to set it up
-            return self._fingerprint()
+    def fingerprint(self) -> Any:
+        """JSON data by which a later start knows the data again, if that takes no reading."""
         return None
 
-    def _fingerprint(self) -> int | None:
-        return None
+    def matches(self, fingerprint: Any) -> bool | None:
+        """It may read samples. None if it can't tell."""
+        return bool(self.fingerprint() == fingerprint)

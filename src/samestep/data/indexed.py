@@ -31,7 +31,7 @@ WORKER_OPTIONS = {
 }
 # DataLoader's arguments that have no work here: the run's seed fixes the order.
 _IGNORED_OPTIONS = {"generator", "in_order", "pin_memory_device"}
-_PROBE_EVERY, _FINGERPRINTED = 64, 8
+_PROBE_EVERY = 64
 # The setting that holds a checksum of a Subset's indices.
 SUBSET = "subset"
 
@@ -67,7 +67,7 @@ class Indexed(Source):
             self._subset is not None and not np.diff(np.sort(self._subset)).all()
         )
         self._reader = Reader(inner, collate_fn, transform, membership.lanes)
-        self._has_probed, self._roots = False, self._reader.seeder.roots
+        self._has_probed, self.roots = False, self._reader.seeder.roots
         options = {name: value for name, value in options.items() if name in WORKER_OPTIONS}
         self._workers = Workers(self._reader, options) if options.get("num_workers") else None
         self.settings = {
@@ -98,14 +98,18 @@ class Indexed(Source):
             reads = partial(self._parts, job, read), partial(reader.whole, job)
             yield Made(len(samples), *reads, samples, is_stacked=reader.stacks(len(samples)))
 
-    def _fingerprint(self) -> int | None:
-        reader = self._reader
-        if columns := reader.columns():
-            return hashes.of_rows(columns)
-        rows = np.unique(np.linspace(0, self._size - 1, _FINGERPRINTED).astype(np.int64))
-        draw = order.Draw(0, rows if self._subset is None else self._subset[rows])
-        job = Job(0, draw, (), range(len(rows)))
-        return checksum((self._workers.read_once(job) if self._workers else reader.parts(job))[1])
+    def fingerprint(self) -> int | None:
+        return hashes.of_rows(columns) if (columns := self._reader.columns()) else None
+
+    def matches(self, fingerprint: Any) -> bool | None:
+        if isinstance(fingerprint, int):
+            return super().matches(fingerprint) if self._reader.columns() else None
+        lanes, key, number, samples, repeats, expected = fingerprint
+        if lanes != self._membership.lanes:
+            return None
+        job = Job(key, order.Draw(number, np.array(samples), repeats), (0,))
+        read = self._workers.read_once(job) if self._workers else self._reader.parts(job)
+        return bool(hashes.of_samples(read.parts) == expected)
 
     def _job(self, key: int, draw: order.Draw, is_first: bool) -> Job:
         """A process reads only its own samples, so a few are read by all, to compare datasets."""
@@ -120,6 +124,10 @@ class Indexed(Source):
     def _parts(self, job: Job, read: Read | None) -> Parts:
         parts, checksums = read or self._reader.parts(job)
         self._has_probed |= job.probes_twice
+        if self.first_read is None and 0 in job.lanes:
+            number, samples, repeats = job.draw
+            place = self._membership.lanes, job.key, number, samples.tolist(), repeats
+            self.first_read = [*place, hashes.of_samples(parts[:1])]
         fault = ""
         if any(len(set(each)) > 1 for each in checksums):
             fault = (

@@ -190,8 +190,8 @@ def unseeded(dataset: Any) -> str:
     return (
         f"{type(dataset).__name__} gave other samples when it was read twice under one seed, so no "
         "run of it could be repeated. In __iter__, give each shuffle a seed from the global "
-        "generators, as in `.shuffle(1000, seed=random.getrandbits(32))`. Or give up equal bits "
-        "with deterministic=False."
+        "generators, as in `.shuffle(1000, seed=random.getrandbits(32))`; and keep no count or "
+        "open file outside the dataset. Or give up equal bits with deterministic=False."
     )
 
 

@@ -19,6 +19,7 @@ from samestep.data.reader import as_in_a_worker
 from samestep.lanes.lane import Lane, current
 from samestep.lanes.process_group import View
 from samestep.lanes.world import lanes_as_ranks
+from samestep.trace.hashes import of_samples
 
 # So many lanes read their first part twice. One part may be too short to show a shuffle.
 _READ_TWICE = 4
@@ -82,7 +83,7 @@ def _parts(plan: PassSettings, lane: int, place: Place) -> Iterator[LanePart]:
             if chooses and not place.parts:
                 suspect = 0 if current.has_asked else checksum(read[:1])
                 if lane < _READ_TWICE and not plan.number:
-                    is_unseeded = checksum(read) != checksum(anew(None).read(0, count))
+                    is_unseeded = of_samples(read) != of_samples(anew(None).read(0, count))
                 cursor.has_drawn = cursor.state is not None and seeks_wrongly(anew, count)
             samples = read[sharers.index(lane) :: len(sharers)]
             if len(samples) < (plan.rows if plan.drop_last else 1):

@@ -27,7 +27,7 @@ class Stream(Source):
         require_count("rows", rows)
         require_count("block", block)
         self.tokens = _as_array(tokens)
-        self._roots = [self.tokens]
+        self.roots = [self.tokens]
         self._membership, self._block = membership, int(block)
         targets = len(self.tokens) - 1
         spans = [share(targets, min(rows, targets), row) for row in range(min(rows, targets))]
@@ -41,7 +41,7 @@ class Stream(Source):
             "block": self._block,
         }
 
-    def _fingerprint(self) -> int:
+    def fingerprint(self) -> int:
         return hashes.of_rows([self.tokens])
 
     def batches(self, keys: Keys, number: int, start: int) -> Generator[Made, None, None]:

@@ -9,13 +9,12 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any
 
-import numpy as np
 import torch
 
 from samestep.base.errors import SamestepError
-from samestep.base.nests import map_leaves
 from samestep.comm import values
 from samestep.data.batch import Batch, filled_in, parts_of
+from samestep.engine import twins
 from samestep.engine.backlog import Backlog
 from samestep.engine.call import Runner
 from samestep.engine.carry import Carry
@@ -88,8 +87,10 @@ class AuditedStep(Step):
         runner, (first, second) = self.runner, self._pair
         lanes = runner.membership.filled(len(self._hosts))
         # `fn` may edit its part in place, so each pass needs copies of its own.
-        parts = (_like(part, _forms(part)) for part in parts_of(self.request.batch))
-        self._parts = dict(zip(lanes, parts, strict=False))
+        self._parts: dict[int, tuple[twins.Form, list[torch.Tensor]]] = {}
+        for lane, part in zip(lanes, parts_of(self.request.batch), strict=False):
+            tensors: list[torch.Tensor] = []
+            self._parts[lane] = twins.take_apart(part, tensors), tensors
         elsewhere = _Hasher(self._pair, runner.comm.device, None)
         yield from self._swapped(self._pair, elsewhere)
         self.sink = at_home = _Hasher(self._pair, runner.comm.device, self.sink)
@@ -112,22 +113,22 @@ class AuditedStep(Step):
         tracked, modules = runner.tracked, runner.modules.attributes.modules
         carries = [each for each in tracked.objects.values() if isinstance(each, Carry)]
         own = tracked.own.saved({each: str(position) for position, each in enumerate(modules)})
-        leaving = {
-            lane: (
-                parts[lane],
-                _forms(parts[lane]),
-                [each for each in own if each[0] == lane],
-                [each.of_lanes.get(lane) for each in carries],
-            )
-            for lane in pair
-            if lane in parts
-        }
-        sent = {k: v for e in values.gather(runner.comm, leaving, _OPERATION) for k, v in e.items()}
-        seated = {k: _like(part, _forms(part)) for k, part in parts.items() if k not in pair}
+        # A process has at most one of the two.
+        leaving = next((lane for lane in pair if lane in parts), None)
+        form, tensors = (None, []) if leaving is None else parts[leaving]
+        seated = {k: twins.put_together(*each) for k, each in parts.items() if k != leaving}
+        messages = runner.comm.all_gather(_OPERATION, form, tensors)
+        if (guest := None if leaving is None else sum(pair) - leaving) is not None:
+            seated[guest] = twins.put_together(*messages[self._hosts[guest]][1:])
+        state = (
+            [e for e in own if e[0] == leaving],
+            [e.of_lanes.get(-1 if leaving is None else leaving) for e in carries],
+        )
+        states = values.gather(runner.comm, state, _OPERATION)
         with ExitStack() as undo:
-            for guest in (each for each in pair if leaving and each not in leaving):
-                part, forms, its_own, carried = sent[guest]
-                seated[guest], own = _like(part, forms), [*own, *its_own]
+            if guest is not None:
+                its_own, carried = states[self._hosts[guest]]
+                own += its_own
                 for carry, value in zip(carries, carried, strict=True):
                     undo.callback(carry.of_lanes.pop, guest, None)
                     carry.of_lanes.update({guest: value} if value else {})
@@ -180,29 +181,3 @@ def _describe(runner: Runner) -> str:
     kind = "" if device.type == "cpu" else torch.get_device_module(device).get_device_name(device)
     where = f"host {socket.gethostname()}, {device} {kind}".strip()
     return f"process {runner.comm.rank} ({where})"
-
-
-def _forms(part: Any) -> list[Any]:
-    """What a tensor loses on its way to another process. Strides can change a kernel's bits."""
-    found: list[Any] = []
-
-    def note(tensor: torch.Tensor) -> None:
-        has_own_places = not tensor.is_sparse and 0 not in tensor.stride()
-        found.append((list(tensor.stride()) if has_own_places else None, tensor.requires_grad))
-
-    map_leaves(note, part)
-    return found
-
-
-def _like(part: Any, forms: list[Any]) -> Any:
-    """A copy."""
-    left = iter(forms)
-
-    def copied(leaf: Any) -> Any:
-        if isinstance(leaf, np.ndarray):
-            return leaf.copy()
-        (strides, requires_grad), leaf = next(left), leaf.detach()
-        new = leaf.new_empty_strided(leaf.shape, strides).copy_(leaf) if strides else leaf.clone()
-        return new.requires_grad_(requires_grad)
-
-    return map_leaves(copied, part, lambda each: isinstance(each, torch.Tensor | np.ndarray))

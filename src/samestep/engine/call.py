@@ -13,7 +13,7 @@ from torch import nn
 from samestep.base import codec, compat, seeds, targets
 from samestep.base.digests import checksum
 from samestep.base.errors import SamestepError
-from samestep.base.nests import map_leaves
+from samestep.base.nests import leaves
 from samestep.base.scalars import Scalar
 from samestep.base.stopwatch import COMPUTE, DATA, OTHER, WAITING, Stopwatch
 from samestep.comm.membership import Membership
@@ -269,9 +269,11 @@ class Call:
 
     def _marks(self) -> list[Any]:
         """They change when a part is edited."""
-        leaves: list[torch.Tensor] = []
-        map_leaves(leaves.append, parts := [each.part for each in self.lanes])
-        return [checksum(parts), *(compat.version(e) for e in leaves if not e.is_inference())]
+        parts = [each.part for each in self.lanes]
+        return [
+            checksum(parts),
+            *(compat.version(e) for e in leaves(parts) if not e.is_inference()),
+        ]
 
     def keep(self, undo: Scalar = False) -> None:
         """With `undo` the metrics are kept, and the modules' other state isn't."""

@@ -52,6 +52,8 @@ class Request(NamedTuple):
     take: Callable[[Gradients], None] | None = None
     # The caller knows that a sharded parameter's gradient is only on its owner.
     takes_owned: bool = False
+    # The step's number, if a framework counts otherwise than by batches.
+    step: int | None = None
     # The run has saved for a stop. The step only leaves its row in the trace, and this ends it.
     stop: Callable[[], NoReturn] | None = None
     # For `samestep check`: it is given a lane's part, and entered around the script's code.

@@ -149,9 +149,10 @@ class Step(Passes):
 
     def _try_out(self) -> None:
         self._backlog.settle()
-        row = self._figures().row
+        verdict, _, _, row = self._figures()
         assert row and self.runner.trace
-        self.runner.trace.add(row[0]._replace(kind=rows.TRIAL), row[1].by_name)
+        kind = rows.FAILED if verdict.fails else rows.TRIAL
+        self.runner.trace.add(row[0]._replace(kind=kind), row[1].by_name)
         self.drop()
         self.runner.comm.all_gather("save")  # others may still read this process's sums
 

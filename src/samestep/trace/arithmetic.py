@@ -12,6 +12,7 @@ from samestep.comm.communicator import Communicator
 from samestep.trace.rows import changed
 
 # The vector levels of torch's own kernels on x86, as ATEN_CPU_CAPABILITY names them.
+_LEVEL = "ATEN_CPU_CAPABILITY"
 _LEVELS = "default", "avx2", "avx512"
 # By kernel, the variable that steers its library, and a value that any current x86 CPU takes.
 _VARIABLES = {
@@ -35,7 +36,9 @@ def fingerprint(device: torch.device) -> Fingerprint:
     }
     if device.type == "cpu":
         found["level"] = torch.backends.cpu.get_cpu_capability().lower()
-        found["variables"] = {name: os.environ.get(name) for name, _ in _VARIABLES.values()}
+        found["variables"] = {
+            name: os.environ.get(name) for name in (_LEVEL, *dict(_VARIABLES.values()))
+        }
     return found
 
 
@@ -54,13 +57,14 @@ def _results(device: torch.device) -> dict[str, torch.Tensor]:
 
 def to_get(wanted: Fingerprint, now: Fingerprint) -> str:
     """The settings that would give a process the `wanted` arithmetic, if there are such."""
+    variables, present = dict(wanted.get("variables", {})), now.get("variables", {})
+    if wanted.get("level") != now.get("level") and _lower(wanted, now) == wanted.get("level", 0):
+        variables[_LEVEL] = wanted["level"]
     settings = [
         f"{name}={value}" if value else f"{name} unset"
-        for name, value in wanted.get("variables", {}).items()
-        if value != now.get("variables", {}).get(name, value)
+        for name, value in variables.items()
+        if value != present.get(name, value)
     ]
-    if wanted.get("level") != now.get("level") and _lower(wanted, now) == wanted.get("level", 0):
-        settings.append(f"ATEN_CPU_CAPABILITY={wanted['level']}")
     return f" To get that arithmetic, start with {' and '.join(settings)}." if settings else ""
 
 
@@ -78,7 +82,7 @@ def require_alike(mine: Fingerprint, comm: Communicator) -> None:
         fix, settings = "Use devices of one kind, with one release of torch", []
         if lower := _lower(first, other):
             settings = ["=".join(_VARIABLES[each]) for each in kinds if each in _VARIABLES]
-            settings += [f"ATEN_CPU_CAPABILITY={lower}"] * (first["level"] != other["level"])
+            settings += [f"{_LEVEL}={lower}"] * (first["level"] != other["level"])
         if settings:
             fix = f"Start every process with {' and '.join(settings)}, or use one kind of CPU"
         raise SamestepError(

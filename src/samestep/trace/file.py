@@ -20,7 +20,9 @@ from samestep.trace.rows import Row
 _DECISIVE = "lanes", "threads", "precision", "compress"
 # A stop has time for one more step if the last took less.
 _SHORT_STEP_S = 5.0
-_GO_ON = 'To go on all the same, pass on_change="continue", or set SAMESTEP_ON_CHANGE=continue.'
+_GO_ON = (
+    'To go on all the same, set SAMESTEP_ON_CHANGE=continue, or the option on_change="continue".'
+)
 
 
 class Trace:
@@ -51,9 +53,9 @@ class Trace:
         self._end, self._is_cut = 0, False
         self._notes: list[bytes] = []
         self._needs_heading, self._refusal = True, ""
-        self._before: tuple[Row, Row] | None = None
-        self._matched = 0
-        self._added_at, self._step_s = 0.0, 0.0
+        self._compared, self._comparison = 0, rows.Comparison()
+        self._matched, self._has_other_torch = 0, False
+        self._added_at, self._step_s = time.monotonic(), 0.0
 
     # A resume.
 
@@ -92,13 +94,17 @@ class Trace:
     def _next_row(self, file: IO[bytes]) -> Row | None:
         """The one that the next call must match. It leaves the file behind that row."""
         file.seek(self._end)
-        while isinstance(found := rows.parse(file.readline(limits.FILE_BYTES)), dict):
-            pass
+        found = next((e for e in rows.entries(file, self._source) if isinstance(e, Row)), None)
         return found if found and found.kind in ("", rows.TRIAL) else None
 
     @property
     def compares(self) -> bool:
         return self._on_change is not None
+
+    @property
+    def is_unproven(self) -> bool:
+        """Whether the next call would be the first to show that the updates differ."""
+        return self.is_ahead and self._compared < 2
 
     def go_on_anyway(self) -> None:
         """For a run that goes back on purpose, as to get around a spike."""
@@ -125,13 +131,19 @@ class Trace:
             changes += self._others
         if saved.get("rounding", 1) != now["rounding"]:
             changes.append("this release of samestep rounds differently in some cases")
+        self._has_other_torch = "torch" in names
         if changes:
+            self.is_ahead = False
             self.found_change(step, f"from step {step} on: {'; '.join(changes)}", fix)
 
     def require_no_refusal(self) -> None:
         """A script may have caught it."""
         if self._refusal:
             raise SamestepError(self._refusal)
+
+    def found_other_data(self, step: int, loader: str) -> None:
+        what = f"that has ended in this folder: {loader} has other data"
+        self.found_change(step, what, "Give it the data that it had.")
 
     def found_change(self, step: int, what: str, fix: str) -> None:
         """Every process calls this. It raises, or marks the place."""
@@ -141,7 +153,6 @@ class Trace:
                 f"{_GO_ON} To start afresh, use another folder."
             )
             raise SamestepError(self._refusal)
-        self.is_ahead = False
         self._notes.append(rows.note(change=what, step=step))
         if not self.comm.rank:
             notice(f"going on with other bits than an unbroken run's. It differs {what}.")
@@ -153,13 +164,13 @@ class Trace:
         """`settings` gives the hyper-parameters of that call, by name."""
         self.require_no_refusal()
         now = time.monotonic()
-        self._added_at, self._step_s = now, self._added_at and now - self._added_at
+        self._added_at, self._step_s = now, now - self._added_at
         if self.is_ahead and self._is_known(row):
             pass
         elif not self.comm.rank:
             if self._needs_heading and row.kind != rows.END:
                 self._needs_heading = False
-                self._notes.append(rows.note(conditions=self._conditions | settings()))
+                self._notes.append(rows.note(conditions=settings() | self._conditions))
             self._write(row)
         self.seal = self.seal if row.kind else row.seal
 
@@ -170,6 +181,7 @@ class Trace:
 
     def _is_known(self, row: Row) -> bool:
         """Whether the file has this row, so that it needn't be written."""
+        self._compared += 1
         parting, is_known, self.is_ahead = from_main(
             self.comm, "the trace", lambda: self._compare(row)
         )
@@ -184,17 +196,21 @@ class Trace:
         return bool(is_known)
 
     def _compare(self, row: Row) -> tuple[rows.Parting | None, bool, bool]:
-        with suppress(OSError), self._source.open("rb") as file:
+        with suppress(OSError, limits.LimitError), self._source.open("rb") as file:
             old = self._next_row(file)
-            if old is None or old.call != row.call:
+            if old is None or old.call < row.call:
                 return None, False, False
-            if row.kind == rows.FAILED and old.seal != row.seal:
-                return None, True, True  # the script may catch the error, as it did then
-            if parting := rows.compare(old, row, self._before):
+            # Its line is damaged; or the script may catch the error, as it did then.
+            if old.call > row.call or (row.kind == rows.FAILED and old.seal != row.seal):
+                return None, True, True
+            if parting := self._comparison.add(old, row):
                 return parting, False, False
+            # Before the update, since no later row may show it. A new torch may add keys.
+            if old.settings != row.settings and not self._has_other_torch:
+                return rows.other_settings(row.step), False, False
             if row.kind:
                 return None, True, True
-            self._before, self._matched = (old, row), self._matched + 1
+            self._matched += 1
             if old.kind:
                 return None, False, False
             self._end = file.tell()

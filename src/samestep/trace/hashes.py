@@ -15,7 +15,7 @@ import torch
 
 from samestep.base import compat
 from samestep.base.digests import flat_bytes, is_data
-from samestep.base.nests import map_leaves
+from samestep.base.nests import leaves
 
 # An odd number of words, or the signs of negated doubles would cancel in a row's sum.
 _ROW = 509
@@ -55,8 +55,7 @@ def read(entry: Sequence[Any], tensors: Sequence[torch.Tensor]) -> int:
 def of_nest(nest: Any, device: torch.device) -> Sum:
     """Of a nest's numbers and text, in their order. Other objects count for nothing."""
     found, forms = Sum(device), list[Any]()
-
-    def add(leaf: Any) -> None:
+    for leaf in leaves(nest, is_data):
         if isinstance(leaf, torch.Tensor):
             parts = _values_of(leaf.coalesce()) if leaf.is_sparse else [leaf]
             for each in filter(compat.is_plain, parts):
@@ -66,10 +65,22 @@ def of_nest(nest: Any, device: torch.device) -> Sum:
             forms.append(not leaf.dtype.hasobject and zlib.crc32(leaf.tobytes()))
         else:
             forms.append(leaf)
-
-    map_leaves(add, nest, is_data)
     found.total += zlib.crc32(ascii(forms).encode())
     return found
+
+
+def of_samples(nest: Any) -> int:
+    """On the host. Beside tensors, text and numbers are left out, and floats always.
+
+    They may be a path or a time, which no step reads.
+    """
+    found = leaves(nest, is_data)
+    kept = [each for each in found if isinstance(each, torch.Tensor | np.ndarray)]
+    kept = [
+        each.cpu() if isinstance(each, torch.Tensor) and not each.is_meta else each for each in kept
+    ]
+    kept = kept or [each for each in found if type(each) is not float]
+    return of_nest(kept, torch.device("cpu")).total % 2**64
 
 
 def of_rows(columns: Sequence[Any]) -> int:

@@ -14,6 +14,7 @@ FILE = "trace.jsonl"
 # the place of such a one.
 TRIAL, FAILED, END = "trial", "failed", "end"
 _MOST_SLOTS = 64
+_FIRST = "the first weights differ"
 
 
 class Row(NamedTuple):
@@ -115,22 +116,42 @@ class Parting(NamedTuple):
         return f"{where}: {self.what}"
 
 
-def compare(first: Row, second: Row, before: tuple[Row, Row] | None) -> Parting | None:
-    """Of two rows for one call. `before` has the last two, which agreed, if they are known.
+class Comparison:
+    """It takes two runs' rows for one call after another, until they part.
 
-    Data and hyper-parameters only explain a difference: a path or a time in a sample is harmless.
+    Data only explains a difference: a path or a time in a sample is harmless.
     """
+
+    def __init__(self) -> None:
+        self._last: Row | None = None
+        # The last step whose hyper-parameters differed.
+        self._other_settings: int | None = None
+
+    def add(self, first: Row, second: Row) -> Parting | None:
+        last, self._last = self._last, first
+        parting = _parting(first, second, last if last and last.call + 1 == first.call else None)
+        # Of many weights only some are hashed, so an update may first show in a loss.
+        step = self._other_settings
+        if parting and parting.cause in ("update", "loss") and step and step + 1 >= first.step:
+            return other_settings(step, "the update differs, on an equal gradient: ")
+        if first.settings != second.settings and END not in (first.kind, second.kind):
+            self._other_settings = first.step
+        return parting
+
+
+def other_settings(step: int, effect: str = "") -> Parting:
+    hint = "Look at the optimizer's arguments, the schedule and the clipping."
+    return Parting(step, "settings", f"{effect}a hyper-parameter differs", hint)
+
+
+def _parting(first: Row, second: Row, before: Row | None) -> Parting | None:
     if first.weights != second.weights:
         if before is None:
             what = "the weights that it begins with differ" if first.call > 1 else _FIRST
             hint = "Look at the code that builds, loads or edits the model, and at the seed."
             return Parting(first.step * (first.call > 1), "weights", what, hint)
-        what = "the update differs, on an equal gradient"
-        if before[0].settings != before[1].settings:
-            hint = "Look at the optimizer's arguments, the schedule and the clipping."
-            return Parting(before[0].step, "settings", f"{what}: a hyper-parameter differs", hint)
         hint = "Look at the optimizer, its state, and code that edits weights between steps."
-        return Parting(before[0].step, "update", what, hint)
+        return Parting(before.step, "update", "the update differs, on an equal gradient", hint)
     if first.seal == second.seal or END in (first.kind, second.kind):
         return None
     if first.data != second.data:
@@ -143,9 +164,6 @@ def compare(first: Row, second: Row, before: tuple[Row, Row] | None) -> Parting 
         return Parting(first.step, "loss", what, hint)
     hint = "Look at hooks, backward functions and the kernels, or for faulty hardware."
     return Parting(first.step, "gradient", "the gradient differs, on equal data and losses", hint)
-
-
-_FIRST = "the first weights differ"
 
 
 def changed(old: dict[str, Any], new: dict[str, Any]) -> list[str]:

@@ -198,8 +198,7 @@ class Front:
         if scaler is not None and scaler.is_enabled():
             scale = scaler.scale(torch.ones((), device=self.run.device))
             request = request._replace(loss_scale=scale, keeps_nonfinite=True)
-        run, request = self.run, request._replace(stop=self._stop)
-        self.trace.before_step()
+        run, request = self.run, request._replace(stop=self._stop, step=self.trace.before_step())
         with self._buffers.step(self._objects["model"], accumulates):
             return run.train_on(request._replace(is_framework=True, takes_owned=takes_owned))
 

@@ -28,6 +28,7 @@ from samestep.data.indexed import WORKER_OPTIONS, Indexed
 from samestep.data.iterable import Cursor, Streamed
 from samestep.data.memory import Memory
 from samestep.data.order import batch_count
+from samestep.data.recognizer import Recognizer
 from samestep.data.workers import follow_parent
 from samestep.integrations.front.lazy import LazyBatch, rows_of
 from samestep.integrations.front.outputs import Joiner
@@ -62,7 +63,6 @@ class Feed:
         self._source = source_of(loader, membership, lanes, order_seed)
         self._membership, self._key, self._most = membership, key, most_batches
         self._reseed, self._memory = reseed, None
-        self._as_built = self._source.signature()
         self.number = self.start = 0
         # The script's loader, of which the front may have given a changed copy.
         self.given = loader
@@ -140,9 +140,8 @@ class Feed:
             return self._source.samples([first + each for each in items])
         return items
 
-    def fingerprint(self) -> int | None:
-        """By this a finished run knows its data again, unless training has changed the dataset."""
-        return self._source.fingerprint() if self._source.signature() == self._as_built else None
+    def recognizer(self, saved: list[Any] | None) -> Recognizer:
+        return Recognizer(self._source, saved)
 
     def saved(self) -> dict[str, Any]:
         """Not `state_dict`, which Lightning would take for a loader that resumes by itself."""

@@ -1,5 +1,6 @@
 """The trace of a framework's training, which lies beside that framework's checkpoints."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +15,16 @@ class FrontTrace:
         # The precision is the framework's.
         self._run, self._conditions = run, run.conditions
         self._conditions["precision"] = ""
+        self._steps: Callable[[], int] = lambda: self._run.position.steps
         self._path: Path | None = None
         self._source: Path | None = None
         self._trace, self._is_due = run.new_trace(None), False
 
-    def place(self, folder: Path | None, of_the_checkpoint: Path | None) -> None:
-        """Without a folder nothing is hashed."""
+    def place(
+        self, folder: Path | None, of_the_checkpoint: Path | None, steps: Callable[[], int]
+    ) -> None:
+        """Without a folder nothing is hashed. `steps` gives the framework's own count."""
+        self._steps = steps
         self._path = folder and folder.absolute() / FILE
         self._source = of_the_checkpoint and of_the_checkpoint.absolute() / FILE
 
@@ -33,18 +38,19 @@ class FrontTrace:
         self._trace.resume(state["settings"], state.get("trace"), state["counts"][1], source)
         self._is_due = True
 
-    def before_step(self) -> None:
+    def before_step(self) -> int:
+        """It gives the step's number."""
         self._trace.require_no_refusal()
         if self._is_due:
             self._is_due = False
-            self._trace.begin(self._run.position.steps + 1)
+            self._trace.begin(self._steps() + 1)
+        return self._steps() + 1
 
     def wants_a_trial(self, has_next_step: bool) -> bool:
         return self._trace.wants_a_trial(has_next_step and self._run.engine.trace is not None)
 
     def refuse_other_data(self) -> None:
-        what, fix = "that has ended: its data was another", "Give it the data that it had."
-        self._trace.found_change(self._run.position.steps, what, fix)
+        self._trace.found_other_data(self._steps(), "the train loader")
 
     def move_to(self, run: Run) -> None:
         """For a run that has begun again."""
@@ -57,5 +63,5 @@ class FrontTrace:
     def end(self) -> None:
         if self._run.is_open:
             self._run.engine.settle()
-            self._run.engine.trace_weights(*reversed(self._run.position.counts))
+            self._run.engine.trace_weights(self._run.position.calls, self._steps())
         self._trace.close()

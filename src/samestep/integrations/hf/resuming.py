@@ -26,7 +26,7 @@ FRAMEWORK = Framework(
     packages=frozenset({"transformers", "accelerate"}),
     closed=(TrainingArguments, AcceleratedOptimizer, PreTrainedTokenizerBase),
     shared=(Trainer, TrainerCallback),
-    added=frozenset({"_kept", "_saved", "_counts", "_written"}),
+    added=frozenset({"_kept", "_saved", "_counts", "_written", "_recognizer"}),
     owner="trainer",
     loop="training",
     above="before trainer.train()",
@@ -61,6 +61,7 @@ class Resuming(Saving):
     _last_step: tuple[Any, Any] = None, None
     _epoch_is_over = True
     _stored: weights.KeptTensors
+    _recognizer: Any
 
     def _listen(self) -> None:
         handler = self.callback_handler
@@ -164,6 +165,7 @@ class Resuming(Saving):
         """After Trainer has loaded the weights, the optimizer and its own state."""
         front, feed, saved = self._front, self._feed, self._saved
         self._in_stream = 0, 0
+        self.__dict__["_recognizer"] = feed.recognizer(saved.get("data") if saved else None)
         if not checkpoint:
             self._stored = weights.KeptTensors(self.model)
         if not saved:
@@ -189,7 +191,7 @@ class Resuming(Saving):
             )
         # Trainer finds its place from the step, which holds only for the same batches.
         feed.restore(saved["feed"], in_mid_pass=True)
-        if saved.get("data") is not None and feed.fingerprint() not in (None, saved["data"]):
+        if self._recognizer.has_changed:
             front.trace.refuse_other_data()
         if not has_length(feed):  # and it takes a stream for one long epoch
             self._in_stream = feed.trained
@@ -296,7 +298,7 @@ class Resuming(Saving):
             "loss since the log": self._tr_loss.item(),
             "accumulation": self.args.gradient_accumulation_steps,
             "feed": self._feed.saved(),
-            "data": self._feed.fingerprint() if is_stopping else None,
+            "data": self._recognizer.saved(is_end=is_stopping),
             "beside adapters": rest,
         }
         self.__dict__["_written"] = written = checksums.Checksums()

@@ -127,7 +127,8 @@ class Saving(Base):
 
         self._passed_over = ()
         chosen: str | None = self._front.from_main("the checkpoint to resume from", choose)
-        self._front.trace.place(run if is_saving else None, Path(chosen).parent if chosen else None)
+        folders = run if is_saving else None, Path(chosen).parent if chosen else None
+        self._front.trace.place(*folders, lambda: self.state.global_step)
         return chosen
 
     def _newest_whole(self, asked: Any, run: Path) -> str:

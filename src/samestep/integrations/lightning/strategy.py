@@ -423,7 +423,7 @@ class Strategy(Ranks):
     def on_train_start(self) -> None:
         trainer, loaded, self._loaded = self.lightning_module.trainer, self._loaded, None
         loop = trainer.fit_loop.epoch_loop
-        self._front.trace.place(*files.folders_of_the_trace(trainer))
+        self._front.trace.place(*files.folders_of_the_trace(trainer), lambda: trainer.global_step)
         self._listening.enter_context(self._front.training())
         if self._has_sigterm:
             signal.raise_signal(signal.SIGTERM)
