@@ -100,7 +100,7 @@ def test_a_nest_follows_its_lane_to_another_process(tmp_path):
 
 def test_other_lanes_start_empty_and_say_so(tmp_path):
     stop(2, 2, nested, tmp_path)
-    (outcome,) = Job(1, nested, tmp_path, 3).wait()
+    (outcome,) = Job(1, nested, tmp_path, 3, environment={"SAMESTEP_ON_CHANGE": "continue"}).wait()
     assert outcome.value[1][:6] == [0, 1, 0, 1, 2, 3]
     assert "carried state starts empty" in outcome.output
 

@@ -81,7 +81,7 @@ def test_an_unknown_precision_is_refused():
 
 
 def changed(out, precision):
-    run = samestep.Run(out, lanes=2, precision=precision)
+    run = samestep.Run(out, lanes=2, precision=precision, on_change="continue")
     _, optimizer, loss = classifier(run)
     for _ in run.range(4):
         run.step(loss, run.split(points().tensors), optimizer)
