@@ -14,18 +14,17 @@ import samestep
 sys.path.append(str(Path(__file__).parents[1] / "tests/support"))
 from processes import Job
 
-SECONDS = 30
+SECONDS = 20
 
 
 def costs(name, folder):
     """One run makes steps without the trace, with it, and with an audit too, in turns."""
-    run, workload = samestep.Run(folder, lanes=2, threads=1, progress=False), WORKLOADS[name]
+    run, workload = samestep.Run(lanes=2, threads=1), WORKLOADS[name]
     model, data = workload.build()
     optimizer = workload.optimizer(model.parameters())
     run.track(model=model, optimizer=optimizer)
-    run.ignore("found", "each")
     batches, engine = run.loader(data, workload.batch_size).forever(), run.engine
-    trace = engine.trace
+    trace = run.new_trace(Path(folder, "trace.jsonl"))
 
     def measure(kind):
         engine.trace = None if kind == "plain" else trace

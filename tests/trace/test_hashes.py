@@ -21,7 +21,7 @@ CPU = torch.device("cpu")
 
 
 def of(nest):
-    return hashes.of_nest(nest, CPU).total % 2**64
+    return hashes.of_nest(nest).wait()
 
 
 @pytest.mark.parametrize("dtype", [torch.double, torch.float, torch.bfloat16, torch.int64])
@@ -48,7 +48,7 @@ def test_a_hash_tells_near_tensors_apart(dtype, side):
         near[-1].view(-1)[[0, other]] = x.view(-1)[[other, 0]]
     assert len(set(map(of, near))) == len(near)
     assert of(x.T) == of(x.T.contiguous()) and of(x[1:]) == of(x[1:].clone())
-    whole, negated = (hashes.of_elements([(e, 0, x.numel())], CPU).total for e in (x, -x))
+    whole, negated = (hashes.of_bits([hashes.bits_of(e, 0, x.numel())], CPU).total for e in (x, -x))
     assert whole != negated or not dtype.is_floating_point
 
 
@@ -78,14 +78,12 @@ def test_a_device_leaves_a_trace_without_a_wait(tmp_path):
                 run.step(lambda x: model(x).square().mean(), batch, optimizer)
             if run.steps == steps:
                 os._exit(0)
-        x = torch.randn(3, 3001)
-        tensors = []
-        there = hashes.read(hashes.of_nest(x.to(run.device), run.device).entry(tensors), tensors)
-        assert there == of(x)
+        for x in torch.randn(3, 3001), torch.randn(3, 3001)[1:], torch.ones(3).bool():
+            assert of(x.to(run.device)) == of(x)
         return counts.waits, len(counts.launches)
 
     (waits, launches), (_, without) = (results(1, script, e, 0)[0] for e in (tmp_path / "a", None))
-    assert waits == ["Event.synchronize"] and launches - without <= 32
+    assert waits == ["Event.synchronize"] and launches - without <= 20
     results(1, lambda: script(tmp_path / "b", 8, save_every=4, keep="all"))
     results(2, lambda: script(tmp_path / "b", 0, audit_every=3))
     assert len({(tmp_path / each / "trace.jsonl").read_bytes() for each in "ab"}) == 1

@@ -41,13 +41,13 @@ def _hosts(runner: Runner, batch: Batch) -> list[int]:
 class _Hasher:
     """Hashes these lanes' gradients, and passes all on to `sink`."""
 
-    def __init__(self, lanes: tuple[int, int], device: torch.device, sink: Sink | None) -> None:
-        self._lanes, self._device, self._sink = lanes, device, sink
-        self._sums: list[tuple[int, int, hashes.Sum]] = []
+    def __init__(self, lanes: tuple[int, int], sink: Sink | None) -> None:
+        self._lanes, self._sink = lanes, sink
+        self._sums: list[tuple[int, int, hashes.Hash]] = []
 
     def add(self, lane: int, index: int, gradient: torch.Tensor) -> None:
         if lane in self._lanes:
-            self._sums.append((lane, index, hashes.of_nest(gradient.detach(), self._device)))
+            self._sums.append((lane, index, hashes.of_nest(gradient.detach())))
         if self._sink:
             self._sink.add(lane, index, gradient)
 
@@ -57,8 +57,7 @@ class _Hasher:
 
     def gather(self, runner: Runner) -> dict[int, int]:
         """Every process calls this, and gets each of the lanes' hash."""
-        tensors: list[torch.Tensor] = []
-        mine = [(k, (2 * i + 1) * hashes.read(e.entry(tensors), tensors)) for k, i, e in self._sums]
+        mine = [(lane, (2 * index + 1) * each.wait()) for lane, index, each in self._sums]
         found = dict.fromkeys(self._lanes, 0)
         for theirs in runner.comm.payloads(_OPERATION, mine):
             for lane, term in theirs:
@@ -91,9 +90,9 @@ class AuditedStep(Step):
         for lane, part in zip(lanes, parts_of(self.request.batch), strict=False):
             tensors: list[torch.Tensor] = []
             self._parts[lane] = twins.take_apart(part, tensors), tensors
-        elsewhere = _Hasher(self._pair, runner.comm.device, None)
+        elsewhere = _Hasher(self._pair, None)
         yield from self._swapped(self._pair, elsewhere)
-        self.sink = at_home = _Hasher(self._pair, runner.comm.device, self.sink)
+        self.sink = at_home = _Hasher(self._pair, self.sink)
         self.begin_sum()
         yield from _run(self)
         super().reduce()
@@ -151,7 +150,7 @@ class AuditedStep(Step):
         )
         verdict = "One of the two computes wrongly. With a third process, an audit says which."
         if others := [each for each, rank in enumerate(hosts) if rank not in (host, auditor)]:
-            hasher = _Hasher(pair := (lane, others[0]), runner.comm.device, None)
+            hasher = _Hasher(pair := (lane, others[0]), None)
             yield from self._swapped(pair, hasher)
             third = hosts[others[0]]
             right = {ours: host, theirs: auditor}.get(hasher.gather(runner)[lane])

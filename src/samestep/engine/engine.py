@@ -34,7 +34,7 @@ from samestep.parallel.sharded.updates import shards_in
 from samestep.parallel.state import unshard
 from samestep.state.draws import Draws
 from samestep.state.tracked import Tracked
-from samestep.trace import hashes, rows
+from samestep.trace import rows
 
 # The first steps allocate what stays, such as the optimizer's state, and free what won't recur.
 _SETTLED_AFTER = 3
@@ -117,9 +117,8 @@ class Engine(Runner):
     def trace_weights(self, calls: int, steps: int) -> None:
         """Every process calls this at the end, where no later call would hash the weights."""
         if self.trace and self._trained and not self.trace.is_ahead:
-            tensors: list[torch.Tensor] = []
-            share = WeightSample(self._trained).share(calls + 1, self.comm).entry(tensors)
-            shares = self.comm.payloads("save", hashes.read(share, tensors))
+            share = WeightSample(self._trained).share(calls + 1, self.comm)
+            shares = self.comm.payloads("save", share.wait())
             weights = rows.short(sum(shares) % 2**64)
             self.trace.add(rows.Row(calls + 1, steps + 1, weights, "", "", "", "", rows.END), dict)
 

@@ -21,7 +21,7 @@ from samestep.trace.rows import Row
 
 # The weights are cut into blocks of so many elements. A call hashes about so many blocks and
 # elements, from all over the model, and the next call others.
-_BLOCK, _MOST_BLOCKS, _MOST_ELEMENTS = 1 << 14, 32, 1 << 18
+_BLOCK, _MOST_BLOCKS, _MOST_ELEMENTS = 1 << 14, 32, 1 << 17
 Sent = Sequence[Sequence[torch.Tensor]]
 _Span = tuple[torch.Tensor, int, int]
 
@@ -38,9 +38,17 @@ class WeightSample:
         sizes = [each.numel() for each in self._parameters]
         self._firsts = [0, *accumulate(-(-size // _BLOCK) for size in sizes)]
         self._turns = math.ceil(max(self._firsts[-1] / _MOST_BLOCKS, sum(sizes) / _MOST_ELEMENTS))
+        # Every call hashes the same memory of a small model, for as long as it stays in its place.
+        self._repeats = self._turns == 1 and not any(map(shard_of, parameters))
+        self._addresses: list[int] | None = None
+        self._bits: list[Any] = []
 
-    def share(self, call: int, comm: Communicator) -> hashes.Sum:
-        return hashes.of_elements(self._spans(call, comm), comm.device)
+    def share(self, call: int, comm: Communicator) -> hashes.Hash:
+        addresses = [*map(compat.data_address, self._parameters)] if self._repeats else None
+        if addresses is None or addresses != self._addresses:
+            bits = [hashes.bits_of(*each) for each in self._spans(call, comm)]
+            self._addresses, self._bits = addresses, bits if self._repeats else []
+        return hashes.of_bits(self._bits if self._repeats else bits, comm.device)
 
     def _spans(self, call: int, comm: Communicator) -> Iterator[_Span]:
         turns = self._turns or 1

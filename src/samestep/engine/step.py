@@ -69,7 +69,7 @@ class Step(Passes):
         if runner.trace:
             optimizers = self.request.optimizers or runner.tracked.optimizers().values()
             self._settings = Settings(optimizers, self.request.clip)
-            parts = [hashes.of_nest(lane.part, lane.device) for lane in self.call.lanes]
+            parts = [hashes.of_nest(lane.part) for lane in self.call.lanes]
             weights = task.plan.sample.share(task.call, runner.comm)
             self._hashed = weights.entry(self.tensors), [e.entry(self.tensors) for e in parts]
 

@@ -94,14 +94,16 @@ class ReducerBase(ABC):
         """The squared norms of some of this process's slices, which are hashed while in cache."""
         squares = squares_of(slices, self.comm.device)
         if self.is_hashed:
-            hashes.add_words(self._words, slices)
+            self._words += hashes.word_sums(slices)
         return squares
 
     def _total_of(self, squares: Any, is_spread: bool = True) -> Scalar:
         """Every process calls this with its own slices' squared norms."""
-        there: list[torch.Tensor] = [] if self._on_cpu else [squares]
-        words, _ = self._words.entry(there)
-        mine = Message("", (squares if self._on_cpu else [], words), there)
+        if self._on_cpu:
+            mine = Message("", (squares, sum(self._words)), ())
+        else:
+            words = [torch.stack(self._words).sum()] if self._words else []
+            mine = Message("", None, [squares, *words])
         messages = self.comm.all_gather("the gradient's norm", *mine[1:]) if is_spread else [mine]
         if self._on_cpu:
             self.hash = sum(each.payload[1] for each in messages)
@@ -111,7 +113,7 @@ class ReducerBase(ABC):
         return scalars.sorted_sum(torch.cat([each.tensors[0] for each in messages]))
 
     def begin(self) -> None:
-        self._words = hashes.Sum(self.comm.device)
+        self._words: list[Any] = []
         # By lane and parameter, the sum of all gradients after the first.
         self._repeats: dict[tuple[int, int], torch.Tensor] = {}
 
@@ -266,9 +268,7 @@ class Reducer(ReducerBase):
         if self.has_sparse:
             self._whole = add_sparse(self._sums(), self._sparse, self.parameters, self.comm)
             if self.is_hashed:
-                there: list[torch.Tensor] = []
-                total, _ = hashes.of_nest(self._whole, self.comm.device).entry(there)
-                self.hash = there[0] + total if there else total
+                self.hash = hashes.of_nest(self._whole).wait()
             return squared_norm(self._whole, self.comm.device)
         if repeated or not self._on_cpu:
             squares = self._measure([*chain(*self._slices)])

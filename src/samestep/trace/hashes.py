@@ -1,11 +1,11 @@
 """Hashes of tensors, taken where the tensors are. A CPU and a GPU give the same value.
 
-They are sums of integers, so that they cost one trip through memory. They find accidents, and
-wouldn't stand an attack.
+A long tensor is first summed as integers, which costs one trip through memory. That finds
+accidents, and wouldn't stand an attack. After a model's work the caches are cold, and each kind of
+call costs more than its arithmetic, so there are few.
 """
 
 import ctypes
-import functools
 import zlib
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -17,50 +17,51 @@ from samestep.base import compat
 from samestep.base.digests import flat_bytes, is_data
 from samestep.base.nests import leaves
 
-# An odd number of words, or the signs of negated doubles would cancel in a row's sum.
-_ROW = 509
+# A longer tensor is cut into rows of a prime number of words, so that samples begin in different
+# columns, and the rows are summed. The last stays, since two negated doubles cancel in a sum.
+_SHORT_BYTES, _ROW_WORDS = 4096, 127
 _WHOLE_BYTES, _RUN_BYTES = 64 << 20, 64 << 10
-_ODD = 0x2545F4914F6CDD1D
-# A hash on its way: what the host has added up, and where a device's share is among the tensors
-# that travel with it.
-Entry = tuple[int, int | None]
+# A hash on its way: what the host has added up; and for each term that is on a device, its factor
+# and its place among the tensors that travel along.
+Entry = tuple[int, list[tuple[int, int]]]
 
 
-class Sum:
-    """Adds up terms, without a wait for those that lie on a GPU."""
+class Hash:
+    """A sum of terms, which takes no wait for those that lie on a GPU."""
 
-    def __init__(self, device: torch.device) -> None:
-        self.total, self._device, self._there = 0, device, list[torch.Tensor]()
-
-    def add(self, term: Any) -> None:
-        if isinstance(term, torch.Tensor) and not term.is_cpu:
-            self._there.append(term.to(self._device))
-        else:
-            self.total += int(term)
+    def __init__(self, total: int = 0) -> None:
+        self.total = total
+        # Numbers, or bytes that stand for their CRC; each with its factor.
+        self.there: list[tuple[int, torch.Tensor]] = []
 
     def entry(self, tensors: list[torch.Tensor]) -> Entry:
-        if not self._there:
-            return self.total, None
-        there = self._there
-        tensors.append(torch.stack(there).sum() if len(there) > 1 else there[0])
-        return self.total, len(tensors) - 1
+        places = [(factor, len(tensors) + at) for at, (factor, _) in enumerate(self.there)]
+        tensors += [each for _, each in self.there]
+        return self.total, places
+
+    def wait(self) -> int:
+        tensors: list[torch.Tensor] = []
+        return read(self.entry(tensors), tensors)
 
 
 def read(entry: Sequence[Any], tensors: Sequence[torch.Tensor]) -> int:
-    """Once the tensors are on the host."""
-    total, position = entry
-    return int(total + (0 if position is None else int(tensors[position]))) % 2**64
+    """It waits, unless the tensors are on the host."""
+    total, places = entry
+    for factor, place in places:
+        term = tensors[place].cpu()
+        total += factor * (zlib.crc32(_memory(term, 0, term.nbytes)) if term.dim() else int(term))
+    return int(total) % 2**64
 
 
-def of_nest(nest: Any, device: torch.device) -> Sum:
+def of_nest(nest: Any) -> Hash:
     """Of a nest's numbers and text, in their order. Other objects count for nothing."""
-    found, forms = Sum(device), list[Any]()
+    found, forms = Hash(), list[Any]()
     for leaf in leaves(nest, is_data):
         if isinstance(leaf, torch.Tensor):
-            parts = _values_of(leaf.coalesce()) if leaf.is_sparse else [leaf]
-            for each in filter(compat.is_plain, parts):
-                forms.append((str(each.dtype), *each.shape))
-                found.add(_in_order(each, len(forms)))
+            for each in _parts_of(leaf.coalesce()) if leaf.is_sparse else (leaf,):
+                if compat.is_plain(each):
+                    forms.append((each.dtype, *each.shape))
+                    _add(found, each, 2 * len(forms) + 1)
         elif isinstance(leaf, np.ndarray | np.generic):
             forms.append(not leaf.dtype.hasobject and zlib.crc32(leaf.tobytes()))
         else:
@@ -69,100 +70,82 @@ def of_nest(nest: Any, device: torch.device) -> Sum:
     return found
 
 
+def _parts_of(sparse: torch.Tensor) -> list[torch.Tensor]:
+    return [sparse.indices(), sparse.values()]
+
+
+def _add(found: Hash, tensor: torch.Tensor, factor: int) -> None:
+    size = tensor.nbytes
+    summed = (size // (8 * _ROW_WORDS) - 1) * 8 * _ROW_WORDS if size > _SHORT_BYTES else 0
+    if not tensor.is_cpu:
+        data = flat_bytes(tensor)
+        rows = data[:summed].clone() if data.storage_offset() % 8 else data[:summed]
+        sums = [rows.view(torch.int64).view(-1, _ROW_WORDS).sum(0)] if summed else []
+        found.there.append((factor, torch.cat([*map(flat_bytes, sums), data[summed:]])))
+        return
+    if tensor.is_conj() or not tensor.is_contiguous():
+        tensor = tensor.resolve_conj().contiguous()
+    crc = 0
+    if summed:
+        shape = summed // (8 * _ROW_WORDS), _ROW_WORDS
+        crc = zlib.crc32(np.add.reduce(np.ndarray(shape, np.int64, _memory(tensor, 0, summed))))
+    found.total += factor * zlib.crc32(_memory(tensor, summed, size), crc)
+
+
+def _memory(tensor: torch.Tensor, start: int, stop: int) -> Any:
+    """Some of its bytes. `numpy()` would mark its memory for good as that of an array."""
+    if start == stop:
+        return b""
+    return (ctypes.c_char * (stop - start)).from_address(tensor.data_ptr() + start)
+
+
 def of_samples(nest: Any) -> int:
-    """On the host. Beside tensors, text and numbers are left out, and floats always.
+    """Beside tensors, text and numbers are left out, and floats always.
 
     They may be a path or a time, which no step reads.
     """
     found = leaves(nest, is_data)
     kept = [each for each in found if isinstance(each, torch.Tensor | np.ndarray)]
-    kept = [
-        each.cpu() if isinstance(each, torch.Tensor) and not each.is_meta else each for each in kept
-    ]
-    kept = kept or [each for each in found if type(each) is not float]
-    return of_nest(kept, torch.device("cpu")).total % 2**64
+    return of_nest(kept or [each for each in found if type(each) is not float]).wait()
 
 
 def of_rows(columns: Sequence[Any]) -> int:
-    """Of a dataset's tensors or arrays, on the host. Of a large one it takes runs from all over."""
-    found = []
+    """Of a dataset's tensors or arrays. Of a large one it takes runs from all over."""
+    parts = []
     for each in columns:
         runs = 1 if each.nbytes <= _WHOLE_BYTES else 64
         length = len(each) if runs == 1 else max(1, len(each) * _RUN_BYTES // each.nbytes)
-        for start in (len(each) * run // runs for run in range(runs)):
-            part = each[start : start + length]
-            part = part.cpu() if isinstance(part, torch.Tensor) else torch.from_numpy(part.copy())
-            found.append(of_nest(part, part.device).total)
-    return zlib.crc32(repr(found).encode())
+        parts += [each[len(each) * run // runs :][:length] for run in range(runs)]
+    return of_nest(parts).wait()
 
 
-def _values_of(sparse: torch.Tensor) -> list[torch.Tensor]:
-    return [sparse.indices(), sparse.values()]
-
-
-def _in_order(tensor: torch.Tensor, salt: int) -> Any:
-    """A long tensor is first cut into rows, whose sums and whose columns' sums stand for it."""
-    words: Any
-    join: Any
+def bits_of(tensor: torch.Tensor, start: int, stop: int) -> Any:
+    """A dense tensor's elements in memory order, as integers. It doesn't keep the tensor alive."""
+    size = tensor.itemsize
     if tensor.is_cpu:
-        tensor = tensor.resolve_conj().contiguous()
-        memory: Any = _memory(tensor.data_ptr(), tensor.nbytes)
-        if odd := -tensor.nbytes % 8:
-            memory = bytes(memory) + bytes(odd)
-        words, join, device = np.frombuffer(memory, np.int64), np.concatenate, None
-    else:
-        data = flat_bytes(tensor)
-        if len(data) % 8 or data.storage_offset() % 8:
-            data = torch.cat([data, data.new_zeros(-len(data) % 8)])
-        words, join, device = data.view(torch.int64), torch.cat, data.device
-    if len(words) > 8 * _ROW:
-        whole = len(words) // _ROW * _ROW
-        rows = words[:whole].reshape(-1, _ROW)
-        words = join([rows.sum(0), rows.sum(1), words[whole:]])
-    factors = _factors(1 << len(words).bit_length(), salt, device)[: len(words)]
-    # The shift brings the high bits down, where a factor can spread them.
-    return ((words ^ (words >> 29)) * factors).sum()
+        memory = _memory(tensor, start * size, stop * size)
+        return np.frombuffer(memory, np.int32 if size > 2 else np.int16)
+    span = tensor.detach().as_strided((stop - start,), (1,), tensor.storage_offset() + start)
+    return span.view(torch.int32 if size > 2 else torch.int16)
 
 
-@functools.lru_cache(maxsize=64)
-def _factors(count: int, salt: int, device: torch.device | None) -> Any:
-    """Odd numbers, each unlike its neighbours."""
-    first = salt << 32
-    places: Any = (
-        torch.arange(first, first + count, device=device)
-        if device
-        else np.arange(first, first + count)
-    )
-    return ((places * _ODD) ^ ((places * _ODD) >> 32)) | 1
-
-
-def _memory(address: int, size: int) -> Any:
-    """`numpy()` would mark a tensor's memory for good as that of an array."""
-    return (ctypes.c_char * size).from_address(address) if size else b""
-
-
-def of_elements(spans: Iterable[tuple[torch.Tensor, int, int]], device: torch.device) -> Sum:
-    """Of dense tensors' elements from a start to a stop, in memory order.
-
-    It adds up the squares of their bits, and so is the same however the elements are dealt out.
-    """
-    found, there = Sum(device), []
-    for tensor, start, stop in spans:
-        size = tensor.itemsize
-        if tensor.is_cpu:
-            memory = _memory(tensor.data_ptr() + start * size, (stop - start) * size)
-            bits: Any = np.frombuffer(memory, np.int32 if size > 2 else np.int16)
-            found.total += int(np.einsum("i,i", bits, bits, dtype=np.int64))
-        else:
-            first = tensor.storage_offset() + start
-            span = tensor.detach().as_strided((stop - start,), (1,), first)
-            there.append(span.view(torch.int32 if size > 2 else torch.int16).to(device))
-    if there:
-        found.add(torch.cat(there).long().square_().sum())
+def of_bits(spans: Sequence[Any], device: torch.device) -> Hash:
+    """It adds up their squares, and so is the same however the elements are dealt out."""
+    found = Hash()
+    if here := [each for each in spans if type(each) is np.ndarray]:
+        bits = np.concatenate(here)
+        found.total = int(np.einsum("i,i", bits, bits, dtype=np.int64))
+    if len(here) < len(spans):
+        there = [each.to(device) for each in spans if type(each) is not np.ndarray]
+        found.there.append((1, torch.cat(there).long().square_().sum()))
     return found
 
 
-def add_words(total: Sum, tensors: Iterable[torch.Tensor]) -> None:
-    """The quickest, for flat tensors of whole words. It shows any one flipped bit."""
-    for each in tensors:
-        total.add(each.view(torch.int64).sum())
+def word_sums(tensors: Iterable[torch.Tensor]) -> list[Any]:
+    """The quickest, for flat tensors of whole words. They show any one flipped bit."""
+    return [
+        int(np.add.reduce(np.frombuffer(_memory(each, 0, each.nbytes), np.int64)))
+        if each.is_cpu
+        else each.view(torch.int64).sum()
+        for each in tensors
+    ]
