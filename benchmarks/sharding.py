@@ -183,13 +183,13 @@ def _count(pause, name):
                 model(tokens[:1], labels=tokens[:1]).loss.backward()
             else:
                 run.step(lambda x: model(x, labels=x).loss, run.split(tokens), optimizer)
-    pause({call: spy.call_count for call, spy in spies.items() if spy.called})
+    return {call: spy.call_count for call, spy in spies.items() if spy.called}
 
 
 def counts():
     for name in ("run.shard", "FSDP2"):
         with Team(2, _IMPORTS, _count, name) as team:
-            print(f"A step of GPT-2 with {name}: {team.turn()[0]}")
+            print(f"A step of GPT-2 with {name}: {team.values[0]}")
 
 
 if __name__ == "__main__":

@@ -41,8 +41,8 @@ def test_a_hash_tells_near_tensors_apart(dtype, side):
     ]
     draws = random.Random(0)
     for bit in draws.sample(range(x.nbytes * 8), 50):
-        near.append(x.clone())
-        near[-1].view(-1).view(torch.uint8)[bit // 8] ^= 1 << bit % 8
+        (flipped := x.clone()).view(-1).view(torch.uint8)[bit // 8] ^= 1 << bit % 8
+        assert of(flipped) != of(x)
     for other in (1, 2, 8):
         near.append(x.clone())
         near[-1].view(-1)[[0, other]] = x.view(-1)[[other, 0]]
