@@ -19,6 +19,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import samestep
+from samestep.trace import hashes
 
 pytestmark = accelerator.usable
 
@@ -70,9 +71,22 @@ def test_a_resume_on_another_process_count_is_exact(precision, tmp_path):
     assert [each.status for each in Job(3, train, tmp_path / "run", 3, precision).wait()] == [
         75
     ] * 3
-    assert results(2, train, tmp_path / "run", None, precision) == [expected] * 2
+    assert (
+        results(2, train, tmp_path / "run", None, precision, {"audit_every": 1}) == [expected] * 2
+    )
+    traces = [(tmp_path / name / "trace.jsonl").read_text() for name in ("unbroken", "run")]
+    assert traces[0] == traces[1] and '"verified"' in (tmp_path / "run/timeline.jsonl").read_text()
     rows = [(tmp_path / name / "metrics.jsonl").read_text() for name in ("unbroken", "run")]
     assert rows[0] == rows[1] != ""
+
+
+def test_a_tensor_has_one_hash_on_the_device_and_on_the_cpu():
+    def program():
+        run, x = accelerator.start(), torch.randn(5, 3001)
+        for each in x, x[1:], x.T, x[0, :3] > 0, x.bfloat16():
+            assert hashes.of_nest(each.to(run.device)).wait() == hashes.of_nest(each).wait()
+
+    results(1, program)
 
 
 def test_sharding_changes_no_bit():

@@ -78,8 +78,6 @@ def test_a_device_leaves_a_trace_without_a_wait(tmp_path):
                 run.step(lambda x: model(x).square().mean(), batch, optimizer)
             if run.steps == steps:
                 os._exit(0)
-        for x in torch.randn(3, 3001), torch.randn(3, 3001)[1:], torch.ones(3).bool():
-            assert of(x.to(run.device)) == of(x)
         return counts.waits, len(counts.launches)
 
     (waits, launches), (_, without) = (results(1, script, e, 0)[0] for e in (tmp_path / "a", None))
