@@ -96,7 +96,7 @@ def test_a_cut_checkpoint_is_passed_over_however_it_is_named(tmp_path):
                 trainer = trainer_for("GPT-2", folder, save_total_limit=2)
                 assert digest_after(trainer, naming(folder)) == unbroken, cut
                 names = sorted(each.name for each in folder.iterdir())
-                assert names == ["_set-aside", "checkpoint-2", "checkpoint-4"]
+                assert names == ["_set-aside", "checkpoint-2", "checkpoint-4", "trace.jsonl"]
             assert digest_after(trainer_for("GPT-2", folder), True) == unbroken
 
         for step in (2, 4):
