@@ -14,7 +14,7 @@ import samestep
 sys.path.append(str(Path(__file__).parents[1] / "tests/support"))
 from processes import Job
 
-SECONDS = 20
+SECONDS = 30
 
 
 def costs(name, folder):

@@ -62,6 +62,19 @@ def test_a_row_is_short_and_names_the_lane(lanes):
     assert str(lanes - 1) in rows.Comparison().add(first, second).what
 
 
+def test_hashing_copies_no_weight(tmp_path):
+    def script():
+        run, model = samestep.Run(tmp_path, lanes=2), nn.Linear(100, 100)
+        run.track(model=model)
+        addresses = set()
+        for _ in run.range(3):
+            run.backward(lambda x: model(x).mean(), run.split(torch.ones(2, 100)))
+            addresses.add(model.weight.data_ptr())
+        return len(addresses)
+
+    assert results(1, script) == [1]
+
+
 @accelerator.needs_simulation
 def test_a_device_leaves_a_trace_without_a_wait(tmp_path):
     def script(folder, steps, shift=0, **options):

@@ -93,10 +93,11 @@ def _add(found: Hash, tensor: torch.Tensor, factor: int) -> None:
 
 
 def _memory(tensor: torch.Tensor, start: int, stop: int) -> Any:
-    """Some of its bytes. `numpy()` would mark its memory for good as that of an array."""
+    """Some of its bytes. `numpy` and `data_ptr` would copy a weight that is copy-on-write."""
     if start == stop:
         return b""
-    return (ctypes.c_char * (stop - start)).from_address(tensor.data_ptr() + start)
+    first = compat.data_address(tensor) + int(tensor.storage_offset()) * tensor.itemsize
+    return (ctypes.c_char * (stop - start)).from_address(first + start)
 
 
 def of_samples(nest: Any) -> int:
