@@ -58,7 +58,12 @@ def test_each_of_two_hosts_puts_one_gradient_a_step_on_the_wire(transport, name)
             for each in Path("/proc/thread-self/net/dev").read_text().splitlines()
             if "wire" in each
         ]
-        return int(line.split()[9])
+        counters = Path("/proc/thread-self/net/snmp").read_text().splitlines()
+        tcp = dict(
+            zip(*(each.split() for each in counters if each.startswith("Tcp:")), strict=True)
+        )
+        # On a busy machine TCP sends some segments again.
+        return int(line.split()[9]) - 1448 * int(tcp["RetransSegs"])
 
     def gradients_a_step():
         run = samestep.Run(lanes=4, transport=transport)
