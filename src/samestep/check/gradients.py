@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 
 from samestep.base import compat, seeds
 from samestep.base.digests import bytes_of
-from samestep.base.nests import map_leaves
+from samestep.base.nests import leaves
 from samestep.check.confined import ConfinedRun, read_orders
 from samestep.checkpoint import pretrained
 from samestep.data.batch import parts_of
@@ -174,9 +174,7 @@ def _switch_off_layers(models: dict[str, nn.Module]) -> dict[str, list[str]]:
 def _row_checksums(parts: list[Any]) -> list[list[int]]:
     by_leaf: dict[int, list[int]] = {}
     for part in parts:
-        leaves: list[torch.Tensor] = []
-        map_leaves(leaves.append, part)
-        for position, leaf in enumerate(leaves):
+        for position, leaf in enumerate(leaves(part)):
             rows = torch.atleast_1d(leaf.to_dense())
             by_leaf.setdefault(position, []).extend(zlib.crc32(bytes_of(row)) for row in rows)
     return list(by_leaf.values())

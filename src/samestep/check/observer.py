@@ -15,7 +15,7 @@ import torch
 
 from samestep.base import sites
 from samestep.base.digests import digest
-from samestep.base.nests import map_leaves
+from samestep.base.nests import leaves
 from samestep.check.confined import ConfinedRun, read_orders
 from samestep.check.gradients import GradientRun
 from samestep.data.batch import Batch, index_of, pass_of
@@ -148,15 +148,11 @@ class ObservedRun(ConfinedRun):
 
 def _digest(nest: Any) -> str:
     total = hashlib.sha256()
-
-    def add(leaf: Any) -> None:
+    kinds = torch.Tensor, np.ndarray, str, int, float
+    for leaf in leaves(nest, lambda each: isinstance(each, kinds)):
         if isinstance(leaf, np.ndarray):
             leaf = leaf.tolist()
         total.update(
             (digest({"": leaf}) if isinstance(leaf, torch.Tensor) else ascii(leaf)).encode()
         )
-
-    map_leaves(
-        add, nest, lambda each: isinstance(each, torch.Tensor | np.ndarray | str | int | float)
-    )
     return total.hexdigest()[:16]

@@ -56,7 +56,7 @@ class Request(NamedTuple):
     step: int | None = None
     # The run has saved for a stop. The step only leaves its row in the trace, and this ends it.
     stop: Callable[[], NoReturn] | None = None
-    # For `samestep check`: it is given a lane's part, and entered around the script's code.
+    # For `check` and `replay`: it is given a lane's part, and entered around the script's code.
     observe: Callable[[Any], AbstractContextManager[None]] | None = None
 
 
@@ -199,8 +199,6 @@ class Passes:
         index, value = lane.lane.index, loss.value
         self._refuse_writes()
         self.sink.end_lane(index)
-        if self.request.observe:
-            lane.loss = loss
         if value is not None and lane.device.type != "cpu":
             value = value.detach().to(lane.device)
         entry, has_graph = metrics.mean(value, loss.count, self.tensors), index in self._with_graph

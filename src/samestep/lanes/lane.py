@@ -71,9 +71,8 @@ class Running:
         self.has_own_gradients = False
         # During the backward pass, what takes a parameter and its gradient.
         self.take_gradient: Callable[[torch.Tensor, torch.Tensor], None] | None = None
-        # While code runs that calls `backward` itself, its `step.body.Body`; afterwards its loss.
+        # While code runs that calls `backward` itself, its `step.body.Body`.
         self.body: Any = None
-        self.loss: Any = None
 
     def exchange(self, request: LaneRequest, combine: Combine, site: Any) -> Any:
         """Waits until all members have made their request, and returns this lane's result."""

@@ -29,15 +29,15 @@ from samestep.state.draws import LARGEST_CHOSEN_SEED
 from samestep.state.reach import A_STEP
 
 # Those of `Run`'s arguments that the framework has no word for.
-OPTIONS: tuple[str, ...] = (
+OPTIONS = (
     "threads",
     "timeout_s",
     "deterministic",
     "transport",
     "skip_nonfinite",
     "compress",
+    "on_change",
 )
-OPTIONS += ("on_change",)
 # The version of `state_dict`, which lies in users' checkpoints.
 _FORMAT = 1
 _STATE = "samestep's part of the checkpoint"

@@ -4,11 +4,9 @@ import sys
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
-import torch
-
 from samestep.base import compat, sites
 from samestep.base.errors import SamestepError
-from samestep.base.nests import map_leaves
+from samestep.base.nests import leaves, map_leaves
 from samestep.data.batch import Batch, describe
 from samestep.lanes.lane import lane
 
@@ -86,19 +84,14 @@ def is_lazy(value: object) -> bool:
 
 def lazy_ones(batch: Any) -> list[LazyBatch]:
     """Several loaders' batches come as a nest."""
-    found: list[LazyBatch] = []
-    map_leaves(found.append, batch, is_lazy)
-    return found
+    return leaves(batch, is_lazy)
 
 
 def _signs(whole: Any) -> list[tuple[int, int]]:
-    found: list[torch.Tensor] = []
-    map_leaves(found.append, whole)
+    found = leaves(whole)
     return [(id(each), 0 if each.is_inference() else compat.version(each)) for each in found]
 
 
 def rows_of(batch: Any) -> int:
     """A ready batch's samples, by its first tensor."""
-    found: list[torch.Tensor] = []
-    map_leaves(found.append, batch)
-    return next((len(each) for each in found if each.dim()), 1)
+    return next((len(each) for each in leaves(batch) if each.dim()), 1)

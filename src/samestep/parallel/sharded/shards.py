@@ -16,7 +16,7 @@ from torch import nn
 from samestep.base import compat
 from samestep.base.digests import SHARD, word_sums
 from samestep.base.errors import SamestepError
-from samestep.base.nests import map_leaves
+from samestep.base.nests import leaves
 from samestep.comm.communicator import Communicator
 from samestep.parallel import flat
 from samestep.parallel.sharded import moves
@@ -262,8 +262,7 @@ class Absent(nn.Parameter):
             return func(first.nothing, *args[1:], **kwargs)
         if first and name in _FACTORIES:
             return func(first.like, *args[1:], **{"device": first.nothing.device, **kwargs})
-        found: list[Any] = []
-        map_leaves(found.append, [args, kwargs], lambda each: isinstance(each, Absent))
+        found = leaves([args, kwargs], lambda each: isinstance(each, Absent))
         shards: list[Shard] = [getattr(each, SHARD) for each in found]
         is_set = is_property and len(args) > 1
         if first and is_set and shard_of(args[1]) is first:
