@@ -5,8 +5,10 @@ Each takes the workload. A peer is imported only where it is used.
 
 import contextlib
 import os
+import tempfile
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -49,8 +51,12 @@ def _usual_step(model, optimizer, backward=torch.Tensor.backward):
     return step
 
 
-def with_samestep(workload, lanes=None, **options):
+def with_samestep(workload, lanes=None, traces=True, ignored=(), **options):
+    """With the trace of a run that has a folder, and without its checkpoints."""
     run = samestep.Run(lanes=lanes or _processes(), threads=1, device="cpu", **options)
+    if traces:
+        run.new_trace(Path(run.cleanup.enter_context(tempfile.TemporaryDirectory()), "trace.jsonl"))
+        run.ignore(*ignored)
     model, data = workload.build()
     optimizer = workload.optimizer(model.parameters())
     loader = run.loader(data, workload.batch_size)
@@ -168,11 +174,12 @@ class Contestant(NamedTuple):
 
 
 SAMESTEP = ("samestep.run",)
+_UNTRACED = partial(with_samestep, traces=False)
 CONTESTANTS = {
     "samestep": Contestant("samestep", "ours", with_samestep, SAMESTEP),
     "lanes": Contestant("8 lanes", "ours", partial(with_samestep, lanes=MANY_LANES), SAMESTEP),
-    "0.1.0": Contestant("0.1.0", "released", with_samestep, SAMESTEP, "2e0373b"),
-    "0.2.0": Contestant("0.2.0", "released", with_samestep, SAMESTEP, "2c76b41"),
+    "0.1.0": Contestant("0.1.0", "released", _UNTRACED, SAMESTEP, "2e0373b"),
+    "0.2.0": Contestant("0.2.0", "released", _UNTRACED, SAMESTEP, "2c76b41"),
     "ddp": Contestant("DDP", "peer", with_ddp),
     "tuned": Contestant("Tuned DDP", "peer", with_tuned_ddp),
     "accelerate": Contestant("Accelerate", "peer", with_accelerate, ("accelerate",)),
