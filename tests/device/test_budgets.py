@@ -51,29 +51,53 @@ def test_a_step_adds_a_fixed_number_of_launches_whatever_the_layers(count, lanes
         assert ours.bytes_to_host <= 1024
 
 
-@pytest.mark.parametrize("layers", [1, 6])
-def test_a_sharded_step_makes_three_transfers_a_unit_whatever_its_tensors(layers):
-    def transfers():
-        run = accelerator.start(kind="sim", lanes=2)
-        with torch.device("meta"):
-            blocks = [Block(*(nn.Linear(8, 8) for _ in range(layers))) for _ in range(4)]
-        model = run.shard(nn.Sequential(*blocks), units=Block)
-        optimizer = torch.optim.AdamW(model.parameters())
-        run.track(model=model, optimizer=optimizer)
-        batch = run.split(torch.randn(4, 8))
-        with patch.object(Transfers, "all_to_all", autospec=True) as calls:
-            calls.side_effect = all_to_all
-            for _ in range(3):
-                calls.reset_mock()
-                run.step(lambda x: model(x).square().mean(), batch, optimizer, clip=1.0)
-        return calls.call_count
+def sharded_transfers(layers, lanes, per_host=None, free_bytes=None):
+    """Of a sharded step with four units: its transfers, its bytes to other hosts, and the result."""
+    import simulation
 
     class Block(nn.Sequential):
         pass
 
-    all_to_all = Transfers.all_to_all
+    run = accelerator.start(kind="sim", lanes=lanes, per_host=per_host)
+    if free_bytes is not None:
+        torch.sim.mem_get_info = lambda device: (free_bytes, free_bytes)
+    with torch.device("meta"):
+        blocks = [Block(*(nn.Linear(64, 64) for _ in range(layers))) for _ in range(4)]
+    model = run.shard(nn.Sequential(*blocks), units=Block)
+    optimizer = torch.optim.AdamW(model.parameters())
+    run.track(model=model, optimizer=optimizer)
+    batch, all_to_all = run.split(torch.randn(2 * lanes, 64)), Transfers.all_to_all
+    with patch.object(Transfers, "all_to_all", autospec=True, side_effect=all_to_all) as calls:
+        for _ in range(4):
+            calls.reset_mock()
+            before = simulation.sent_bytes()
+            run.step(lambda x: model(x).square().mean(), batch, optimizer, clip=1.0)
+    sent, host = simulation.sent_bytes() - before, per_host or 1
+    across = sum(size for rank, size in sent.items() if rank // host != run.rank // host)
+    return calls.call_count, across, samestep.digest(model)
+
+
+@pytest.mark.parametrize("layers", [1, 6])
+def test_a_sharded_step_makes_three_transfers_a_unit_whatever_its_tensors(layers):
     # Forward, backward and the sum; and the step's two all-gathers of figures.
-    assert all(4 < each <= 3 * 4 + 2 for each in results(2, transfers))
+    assert all(4 < each <= 3 * 4 + 2 for each, _, _ in results(2, sharded_transfers, layers, 2))
+
+
+def test_a_unit_is_gathered_once_for_all_lanes_if_there_is_room():
+    size = 4 * 65 * 64 * 4
+    roomy, full = (results(2, sharded_transfers, 1, 6, None, free) for free in (1 << 30, size))
+    assert roomy[0][2] == full[0][2]
+    # In halves of the model: one gather and three lanes' gradients; or two gathers for each lane,
+    # less the backward ones of the first and the last unit.
+    assert sum(each[1] for each in roomy) == pytest.approx((1 + 3) * size, rel=0.05)
+    assert sum(each[1] for each in full) == pytest.approx((3 * 1.5 + 3) * size, rel=0.05)
+
+
+def test_sharded_weights_and_gradients_cross_to_a_host_once():
+    by_host, flat = (results(4, sharded_transfers, 1, 4, per_host) for per_host in (2, None))
+    assert by_host[0][2] == flat[0][2]
+    # Each of the two hosts gets the other's half for one and a half gathers, and for one sum.
+    assert sum(each[1] for each in by_host) == pytest.approx(2.5 * 4 * 65 * 64 * 4, rel=0.07)
 
 
 def test_an_edit_of_a_weight_is_compared_on_the_device():

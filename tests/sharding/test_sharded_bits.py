@@ -25,6 +25,17 @@ def test_one_result_on_any_processes(whole, count, transport):
         assert [name for name in names if found[name] != whole[name]] == []
 
 
+@pytest.mark.parametrize("hosts", ["001", "0011", "0111"])
+def test_one_result_across_hosts(whole, hosts):
+    def on_its_host(names):
+        os.environ["GROUP_RANK"] = hosts[int(os.environ["RANK"])]
+        return programs.train_all(True, names)
+
+    names = list(whole) if hosts == "001" else ["own ways", "Muon"]
+    for found in results(len(hosts), on_its_host, names):
+        assert [name for name in names if found[name] != whole[name]] == []
+
+
 def test_muon_without_sharding_too(whole):
     assert results(3, programs.train_all, False, ["Muon"]) == [{"Muon": whole["Muon"]}] * 3
 

@@ -1,6 +1,7 @@
 """This process's devices and cores."""
 
 import ctypes
+import math
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
@@ -117,6 +118,12 @@ def make_current(device: torch.device) -> None:
     """This outlasts the run: to go back to device 0 would give every process a context there."""
     if device.type != "cpu":
         torch.get_device_module(device).set_device(device)
+
+
+def spare_bytes(device: torch.device) -> float:
+    """What samestep may take of a GPU's free memory for copies that it could do without."""
+    measure = getattr(torch.get_device_module(device), "mem_get_info", None)
+    return measure(device)[0] // 4 if measure else math.inf
 
 
 def make_deterministic(device: torch.device, stack: ExitStack, warn_only: bool = False) -> None:

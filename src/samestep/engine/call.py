@@ -285,6 +285,7 @@ class Call:
     def drop(self) -> None:
         """Puts the modules back as the call found them. After `keep` it does nothing."""
         self._runner.modules.end(undo=True)
+        self._runner.gatherer.release()
         self._runner.stopwatch.switch(OTHER)
         if self._batch is not None:
             self._runner.agreement.forget()

@@ -5,7 +5,6 @@ made copy-on-write, which costs nothing until it is written and then moves it to
 Small buffers are mostly written, and one kernel copies them all.
 """
 
-import math
 import zlib
 from collections import deque
 from collections.abc import Container, Iterable
@@ -17,6 +16,7 @@ import torch
 from torch import nn
 
 from samestep.base import compat
+from samestep.comm.devices import spare_bytes
 from samestep.state.attributes import Path
 from samestep.state.walk import SMALL_BYTES, sum_of
 
@@ -216,8 +216,7 @@ class Tensors:
     def _measure_room(self, new: list[Watched]) -> None:
         """If a GPU's kernels all take writable addresses, each watched tensor is there twice."""
         if sum(each.tensor.nbytes for each in new) > 1 << 28:
-            measure = getattr(torch.get_device_module(self._device), "mem_get_info", None)
-            room = measure(self._device)[0] // 4 if measure else math.inf
+            room = spare_bytes(self._device)
             for each in new:
                 room -= each.tensor.nbytes
                 each.fits = room >= 0

@@ -23,12 +23,15 @@ from samestep.base import compat
 from samestep.base.errors import SamestepError
 from samestep.base.nests import map_leaves
 from samestep.comm.communicator import Communicator, NotJoinedError
+from samestep.comm.devices import spare_bytes
 from samestep.lanes.lane import current
 from samestep.lanes.rounds import Rounds
 from samestep.parallel.sharded import moves, narrow
 from samestep.parallel.sharded.shards import Absent, Shard, ended, shard_of
 
 _FORWARD, _BACKWARD, _NO_GRAD = range(3)
+# After so many steps a GPU's allocator holds all that a step needs, and the rest is free.
+_MEASURED_AFTER = 2
 
 
 class Key(NamedTuple):
@@ -82,6 +85,8 @@ class Gatherer:
         self._running: Counter[Key] = Counter()
         self._places: dict[int, tuple[Key, int]] = {}  # by storage
         self._in_flight: list[Any] = []
+        # Whether units stay here from one lane to the next, and the steps since a model came.
+        self._keeps, self._steps = False, 0
         # The unit that was needed last; and for each, the one that came after it last time.
         self._last: tuple[Key, int] | None = None
         self._following: dict[tuple[Key, int] | None, tuple[Key, int]] = {}
@@ -93,6 +98,7 @@ class Gatherer:
             self._hooks.enter_context(register_module_forward_pre_hook(self._before))
             self._hooks.enter_context(register_module_forward_hook(self._after, always_call=True))
         self.is_in_use, first = True, self._count
+        self._keeps, self._steps = False, 0
         for modules in divided:
             own = (p for module in modules for p in module.parameters(recurse=False))
             if shards := list(dict.fromkeys(filter(None, map(shard_of, own)))):
@@ -135,11 +141,23 @@ class Gatherer:
             )
         self._rounds, self.refuse_writes = rounds, _watch(shards)
 
+    def begin_step(self, hosted: int) -> None:
+        """With several lanes here, each unit is gathered once if the GPU has room to spare."""
+        device, self._steps = self.comm.device, self._steps + 1
+        if self._steps == _MEASURED_AFTER + 1 and hosted > 1 and device.type != "cpu":
+            size = sum(each.like.nbytes for unit in self._units.values() for each in unit.shards)
+            self._keeps = size <= spare_bytes(device)
+
     def end(self) -> None:
         """After the call's last round."""
         if self.is_in_use:
             self.join()
             self.refuse_writes = list
+            self.release()
+
+    def release(self) -> None:
+        """After a call, also one that has failed. The weights may change now."""
+        self._drop(None)
 
     def end_lane(self) -> None:
         """Hooks aren't called for a BaseException, so some units may still be running."""
@@ -225,6 +243,8 @@ class Gatherer:
         return self._held[key]
 
     def _drop(self, kept: Key | None) -> None:
+        if self._keeps and current.running:
+            return
         for key in [each for each in self._held if each != kept and not self._running[each]]:
             for each in self._held.pop(key):
                 del self._places[compat.storage_id(each)]

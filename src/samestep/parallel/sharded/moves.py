@@ -1,4 +1,7 @@
-"""Moves tensors between whole and spread. Every process makes the same moves, inside a job."""
+"""Moves tensors between whole and spread. Every process makes the same moves, inside a job.
+
+Where hosts have several processes, a move has two levels, and a run crosses to a host only once.
+"""
 
 from collections.abc import Callable, Container, Sequence
 from typing import NamedTuple
@@ -55,11 +58,40 @@ class Runs(NamedTuple):
     whole: torch.Tensor | None
 
 
+def hosts_of(comm: Communicator) -> Sequence[range]:
+    """With a process on each host there is one level, as if all were on one."""
+    return comm.hosts if len(comm.hosts) < comm.size else [range(comm.size)]
+
+
+def relay(members: Sequence[int], rank: int, hosts: Sequence[range]) -> int:
+    """Which of one host's `members` stands in there for process `rank`."""
+    return members[(rank - next(host for host in hosts if rank in host).start) % len(members)]
+
+
 def gather(comm: Communicator, tensors: Sequence[Runs], takers: Container[int]) -> None:
-    """Each of the `takers` gets all runs in its wholes, in one all-to-all."""
-    mine, ranks = [run for each in tensors for run in each.mine], range(comm.size)
-    outputs = [_runs_of(rank, [(each.cut, each.whole) for each in tensors]) for rank in ranks]
-    _swap(comm, outputs, [mine if rank in takers else [] for rank in ranks])
+    """Each of the `takers` gets all runs in its wholes, in one all-to-all for each level."""
+    me, ranks, hosts = comm.rank, range(comm.size), hosts_of(comm)
+    by_host = [[rank for rank in host if rank in takers] for host in hosts]
+    here = next(host for host in hosts if me in host)
+    near = by_host[hosts.index(here)]
+    wholes = [(each.cut, each.whole) for each in tensors]
+    outputs: list[Tensors] = [[] for _ in ranks]
+    sources: list[Tensors] = [[] for _ in ranks]
+    # By neighbour, the runs from other hosts that it passes on.
+    relayed: list[Tensors] = [[] for _ in ranks]
+    for rank in ranks if me in near else ():
+        if rank in here or (via := relay(near, rank, hosts)) == me:
+            outputs[rank] = _runs_of(rank, wholes)
+        if rank not in here:
+            relayed[via] += _runs_of(rank, wholes)
+    mine = [run for each in tensors for run in each.mine]
+    for members in filter(None, by_host):
+        for rank in members if members is near else [relay(members, me, hosts)]:
+            sources[rank] = mine
+    swap(comm, outputs, sources)
+    if comm.links and len(hosts) > 1 and max(map(len, by_host)) > 1:
+        passed_on = [relayed[me] if rank in near else [] for rank in ranks]
+        comm.links.transfers.all_to_all_lists(relayed, passed_on)
 
 
 class Given(NamedTuple):
@@ -83,7 +115,7 @@ def scatter(comm: Communicator, tensors: Sequence[Given]) -> list[dict[int, Tens
         for cut, _, givers, dtype in tensors
     ]
     outputs = [[run for each in found for run in each.get(rank, ())] for rank in ranks]
-    _swap(comm, outputs, [_runs_of(rank, [each[:2] for each in tensors]) for rank in ranks])
+    swap(comm, outputs, [_runs_of(rank, [each[:2] for each in tensors]) for rank in ranks])
     return found
 
 
@@ -91,7 +123,8 @@ def _runs_of(rank: int, wholes: Sequence[tuple[Cut, torch.Tensor | None]]) -> Te
     return [run for cut, whole in wholes if whole is not None for run in views(whole, cut[rank])]
 
 
-def _swap(comm: Communicator, outputs: list[Tensors], sources: list[Tensors]) -> None:
+def swap(comm: Communicator, outputs: list[Tensors], sources: list[Tensors]) -> None:
+    """Both have a list of flat tensors for each process, this one included."""
     compat.foreach_copy_(outputs[comm.rank], sources[comm.rank])
     if comm.links:
         comm.links.transfers.all_to_all_lists(outputs, sources)

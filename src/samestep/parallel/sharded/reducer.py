@@ -1,10 +1,11 @@
 """The gradient of a run with sharded weights. No process holds more than its own slices of it.
 
-Each lane's gradient goes straight to the slices' owners, who add it to the tree. The slices and
-the tree are those of `Reducer`, and so are the bits.
+Each lane's gradient goes to the slices' owners, who add it to the tree. On its way to another host
+it is first added to its neighbours'. The slices and the tree are those of `Reducer`, and so are
+the bits.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -40,6 +41,16 @@ _Tree = TreeSum[torch.Tensor | None]
 
 def _join(left: torch.Tensor | None, right: torch.Tensor | None) -> torch.Tensor | None:
     return right if left is None else left if right is None else left.add_(right)
+
+
+def _by_block(
+    offers: Iterable[tuple[_Offer, torch.Tensor | None]], lanes: int
+) -> dict[tuple[bool, range], torch.Tensor | None]:
+    """The terms, added as far as the tree allows; by `is_repeat` and block."""
+    trees = {False: _Tree(lanes, _join), True: _Tree(lanes, _join)}
+    for offer, term in offers:
+        trees[offer.is_repeat].add(range(offer.lane, offer.lane + 1), term)
+    return {(k, block): total for k, tree in trees.items() for block, total in tree.sums().items()}
 
 
 def _total(tree: _Tree, lanes: int) -> torch.Tensor:
@@ -83,6 +94,7 @@ class ShardedReducer(ReducerBase):
     def begin(self) -> None:
         super().begin()
         self._gatherer.join()
+        self._gatherer.begin_step(len(self.membership.hosted))
         self._gatherer.offers, self._gatherer.add_up = self._offers, self._add_up
         # By parameter and `is_repeat`, a tree for each of this process's runs.
         self._trees: dict[tuple[int, bool], list[_Tree]] = {}
@@ -148,20 +160,57 @@ class ShardedReducer(ReducerBase):
         held: dict[_Offer, torch.Tensor | None],
         trees: dict[tuple[int, bool], list[_Tree]],
     ) -> None:
-        comm, given = self.comm, []
+        comm, me, hosts = self.comm, self.comm.rank, moves.hosts_of(self.comm)
+        here, ranks = next(host for host in hosts if me in host), range(comm.size)
+        relays = [moves.relay(here, owner, hosts) for owner in ranks]
+
+        def plant(index: int, run: int, key: tuple[bool, range], term: Any) -> None:
+            if (index, key[0]) not in trees:
+                trees[index, key[0]] = [_Tree(self.lanes, _join) for _ in self.cuts[index][me]]
+            trees[index, key[0]][run].add(key[1], term)
+
+        given = []
         for (index, _), offers in moved.items():
-            givers = {rank for rank, offer in offers.items() if offer.has_values}
-            mine = held.pop(offers[comm.rank]) if comm.rank in offers else None
-            given.append(moves.Given(self.cuts[index], mine, givers, self.items[index].sum_dtype))
+            cut: Cut = [[] for _ in ranks]
+            for owner, runs in enumerate(self.cuts[index]):
+                cut[relays[owner]] += runs
+            givers = {rank for rank, offer in offers.items() if offer.has_values and rank in here}
+            mine = held.pop(offers[me]) if me in offers else None
+            given.append(moves.Given(cut, mine, givers, self.items[index].sum_dtype))
+        outputs: list[Tensors] = [[] for _ in ranks]
+        sources: list[Tensors] = [[] for _ in ranks]
+        arriving = []
         for ((index, _), offers), terms in zip(
             moved.items(), moves.scatter(comm, given), strict=True
         ):
-            for rank, (_, lane, is_repeat, has_values) in offers.items():
-                if (index, is_repeat) not in trees:
-                    runs = self.cuts[index][comm.rank]
-                    trees[index, is_repeat] = [_Tree(self.lanes, _join) for _ in runs]
-                for run, tree in enumerate(trees[index, is_repeat]):
-                    tree.add(range(lane, lane + 1), terms[rank][run] if has_values else None)
+            cut, nothing = self.cuts[index], self._nothing[index]
+            served = [(o, run) for o in ranks if relays[o] == me for run in range(len(cut[o]))]
+            for at, (owner, run) in enumerate(served):
+                near = (
+                    (offers[r], terms[r][at] if r in terms else None) for r in here if r in offers
+                )
+                for key, total in _by_block(near, self.lanes).items():
+                    if owner == me:
+                        plant(index, run, key, total)
+                    elif total is not None:
+                        sources[owner].append(total)
+            for host in (each for each in hosts if each != here):
+                far = [
+                    (offers[r], nothing if offers[r].has_values else None)
+                    for r in host
+                    if r in offers
+                ]
+                blocks = _by_block(far, self.lanes)
+                for run, elements in enumerate(cut[me]):
+                    for key, total in blocks.items():
+                        if total is not None:
+                            total = nothing.new_empty(len(elements))
+                            outputs[moves.relay(host, me, hosts)].append(total)
+                        arriving.append((index, run, key, total))
+        if len(hosts) > 1:
+            moves.swap(comm, outputs, sources)
+        for each in arriving:
+            plant(*each)
 
     def flush(self) -> GradientReport:
         """Every process has heard of every gradient, so there is nothing to report."""
@@ -175,7 +224,8 @@ class ShardedReducer(ReducerBase):
     def finish(self, reports: Sequence[GradientReport]) -> Scalar:
         self._gatherer.join()
         for index in self._used:
-            self.sums[index] = [_total(each, self.lanes) for each in self._trees[index, False]]
+            trees = self._trees.get((index, False), ())
+            self.sums[index] = [_total(each, self.lanes) for each in trees]
             repeats = self._trees.get((index, True), ())
             for total, tree in zip(self.sums[index], repeats, strict=False):
                 total.add_(_total(tree, self.lanes))
