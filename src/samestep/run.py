@@ -5,7 +5,7 @@ import builtins
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
@@ -16,15 +16,16 @@ from torch.optim import Optimizer
 
 from samestep import config
 from samestep.base import patches, records, seeds, targets
-from samestep.base.errors import SamestepError, fail_in_an_exit_handler, forget_notices
+from samestep.base.errors import Repeat, SamestepError, fail_in_an_exit_handler, forget_notices
 from samestep.base.stopwatch import NO_BLOCK, profiled
 from samestep.checkpoint import pretrained, reading, restoring, stores
 from samestep.checkpoint.best import Best
 from samestep.checkpoint.directory import RunDirectory, require_shared
 from samestep.checkpoint.manager import CheckpointManager, Policy
+from samestep.checkpoint.register import register_in
 from samestep.comm import devices, placement, values
 from samestep.comm.communicator import END
-from samestep.comm.connect import connect
+from samestep.comm.connect import Connection, connect
 from samestep.config import Options
 from samestep.data.batch import Batch, split
 from samestep.data.stream import Stream
@@ -54,8 +55,9 @@ from samestep.position.loops import Observer
 from samestep.position.record import EVALUATE, TRAIN
 from samestep.position.state import TrainState
 from samestep.state.account import Account
-from samestep.state.agreement import Repeat
 from samestep.state.manual_seed import ManualSeed
+from samestep.survival.survivor import Survivor
+from samestep.survival.takeover import Takeover
 from samestep.trace import arithmetic
 from samestep.trace.file import Trace
 from samestep.trace.rows import FILE as TRACE
@@ -155,7 +157,9 @@ class Run:
         # Each part puts its own clean-up on the stack, so an error here undoes those before it.
         with ExitStack() as stack:
             forget_notices()
-            self._join(place, stack)
+            connection = self._join(place, stack)
+            # What replaces the connection after a loss is taken down in its turn.
+            successors = stack.enter_context(ExitStack())
             directory, progress_bar = self._open_folder(place, stack)
             saved = directory.checkpoint.state if directory and directory.checkpoint else {}
             self._start_engine(saved, stack)
@@ -164,28 +168,32 @@ class Run:
                 self._track({"loss scale": self.engine.precision})
             if self._is_main and options.threads is None:
                 config.mention_idle_cores(self.settings, place.local_size, self.device)
+            if self._outlives:
+                self._stand_by(connection, directory, successors, stack)
             self.cleanup = stack.pop_all()
         self._await_the_end()
 
     # Setting up.
 
-    def _join(self, place: placement.Placement, stack: ExitStack) -> None:
+    def _join(self, place: placement.Placement, stack: ExitStack) -> Connection:
         options, self._watchdog = self.options, None
         placement.take_place()
+        self._outlives = place.size > 1 and placement.least_processes() > 0
         connection = connect(place, options.device, options.transport, options.timeout_s, stack)
         self._comm = comm = connection.comm
-        self.device, self.devices, self.transport = comm.device, connection.devices, comm.transport
-        self.world_size, self._is_main = comm.size, comm.rank == 0
+        self.device, self.devices = comm.device, connection.devices
         if options.deterministic:
             devices.make_deterministic(comm.device, stack, options.deterministic == "warn")
         if comm.size > 1:
-            self._watchdog = watchdog = Watchdog(comm, connection.address, options.timeout_s)
+            watchdog = Watchdog(comm, connection.address, options.timeout_s, self._outlives)
+            self._watchdog = watchdog
             stack.push(lambda kind, error, trace: watchdog.close(error))
         else:
             stack.callback(LoneWatchdog(comm, options.timeout_s).close)
         stack.callback(end_workers)
         options.require_same(comm)
         stack.enter_context(world.redirecting())
+        return connection
 
     def _open_folder(
         self, place: placement.Placement, stack: ExitStack
@@ -218,7 +226,7 @@ class Run:
             comm.links.shared.allow_spinning(settings.threads)
         if comm.size > 1 and self.options.promises_bits(self.device):
             arithmetic.require_alike(self.conditions["arithmetic"], comm)
-        self.engine = Engine(comm, self.options, settings)
+        self.engine = Engine(comm, self.options, settings, self._outlives)
         stack.callback(self.engine.close)
         stack.callback(self._manual_seed.close, self.engine.draws)
 
@@ -260,22 +268,58 @@ class Run:
                 engine.stopwatch,
                 engine.settle,
                 engine.modules.note_script_edits,
+                self._outlives,
             )
             stack.push(lambda kind, error, trace: manager.close(error))
             self.position = manager.position
-            if self._is_main:
-                layout = Layout(engine.membership, self.transport)
-                recording = Recording(directory.path, manager.log, policy.window, layout, progress)
+            if self._is_main or self._outlives:
+                recording = Recording(directory.path, manager.log, policy.window)
         else:
             self.position = TrainState(settings.seed, engine.draws, engine.stopwatch, Observer())
         self._output = Output(self.position, options.log_every, options.loss_name, recording)
+        if self._is_main:
+            self._output.become_main(Layout(engine.membership, self.transport), progress)
         if engine.trace:
             engine.trace.on_event = self._output.note
         stack.push(lambda kind, error, trace: self._output.close(engine.signals.has_stopped, error))
         if self._watchdog:
             self._watchdog.count(self.position.steps)
 
+    def _stand_by(
+        self,
+        connection: Connection,
+        directory: RunDirectory | None,
+        successors: ExitStack,
+        stack: ExitStack,
+    ) -> None:
+        """From now on the run outlives the loss of any process."""
+
+        def on_regrouped() -> None:
+            self._watchdog = survivor.watchdog
+            if self._is_main:
+                self._output.become_main(Layout(self.engine.membership, self.transport), None)
+
+        assert self._watchdog
+        parts = self.engine, self.position, self._checkpoints, self._output
+        registers = register_in(directory, is_one_host=len(self._comm.hosts) == 1)
+        takeover, timeout_s = Takeover(*parts, on_regrouped), self.options.timeout_s
+        survivor = Survivor(connection, self._watchdog, registers, takeover, timeout_s)
+        successors.push(lambda kind, error, trace: survivor.close(error))
+        stack.push(lambda kind, error, trace: survivor.restart_if_lost(error))
+
     # Where the run stands.
+
+    @property
+    def world_size(self) -> int:
+        return self._comm.size
+
+    @property
+    def transport(self) -> str:
+        return self._comm.transport
+
+    @property
+    def _is_main(self) -> bool:
+        return self._comm.rank == 0
 
     @property
     def rank(self) -> int:
@@ -471,14 +515,15 @@ class Run:
         position.before_training()
         if checkpoints and checkpoints.is_stopping:
             request = request._replace(stop=checkpoints.stop)
-        with checkpoints.training_call() if checkpoints else NO_BLOCK:
+        attempts = self._comm.attempts
+        with attempts.attempt(), checkpoints.training_call() if checkpoints else NO_BLOCK:
             number = request.step or position.step_of(request.batch)
             step = self.engine.begin(request, position.calls, number - 1)
             try:
                 yield step
             except BaseException as error:
                 step.drop()
-                if isinstance(error, Exception | GeneratorExit):
+                if isinstance(error, Exception | GeneratorExit) and not attempts.is_loss(error):
                     position.after_failed_call()
                 raise
             position.trained(request.batch, step.result)
@@ -647,23 +692,23 @@ class Run:
             row = self._output.log(values)
             if show:
                 self.print(rows.line(row))
+        elif self._outlives:
+            with suppress(SamestepError):  # the main process says so
+                self._output.log(values)
 
     def log_image(self, name: str, image: Any) -> Path | None:
         """Logs [H, W], [C, H, W] or a batch of those as a grid: bytes, or floats from 0 to 1.
 
         The main process of a run with a folder gets the path of the PNG file.
         """
-        if not self._is_main:
-            return None
-        return self._output.log_file(name, "image", pictures.png(image), ".png")
+        return self._output.log_file(name, "image", partial(pictures.png, image), ".png")
 
     def log_confusion(
         self, name: str, labels: Any, predictions: Any, classes: Sequence[object]
     ) -> None:
         """Logs a confusion matrix, from each sample's true and predicted index into `classes`."""
-        if self._is_main:
-            counts = pictures.confusion(labels, predictions, classes)
-            self._output.log_file(name, "confusion", counts, ".json")
+        counts = partial(pictures.confusion, labels, predictions, classes)
+        self._output.log_file(name, "confusion", counts, ".json")
 
     def set_progress(self, *, total: int | None = None, unit: str | None = None) -> None:
         """Tells the bar the last step, and which metric of `fn` to count in place of samples."""
@@ -720,7 +765,7 @@ class Run:
     def broadcast(self, value: Any) -> Any:
         """The main process's `value`."""
         self.require_open("broadcast")
-        return values.broadcast(self._comm, value)
+        return self._comm.attempts.repeat(partial(values.broadcast, self._comm, value))
 
     def reduce(self, value: Any, op: str = "sum") -> Any:
         """The sum, mean, max or min of every process's number or tensor."""
@@ -780,12 +825,14 @@ class Run:
             engine.loops.require_none_left_early()
             if engine.signals.has_stopped:
                 return
-            self._comm.all_gather(END)
+            self._comm.poll(END)
             engine.settle()
             if checkpoints:
                 checkpoints.finish()  # the last save
             if not at_exit:
                 engine.make_optimizers_whole()
-            placement.mark_finished()
+            if self._outlives:  # so that none has left while another may yet call the roll
+                self._comm.poll(END)
+            placement.mark("finished")  # no host that joins now may interrupt what follows
         if not at_exit:
             engine.signals.obey()

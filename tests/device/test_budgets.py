@@ -52,7 +52,7 @@ def test_a_step_adds_a_fixed_number_of_launches_whatever_the_layers(count, lanes
 
 
 def sharded_transfers(layers, lanes, per_host=None, free_bytes=None):
-    """Of a sharded step with four units: its transfers, its bytes to other hosts, and the result."""
+    """Of a step with four units: its transfers, its bytes to other hosts, and the result."""
     import simulation
 
     class Block(nn.Sequential):

@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from datetime import timedelta
 from functools import partial
 from itertools import product
 from operator import attrgetter
@@ -563,6 +564,13 @@ def carried_by_gloo(group: Any, device: torch.device, gloo: Any) -> Iterator[Non
         yield
     finally:
         group._register_backend(device, kind, before)
+
+
+def set_timeout(group: Any, limit: timedelta) -> None:
+    """For its collectives. A send or a receive under gloo keeps the one that it was made with."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # of a backend that has none
+        torch.distributed.distributed_c10d._set_pg_timeout(limit, group)
 
 
 def abort_process_group(group: Any) -> None:

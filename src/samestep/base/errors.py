@@ -6,7 +6,8 @@ import sys
 import threading
 import traceback
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from typing import NoReturn
 
 from samestep.base import statuses
 
@@ -21,6 +22,14 @@ class PeerError(SamestepError):
 
 class BackendError(PeerError):
     """NCCL has failed, for a reason of its own or because another process has."""
+
+
+class Repeat(BaseException):
+    """On every process: the call must be made again. It is no `Exception`, since nothing failed."""
+
+
+class Regrouped(Repeat):
+    """A process was lost in it."""
 
 
 def notice(text: str) -> None:
@@ -73,6 +82,14 @@ def fail_in_an_exit_handler(error: Exception) -> None:
         os._exit(statuses.FAILED)
     libc = ctypes.CDLL(None)
     libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(statuses.FAILED), None)
+
+
+def exit_at_once(status: int) -> NoReturn:
+    """From any thread, and without the script's clean-up."""
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(Exception):
+            stream.flush()
+    os._exit(status)
 
 
 def numbered(noun: str, numbers: Iterable[int]) -> str:

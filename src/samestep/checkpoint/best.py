@@ -68,7 +68,7 @@ class Best:
         """Every process calls this, and learns whether the present weights are the best so far."""
         due = self._better is not None and self._better[1] == calls
         if self._wanted and not self._is_evaluated:
-            due = comm.payloads("a look at the best metric", due)[0]
+            due = comm.poll("a look at the best metric", due)[0]
         return due
 
     def adopt_newest(self, calls: int) -> None:

@@ -6,7 +6,7 @@ import os
 import secrets
 import shutil
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from pathlib import Path
 from typing import IO, Any, TypeVar
@@ -15,7 +15,7 @@ import torch
 
 from samestep.base.errors import PeerError, SamestepError, cleaning_up_after, numbered
 from samestep.checkpoint import constants, contents, files, folder, stores
-from samestep.checkpoint.lock import Lease, Lock
+from samestep.checkpoint.lock import Lease, Lock, require_start
 from samestep.checkpoint.mirror import Mirror
 from samestep.checkpoint.outage import Outage
 from samestep.comm.communicator import Communicator
@@ -38,7 +38,7 @@ class RunDirectory:
     def __init__(self, path: Path, store: Path, comm: Communicator, timeout_s: float) -> None:
         """Every process calls this. `store` is the local folder `path`, or a URL."""
         self.path, self.store, self._comm, self._timeout_s = path, store, comm, timeout_s
-        token = comm.payloads("Run()", secrets.token_hex(8))[0]
+        self._token = token = comm.payloads("Run()", secrets.token_hex(8))[0]
         self._lock: Lock | Lease | None = None
         if stores.is_remote(store):
             self._lock = Lease(stores.file_system(store), str(store), token)
@@ -87,7 +87,7 @@ class RunDirectory:
             (mirror := Mirror(self.store, self.path)).download()
             self._mirror = mirror
         else:
-            self._lock = Lock(self.path, self._timeout_s)
+            self._lock = Lock(self.path, self._timeout_s, self._token)
         folder.sweep(self.store, self.require_lock)
 
     def _choose(self, resume: Path | None, verify: files.Verify) -> list[Any]:
@@ -134,6 +134,29 @@ class RunDirectory:
             self.downloads.clear()
             from_main(self._comm, "track", functools.partial(self.retry, keep))
             del self._damaged_constants[name]
+
+    # After a loss.
+
+    def require_own(self) -> None:
+        """Any process may call this. It raises if the folder has passed to a later start."""
+        if isinstance(self._lock, Lease):
+            self._lock.require_held()
+        else:
+            require_start(self.path, self._token)
+
+    def shut_out(self, names: Iterable[str]) -> None:
+        """A lost main process may wake. Its lock, and its handles of these files, lead nowhere."""
+        if not stores.is_remote(self.store):
+            (self.path / ".lock").unlink(missing_ok=True)
+            for path in (self.path / name for name in names):
+                if path.exists():
+                    Path(shutil.copy(path, self.path / ".inherited")).replace(path)
+
+    def inherit(self, step: int) -> None:
+        """After `shut_out`. The lost process may have begun a checkpoint of `step`."""
+        self._take()
+        self._taken = folder.listed(self.store)
+        self.next_name(step)
 
     # Writing.
 

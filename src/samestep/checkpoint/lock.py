@@ -29,7 +29,8 @@ _TOUCH_EVERY_S = 0.5
 
 
 class Lock:
-    def __init__(self, run: Path, timeout_s: float = 60.0) -> None:
+    def __init__(self, run: Path, timeout_s: float = 60.0, token: str = "") -> None:
+        """All processes of one start of the run have the same `token`."""
         self._run, self._path, self._released = run, run / ".lock", threading.Event()
         self._open()
         self._acquire(timeout_s)
@@ -39,7 +40,7 @@ class Lock:
             self._acquire(timeout_s)
         with contextlib.suppress(OSError):  # only for the messages here, and the disk may be full
             self._file.truncate(0)
-            self._file.write(f"pid {os.getpid()} on {socket.gethostname()}".encode())
+            self._file.write(f"pid {os.getpid()} on {socket.gethostname()}\n{token}".encode())
         self._thread = threading.Thread(target=self._touch, name="samestep lock", daemon=True)
         self._thread.start()
 
@@ -66,7 +67,8 @@ class Lock:
     def _holder(self) -> tuple[str, int]:
         """Its name, and when it last touched the file. A new open makes NFS look again."""
         with contextlib.suppress(FileNotFoundError), self._path.open("rb") as file:
-            return file.read(200).decode(errors="replace"), os.fstat(file.fileno()).st_mtime_ns
+            name = file.read(200).decode(errors="replace").partition("\n")[0]
+            return name, os.fstat(file.fileno()).st_mtime_ns
         return "", 0
 
     def _is_in_place(self) -> bool:
@@ -124,7 +126,16 @@ class Lock:
         self._file.close()
 
 
+def require_start(run: Path, token: str) -> None:
+    """Any process may call this. It raises if a later start has locked the folder."""
+    with contextlib.suppress(FileNotFoundError):
+        if (run / ".lock").read_bytes().partition(b"\n")[2] not in (b"", token.encode()):
+            raise SamestepError(f"another start of the run has taken over {run}")
+
+
 LEASE = ".lease"
+# See `register.py`.
+MEMBERS = ".members"
 _BEAT_EVERY_S = 2.0
 _LEASE_BYTES = 1 << 16
 # s3fs then sends up to 5 GB in one request. Only that can be conditional, and leaves nothing

@@ -1,7 +1,6 @@
 """Looks after a run's folder: resumes from it, decides when to save, and stops on a signal."""
 
 import io
-import signal
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
@@ -16,12 +15,14 @@ from samestep.checkpoint.best import Best
 from samestep.checkpoint.changes import Form
 from samestep.checkpoint.departure import Departure
 from samestep.checkpoint.directory import RunDirectory, is_in
+from samestep.checkpoint.heir import Heir
 from samestep.checkpoint.hyperparameters import Hyperparameters
 from samestep.checkpoint.prelude import Prelude
 from samestep.checkpoint.saver import Saver
 from samestep.checkpoint.script_files import ScriptFiles
 from samestep.checkpoint.small_state import SmallState
 from samestep.checkpoint.variables import Variables
+from samestep.comm.communicator import Communicator
 from samestep.config import Options
 from samestep.data.recognizer import Recognizer
 from samestep.logs.rows import LossWindow, MetricsLogger
@@ -74,6 +75,7 @@ class CheckpointManager(Observer):
         stopwatch: Stopwatch,
         settle: Callable[[], None],
         note_edits: Callable[[], None],
+        is_mirrored: bool,
     ) -> None:
         self._directory, self._path, options = directory, directory.store, policy.options
         self._policy, self._best = policy, policy.best
@@ -81,8 +83,9 @@ class CheckpointManager(Observer):
         self._state, self._signals = state, signals
         self._settle, self._note_edits = settle, note_edits
         self.position = TrainState(policy.conditions["seed"], draws, stopwatch, self)
-        self.is_main = self._comm.rank == 0
-        self._say = partial(_say_once, set[str]() if self.is_main else None)
+        self._say = partial(_say_once, self._comm, set[str]())
+        # Where any process may be lost, each stands by to take the main one's place.
+        self._heir, self._draws = Heir(self._comm) if is_mirrored else None, draws
         self._form, self._updates = Form(tracked), changes.Updates(tracked)
         self._saver = Saver(directory, options.keep, tracked, self._say)
         self._small_state = SmallState(tracked, state)
@@ -109,11 +112,16 @@ class CheckpointManager(Observer):
         directory.checkpoint = None
         rows = directory.path / "metrics.jsonl"
         self._rows = MetricsLogger(rows, kept_bytes, options.tensorboard)
+        self.saved_steps = 0
         self._note_saved()
         directory.outage.is_stopping = lambda: bool(signals.received or signals.agreed)
         directory.outage.loss = self._loss
         signals.install(self.is_main, options.timeout_s, lambda: self._comm.calls)
         self._files.watch()
+
+    @property
+    def is_main(self) -> bool:
+        return self._comm.rank == 0
 
     # What the position asks, and tells.
 
@@ -269,8 +277,13 @@ class CheckpointManager(Observer):
                 self._restorer.require_unedited()
             self.require_same_data()
 
-    def log(self, row: dict[str, Any]) -> None:
-        self._best.observe(row, self.position.calls, is_logged=True)
+    def log(self, row: dict[str, Any] | None) -> None:
+        """An heir only takes note, and has None for a row that it can't make."""
+        self._best.observe(row or {}, self.position.calls, is_logged=True)
+        if self._heir:
+            self._heir.note(row)
+        if row is None or not self.is_main:
+            return
         is_repeat = bool(self._restorer and self._restorer.awaits_save)
         if not (self._restorer or self._directory.has_newer or self._awaits_match):
             self._take_over()
@@ -342,6 +355,28 @@ class CheckpointManager(Observer):
             self._directory.set_aside([self._path / "checkpoints" / self._saver.sure])
             self._directory.has_newer = True
 
+    # After the loss of the main process.
+
+    def _meet_heirs(self, heir: Heir) -> None:
+        if self._account.has_begun and self.position.has_trained and not self._awaits_match:
+            heir.meet(lambda: self._rows.size, [self._account.fingerprint(), self._files.names()])
+            self._draws.has_branched = False
+
+    def shut_out_the_main_process(self) -> None:
+        self._directory.shut_out([self._rows.path.name, self._trace.path.name])
+
+    def inherit(self) -> bool:
+        """This process has become the main one. False if it can't do all that the last one did."""
+        if stores.is_remote(self._path) or self._tracked.written.needs_the_main_process:
+            return False
+        self.shut_out_the_main_process()
+        left = self._heir.what_is_left(self._rows.path) if self._heir else None
+        if not left or not self._trace.inherit():
+            return False
+        self._directory.inherit(self.position.steps)
+        self._rows.inherit(*left, self.position.steps)
+        return True
+
     # Saving.
 
     @contextmanager
@@ -363,6 +398,8 @@ class CheckpointManager(Observer):
             self._settle()
             self._awaits_match = False
             self._take_over()
+        if self._heir and not self._heir.has_met:
+            self._meet_heirs(self._heir)
 
     def _save_if_best(self) -> None:
         """Every process calls this before the present weights change."""
@@ -387,11 +424,11 @@ class CheckpointManager(Observer):
                 )
             self._variables.require_none_lost(self._look(is_thorough=False))
         every, is_best = self._policy.options.save_every, self._best.is_due(state.calls, self._comm)
-        due |= bool(every and state.steps // every > self._saved_steps // every)
+        due |= bool(every and state.steps // every > self.saved_steps // every)
         if not (due or signals.agreed or self._is_owed or is_best):
             return
         # The checkpoint holds process 0's record, so it is that one's doubt that counts.
-        numbers, doubts = zip(*self._comm.payloads("save", (signals.received, doubt)), strict=True)
+        numbers, doubts = zip(*self._comm.poll("save", (signals.received, doubt)), strict=True)
         signals.agreed = max(signals.agreed, *numbers)
         if doubts[0]:
             self._defer(point, due, doubts[0])
@@ -457,7 +494,7 @@ class CheckpointManager(Observer):
         )
         is_sure = can_return and not state.catching_up and not self._updates.weights_were_edited()
         is_sure = self.is_stopping or (is_sure and not state.failed)
-        return bool(self._comm.payloads("save", bool(is_sure))[0])
+        return bool(self._comm.poll("save", bool(is_sure))[0])
 
     def stop_evaluation(self) -> NoReturn:
         if self.is_stopping:
@@ -471,7 +508,7 @@ class CheckpointManager(Observer):
     def stop(self) -> NoReturn:
         """Every process calls this, once the run is saved."""
         self.say(
-            f"stopped by {signal.Signals(self._signals.agreed).name} after step "
+            f"stopped by {self._signals.cause} after step "
             f"{self.position.steps}, and saved in {self._path}. Run the same command to go on, "
             f"on any number of processes up to {self._policy.conditions['lanes']}."
         )
@@ -521,7 +558,7 @@ class CheckpointManager(Observer):
         self._save_if_best()
         best.is_of_loaded_weights = True
         self._saver.writer.wait()
-        self._comm.all_gather("save")
+        self._comm.poll("save")
 
     def _departure(self, point: Point) -> Departure | None:
         found = self._departures.get(point.kind)
@@ -541,51 +578,80 @@ class CheckpointManager(Observer):
         The rows after `metrics_bytes` are those that a resumed script will log again. If it
         `is_below` the loop, the variables are saved as the loop left them.
         """
-        position, best = self.position, self._best
+        position = self.position
         on_its_way = position.catching_up and position.target != Point("none")
         if self._directory.has_newer or (self._restorer and (self._restorer.waiting or on_its_way)):
             return  # the checkpoint that is being restored has more than this one would
+        wait |= self._heir is not None  # or a loss could undo a save that all count on
+        write = partial(self._write, point, wait, metrics_bytes, edited, doubt, is_below)
         with position.stopwatch.timing(SAVING), self._signals.saving():
             self._settle()
-            self._trace.require_no_refusal()
-            self._note_edits()
-            self._unread.read()
-            look = self._left_with if is_below else None
-            if self._account.has_begun and not look:
-                look = self._look(is_thorough=True)
-            refusal = self._variables.refusal(look)
-            doubt = doubt or "a variable of the script couldn't be saved" * bool(refusal)
-            own: dict[str, Any] = {"state": self._state, "clock": clock.saved(position, point)}
-            own["variables"] = self._variables.to_save(look)
-            data = self._saver.copy(own, position.steps, self._policy.conditions["lanes"])
-            self._note_saved()
-            is_end = is_below or (point.kind == "loop" and position.loops[point.name].over)
-            if is_end := is_end and not position.context:
-                self._policy.trace_weights(position.calls, position.steps)
-            if metrics_bytes is None or not self._restorer:
-                self._take_over()
-            best.saved(name := self._saver.next_name(position.steps), position.calls)
-            self._is_owed = self._is_owed if doubt else position.is_between_phases
-            data |= {
-                "settings": self._policy.conditions,
-                "tracked_anew": sorted(self._form.renewed),
-                **self._hyperparameters.saved(),
-                "prelude": self.prelude.note,
-                "takes_manual_seed": self._policy.manual_seed.counts,
-                "edited_after_loop": list(edited),
-                "metrics_bytes": self._rows.size if metrics_bytes is None else metrics_bytes,
-                "files": self._files.saved(as_left=metrics_bytes is not None),
-                "best": best.record,
-                "doubt": doubt,
-                "trace": self._trace.seal,
-                "datasets": self._datasets_to_save(is_end),
-                **self._policy.window.saved(),
-            }
-            self._saver.write(name, data, self._rows, wait or bool(refusal))
-            if wait or refusal:
-                self._comm.all_gather("save")
+            refusal = self._comm.attempts.repeat(write, self._as_it_is())
         if refusal:  # the weights are kept all the same
             raise SamestepError(refusal)
+        if self._heir:
+            self._meet_heirs(self._heir)
+
+    def _as_it_is(self) -> Callable[[], None]:
+        """What takes back a save that a loss has broken off."""
+        best, saver = dict(vars(self._best)), self._saver
+        before = saver.sure, saver.newest_is_doubted, self.saved_steps, self._is_owed
+
+        def put_back() -> None:
+            vars(self._best).update(best)
+            saver.sure, saver.newest_is_doubted, self.saved_steps, self._is_owed = before
+
+        return put_back
+
+    def _write(
+        self,
+        point: Point,
+        wait: bool,
+        metrics_bytes: int | None,
+        edited: Sequence[str],
+        doubt: str,
+        is_below: bool,
+    ) -> str:
+        """It gives the refusal, if a variable couldn't be saved."""
+        position, best = self.position, self._best
+        self._trace.require_no_refusal()
+        self._note_edits()
+        self._unread.read()
+        look = self._left_with if is_below else None
+        if self._account.has_begun and not look:
+            look = self._look(is_thorough=True)
+        refusal = self._variables.refusal(look)
+        doubt = doubt or "a variable of the script couldn't be saved" * bool(refusal)
+        own: dict[str, Any] = {"state": self._state, "clock": clock.saved(position, point)}
+        own["variables"] = self._variables.to_save(look)
+        data = self._saver.copy(own, position.steps, self._policy.conditions["lanes"])
+        self._note_saved()
+        is_end = is_below or (point.kind == "loop" and position.loops[point.name].over)
+        if is_end := is_end and not position.context:
+            self._policy.trace_weights(position.calls, position.steps)
+        if metrics_bytes is None or not self._restorer:
+            self._take_over()
+        best.saved(name := self._saver.next_name(position.steps), position.calls)
+        self._is_owed = self._is_owed if doubt else position.is_between_phases
+        data |= {
+            "settings": self._policy.conditions,
+            "tracked_anew": sorted(self._form.renewed),
+            **self._hyperparameters.saved(),
+            "prelude": self.prelude.note,
+            "takes_manual_seed": self._policy.manual_seed.counts,
+            "edited_after_loop": list(edited),
+            "metrics_bytes": self._rows.size if metrics_bytes is None else metrics_bytes,
+            "files": self._files.saved(as_left=metrics_bytes is not None),
+            "best": best.record,
+            "doubt": doubt,
+            "trace": self._trace.seal,
+            "datasets": self._datasets_to_save(is_end),
+            **self._policy.window.saved(),
+        }
+        self._saver.write(name, data, self._rows, wait or bool(refusal))
+        if wait or refusal:
+            self._comm.all_gather("save")
+        return refusal
 
     def _datasets_to_save(self, is_end: bool) -> dict[str, Any]:
         places = self.position.iterators.places
@@ -593,7 +659,7 @@ class CheckpointManager(Observer):
         return {name: self._datasets[name].saved(is_end) for name in trained}
 
     def _note_saved(self) -> None:
-        self._saved_steps, self._saved_calls = self.position.steps, self.position.calls
+        self.saved_steps, self._saved_calls = self.position.steps, self.position.calls
         self._saved_state = changes.fingerprint(self._state, "run.state")
 
     def finish(self) -> None:
@@ -624,7 +690,7 @@ class CheckpointManager(Observer):
         )
         # The last checkpoint keeps the last weights, and not those that run.load has put in.
         due &= not self._best.is_of_loaded_weights or state.calls != self._saved_calls
-        if self._comm.payloads("the end of the script", due)[0]:
+        if self._comm.poll("the end of the script", due)[0]:
             self._save_the_end()
         with state.stopwatch.timing(SAVING), self._signals.saving():
             self._saver.writer.wait()
@@ -633,11 +699,11 @@ class CheckpointManager(Observer):
 
     def _save_the_end(self, may_go_on: bool = False) -> None:
         state = self.position
-        state.failed = any(self._comm.payloads("the end of the script", state.failed))
+        state.failed = any(self._comm.poll("the end of the script", state.failed))
         point, doubt = points.of_end(state)
         departure = self._departure(point)
         # After a signal the same command will come again, and run the code below the loop.
-        signalled = self._comm.payloads("save", self._signals.received)[0]
+        signalled = self._comm.poll("save", self._signals.received)[0]
         state.has_left_for_now = bool(may_go_on or signalled or self._signals.agreed)
         if departure and state.has_left_for_now and not may_go_on:
             self._state.clear()
@@ -648,7 +714,7 @@ class CheckpointManager(Observer):
             self._save(point, True, rows, doubt=doubt, is_below=True)
 
         def is_edited() -> bool:
-            return any(self._comm.payloads("save", bool(departure and departure.edited())))
+            return any(self._comm.poll("save", bool(departure and departure.edited())))
 
         with departure.modes() if departure else nullcontext():
             if not doubt and is_edited():
@@ -684,8 +750,8 @@ class CheckpointManager(Observer):
             self._restorer = None
 
 
-def _say_once(said: set[str] | None, text: str) -> None:
-    """Only the main process has `said`."""
-    if said is not None and text and text not in said:
+def _say_once(comm: Communicator, said: set[str], text: str) -> None:
+    if text and text not in said:
         said.add(text)
-        notice(text)
+        if comm.rank == 0:
+            notice(text)

@@ -17,7 +17,7 @@ from typing import IO
 
 from samestep.base import limits
 from samestep.checkpoint import constants, folder, stores
-from samestep.checkpoint.lock import LEASE
+from samestep.checkpoint.lock import LEASE, MEMBERS
 
 _PIECES = ".appended"
 # A file is sent whole again when it has doubled, or has so many pieces.
@@ -25,7 +25,7 @@ _MOST_PIECES = 100
 # Those of a run that lies inside this one too.
 _NOT_MIRRORED = re.compile(
     rf"(^|/)((checkpoints|set-aside)/{folder.NAME.pattern}[^/]*/|constants/{constants.NAME.pattern}$"
-    rf"|{re.escape(LEASE)}$|{re.escape(_PIECES)}/)"
+    rf"|{re.escape(LEASE)}$|{re.escape(MEMBERS)}/|{re.escape(_PIECES)}/)"
 )
 
 

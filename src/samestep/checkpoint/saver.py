@@ -91,7 +91,7 @@ class Saver:
     ) -> None:
         self._directory, self._keep, self._tracked = directory, keep, tracked
         self._say = say
-        self._image = None if tracked.comm.rank else Image()
+        self._image: Image | None = None
         self.writer, self._share = Writer(directory.store), ShareWriter(tracked.comm, directory)
         self._shares: Shares | None = None
         # The newest checkpoint that a resume would take, and whether there is a later one.
@@ -105,7 +105,7 @@ class Saver:
         outage, comm = self._directory.outage, self._tracked.comm
         while stores.is_remote(self._directory.store):
             is_busy = self.writer.is_busy(0 if outage.is_failing else _ASK_EVERY_S)
-            busy, failing = zip(*comm.payloads("save", (is_busy, outage.is_failing)), strict=True)
+            busy, failing = zip(*comm.poll("save", (is_busy, outage.is_failing)), strict=True)
             if not any(busy):
                 break
             if any(failing):
@@ -120,13 +120,15 @@ class Saver:
             self.writer.wait()
         finally:
             self._directory.outage.abandon.clear()
-        self.sure = self.stored = self._tracked.comm.payloads("save", self.stored)[0]
+        self.sure = self.stored = self._tracked.comm.poll("save", self.stored)[0]
 
     def copy(self, own: dict[str, Any], steps: int, lanes: int) -> dict[str, Any]:
         """Every process calls this. The main one gets all that is tracked, and `own`, as JSON."""
         self.writer.wait()
         self._tracked.require_equal("save", steps)
         encoder = Encoder()
+        if self._image is None and self._tracked.comm.rank == 0:
+            self._image = Image()
         data, self._shares = snapshot.take(self._tracked, own, self._image, encoder, lanes)
         if self._image:
             self._mention(data)
@@ -172,12 +174,18 @@ class Saver:
             "configs": exporting.configs_of(self._tracked.objects),
         }
 
+        def last_parts() -> Listing:
+            listing = parts()
+            if not stores.is_remote(directory.store):  # a process may wake here after a long time
+                directory.require_lock()
+            return listing
+
         def write_checkpoint() -> None:
             # After `_write_share` this is a second look, since the parts may have taken long.
             directory.retry(directory.require_lock)
             rows.sync()
             directory.upload()
-            folder.add(directory.store, name, data, tensors, parts, directory.put)
+            folder.add(directory.store, name, data, tensors, last_parts, directory.put)
             self.stored = sure
             if self._keep != "all":
                 directory.prune(int(self._keep), spared)
@@ -301,6 +309,7 @@ class ShareWriter:
         def collect() -> Listing:
             pause_s = 0.001
             while missing:
+                self._comm.require_linked()
                 self._directory.retry(look)
                 if missing and time.monotonic() > self._deadline:
                     late = numbered("Process", sorted(missing)[:8])

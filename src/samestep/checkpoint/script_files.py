@@ -136,6 +136,10 @@ class ScriptFiles:
             found |= {name: end for name, end in listing.items() if not found.get(name)}
         return found
 
+    def names(self) -> list[str]:
+        """Of the files that this process's loops have written."""
+        return sorted(self._listing())
+
     def _listing(self) -> Listing:
         for _, path in self._flushed():
             self._note(path, is_log=True)

@@ -30,7 +30,7 @@ class Variables:
         self.are_in_use = False
 
     def look(self, entry: Entry, is_thorough: bool) -> Look:
-        found = self._account.look(entry, is_thorough and self._comm.rank == 0)
+        found = self._account.look(entry, is_thorough and self._account.may_save)
         counters = [path for path, each in found.numbers.items() if type(each) is not float]
         self._counters = counters[:_MOST_COUNTERS]
         return found
@@ -49,7 +49,7 @@ class Variables:
             raise SamestepError(refusal)
 
     def refusal(self, look: Look | None) -> str:
-        everyone = self._comm.payloads("save", look.refusal if look else "")
+        everyone = self._comm.poll("save", look.refusal if look else "")
         return next(filter(None, everyone), "")
 
     def to_save(self, look: Look | None) -> dict[str, Any] | None:

@@ -43,7 +43,14 @@ def add_flags(parser: argparse.ArgumentParser, default: int | None = 1) -> None:
         "--max_restarts",
         type=lambda text: whole(text, 0),
         metavar="K",
-        help="start again from the last checkpoint after up to K crashes (default: 0; elastic: 3)",
+        help="start again from the last checkpoint after up to K crashes (default: 0; with "
+        "--nnodes MIN:MAX or --min-processes: 3)",
+    )
+    parser.add_argument(
+        "--min-processes",
+        type=whole,
+        metavar="K",
+        help="if processes die or freeze, the others take over, for as long as K are left",
     )
     parser.add_argument(
         "--master-port",
@@ -58,7 +65,11 @@ def add_flags(parser: argparse.ArgumentParser, default: int | None = 1) -> None:
 
 def must_launch(options: argparse.Namespace) -> bool:
     """For a command that is its own script: False inside the processes that it has launched."""
-    if options.processes == 1 and not options.max_restarts and options.nnodes == (1, 1):
+    if (
+        options.processes == 1
+        and not (options.max_restarts or options.min_processes)
+        and options.nnodes == (1, 1)
+    ):
         return False
     if "SAMESTEP_REPLAY" in os.environ:
         return False
@@ -98,8 +109,27 @@ def launch(
     elastic = options.nnodes[0] < options.nnodes[1]
     if elastic:
         os.environ["SAMESTEP_AUTO"] = "1"  # a host may join a run that has no lanes left for it
-    restarts = 3 * elastic if options.max_restarts is None else options.max_restarts
-    return agent.launch(python_arguments, processes, rendezvous(options), restarts, regroup_s)
+    if least := options.min_processes:
+        _prepare_for_losses(options, least, processes)
+    restarts = 3 * bool(elastic or least) if options.max_restarts is None else options.max_restarts
+    hosts = rendezvous(options)
+    hosts.outlives = bool(least)
+    return agent.launch(python_arguments, processes, hosts, restarts, regroup_s)
+
+
+def _prepare_for_losses(options: argparse.Namespace, least: int, processes: int) -> None:
+    from samestep.comm.placement import LEAST
+
+    fewest, most = (1, 1) if options.standalone else options.nnodes
+    if least > processes * most:
+        raise SamestepError(
+            f"--min-processes {least} is more than the {processes * most} that this run can have. "
+            "It counts the processes of all hosts together."
+        )
+    options.nnodes = max(fewest, -(-least // processes)), most
+    os.environ[LEAST] = str(least)
+    # By default torch ends a process whose peer under NCCL has failed. This only aborts the group.
+    os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "2")
 
 
 def _counts(text: str) -> tuple[int, int]:
@@ -150,5 +180,14 @@ def rendezvous(options: argparse.Namespace) -> "Rendezvous":
     fewest, most = options.nnodes
     timeouts = options.rdzv_conf["join_timeout"], options.rdzv_conf["last_call_timeout"]
     return ManyHosts(
-        Cluster(address, port, fewest, most, options.node_rank, options.rdzv_id, *timeouts)
+        Cluster(
+            address,
+            port,
+            fewest,
+            most,
+            options.node_rank,
+            options.rdzv_id,
+            *timeouts,
+            bool(options.min_processes),
+        )
     )

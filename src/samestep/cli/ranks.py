@@ -97,6 +97,11 @@ def _require_sense(options: argparse.Namespace) -> None:
             "Give --ranks for an unedited torchrun script, or --lanes for one with a samestep.Run, "
             "and not both."
         )
+    if options.min_processes:
+        raise SamestepError(
+            "--min-processes needs lanes, which share a model. Each of --ranks has its own, so a "
+            "lost host means a restart on the others: use --nnodes MIN:MAX."
+        )
     if options.nnodes[1] > options.ranks and not options.standalone:
         raise SamestepError(
             f"--ranks {options.ranks} can't fill {options.nnodes[1]} hosts. It counts the ranks of "

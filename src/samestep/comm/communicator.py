@@ -1,18 +1,22 @@
 """What all processes do together: the all-gather that every call makes, and a broadcast."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from samestep.base import sites
-from samestep.base.errors import SamestepError, numbered
+from samestep.base.errors import PeerError, SamestepError, numbered
+from samestep.base.stopwatch import NO_BLOCK
 from samestep.comm import wire
 from samestep.comm.network import Network
 from samestep.comm.shared import SharedMemory
 from samestep.comm.transfers import Transfers
 from samestep.comm.wire import Message
+
+T = TypeVar("T")
 
 END = "the end of the script"
 # An operation that a script may begin by mistake on some processes. Only those get an error.
@@ -32,6 +36,37 @@ class Links(NamedTuple):
     transfers: Transfers
     shared: SharedMemory | None
 
+    def cut(self) -> None:
+        """After a loss, any thread may call this. Every wait raises, now and from now on."""
+        if self.shared:
+            self.shared.is_cut = True
+        self.transfers.cut(PeerError("A process was lost."))
+
+
+class Attempts:
+    """Work that is made again if a process is lost in it. See `survival/survivor.py`.
+
+    These are the attempts of a run that ends at a loss, and they cost nothing.
+    """
+
+    def attempt(self) -> AbstractContextManager[None]:
+        """It ends with `commit`, or raises `Regrouped`. One inside another ends with `agree`."""
+        return NO_BLOCK
+
+    def agree(self) -> None:
+        """After this, every process that is left will come to the next line, or none."""
+
+    def commit(self) -> None:
+        """`agree`, which ends the open attempt. What follows must need no other process."""
+
+    def is_loss(self, error: BaseException) -> bool:
+        """Whether the open attempt will be made again for it."""
+        return False
+
+    def repeat(self, work: Callable[[], T], undo: Callable[[], None] | None = None) -> T:
+        """Attempts `work` until it is committed. After each loss in it, `undo` is called."""
+        return work()
+
 
 class _Envelope(NamedTuple):
     """What the hosts tell each other, ahead of tensors that travel between the devices."""
@@ -46,15 +81,19 @@ class Communicator:
     """Without `links` it serves a process that is alone."""
 
     def __init__(self, transport: str, device: torch.device, links: Links | None = None) -> None:
-        self.transport, self.device, self.links = transport, device, links
-        self.rank, self.size = (links.network.rank, links.network.size) if links else (0, 1)
-        self.hosts = links.hosts if links else [range(1)]
-        self.calls = 0
+        self.device, self.attempts, self.calls = device, Attempts(), 0
         # Whether the all-gather at the end of the script has come.
         self.is_at_end = False
+        self._on_device = device.type != "cpu"
+        self.adopt(transport, links)
+
+    def adopt(self, transport: str, links: Links | None) -> None:
+        """After a loss, these are the ways to those who are left."""
+        self.transport, self.links = transport, links
+        self.rank, self.size = (links.network.rank, links.network.size) if links else (0, 1)
+        self.hosts = links.hosts if links else [range(1)]
         # Steps that raised with transfers under way. Processes that differ in this can't go on.
         self.abandoned_steps = 0
-        self._on_device = device.type != "cpu"
 
     def all_gather(
         self, operation: str, payload: Any = None, tensors: Sequence[torch.Tensor] = ()
@@ -69,8 +108,7 @@ class Communicator:
         self.is_at_end |= operation == END
         if not self.links:
             return [Message(operation, payload, tensors)]
-        if self.links.transfers.error:
-            raise self.links.transfers.error
+        self.require_linked()
         if self.abandoned_steps and operation not in (END, OPTIONAL):
             operation += f" after {self.abandoned_steps} caught error(s)"
         message = Message(operation, payload, tensors)
@@ -78,9 +116,18 @@ class Communicator:
             return self._between_devices(message, self.links.transfers)
         return self._between_hosts(message)
 
+    def require_linked(self) -> None:
+        """It raises if a transfer has failed, or a process has been lost."""
+        if self.links and self.links.transfers.error:
+            raise self.links.transfers.error
+
     def payloads(self, operation: str, payload: Any) -> list[Any]:
         """`all_gather`, for JSON data alone."""
         return [message.payload for message in self.all_gather(operation, payload)]
+
+    def poll(self, operation: str, payload: Any = None) -> list[Any]:
+        """`payloads` of those who are left, for what doesn't depend on who that is."""
+        return self.attempts.repeat(partial(self.payloads, operation, payload))
 
     def together(self, what: str, payload: Any = None) -> list[Any]:
         """`payloads`, for what a script may do on some processes alone. Those get an error."""

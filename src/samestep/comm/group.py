@@ -8,7 +8,7 @@ import socket
 import sys
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -24,7 +24,7 @@ _CONNECT_LIMIT_S = 300.0
 # It is the watchdog that ends a run which is stuck. gloo's clock runs on through a pause by Ctrl-Z,
 # so this is nearly the most milliseconds that fit in 31 bits.
 WAIT_LIMIT_S = 24 * 24 * 3600.0
-_WAIT_LIMIT = timedelta(seconds=WAIT_LIMIT_S)
+WAIT_LIMIT = timedelta(seconds=WAIT_LIMIT_S)
 _AT_ONCE = timedelta(milliseconds=1)
 # Nothing is sent under this tag.
 _NO_TAG = 2**31 - 1
@@ -38,6 +38,14 @@ def is_ours(group: Any) -> bool:
     return id(group) in _ours
 
 
+class Renewal(NamedTuple):
+    """For the groups of those who are left after a loss. The default group is made anew too."""
+
+    store: dist.Store
+    address: str
+    owns_default: bool
+
+
 class Groups:
     """samestep's own process groups, beside a default group that the script may use.
 
@@ -45,20 +53,32 @@ class Groups:
     """
 
     def __init__(
-        self, placement: Placement, kind: str, timeout_s: float, stack: contextlib.ExitStack
+        self,
+        placement: Placement,
+        kind: str,
+        timeout_s: float,
+        stack: contextlib.ExitStack,
+        renewal: Renewal | None = None,
     ) -> None:
         """`kind` is the type of the run's device. `stack` gets what puts the process back."""
         self.everyone, self.rank = range(placement.size), placement.rank
         # Where the other processes reach this one; empty if that isn't known.
-        self.address = ""
-        self._owns_default, self._kind = not dist.is_initialized(), kind
+        self.address = renewal.address if renewal else ""
+        self.owns_default = renewal.owns_default if renewal else not dist.is_initialized()
+        # After a loss the next may come at any moment, and nothing can cut a connect short.
+        self._kind, self._limit = kind, timedelta(seconds=timeout_s) if renewal else WAIT_LIMIT
         # By members and backend.
         self._groups: dict[tuple[tuple[int, ...], str], Any] = {}
         self._stand_ins: list[Any] = []
-        if self._owns_default:
+        self.control: Any = None
+        store = renewal and renewal.store
+        if renewal and dist.is_initialized():
+            (compat.abort_process_group if kind == "cuda" else dist.destroy_process_group)(None)
+        elif self.owns_default and not renewal:
             server = _connect(placement)
             store = dist.PrefixStore(roll_call(server, placement, timeout_s), server)
             self.address = "127.0.0.1" if placement.one_host else _own_address(placement, store)
+        if store is not None:
             if name := name_of(self.address):
                 default_variable("GLOO_SOCKET_IFNAME", name, stack)
             # torch wraps the hook for each default group, and never unwraps it.
@@ -68,15 +88,35 @@ class Groups:
                     store=store,
                     rank=placement.rank,
                     world_size=placement.size,
-                    timeout=_WAIT_LIMIT,
+                    timeout=self._limit,
                 )
         # For the hosts' own messages, which must not queue behind the device's.
-        self.control: Any = _new_group(self.everyone, "gloo")
+        self.control = self._new_group(self.everyone, "gloo")
+
+    def _new_group(self, members: Sequence[int], backend: str) -> Any:
+        polite = _polite_threads() if backend == "gloo" else contextlib.nullcontext()
+        with polite, _without_greeting():
+            group = dist.new_group(list(members), self._limit, backend)
+        _ours.add(id(group))
+        return group
+
+    def wait_without_limit(self) -> None:
+        """Once a renewal is complete."""
+        for group in (dist.group.WORLD, self.control, *self._stand_ins, *self._groups.values()):
+            if isinstance(group, dist.ProcessGroup):
+                compat.set_timeout(group, WAIT_LIMIT)
+
+    def cut(self) -> None:
+        """Any thread may call this. It ends every wait, also a kernel's for another device."""
+        for (_, backend), group in list(self._groups.items()):
+            if backend != "gloo" and isinstance(group, dist.ProcessGroup):
+                group.abort()
+        cut_connections()
 
     def add(self, members: Sequence[int], backend: str) -> None:
         """Every process calls this, also one that is no member."""
         if (key := (tuple(members), backend)) not in self._groups:
-            self._groups[key] = _new_group(members, backend)
+            self._groups[key] = self._new_group(members, backend)
 
     def get(self, members: Sequence[int], backend: str) -> Any:
         return self._groups[tuple(members), backend]
@@ -87,7 +127,7 @@ class Groups:
         The default group then uses gloo, also one that the script or its framework has made.
         """
         if f"{device.type}:nccl" in dist.get_backend_config().split(","):
-            self._stand_ins.append(gloo := _new_group(self.everyone, "gloo"))
+            self._stand_ins.append(gloo := self._new_group(self.everyone, "gloo"))
             stack.enter_context(compat.carried_by_gloo(dist.group.WORLD, device, gloo))
 
     def leave_behind(self, work: Any) -> None:
@@ -101,7 +141,7 @@ class Groups:
         """
         groups = [(group, backend) for (_, backend), group in self._groups.items()]
         groups += [(each, "gloo") for each in (*self._stand_ins, self.control)]
-        if self._owns_default:
+        if self.owns_default:
             groups.append((None, "nccl" if self._kind == "cuda" else "gloo"))
         self._groups, self._stand_ins, self.control = {}, [], None
         _ours.difference_update(id(group) for group, _ in groups)
@@ -130,13 +170,6 @@ def lost(peer: int | None, error: RuntimeError) -> PeerError:
     if isinstance(error, dist.DistBackendError) or "gloo" not in str(error):
         return BackendError(f"A transfer failed, and its backend says:\n{error}")
     return PeerError(f"The connection to {whom} was lost. See its output.")
-
-
-def _new_group(members: Sequence[int], backend: str) -> Any:
-    with _polite_threads() if backend == "gloo" else contextlib.nullcontext(), _without_greeting():
-        group = dist.new_group(list(members), _WAIT_LIMIT, backend)
-    _ours.add(id(group))
-    return group
 
 
 @contextlib.contextmanager

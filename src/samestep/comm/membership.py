@@ -5,7 +5,6 @@ from typing import TypeVar
 
 import torch
 
-from samestep.base.errors import SamestepError
 from samestep.base.partition import share
 
 T = TypeVar("T")
@@ -20,28 +19,27 @@ class Membership:
 
     def __init__(self, lanes: int, hosts: Sequence[range], rank: int, device: torch.device) -> None:
         """`hosts` are the runs of consecutive ranks that are on one host."""
-        self.lanes, self.hosts, self.rank, self.device = lanes, hosts, rank, device
-        self.processes, self.generation = hosts[-1].stop, -1
-        self.replace([share(lanes, self.processes, each) for each in range(self.processes)])
+        self.lanes, self.device, self.generation, self.in_turns = lanes, device, -1, False
+        # Whether no process may hold anything alone, so that any can be lost.
+        self.is_mirrored = False
+        self.regroup(hosts, rank)
 
-    def replace(self, lanes_by_rank: Sequence[range], in_turns: bool = False) -> None:
+    def regroup(self, hosts: Sequence[range], rank: int) -> None:
         """Every process calls this. Unless `in_turns`, the ranks host consecutive lanes."""
-        self.lanes_by_rank, self.in_turns = lanes_by_rank, in_turns
-        self.hosted = lanes_by_rank[self.rank]
+        self.hosts, self.rank, self.processes = hosts, rank, hosts[-1].stop
+        lanes, count = self.lanes, self.processes
+        self.lanes_by_rank: Sequence[range] = [
+            range(each, lanes, count) if self.in_turns else share(lanes, count, each)
+            for each in range(count)
+        ]
+        self.hosted = self.lanes_by_rank[rank]
         self.generation += 1
 
     def deal_in_turns(self) -> None:
         """For sharding. The processes then run neighbouring lanes, whose gradients can be added."""
         if not self.in_turns:
-            ranks = range(self.processes)
-            self.replace([range(rank, self.lanes, self.processes) for rank in ranks], True)
-
-    def require_generation(self, generation: int) -> None:
-        if generation != self.generation:
-            raise SamestepError(
-                "This batch, or the pass that it comes from, was begun before run.shard, which "
-                "deals the lanes out anew. Call run.shard first."
-            )
+            self.in_turns = True
+            self.regroup(self.hosts, self.rank)
 
     # Lanes.
 
@@ -49,6 +47,11 @@ class Membership:
     def is_shared(self) -> bool:
         """Whether there are other processes."""
         return self.processes > 1
+
+    @property
+    def held(self) -> range:
+        """The lanes whose own state this process keeps."""
+        return range(self.lanes) if self.is_mirrored else self.hosted
 
     def filled(self, size: int) -> range:
         """The hosted lanes that get samples from a batch of `size`."""

@@ -5,7 +5,7 @@ import struct
 import torch
 
 from samestep.comm import wire
-from samestep.comm.group import Groups, lost
+from samestep.comm.group import WAIT_LIMIT, Groups, lost
 from samestep.comm.wire import Message
 
 # A message up to this size takes one trip in each round, and a longer one two.
@@ -43,7 +43,7 @@ class Network:
                     if len(data):
                         pending.append((peer, begin([data], peer, 0)))
                 for peer, work in pending:  # noqa: B007
-                    work.wait()
+                    work.wait(WAIT_LIMIT)
             except RuntimeError as error:
                 raise lost(peer, error) from error
 

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import json
 import os
 import re
 import signal
@@ -41,7 +42,8 @@ _STORE_NAMES = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID")
 # with the launcher's variables, and so know that those aren't meant for them.
 TAKEN = "SAMESTEP_TAKEN"
 # What `samestep run` gives its own processes alone.
-_LAUNCHERS_OWN = ("SAMESTEP_LAUNCHER", "SAMESTEP_ENDED", "SAMESTEP_REPORTED", "SAMESTEP_AUTO")
+LEAST = "SAMESTEP_MIN_PROCESSES"
+_LAUNCHERS_OWN = "SAMESTEP_LAUNCHER", "SAMESTEP_ENDED", "SAMESTEP_REPORTED", "SAMESTEP_AUTO", LEAST
 _PR_SET_PDEATHSIG = 1
 _LOOK_EVERY_S = 0.2
 
@@ -193,11 +195,22 @@ def number(environ: Environment, name: str, default: int) -> int:
         raise SamestepError(f"The variable {name} must be a whole number, not {text!r}.") from None
 
 
-def mark_finished() -> None:
-    """Tells `samestep run` not to interrupt what follows for the sake of a host that joins."""
+def mark(name: str, data: object = None) -> None:
+    """Tells `samestep run` something, through a file that appears whole."""
     if folder := os.environ.get("SAMESTEP_ENDED"):
         with contextlib.suppress(OSError):
-            Path(folder, "finished").touch()
+            (draft := Path(folder, f".{os.getpid()}")).write_text(json.dumps(data))
+            draft.replace(Path(folder, name))
+
+
+def least_processes() -> int:
+    """What `--min-processes` has said, or 0."""
+    return number(os.environ, LEAST, 0)
+
+
+def identity() -> tuple[int, int]:
+    """This process's id, and its launcher's place among the hosts."""
+    return os.getpid(), number(os.environ, "GROUP_RANK", 0)
 
 
 def die_with_launcher() -> None:

@@ -130,6 +130,8 @@ class SharedMemory:
     def __init__(self, arena: Arena, host: range, rank: int, pids: list[int]) -> None:
         self._arena, self._host, self._pids = arena, host, pids
         self._local_rank, size = rank - host.start, len(host)
+        # Whether a process of the run has been lost.
+        self.is_cut = False
         self._left = arena.map(arena.reserve(size), size)
         room = Barrier.bytes_for(size)
         # One for the main thread, and one for the thread that moves buckets during backward.
@@ -174,6 +176,8 @@ class SharedMemory:
         self._slots = self._other_slots = []  # now, and not when the collector comes
 
     def _check(self, waited_s: float) -> None:
+        if self.is_cut:
+            raise PeerError("A process was lost.")
         for rank, pid in enumerate(self._pids):
             # A process that has passed the last barrier may leave before a slower one is through.
             if (self._left[rank] or not is_alive(pid)) and waited_s > 0.5:

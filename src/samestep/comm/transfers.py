@@ -25,7 +25,7 @@ from samestep.base import compat
 from samestep.base.errors import PeerError
 from samestep.comm import wire
 from samestep.comm.devices import make_current
-from samestep.comm.group import Groups, lost
+from samestep.comm.group import WAIT_LIMIT, Groups, lost
 
 # The backends whose `wait` doesn't block the host.
 STREAM_ORDERED = {"nccl"}
@@ -205,7 +205,7 @@ class Transfers:
             if len(each)
         ]
         for work in works:
-            work.wait()
+            work.wait(WAIT_LIMIT)
         self._swapping = None
 
     def _wait(self, work: Any) -> None:
@@ -227,6 +227,10 @@ class Transfers:
             self._groups.leave_behind(work)
             raise
         work.wait()
+
+    def cut(self, error: Exception) -> None:
+        self.error, self._closed = self.error or error, True
+        self._groups.cut()
 
     def close(self) -> None:
         """It waits for no other process."""

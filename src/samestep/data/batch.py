@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 import torch
 
-from samestep.base import seeds
+from samestep.base import compat, seeds
 from samestep.base.digests import checksum, row_sums
 from samestep.base.errors import SamestepError
 from samestep.base.nests import leaves, map_leaves
@@ -39,6 +39,7 @@ class Made(NamedTuple):
     """A batch as its source gives it."""
 
     size: int
+    # For the lanes that are hosted then. It is called again if those change.
     read_parts: Callable[[], Parts]
     read_whole: Callable[[], Any]
     # The dataset's indices, if there are such.
@@ -78,7 +79,9 @@ class Batch:
         self._content: dict[str, int] = {}
         self._fault = ""
         self._sums: torch.Tensor | None = None
-        self._counted_in, self._generation = -1, membership.generation
+        # The generation of the membership for which the parts were read, and their `_marks`.
+        self._counted_in, self._generation, self._marks = -1, -1, list[Any]()
+        self._is_edited = False
 
     @property
     def index(self) -> int:
@@ -132,11 +135,27 @@ _WHOLE = (
 
 def parts_of(batch: Batch) -> list[Any]:
     """The parts of the hosted lanes that aren't empty. The first call may reseed the generators."""
-    batch._membership.require_generation(batch._generation)
-    if batch._parts is None:
+    membership = batch._membership
+    if batch._parts is None or batch._generation != membership.generation:
+        if batch._is_edited:
+            raise SamestepError(
+                "An earlier call has edited this batch's parts in place, and the lanes have been "
+                "dealt out anew since. Let fn edit a copy."
+            )
         parts, batch._content, batch._fault = batch._made.read_parts()
-        batch._parts = [_on_device(part, batch._membership.device) for part in parts]
+        batch._parts = [_on_device(part, membership.device) for part in parts]
+        batch._generation = membership.generation
+        batch._marks = _marks_of(batch._parts) if membership.is_mirrored else []
     return batch._parts
+
+
+def _marks_of(parts: Any) -> list[Any]:
+    return [(id(e), e.is_inference() or compat.version(e)) for e in leaves(parts)]
+
+
+def note_use(batch: Batch) -> None:
+    """A call has been committed. Parts that it has edited can't be read again."""
+    batch._is_edited |= batch._marks != _marks_of(batch._parts)
 
 
 def require_repeatable(batch: Batch) -> None:
@@ -263,17 +282,21 @@ def cut_transformed(whole: Any, size: int, lanes: int, hosted: Iterable[int]) ->
 
 def split(whole: Any, membership: Membership, on_trained: Callable[[], None] | None) -> Batch:
     size = rows_in(whole, "run.split needs")
-    parts = [cut(whole, share(size, membership.lanes, lane)) for lane in membership.filled(size)]
-    read = Parts(parts, {})
-    batch = Batch(
-        Made(size, lambda: read, lambda: whole, is_stacked=True),
-        0,
-        "",
-        membership,
-        Uses(on_trained),
-    )
+    # The script may edit its own tensors after this.
+    source = cut(whole, range(size)) if membership.is_mirrored else whole
+
+    def parts_now() -> list[Any]:
+        return [cut(source, share(size, membership.lanes, e)) for e in membership.filled(size)]
+
+    first, content = {membership.generation: parts_now()}, dict[str, int]()
+
+    def read() -> Parts:
+        return Parts(first.pop(membership.generation, []) or parts_now(), content)
+
+    made = Made(size, read, lambda: whole, is_stacked=True)
+    batch = Batch(made, 0, "", membership, Uses(on_trained))
     if membership.is_shared:
-        read.content["The content of the batch given to run.split"] = checksum(whole)
+        content["The content of the batch given to run.split"] = checksum(whole)
         there = [
             each for each in leaves(whole) if not each.is_cpu and each.dim() and not each.is_sparse
         ]

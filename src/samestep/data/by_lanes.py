@@ -28,6 +28,10 @@ from samestep.data.owned import LanePart, Place, Turns
 from samestep.data.workers import follow_parent, unchanged, with_context
 
 _ORDER = "the checksum of the shards' order and the shuffle's seed"
+_ALL_MUST_READ = (
+    "With split='lanes' the processes agree on each batch, so all must read the loader, on the "
+    "thread that made it. Move this out of any `if run.is_main`, and prefetch with num_workers."
+)
 
 
 class _Position(NamedTuple):
@@ -42,6 +46,21 @@ class _Taken(NamedTuple):
     size: int
     # Only on the lane's own process.
     values: Any
+
+
+class _Reading:
+    """One pass. Its readers stand before batch `index`, and are those of one `generation`."""
+
+    def __init__(self, keys: Keys, number: int) -> None:
+        self.keys, self.number, self.stack = keys, number, ExitStack()
+        self.queue: deque[int] = deque()
+        self.places: dict[int, Place] = {}
+        self.readers: dict[int, Iterator[LanePart]] = {}
+        self.index = self.generation = -1
+
+    def close(self) -> None:
+        self.index, self.readers = -1, {}
+        self.stack.close()
 
 
 class ByLanes(Source):
@@ -83,8 +102,45 @@ class ByLanes(Source):
         }
 
     def batches(self, keys: Keys, number: int, start: int) -> Generator[Made, None, None]:
-        lanes, generation = self._membership.lanes, self._membership.generation
-        saved = self._positions.get((number, start)) if start else None
+        reading = _Reading(keys, number)
+        with closing(reading):
+            for index in count(start):
+                self._require_own_thread()
+                if not (dealt := self._comm.attempts.repeat(partial(self._at, reading, index))):
+                    return
+                sizes, first = dealt[0], {self._membership.generation: dealt[1]}
+                parts = partial(self._parts, reading, index, first)
+                yield Made(sum(sizes), parts, _refuse_whole, None, sizes)
+
+    def _parts(self, reading: "_Reading", index: int, first: dict[int, list[Any]]) -> Parts:
+        """If the lanes have been dealt out anew, every process calls this, and reads again."""
+        if (parts := first.pop(self._membership.generation, None)) is None:
+            dealt = self._at(reading, index)
+            assert dealt
+            parts = dealt[1]
+        return Parts(parts, {}, self._fault)
+
+    def _at(self, reading: "_Reading", index: int) -> tuple[list[int], list[Any]] | None:
+        """Batch `index`: each lane's size, and the hosted lanes' parts. None after the last."""
+        if (reading.index, reading.generation) != (index, self._membership.generation):
+            self._seek(reading, index)
+        while True:
+            taken = self._take(reading.queue, reading.readers, reading.places, not reading.index)
+            if len(taken) < (self._membership.lanes if self._drop_last else 1):
+                return None
+            reading.index += 1
+            if reading.index > index:
+                position = _Position(list(reading.queue), dict(reading.places))
+                self._note(reading.number, reading.index, position)
+                return self._deal(taken)
+
+    def _seek(self, reading: "_Reading", start: int) -> None:
+        """To batch `start`; or to the first, if some lane can't seek."""
+        reading.close()
+        membership = self._membership
+        saved = self._positions.get((reading.number, start)) if start else None
+        if saved and not all(e in saved.places for e in saved.queue if e in membership.held):
+            saved = None
         orders, can_seek = zip(*self._together((self.settings[_ORDER], bool(saved))), strict=True)
         if len(set(orders)) > 1:
             raise SamestepError(
@@ -95,26 +151,13 @@ class ByLanes(Source):
             saved = None
             if self._comm.rank == 0:
                 mention_reading_again(start)
-        queue = deque(saved.queue if saved else range(lanes))
-        hosted = [lane for lane in queue if lane in self._membership.hosted]
-        places = {lane: saved.places[lane] if saved else Place() for lane in hosted}
-        with ExitStack() as stack:
-            readers = self._open(self._plan(keys.draws, number), places, stack)
-            for index in count(start if saved else 0):
-                self._membership.require_generation(generation)
-                taken = self._take(queue, readers, places, is_first=not index)
-                if len(taken) < (lanes if self._drop_last else 1):
-                    return
-                if index >= start:
-                    self._note(number, index + 1, _Position(list(queue), dict(places)))
-                    sizes, parts = self._deal(taken)
-                    yield Made(
-                        sum(sizes),
-                        partial(Parts, parts, {}, self._fault),
-                        _refuse_whole,
-                        None,
-                        sizes,
-                    )
+        reading.queue = deque(saved.queue if saved else range(membership.lanes))
+        held = [lane for lane in reading.queue if lane in membership.held]
+        reading.places = {lane: saved.places[lane] if saved else Place() for lane in held}
+        hosted = {k: v for k, v in reading.places.items() if k in membership.hosted}
+        plan = self._plan(reading.keys.draws, reading.number)
+        reading.readers = self._open(plan, hosted, reading.stack)
+        reading.index, reading.generation = start if saved else 0, membership.generation
 
     def _open(
         self, plan: PassSettings, places: dict[int, Place], stack: ExitStack
@@ -159,6 +202,10 @@ class ByLanes(Source):
                 codec.pack(part.values, "With split='lanes' a part may have to move. This one", [])
             told = [(k, v.size, v.suspect, v.is_unseeded) for k, v in mine.items()]
             heard = {lane: rest for each in self._together(told) for lane, *rest in each}
+            if self._membership.is_mirrored:
+                after = [(lane, *part.after) for lane, part in mine.items()]
+                for theirs in values.gather(self._comm, after, "a stream's places"):
+                    places |= {lane: Place(*rest) for lane, *rest in theirs if lane not in mine}
             if any(each[2] for each in heard.values()):
                 self._fault = unseeded(self._plan.args[0])
             _refuse_repeats({k: v[1] for k, v in sorted(heard.items()) if v[0] and v[1]})
@@ -183,17 +230,15 @@ class ByLanes(Source):
         sizes = [(slots | moved)[slot].size for slot in range(len(taken))]
         return sizes, [parts[slot] for slot in self._membership.filled(len(taken))]
 
+    def _require_own_thread(self) -> None:
+        if threading.get_ident() != self._thread:
+            raise SamestepError(_ALL_MUST_READ)
+
     def _together(self, payload: Any) -> list[Any]:
         try:
-            if threading.get_ident() == self._thread:
-                return self._comm.together("read a stream", payload)
+            return self._comm.together("read a stream", payload)
         except NotJoinedError:
-            pass
-        raise SamestepError(
-            "With split='lanes' the processes agree on each batch, so all must read the loader, on "
-            "the thread that made it. Move this out of any `if run.is_main`, and prefetch with "
-            "num_workers."
-        )
+            raise SamestepError(_ALL_MUST_READ) from None
 
     def _note(self, number: int, index: int, position: _Position) -> None:
         if all(
@@ -205,7 +250,8 @@ class ByLanes(Source):
     def gather_position(self, where: tuple[int, int]) -> dict[str, Any] | None:
         """Every process calls this. It gives every lane's place, if all can seek."""
         mine = self._positions.get(where)
-        own: Any = mine and (mine.queue, [(lane, *each) for lane, each in mine.places.items()])
+        hosted = (e for e in mine.places.items() if e[0] in self._membership.hosted) if mine else ()
+        own: Any = mine and (mine.queue, [(lane, *each) for lane, each in hosted])
         if not all(everyone := values.gather(self._comm, own, "save")):
             return None
         return {"queue": everyone[0][0], "places": sorted(e for _, own in everyone for e in own)}

@@ -91,11 +91,9 @@ class Indexed(Source):
         ahead: Iterable[tuple[Job, Read | None]] = ((job, None) for job in jobs)
         if self._workers:
             ahead = self._workers.read(jobs, seeds.derive(keys.draws, self._membership.hosted[0]))
-        generation = self._membership.generation
         for job, read in ahead:
-            self._membership.require_generation(generation)  # workers have read ahead
             samples = job.draw.samples
-            reads = partial(self._parts, job, read), partial(reader.whole, job)
+            reads = partial(self._parts, job, [read] if read else []), partial(reader.whole, job)
             yield Made(len(samples), *reads, samples, is_stacked=reader.stacks(len(samples)))
 
     def fingerprint(self) -> int | None:
@@ -121,8 +119,13 @@ class Indexed(Source):
             probes = [0]
         return Job(key, draw, self._membership.filled(size), probes, twice)
 
-    def _parts(self, job: Job, read: Read | None) -> Parts:
-        parts, checksums = read or self._reader.parts(job)
+    def _parts(self, job: Job, ahead: list[Read]) -> Parts:
+        """What a worker has read `ahead` serves once, and only if the lanes are still those."""
+        lanes, read = self._membership.filled(len(job.draw.samples)), ahead.pop() if ahead else None
+        if read is None or lanes != job.lanes:
+            job = job._replace(lanes=lanes)
+            read = self._workers.read_once(job) if self._workers else self._reader.parts(job)
+        parts, checksums = read
         self._has_probed |= job.probes_twice
         if self.first_read is None and 0 in job.lanes:
             number, samples, repeats = job.draw

@@ -149,6 +149,10 @@ class Streamed(Source):
     def _parts(self, batch: list[Any], key: int, index: int, content: dict[str, int]) -> Parts:
         size, lanes, parts = len(batch), self._membership.lanes, []
         hosted = self._membership.filled(size)
+        if self._membership.is_mirrored and (
+            self._transform or self._collate is not default_collate
+        ):
+            batch = copy.deepcopy(batch)  # it may edit the samples, which may be needed again
         if self._transform:
             return Parts(
                 cut_transformed(self._whole(batch, key, index), size, lanes, hosted), content

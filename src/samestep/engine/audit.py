@@ -129,7 +129,8 @@ class AuditedStep(Step):
                 its_own, carried = states[self._hosts[guest]]
                 own += its_own
                 for carry, value in zip(carries, carried, strict=True):
-                    undo.callback(carry.of_lanes.pop, guest, None)
+                    if guest not in runner.membership.held:
+                        undo.callback(carry.of_lanes.pop, guest, None)
                     carry.of_lanes.update({guest: value} if value else {})
             undo.callback(setattr, tracked, "own", tracked.own)
             tracked.own = OwnValues()

@@ -4,6 +4,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
+from itertools import chain
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -12,13 +13,14 @@ from torch import nn
 
 from samestep.base import codec, compat, seeds, targets
 from samestep.base.digests import checksum
-from samestep.base.errors import SamestepError
+from samestep.base.errors import Repeat, SamestepError
 from samestep.base.nests import leaves
 from samestep.base.scalars import Scalar
 from samestep.base.stopwatch import COMPUTE, DATA, OTHER, WAITING, Stopwatch
 from samestep.comm.membership import Membership
-from samestep.data.batch import Batch, describe, filled_in, parts_of, pass_of, rows_of
+from samestep.data.batch import Batch, describe, filled_in, note_use, parts_of, pass_of, rows_of
 from samestep.engine.agreement import Agreement
+from samestep.engine.carry import Carried, Carry, carried_by
 from samestep.engine.guards import LostGradients, StockLoops
 from samestep.engine.precision import Precision
 from samestep.lanes.lane import Lane, Running, current
@@ -27,7 +29,7 @@ from samestep.lanes.scheduler import Scheduler, Threads, refuse_to_wait
 from samestep.lanes.world import lanes_as_world
 from samestep.parallel.sharded.gatherer import Gatherer
 from samestep.state import additions
-from samestep.state.agreement import Comparison, Repeat, edited_places, require_same_draws
+from samestep.state.agreement import Comparison, edited_places, require_same_draws
 from samestep.state.modules import ModuleState, StateReport
 from samestep.state.reach import A_LOOP, Body
 from samestep.state.tracked import Tracked
@@ -101,8 +103,8 @@ class _CallReport(NamedTuple):
     # What lane 0 has left in the modules. Its tensors are the last so many.
     modules: StateReport | None
     module_tensors: int
-    # The lanes' shares of torchmetrics objects, and what they have collected. Their tensors come
-    # before those.
+    # The lanes' shares of torchmetrics objects, what they have collected, and for the mirrors their
+    # own state. Their tensors come before those.
     shares: codec.Packet | None
     stop_signal: int
     busy_us: int
@@ -123,6 +125,8 @@ class Call:
         self.seated: dict[int, Any] | None = None
         # Each lane's additions: of the hosted lanes, and after `all_gather` of all.
         self._added: list[tuple[int, list[Any]]] = []
+        # What the other processes' lanes carry, where that is mirrored.
+        self._carried: list[tuple[Carry, Carried]] = []
 
     def start(
         self, batch: Batch, key: int, trained: Iterable[int] | None, fn: Any, collects: str = ""
@@ -221,8 +225,10 @@ class Call:
         if self._edited:
             edits = zlib.crc32(repr(sorted(self._edited.items())).encode(), edits)
         checksums = agreement.checksum() if has_run else 0, edits, modules.tensors.flat.layout
-        tensors, shares = [*tensors], [modules.meters.shares, self._added]
-        packet = codec.pack(shares, "A metric's state", tensors) if any(shares) else None
+        tensors, shares = [*tensors], [modules.meters.shares, self._added, *self._for_mirrors()]
+        packet = (
+            codec.pack(shares, "The state of a metric or a lane", tensors) if any(shares) else None
+        )
         busy = stopwatch.busy_us() if has_run else 0
         mine = _CallReport(
             payload, *checksums, report, len(own), packet, runner.signals.received, busy
@@ -237,8 +243,11 @@ class Call:
             if any(packets):
                 pairs = [pair for pair in zip(packets, sent, strict=True) if pair[0]]
                 lists = [codec.unpack(*pair, runner.comm.device) for pair in pairs]
-                modules.meters.keep([share for each, _ in lists for share in each])
-                self._added = sorted((e for _, added in lists for e in added), key=itemgetter(0))
+                metered, added, *mirrored = (chain(*each) for each in zip(*lists, strict=True))
+                modules.meters.keep([*metered])
+                self._added = sorted(added, key=itemgetter(0))
+                if mirrored:
+                    self._mirror(*mirrored)
             if has_run:
                 stopwatch.met(busy_us)
             runner.signals.agreed = max(signals)
@@ -267,6 +276,28 @@ class Call:
                 agreement.forget()
         return payloads, sent
 
+    def _for_mirrors(self) -> list[list[Any]]:
+        """What the hosted lanes have left of their own: in the modules, and in carries."""
+        runner = self._runner
+        if not runner.membership.is_mirrored or self.seated is not None:
+            return []
+        names = {id(value): name for name, value in runner.tracked.objects.items()}
+        carried = [(names[id(carry)], *left) for carry, left in carried_by(self.lanes)]
+        return [runner.tracked.own.left(runner.modules.attributes.modules), carried]
+
+    def _mirror(self, own: Iterable[Any], carried: Iterable[Any]) -> None:
+        tracked, hosted = self._runner.tracked, self._runner.membership.hosted
+        modules = self._runner.modules.attributes.modules
+        tracked.own.mirror(modules, [each for each in own if each[0] not in hosted])
+        lefts = ((tracked.objects[name], Carried(*left)) for name, *left in carried)
+        self._carried = [each for each in lefts if each[1].lane not in hosted]
+
+    def keep_carried(self, training: bool, unless: Scalar = False) -> None:
+        """The condition is read only if some lane carries something."""
+        if (carried := carried_by(self.lanes) + self._carried) and not unless:
+            for carry, left in carried:
+                carry.keep(left, training)
+
     def _marks(self) -> list[Any]:
         """They change when a part is edited."""
         parts = [each.part for each in self.lanes]
@@ -277,6 +308,8 @@ class Call:
 
     def keep(self, undo: Scalar = False) -> None:
         """With `undo` the metrics are kept, and the modules' other state isn't."""
+        if self._batch and self._runner.membership.is_mirrored:
+            note_use(self._batch)
         self._runner.modules.meters.commit()
         self._runner.modules.end(undo)
         for _, added in self._added:

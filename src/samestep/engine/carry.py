@@ -1,14 +1,14 @@
 """State that a lane carries from one batch to the next."""
 
 from collections.abc import Iterable
-from typing import Any, NoReturn
+from functools import partial
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
 from samestep.base import records
 from samestep.base.errors import SamestepError, notice
 from samestep.base.nests import map_leaves
-from samestep.base.scalars import Scalar
 from samestep.comm import values
 from samestep.comm.communicator import Communicator
 from samestep.comm.membership import Membership
@@ -48,17 +48,16 @@ class Carry:
         """What the hosted lanes carry in training."""
         return self._kept[True]
 
-    def keep(self, running: Running) -> None:
-        # `carry.value["h"] = h` goes past the setter.
-        nest = map_leaves(lambda tensor: _packed(tensor, copy=False), running.carried[self])
-        self._kept[running.training][running.lane.index] = running.pass_name, nest
+    def keep(self, left: "Carried", training: bool) -> None:
+        self._kept[training][left.lane] = left.pass_name, left.nest
 
     def forget_evaluation(self) -> None:
         self._kept[False] = {}
 
     def gather_state(self) -> None:
         """Every process calls this before a save."""
-        parts = values.gather(self._comm, self._kept[True], "save")
+        mine = {k: v for k, v in self._kept[True].items() if k in self._membership.hosted}
+        parts = values.gather(self._comm, mine, "save")
         if self._comm.rank == 0:
             self._gathered = dict(sorted(item for part in parts for item in part.items()))
 
@@ -67,7 +66,7 @@ class Carry:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state["lanes"] == self._membership.lanes:
-            hosted = self._membership.hosted
+            hosted = self._membership.held
             self._kept[True] = {k: _typed(v) for k, v in state["values"].items() if k in hosted}
         elif self._membership.hosted.start == 0:
             notice("the lanes have other rows now, so their carried state starts empty.")
@@ -82,12 +81,22 @@ def _running() -> Running:
     return current.running
 
 
-def keep_carried(lanes: Iterable[Running], unless: Scalar = False) -> None:
-    """At the end of a call. The condition is read only if some lane carries something."""
-    carried = [(carry, running) for running in lanes for carry in running.carried]
-    if carried and not unless:
-        for carry, running in carried:
-            carry.keep(running)
+class Carried(NamedTuple):
+    """What a lane has left in a call, which is kept when that is committed."""
+
+    lane: int
+    pass_name: str
+    nest: Any
+
+
+def carried_by(lanes: Iterable[Running]) -> list[tuple[Carry, Carried]]:
+    # `carry.value["h"] = h` goes past the setter.
+    packed = partial(map_leaves, partial(_packed, copy=False))
+    return [
+        (carry, Carried(running.lane.index, running.pass_name, packed(nest)))
+        for running in lanes
+        for carry, nest in running.carried.items()
+    ]
 
 
 def forget_evaluation(tracked: Iterable[object]) -> None:

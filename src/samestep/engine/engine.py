@@ -28,10 +28,11 @@ from samestep.engine.plan import Plans
 from samestep.engine.precision import Precision
 from samestep.engine.step import Step
 from samestep.parallel.optimizer import StepListener, require_no_gradients
+from samestep.parallel.sharded import mirrors
 from samestep.parallel.sharded import model as sharded
 from samestep.parallel.sharded.shards import shard_of
-from samestep.parallel.sharded.updates import shards_in
-from samestep.parallel.state import unshard
+from samestep.parallel.sharded.updates import build_mirrors, shards_in
+from samestep.parallel.state import sharded_state, unshard
 from samestep.state.draws import Draws
 from samestep.state.tracked import Tracked
 from samestep.trace import rows
@@ -46,9 +47,12 @@ class Engine(Runner):
     It keeps no count that the bits depend on: the caller says which step this is.
     """
 
-    def __init__(self, comm: Communicator, options: Options, settings: Settings) -> None:
+    def __init__(
+        self, comm: Communicator, options: Options, settings: Settings, is_mirrored: bool = False
+    ) -> None:
         tracked, self.draws = Tracked(comm), Draws(settings.seed, comm)
         membership = Membership(settings.lanes, comm.hosts, comm.rank, comm.device)
+        membership.is_mirrored = is_mirrored
         agreement = Agreement(tracked, self.draws, bool(options.deterministic))
         super().__init__(tracked, membership, agreement, Precision(options.precision, comm.device))
         # The script's `run.state`.
@@ -107,6 +111,8 @@ class Engine(Runner):
             if self.gatherer.is_in_use and not request.takes_owned:
                 _refuse_sharded(request.what, plan.reducer.parameters)
             self._backlog.guard.review(plan.reducer.parameters)
+        if self.membership.is_mirrored and self.gatherer.is_in_use:
+            build_mirrors(self.gatherer.shards(), plan.updater, request.optimizers)
         self._trained = plan.reducer.parameters if self.trace else []
         return Task(request, modules, plan, seeds.derive(self._key, calls), calls + 1, steps + 1)
 
@@ -131,6 +137,20 @@ class Engine(Runner):
         """Brings `state["skipped_steps"]` up to date. One process may call this alone."""
         if self._backlog.skips_nonfinite or self.precision.scales:
             self._backlog.update_state()
+
+    def regroup(self, kept: list[int]) -> str:
+        """After a loss, for those with these old ranks. It says why, if something is gone."""
+        comm, size = self.comm, self.membership.processes
+        self.membership.regroup(comm.hosts, comm.rank)
+        # Some have begun the dropped call, and some haven't.
+        self.draws.close()
+        self.agreement.forget()
+        self.repeated = None
+        optimizers = {*self._plans.stepped_alone(), *self.tracked.optimizers().values()}
+        states = [e for e in map(sharded_state, optimizers) if e is not None and e.is_sharded]
+        if mirrors.inherit(self.gatherer.shards(), states, kept, comm.rank, size):
+            return ""
+        return "a share of the sharded weights or their optimizer's state has no mirror left"
 
     # Evaluation.
 

@@ -17,17 +17,16 @@ from torch import nn
 
 from samestep import metrics
 from samestep.base import compat, patches, seeds
-from samestep.base.errors import SamestepError
+from samestep.base.errors import Repeat, SamestepError
 from samestep.base.targets import averaging, counting_targets
 from samestep.comm.transfers import Fetch
 from samestep.data.batch import Batch
 from samestep.engine.body import Body
 from samestep.engine.call import Call, HostedLane, Runner
-from samestep.engine.carry import forget_evaluation, keep_carried
+from samestep.engine.carry import forget_evaluation
 from samestep.engine.losses import scores_of
 from samestep.lanes import scheduler
 from samestep.lanes.lane import current
-from samestep.state.agreement import Repeat
 from samestep.state.reach import A_SCORE
 
 Score = Callable[[Any], Mapping[str, Any] | None]
@@ -86,16 +85,20 @@ class Scoring:
     def _calling(self, operation: str, fn: Score | None, collects: str = "") -> Iterator[Call]:
         runner, call = self._runner, Call(self._runner, operation, self._modules)
         try:
-            call.start(self._batch, self._key, None, fn, collects)
-            with counting_targets():
-                yield call
-            mine = [self._reports[lane] for lane in sorted(self._reports)]
-            reports, sent = call.all_gather(mine, self._tensors)
+            with runner.comm.attempts.attempt():
+                call.start(self._batch, self._key, None, fn, collects)
+                with counting_targets():
+                    yield call
+                mine = [self._reports[lane] for lane in sorted(self._reports)]
+                reports, sent = call.all_gather(mine, self._tensors)
+                if runner.membership.is_mirrored:  # the commit is one more all-gather
+                    sent = [[each.clone() for each in theirs] for theirs in sent]
         except BaseException:
             call.drop()
+            self._reports, self._tensors = {}, []
             raise
         call.keep()
-        keep_carried(call.lanes)
+        call.keep_carried(training=False)
         self._lanes = runner.membership.in_lane_order(reports)
         self._fetch = Fetch(sent, runner.comm.device)
 
@@ -115,7 +118,7 @@ def evaluate(
     # After a signal from before, a short evaluation ends: the next save point is a better one.
     stops_at = time.monotonic() + _SHORT_S * bool(runner.signals.agreed)
     tally, pending = metrics.Tally(), list[Scoring]()
-    Call(runner, "evaluate", modules).align(fn)
+    runner.comm.attempts.repeat(lambda: Call(runner, "evaluate", modules).align(fn))
     # A lane's own switch of their mode would be undone before the next lane.
     reached = [e for e in runner.modules.reach.root.values.values() if isinstance(e, nn.Module)]
     try:
@@ -132,7 +135,7 @@ def evaluate(
                 if len(pending) > (device.type != "cpu"):
                     pending.pop(0).add_to(tally)
                 is_asked = runner.signals.agreed and stops_at < math.inf
-                if is_asked and runner.comm.payloads("evaluate", time.monotonic() >= stops_at)[0]:
+                if is_asked and runner.comm.poll("evaluate", time.monotonic() >= stops_at)[0]:
                     if may_stop():
                         return None
                     stops_at = math.inf

@@ -15,7 +15,7 @@ from samestep.parallel.optimizer import FlatUpdater, Updater
 from samestep.parallel.reducer import Reducer, ReducerBase, signature
 from samestep.parallel.sharded import updates
 from samestep.parallel.sharded.reducer import ShardedReducer
-from samestep.parallel.state import unshard
+from samestep.parallel.state import sharded_state, unshard
 
 
 class Plan(NamedTuple):
@@ -26,6 +26,11 @@ class Plan(NamedTuple):
     updater: Updater[Any] | None
     check: DesyncCheck
     sample: WeightSample
+
+
+def _is_mirrored(optimizer: Optimizer) -> bool:
+    state = sharded_state(optimizer)
+    return state is not None and bool(state.mirrored)
 
 
 class Plans:
@@ -50,7 +55,9 @@ class Plans:
             return self._recent_or_new(groups, optimizers)
         plan, basis = self._by_optimizer.get(optimizers[0]), self._basis(groups, optimizers)
         if plan is None or plan.basis != basis:
-            unshard(optimizers[0])
+            # Mirrored state moves to its new owners without ever being whole.
+            if not (plan and plan.basis[:-1] == basis[:-1] and _is_mirrored(optimizers[0])):
+                unshard(optimizers[0])
             plan = self._by_optimizer[optimizers[0]] = self._new(basis, groups, optimizers)
         return plan
 

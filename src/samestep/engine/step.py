@@ -8,7 +8,6 @@ from samestep.base.stopwatch import EXCHANGE, OTHER, UPDATE
 from samestep.engine import agreement
 from samestep.engine.backlog import Backlog
 from samestep.engine.call import Runner
-from samestep.engine.carry import keep_carried
 from samestep.engine.evidence import Evidence, Settings
 from samestep.engine.hooks import Hooks
 from samestep.engine.passes import Gradients, LaneReport, Passes, Task, unit_of
@@ -122,6 +121,7 @@ class Step(Passes):
     def commit(self) -> None:
         """Updates the weights, or without an optimizer adds to `.grad`. It leaves `result`."""
         request, verdict, stopwatch = self.request, self.verdict, self.runner.stopwatch
+        self.runner.comm.attempts.commit()
         if request.stop:
             self._try_out()
             request.stop()
@@ -145,7 +145,7 @@ class Step(Passes):
             (request.take or add_to_grad)([(p, new) for p, new in pairs if new is not None])
         stopwatch.switch(OTHER)
         self.result = self._conclude()
-        keep_carried(self.call.lanes, unless=self._backlog.skips_nonfinite and verdict.bad_loss)
+        self.call.keep_carried(True, unless=self._backlog.skips_nonfinite and verdict.bad_loss)
 
     def _try_out(self) -> None:
         self._backlog.settle()
@@ -154,7 +154,7 @@ class Step(Passes):
         kind = rows.FAILED if verdict.fails else rows.TRIAL
         self.runner.trace.add(row[0]._replace(kind=kind), row[1].by_name)
         self.drop()
-        self.runner.comm.all_gather("save")  # others may still read this process's sums
+        self.runner.comm.poll("save")  # others may still read this process's sums
 
     def _figures(self) -> Figures:
         if not self._lane_figures:

@@ -1,6 +1,7 @@
 """Runs N copies of a Python command under torchelastic's agent."""
 
 import contextlib
+import json
 import logging
 import os
 import signal
@@ -13,7 +14,7 @@ from pathlib import Path
 from typing import Any, cast
 
 import torch
-from torch.distributed.elastic.agent.server.api import RunResult, WorkerSpec
+from torch.distributed.elastic.agent.server.api import RunResult, WorkerSpec, WorkerState
 from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
 
@@ -22,7 +23,7 @@ from samestep.base.errors import SamestepError, notice
 from samestep.comm.clock import RunningClock
 from samestep.comm.devices import usable_cores
 from samestep.comm.placement import TAKEN, signal_at_parents_death
-from samestep.launching.rendezvous import Rendezvous, SilenceError
+from samestep.launching.rendezvous import FinishedElsewhere, Rendezvous, SilenceError
 from samestep.watchdog.daemon import EXIT_S
 from samestep.watchdog.detector import signal_name
 
@@ -63,7 +64,8 @@ class _Agent(LocalElasticAgent):
 
     def _exit_barrier(self) -> None:
         with contextlib.suppress(SilenceError):
-            self._hosts.asker.ask(super()._exit_barrier, _EXIT_BARRIER_S + _LOST_AFTER_S)
+            if not self._hosts.outlives:  # or it would wait for hosts that were lost
+                self._hosts.asker.ask(super()._exit_barrier, _EXIT_BARRIER_S + _LOST_AFTER_S)
 
     @property
     def _hosts(self) -> Rendezvous:
@@ -82,6 +84,8 @@ class _Agent(LocalElasticAgent):
         signal.signal(signal.SIGTSTP, lambda number, _: early.append(number))
         pids: dict[int, Any] = super()._start_workers(worker_group)
         self.exits, self._deadline, self._is_urgent = {}, float("inf"), False
+        # The local ranks that the run has gone on without, and the list that has said so.
+        self._lost, self._members = set[int](), ""
         self._regrouping, self._asked_at = False, self._clock.now()
         self._handle_signals(self._forward)
         signal.signal(signal.SIGTSTP, self._pause)
@@ -119,29 +123,40 @@ class _Agent(LocalElasticAgent):
     def _monitor_workers(self, worker_group: Any) -> RunResult:
         while len(self.exits) < len(self._processes()) and not self._time_is_up():
             time.sleep(0.01)
+            self._note_losses(worker_group)
             self._regroup_if_asked(self._hosts)
             for rank, process in self._processes().items():
                 if rank not in self.exits and (status := _peek(process)) is not None:
                     killed = status < 0 and status != -signal.SIGINT
                     self.exits[rank] = (killed and self._verdict_on(process)) or status
                     (self.marks / str(rank)).touch()
-                    if status:
+                    if self.exits[rank] < 0 and killed and (self.marks / "outlives").exists():
+                        continue  # the others go on, or end by themselves
+                    if status and status != statuses.GIVEN_UP:
                         grace = _GRACE_AFTER_STOP_S if status == statuses.STOPPED else _GRACE_S
                         self._deadline = min(self._deadline, self._clock.now() + grace)
+        self._note_losses(worker_group)
         if self._regrouping and not self.exits and not self.signals_seen:
             notice(
                 f"the script hasn't stopped {self.regroup_s:.0f} s after SIGTERM, and is killed."
             )
         for process in self._processes().values():
-            if any(self.exits.values()) or _peek(process) is None:
+            if self.status or _peek(process) is None:
                 _signal_group(process, signal.SIGKILL)
             process.wait()
         self._handle_signals(signal.default_int_handler)  # until there are processes again
         hosts = self._hosts
         # In an elastic run, a stop that this host didn't ask for means that another is leaving.
         other_left = hosts.is_elastic and self.status == statuses.STOPPED
-        asked = self._regrouping or other_left or hosts.num_nodes_waiting()
-        if self.status and self._first_host_is_lost:
+        none_is_left = all(each < 0 or each == statuses.GIVEN_UP for each in self.exits.values())
+        if is_given_up := none_is_left and (self.marks / "given up").exists():
+            hosts.note_given_up()
+        asked = self._regrouping or other_left or is_given_up or hosts.num_nodes_waiting()
+        if self.status == statuses.STOPPED and (self.marks / "regrouping").exists():
+            asked = True  # too few processes were left
+        if not self.status and self._lost:
+            return RunResult(state=WorkerState.SUCCEEDED)
+        if self.status and self._first_host_is_lost and not hosts.outlives:
             self._remaining_restarts = 0
             notice("the first host doesn't answer, so the run ends here too.")
         elif self.status and asked and not self.signals_seen:
@@ -152,6 +167,19 @@ class _Agent(LocalElasticAgent):
             self._explain()
         result: RunResult = super()._monitor_workers(worker_group)
         return result
+
+    def _note_losses(self, worker_group: Any) -> None:
+        """After each roll call, the processes leave a list of those that are left."""
+        with contextlib.suppress(OSError):
+            if (
+                self._hosts.outlives
+                and (text := (self.marks / "members").read_text()) != self._members
+            ):
+                self._members, (names, hosts) = text, zip(*json.loads(text), strict=True)
+                self._lost = {
+                    e.local_rank for e in worker_group.workers if e.global_rank not in names
+                }
+                self._hosts.note_survivors(sorted(set(hosts)))
 
     def _verdict_on(self, process: Any) -> int | None:
         """The status with which the watchdog has told `process` to end, if it has."""
@@ -181,7 +209,7 @@ class _Agent(LocalElasticAgent):
 
     def _explain(self) -> None:
         reported, deadline = self.marks / "reported", self._clock.now() + _REPORT_S
-        killed = {rank: status for rank, status in self.exits.items() if status < 0}
+        killed = {k: v for k, v in self.exits.items() if v < 0 and k not in self._lost}
         watched = killed and len(self._processes()) > 1
         while watched and not reported.exists() and self._clock.now() < deadline:
             time.sleep(0.02)
@@ -198,7 +226,8 @@ class _Agent(LocalElasticAgent):
     @property
     def status(self) -> int:
         """The first failure's, as a shell would give it."""
-        failures = sorted(filter(None, self.exits.values()), key=lambda status: status > 0)
+        counted = (status for rank, status in self.exits.items() if rank not in self._lost)
+        failures = sorted(filter(None, counted), key=lambda status: status > 0)
         if not failures:
             return 0 if len(self.exits) == len(self._processes()) else statuses.INTERRUPTED
         return failures[0] if failures[0] > 0 else 128 - failures[0]
@@ -270,6 +299,11 @@ def launch(
             agent.run()
         except SignalException as error:  # while the processes were being started
             return 128 + int(error.sigval)
+        except FinishedElsewhere:
+            notice("the other hosts have finished the run.")
+            return 0
         if agent.status:
             hosts.give_up()
+        else:
+            hosts.finish()
         return agent.status

@@ -4,6 +4,7 @@ torch's own elastic rendezvous keeps its state in the store as a pickle, which e
 This one keeps counters and JSON. The host that serves the store closes each round, and is host 0.
 """
 
+import contextlib
 import json
 import math
 import secrets
@@ -11,6 +12,7 @@ import socket
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from datetime import timedelta
 from functools import partial
 from typing import Any
 
@@ -19,13 +21,16 @@ from torch.distributed.elastic.rendezvous import RendezvousInfo, RendezvousStore
 
 from samestep.base.errors import SamestepError, notice
 from samestep.comm.store import name_of, open_store, own_address
-from samestep.launching.rendezvous import Rendezvous, SilenceError
+from samestep.launching.rendezvous import Asker, FinishedElsewhere, Rendezvous, SilenceError
+from samestep.launching.seats import Herald, Seat
 
 _STALE_S = 3.0
 # How long the store may take over one call: in a rendezvous, and while processes run or end.
 _SILENCE_S, _SHORT_SILENCE_S = 60.0, 1.0
 # The other launchers look twice a second.
 _FAREWELL_S = 1.2
+# Where another launcher can lead, a silent one is passed over after so long.
+_PASS_OVER_S = 5.0
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,11 @@ class Cluster:
     join_timeout_s: float
     # How long a round that has enough hosts waits for more.
     last_call_s: float
+    outlives: bool = False
+
+
+class _Moved(Exception):
+    """Another launcher leads now."""
 
 
 class ManyHosts(Rendezvous):
@@ -52,49 +62,142 @@ class ManyHosts(Rendezvous):
         address = own_address(cluster.address)
         if address and (not address.startswith("127.") or cluster.address.startswith("127.")):
             self.interface = name_of(address)
+        self._seat = Seat(0, cluster.address, cluster.port)
+        self.outlives, self._is_given_up = cluster.outlives, False
         listener = _listen(cluster)
-        self._serves = listener is not None
+        # Where this launcher's own store is, and those of the members, in order.
+        self._own: tuple[str, int] | None = self._seat[1:] if listener else None
+        self._stores: list[tuple[str, int]] = []
+        self._heirs: list[tuple[str, int]] = []
+        if cluster.outlives and not listener:
+            listener = _listen_beside(address or "127.0.0.1", cluster.port)
+            self._own = listener.getsockname()
+        self._herald = (
+            Herald(cluster.run_id, listener.getsockname())
+            if listener and cluster.outlives
+            else None
+        )
         try:
-            where = cluster.address, cluster.port, cluster.join_timeout_s
-            connect = partial(open_store, *where, serve=self._serves, listener=listener)
-            self._server = self.asker.ask(connect, cluster.join_timeout_s)
+            if listener and self._own:
+                self._served = self._open(self._own, cluster.join_timeout_s, listener)
+            self._sit(self._seat, cluster.join_timeout_s)
         except RuntimeError:
             raise SamestepError(
                 f"Can't reach {cluster.address}:{cluster.port}. Start the same command on that "
                 "host, and check that the port is open."
             ) from None
-        self._store = dist.PrefixStore(f"hosts/{cluster.run_id}", self._server)
+
+    def _open(self, where: tuple[str, int], limit_s: float, listener: socket.socket | None) -> Any:
+        connect = partial(open_store, *where, limit_s, serve=bool(listener), listener=listener)
+        store = self.asker.ask(connect, limit_s)
+        store.set_timeout(timedelta(seconds=self._cluster.join_timeout_s))
+        return store
+
+    def _sit(self, seat: Seat, limit_s: float) -> None:
+        """From now on the hosts meet there. It raises if nobody answers."""
+        if seat != self._seat:
+            self.round = 0
+        self._seat, self._serves = seat, seat[1:] == self._own
+        self.asker, self.first_host_has_left = Asker(), False
+        if self._herald:
+            self._herald.seat = seat if self._serves else None
+        server = self._served if self._serves else self._open(seat[1:], limit_s, None)
+        self._store = dist.PrefixStore(f"hosts/{self._cluster.run_id}/{seat.term}", server)
+
+    def note_survivors(self, hosts: list[int]) -> None:
+        self._heirs = [self._stores[each] for each in hosts]
+        if self._seat[1:] not in self._heirs:
+            with contextlib.suppress(RuntimeError):  # the next rendezvous looks further
+                self._pass_over()
+
+    def note_given_up(self) -> None:
+        self._is_given_up = True
+        if self._herald:
+            self._herald.seat = None
+
+    def _pass_over(self) -> None:
+        """The first of the other hosts leads."""
+        self._heirs = [each for each in self._heirs if each != self._seat[1:]]
+        seat = Seat(self._seat.term + 1, *self._heirs[0])
+        if seat[1:] == self._own:
+            notice(
+                f"this host leads now. A new one joins with --rdzv-endpoint {seat[1]}:{seat[2]}."
+            )
+        self._sit(seat, _PASS_OVER_S)
+
+    def _look_for_news(self) -> None:
+        if self._herald:
+            seat = self._herald.newest(self._seat)
+            if self._herald.has_heard_the_end:
+                raise FinishedElsewhere
+            if seat != self._seat:
+                self._sit(seat, _PASS_OVER_S)
+                raise _Moved
+
+    def _find_a_leader(self, deadline: float) -> bool:
+        """After a silence. A host that was given up may be cut off still, so it never leads."""
+        while self.outlives and time.monotonic() < deadline:
+            try:
+                self._look_for_news()
+                if not self._is_given_up and set(self._heirs) - {self._seat[1:]}:
+                    self._pass_over()
+                elif self._serves:
+                    raise SilenceError
+                else:
+                    self._sit(self._seat, _PASS_OVER_S)
+            except _Moved:
+                return True
+            except RuntimeError:
+                time.sleep(0.1)
+            else:
+                return True
+        return False
 
     def _call(self, method: str, *arguments: Any) -> Any:
         call = partial(getattr(self._store, method), *arguments)
         return call() if self._serves else self.asker.ask(call, self._patience_s)
 
     def next_rendezvous(self) -> RendezvousInfo:
-        self._patience_s = _SILENCE_S
-        try:
-            while True:
-                self.round = self._call("add", "round", 0) + 1
-                number = self._call("add", f"{self.round}/count", 1)
-                rank = -1 if self._serves else self._cluster.node_rank or self._cluster.most
-                self._call("set", f"{self.round}/{number}", json.dumps([rank, self._name]))
-                self._members = self._close_round() if self._serves else self._await_round()
-                if self._name in self._members:
-                    break
-        except RuntimeError as error:
-            if isinstance(error, SamestepError):
+        self._patience_s = _PASS_OVER_S if self.outlives else _SILENCE_S
+        deadline, self._members = time.monotonic() + self._cluster.join_timeout_s, []
+        while self._name not in self._members:
+            try:
+                self._take_part()
+            except _Moved:
+                continue
+            except SamestepError:
                 raise
-            how = "doesn't answer" if isinstance(error, SilenceError) else "has gone"
-            raise SamestepError(
-                f"The launcher on {self._cluster.address} {how}, so the run has ended there."
-            ) from None
-        finally:
-            self._patience_s = _SHORT_SILENCE_S
+            except RuntimeError as error:
+                if not self._find_a_leader(deadline):
+                    how = "doesn't answer" if isinstance(error, SilenceError) else "has gone"
+                    raise SamestepError(
+                        f"The launcher on {self._seat.address} {how}, so the run has ended there."
+                    ) from None
+        self._patience_s, self._is_given_up = _SHORT_SILENCE_S, False
         return RendezvousInfo(
             dist.PrefixStore(f"{self.round}/agents", self._store),
             self._members.index(self._name),
             len(self._members),
-            RendezvousStoreInfo(self._cluster.address, self._cluster.port),
+            RendezvousStoreInfo(*self._seat[1:]),
         )
+
+    def _take_part(self) -> None:
+        """In one round."""
+        self._look_for_news()
+        if self._serves and self._is_given_up:
+            raise SilenceError
+        self.round = self._call("add", "round", 0) + 1
+        number = self._call("add", f"{self.round}/count", 1)
+        rank = -1 if self._serves else self._cluster.node_rank or self._cluster.most
+        self._call("set", f"store/{self._name}", json.dumps(self._own))
+        self._call("set", f"{self.round}/{number}", json.dumps([rank, self._name]))
+        members = self._close_round() if self._serves else self._await_round()
+        if self._herald:
+            stores = (json.loads(self._call("get", f"store/{name}")) for name in members)
+            self._stores = self._heirs = [(address, port) for address, port in stores]
+            endpoint = self._cluster.address, self._cluster.port
+            self._herald.known = (self._herald.known | {endpoint, *self._stores}) - {self._own}
+        self._members = members
 
     def _joined(self, number: int) -> list[str]:
         """The hosts that wait in round `number`, in the order of their ranks."""
@@ -114,6 +217,7 @@ class ManyHosts(Rendezvous):
         self._wait(lambda: len(self._joined(self.round)) >= cluster.fewest)
         deadline = time.monotonic() + cluster.last_call_s
         while len(self._joined(self.round)) < cluster.most and time.monotonic() < deadline:
+            self._look_for_news()
             time.sleep(0.05)
         self._call("add", "round", 1)
         members = self._joined(self.round)[: cluster.most]
@@ -130,6 +234,7 @@ class ManyHosts(Rendezvous):
     def _wait(self, ready: Callable[[], bool]) -> None:
         deadline = time.monotonic() + self._cluster.join_timeout_s
         while not ready():
+            self._look_for_news()
             self._call("add", f"pulse/{self._name}", 1)
             if self._call("check", ["closed"]):
                 raise SamestepError("Another host has given up on this run. See its output.")
@@ -151,15 +256,29 @@ class ManyHosts(Rendezvous):
         has_room = len(self._members) < self._cluster.most
         return sum(has_room or name in self._members for name in waiting)
 
+    def finish(self) -> None:
+        if self._herald:
+            self._herald.tell(is_the_end=True)
+
     def give_up(self) -> None:
         if self._serves and len(self._members) > 1:
             self._call("set", "left", "")
             time.sleep(_FAREWELL_S)
-        elif not self.is_elastic and not self._serves:
+        elif not (self.is_elastic or self.outlives or self._serves):
             try:
                 self._call("set", "closed", "")
             except RuntimeError:
                 return  # there is nobody left to tell
+
+
+def _listen_beside(address: str, port: int) -> socket.socket:
+    """For a launcher that may come to lead. It takes the first host's port if it can."""
+    try:
+        return socket.create_server(
+            (address, 0 if address.startswith("127.") else port), backlog=4096
+        )
+    except OSError:
+        return socket.create_server((address, 0), backlog=4096)
 
 
 def _listen(cluster: Cluster) -> socket.socket | None:

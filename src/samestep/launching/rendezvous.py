@@ -27,6 +27,8 @@ class Rendezvous(RendezvousHandler):
     def __init__(self, run_id: str) -> None:
         self._run_id = run_id
         self.is_elastic = False
+        # Whether the run may outlive some of its processes.
+        self.outlives = False
         # It counts the starts, and is the same on all hosts.
         self.round = 0
         self.asker = Asker()
@@ -38,6 +40,15 @@ class Rendezvous(RendezvousHandler):
     @property
     def use_agent_store(self) -> bool:
         return True
+
+    def note_survivors(self, hosts: list[int]) -> None:
+        """The processes have lost some of their number. Those on these hosts are left."""
+
+    def note_given_up(self) -> None:
+        """The other hosts go on without this one's processes."""
+
+    def finish(self) -> None:
+        """The run has ended well."""
 
     def give_up(self) -> None:
         """This host's processes have failed for good."""
@@ -59,6 +70,10 @@ class Rendezvous(RendezvousHandler):
 
     def shutdown(self) -> bool:
         return True
+
+
+class FinishedElsewhere(BaseException):
+    """The other hosts have finished the run, while this one was waiting to come back."""
 
 
 class OneHost(Rendezvous):

@@ -25,6 +25,7 @@ from samestep.logs.progress import Progress, Reading
 from samestep.logs.rows import Loggable
 from samestep.position.state import TrainState
 
+TIMELINE = "timeline.jsonl"
 _LOSS_KEPT = 0.98
 # A sample follows after a twentieth of the time so far, so that short runs have a curve too.
 _SAMPLE_EVERY_S = 0.25, 10.0
@@ -47,7 +48,7 @@ class Monitor:
         # What `run.set_progress` says: the last step, and the metric to count in place of samples.
         self.total: int | None = None
         self.unit: str | None = None
-        self._path = folder / "timeline.jsonl"
+        self._path = folder / TIMELINE
         self._position, self._layout = position, layout
         self._progress, self._forecast = progress, forecast
         self._start_step = position.steps
@@ -65,9 +66,6 @@ class Monitor:
             self._take_in(None)
         if perf_counter() >= self._due or self._position.steps == self._bar_ends_at:
             self._tell()
-
-    def note(self, event: str, **fields: Any) -> None:
-        _append(self._path, event, **fields)
 
     def _take_in(self, result: Loggable | None) -> None:
         last, self._unread = self._unread, result
@@ -94,7 +92,7 @@ class Monitor:
                 "transport": transport,
                 "device": membership.device.type,
             }
-            _append(self._path, "start", step=self._start_step, **facts)
+            append(self._path, "start", step=self._start_step, **facts)
         if now.seconds >= self._sample_due_s:
             self._record("sample", now, total=total)
             least, most = _SAMPLE_EVERY_S
@@ -107,7 +105,7 @@ class Monitor:
 
     def _record(self, event: str, now: Reading, **more: Any) -> None:
         seconds = self._position.stopwatch.seconds()
-        _append(
+        append(
             self._path,
             event,
             step=now.step,
@@ -143,7 +141,7 @@ class Monitor:
             notice(text)
 
 
-def _append(path: Path, event: str, **fields: Any) -> None:
+def append(path: Path, event: str, **fields: Any) -> None:
     row = {"event": event, "time": round(time.time(), 3), **fields}
     # A full disk is reported by the next save.
     with contextlib.suppress(OSError), path.open("a+b") as file:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from samestep.base.errors import require_count
-from samestep.logs import pictures, rows
+from samestep.logs import monitor, pictures, rows
 from samestep.logs.monitor import Layout, Monitor
 from samestep.logs.progress import Progress
 from samestep.logs.rows import Loggable, LossWindow
@@ -16,13 +16,14 @@ from samestep.position.state import TrainState
 
 
 class Recording(NamedTuple):
-    """Where output goes, on the main process of a run with a folder."""
+    """Where output goes in a run with a folder: on the main process, and on its possible heirs.
+
+    A row of None is one that only the main process can make.
+    """
 
     folder: Path
-    write_row: Callable[[dict[str, Any]], None]
+    write_row: Callable[[dict[str, Any] | None], None]
     window: LossWindow
-    layout: Layout
-    progress: Progress | None
 
 
 class Output:
@@ -36,10 +37,16 @@ class Output:
         self._position, self._recording = position, recording
         self._log_every, self._loss_name = log_every, loss_name
         self._loaders: weakref.WeakSet[Loader] = weakref.WeakSet()
-        forecast = partial(last_step, position, self._loaders)
-        self._monitor = recording and Monitor(
-            recording.folder, position, recording.layout, recording.progress, forecast
-        )
+        self._monitor: Monitor | None = None
+        self._total: int | None = None
+        self._unit: str | None = None
+
+    def become_main(self, layout: Layout, progress: Progress | None) -> None:
+        if self._recording and not self._monitor:
+            forecast = partial(last_step, self._position, self._loaders)
+            folder = self._recording.folder
+            self._monitor = Monitor(folder, self._position, layout, progress, forecast)
+            self.set_progress(self._total, self._unit)
 
     def know(self, loader: Loader) -> Loader:
         """Its length may tell how many steps are to come."""
@@ -61,21 +68,25 @@ class Output:
             self._recording.write_row(row)
         return row
 
-    def log_file(self, name: str, kind: str, data: bytes, suffix: str) -> Path | None:
+    def log_file(self, name: str, kind: str, make: Callable[[], bytes], suffix: str) -> Path | None:
         if self._recording is None:
             return None
-        file = pictures.store(self._recording.folder, data, suffix)
+        if self._monitor is None:
+            self._recording.write_row(None)
+            return None
+        file = pictures.store(self._recording.folder, make(), suffix)
         self.log({name: {kind: file}})
         return self._recording.folder / file
 
     def note(self, event: str, **fields: Any) -> None:
         """For the timeline."""
-        if self._monitor:
-            self._monitor.note(event, **fields)
+        if self._recording:
+            monitor.append(self._recording.folder / monitor.TIMELINE, event, **fields)
 
     def set_progress(self, total: int | None, unit: str | None) -> None:
         if total is not None:
             require_count("The total of run.set_progress", total, minimum=0)
+        self._total, self._unit = total, unit
         if self._monitor:
             self._monitor.total, self._monitor.unit = total and int(total), unit
 

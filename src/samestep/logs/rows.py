@@ -124,6 +124,13 @@ class MetricsLogger:
             with (aside / self.path.name).open("ab") as file:
                 file.writelines(rows)
 
+    def inherit(self, size: int, rows: list[dict[str, Any]], step: int) -> None:
+        """This process takes the place of the main one, which has written `size` bytes."""
+        self.size = self._expected = size
+        self.open(step)
+        for row in rows:
+            self.write(row)
+
     def append_held(self, step: int) -> None:
         """For a script that has ended without training. No row is cut."""
         if self.held:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 
 from samestep.base import partition
+from samestep.base.errors import PeerError
 from samestep.comm.communicator import Communicator
 from samestep.comm.membership import Membership
 from samestep.parallel.layout import Bucket
@@ -91,7 +92,9 @@ class Exchange:
         )
         self.is_sharded = comm.size > 1 and not mirrored and not self._backend_sums
         # Compressed sums are half the size of the new weights, so all get them, and update all.
-        self.shares_update = self.is_sharded and not compresses
+        # So it is where no process may hold any of the optimizer's state alone.
+        self.shares_update = self.is_sharded and not compresses and not membership.is_mirrored
+        self._has_all_sums = False
         # On one host with shared memory a gradient has arrived once it is written.
         self.sends = comm.transport not in ("alone", "shared")
         levels = levels_of(membership)
@@ -196,6 +199,7 @@ class Exchange:
 
     def summed(self) -> None:
         """Says that this process has finished every bucket."""
+        self._has_all_sums = False
         if self._shared and not self.is_sharded:
             self._shared.barrier.wait()  # or the next step would overwrite what the other reads
 
@@ -216,19 +220,27 @@ class Exchange:
             _cut(wide, hops[0].before).copy_(_cut(flat, hops[0].before))
 
     def all_gather_sums(self) -> None:
-        for number, bucket in enumerate(self._buckets if self.is_sharded else ()):
-            self.start_all_gather(number, bucket.sum_dtype)
-        self.gathered()
+        """Once in a step."""
+        if not self._has_all_sums:
+            for number, bucket in enumerate(self._buckets if self.is_sharded else ()):
+                self.start_all_gather(number, bucket.sum_dtype)
+            self.gathered()
+        self._has_all_sums = True
 
     def gathered(self) -> None:
         """After this, `result` is whole until `release`."""
         if self.is_sharded:
             self.join()
-            self.release()
+            if self._shared:
+                self._shared.barrier.wait()
 
     def release(self) -> None:
         if self._shared and self.is_sharded:
-            self._shared.barrier.wait()
+            try:
+                self._shared.barrier.wait()
+            except PeerError:
+                if not self._shared.is_cut:  # or else no step will write to these buffers again
+                    raise
 
 
 def _overlap(one: range, other: range) -> range:

@@ -110,8 +110,7 @@ class Updater(ABC, Generic[R]):
             compat.mark_stepped(optimizer)
         if not isinstance(skips, torch.Tensor) and skips:
             return
-        in_pieces = self._is_elementwise and not reducer.has_sparse
-        in_pieces = in_pieces and (sharded_state(first) is not None or can_cut(first.state))
+        in_pieces = self.can_cut(first) and not reducer.has_sparse
         if in_pieces and not observed and not reducer.spans_devices:
             self._update_slices(first, factor, skip)
         elif not skip:
@@ -121,9 +120,14 @@ class Updater(ABC, Generic[R]):
                 for optimizer in optimizers:
                     self._step_whole(optimizer, observed, in_pieces)
 
+    def can_cut(self, optimizer: Optimizer) -> bool:
+        is_cut = sharded_state(optimizer) is not None
+        return self._is_elementwise and (is_cut or can_cut(optimizer.state))
+
     def _step_whole(self, optimizer: Optimizer, observed: bool, in_pieces: bool) -> None:
         unshard(optimizer)
-        if not observed and self.reducer.comm.size > 1 and kernels.is_muon(optimizer):
+        shares = self.reducer.comm.size > 1 and not self.reducer.membership.is_mirrored
+        if shares and not observed and kernels.is_muon(optimizer):
             _share_out_muon(optimizer, self.reducer.comm)
             return
         with self._with_our_kernels(optimizer) if in_pieces else nullcontext():
@@ -172,7 +176,7 @@ class Updater(ABC, Generic[R]):
         state.restore()
         return set(gradients)
 
-    def _own_state(self, optimizer: Optimizer, is_sharded: bool) -> ShardedState:
+    def own_state(self, optimizer: Optimizer, is_sharded: bool) -> ShardedState:
         """The optimizer's state, cut as this reducer cuts the gradient."""
         state = sharded_state(optimizer)
         if state is None or state.owners is not self.reducer:
@@ -196,7 +200,7 @@ class FlatUpdater(Updater[Reducer]):
 
     def _update_slices(self, optimizer: Optimizer, factor: Scalar, skip: Skip) -> None:
         reducer, exchange = self.reducer, self.reducer.exchange
-        state = self._own_state(optimizer, exchange.shares_update)
+        state = self.own_state(optimizer, exchange.shares_update)
         needs = id(state.states), reducer.unused, [each.data_ptr() for each in reducer.parameters]
         if needs != self._planned_for:
             self._planned_for, self._states = needs, state.states
@@ -226,8 +230,9 @@ class FlatUpdater(Updater[Reducer]):
         exchange = reducer.exchange
         updated = exchange.sums if exchange.shares_update else exchange.results
         pairs = list(zip(reducer.buckets, updated, strict=True))
-        # Compressed sums may lie where other processes read them, so they are never scaled there.
-        apart = [reducer.compresses or b.dtype != b.sum_dtype for b in reducer.buckets]
+        # Sums that other processes read too are never scaled in their place.
+        is_read = reducer.compresses or exchange.is_sharded != exchange.shares_update
+        apart = [is_read or b.dtype != b.sum_dtype for b in reducer.buckets]
         room = [len(s) * b.dtype.itemsize * e for (b, s), e in zip(pairs, apart, strict=True)]
         scratch = torch.empty(max(room, default=0), dtype=torch.uint8, device=reducer.comm.device)
         for (bucket, sums), size in zip(pairs, room, strict=True):

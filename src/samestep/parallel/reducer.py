@@ -272,7 +272,10 @@ class Reducer(ReducerBase):
             return squared_norm(self._whole, self.comm.device)
         if repeated or not self._on_cpu:
             squares = self._measure([*chain(*self._slices)])
-        return self._total_of(squares, self.exchange.is_sharded)
+        total = self._total_of(squares, self.exchange.is_sharded)
+        if self.membership.is_mirrored:  # after the commit, no process may need another
+            self.exchange.all_gather_sums()
+        return total
 
     def _sum_repeats(self, indices: list[int]) -> None:
         """A reentrant function may give a parameter more gradient after its bucket has left.

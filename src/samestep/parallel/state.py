@@ -145,6 +145,9 @@ class ShardedState(_StandIn):
         if unread and not is_sharded:
             self.kept = unread.read()
         self.states: dict[Piece, State] = {}
+        # By rank, the other processes' pieces that each keeps a copy of; and those that are here.
+        self.mirrored: list[list[Piece]] = []
+        self.mirrors: dict[Piece, State] = {}
         for piece in self._pieces(self._comm.rank):
             parameter, state = owners.parameters[piece.parameter], {}
             whole = self.kept.get(parameter, {})

@@ -31,7 +31,7 @@ class Point(NamedTuple):
 class Observer:
     """Hears of the script's progress. This one, for a run without a folder, does nothing."""
 
-    saves = is_main = False
+    saves = False
 
     def save_point(self, point: Point, due: bool, doubt: str = "") -> None:
         """The script's code for a step has finished. `doubt` says why a resume may err."""

@@ -272,12 +272,24 @@ function proofs() {
     audit: `${many(calls, "audit")} found the same bits on another process.`,
     change: html("span", { class: "stopped" }, `The run went on, though it differs ${what}.`),
   })[event];
-  const lines = runs.flatMap((run) => run.proofs.map((each) => [
+  const lines = runs.flatMap((run) => run.proofs.filter((each) => each.event !== "loss").map((each) => [
     named(run),
     whole(each.step) + (each.to > each.step ? ` to ${whole(each.to)}` : ""),
     found(each),
   ]));
   return lines.length > 0 && table(["Run", "Step", "Finding"], lines);
+}
+
+function losses() {
+  const lines = runs.flatMap((run) => run.proofs.filter((each) => each.event === "loss").map((each) => [
+    named(run),
+    whole(each.step),
+    each.what,
+    whole(each.processes),
+    `${each.lost_s.toFixed(2)} s`,
+    each.steps_lost === null ? "none" : html("span", { class: "stopped" }, `${whole(each.steps_lost)}, and a restart`),
+  ]));
+  return lines.length > 0 && table(["Run", "After step", "What happened", "Processes left", "Time lost", "Steps lost"], lines);
 }
 
 function matrix({ classes, allClasses, counts, totals }) {
@@ -350,6 +362,7 @@ fill(document.querySelector("main"), {}, [
   section("Where the time went", "on the main process",
     timed.length && html("div", { class: "card" }, timed.map(timeSplit))),
   section("Stops and resumes", "", timed.length && stretches()),
+  section("Lost processes", "", losses()),
   section("Checks of the bits", "", proofs()),
   section("Images", "", grid(pictures.map(([run, each]) => picture(run, each)), true)),
 ]);

@@ -100,7 +100,7 @@ def read(folder: Path) -> dict[str, Any]:
     stretches: list[list[Row]] = []
     proofs: list[Row] = []
     for row in rows(folder / "timeline.jsonl"):
-        if row.get("event") in ("verified", "change", "audit"):
+        if row.get("event") in ("verified", "change", "audit", "loss"):
             _add_proof(proofs, row)
         if row.get("event") == "start":
             stretches.append([row])
@@ -137,7 +137,8 @@ def _add_proof(proofs: list[Row], row: Row) -> None:
     if row["event"] == "audit" and proofs and proofs[-1]["event"] == "audit":
         proofs[-1] |= {"to": row["step"], "calls": proofs[-1]["calls"] + 1}
     else:
-        known: Row = {key: row[key] for key in ("event", "step", "calls", "what") if key in row}
+        keys = "event", "step", "calls", "what", "processes", "lost_s", "steps_lost"
+        known: Row = {key: row[key] for key in keys if key in row}
         proofs.append({"calls": 1, "to": row["step"], **known})
 
 

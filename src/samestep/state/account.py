@@ -8,6 +8,7 @@ import gc
 import sys
 import time
 import weakref
+import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -99,8 +100,22 @@ class Account:
         self._globals = {k: v for k, v in self._scopes().items() if isinstance(v, dict)}
         self._first_scopes = frozenset(self._scopes())
         self._earlier = frozenset((now := self._walk(self._named())).by_id)
-        is_main = self._tracked.comm.rank == 0
-        self._baseline = Baseline(now, self._began, is_thorough=is_main, holds=is_resume)
+        self._baseline = Baseline(now, self._began, is_thorough=self.may_save, holds=is_resume)
+
+    @property
+    def may_save(self) -> bool:
+        """Whether this is the main process, or may come to be."""
+        return self._membership.rank == 0 or self._membership.is_mirrored
+
+    def fingerprint(self) -> int:
+        """The same on processes that hold the same. Floats are left out, since many are times."""
+        total, exact = 0, (bool, int, str)
+        with self._walking() as now:
+            for node in (each for each in now.nodes if not each.foreign):
+                values = [e if type(e) in exact else type(e).__name__ for e in node.values]
+                keys = [each for each in node.keys or () if type(each) in exact]
+                total = zlib.crc32(ascii((node.type.__name__, keys, values)).encode(), total)
+        return total
 
     def note_start(self) -> None:
         """A framework's first hooks have run. They stand where a script has code between loops."""
@@ -155,11 +170,12 @@ class Account:
     def of_lanes(self) -> list[Any]:
         """What the hosted lanes have otherwise than lane 0."""
         own = self._tracked.own
-        return own.saved(self._tracked.module_names()) if any(own.by_lane.values()) else []
+        saved = own.saved(self._tracked.module_names()) if any(own.by_lane.values()) else []
+        return [each for each in saved if each[0] in self._membership.hosted]
 
     def put_back_lanes(self, lanes: int, saved: list[Any]) -> None:
         modules = {name: each for each, name in self._tracked.module_names().items()}
-        hosted = self._membership.hosted if lanes == self._membership.lanes else ()
+        hosted = self._membership.held if lanes == self._membership.lanes else ()
         self._tracked.own.load(modules, saved, hosted)
 
     @property

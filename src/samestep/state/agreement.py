@@ -8,7 +8,7 @@ import torch
 
 from samestep.base import compat
 from samestep.base.digests import bytes_of
-from samestep.base.errors import SamestepError
+from samestep.base.errors import Repeat, SamestepError
 from samestep.comm import values
 from samestep.state.attributes import Change, Path, follow
 from samestep.state.edits import SET, VALUES, Edit, apply
@@ -21,13 +21,6 @@ Place = tuple[int, Path]
 _TABLES = (compat.BUFFERS,), (compat.PARAMETERS,)
 _OPERATION = "a comparison of the modules"
 _ABSENT = "absent"
-
-
-class Repeat(BaseException):
-    """On every process: the call must be made again. All have process 0's module state now.
-
-    It is no `Exception`, since nothing has failed.
-    """
 
 
 def edited_places(

@@ -37,6 +37,8 @@ class Draws:
         # The lines that have asked for the rank since the last comparison, the latest last.
         self.lines: dict[sites.Site | None, None] = {}
         self._is_open = self._is_detached = False
+        # Whether the script has asked for the rank, since the processes were last seen to be alike.
+        self.has_branched = False
         # A framework seeds the generators by itself, and takes the run's seed from the script.
         self.is_quiet = False
         # Until the first step: a seed of the script's from which nothing was drawn.
@@ -103,6 +105,7 @@ class Draws:
 
     def note_branch(self) -> None:
         """The script asks for the rank, so the processes may part here."""
+        self.has_branched = True
         if self._comm.size > 1 and current.running is None:
             self._branches.append(seeds.checksums(self._comm.device))
             self.lines.pop(line := sites.find(), None)

@@ -306,7 +306,7 @@ class ModuleState:
             decoded = codec.decode(report.edits, by_key.__getitem__, self.comm.device)
             decoded = [*map(Edit._make, decoded)]
         if self._lanes > 1:
-            self._tracked.own.rebase(self._membership.hosted, modules, decoded, self.apply)
+            self._tracked.own.rebase(self._membership.held, modules, decoded, self.apply)
         if report is None:
             return
         for edit in self._local if self._lanes > 1 else ():

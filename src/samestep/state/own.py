@@ -169,7 +169,7 @@ def _noting(kind: type, wanted: set[Any], assigned: set[tuple[int, Any]]) -> Cal
 
 
 class OwnValues:
-    """It has those of the hosted lanes.
+    """It has those of the hosted lanes, or of all where they are mirrored.
 
     A call is `review`; for each lane but lane 0, `put_in` and `take_out`; `rebase`; and `commit`.
     """
@@ -304,6 +304,29 @@ class OwnValues:
                     is_gone = kind == edits.DELETE
                     left[place] = UNBOUND if is_gone else copied(value, known.get(place))
 
+    def left(self, modules: list[nn.Module]) -> list[Any]:
+        """By lane, what `take_out` has found, for `mirror` on the other processes."""
+        if not any(self._left.values()) and not any(self.by_lane.values()):
+            return []
+        positions = {each: at for at, each in enumerate(modules)}
+        found = []
+        for lane, values in self._left.items():
+            here = (e for e in values.items() if e[0][0] in positions and self.is_present(e[0]))
+            stored = [(positions[module], path, *_stored(value)) for (module, path), value in here]
+            found.append((lane, [each for each in stored if _is_data(each)]))
+        return found
+
+    def mirror(self, modules: list[nn.Module], left: list[Any]) -> None:
+        """As if those lanes had run here."""
+        for lane, stored in left:
+            known = self.by_lane.get(lane, {}).items()
+            self._left[lane] = {
+                k: v for k, v in known if k[0] not in modules or not self.is_present(k)
+            }
+            self._left[lane] |= {
+                (modules[at], path): _restored(*rest) for at, path, *rest in stored
+            }
+
     def rebase(
         self,
         hosted: Sequence[int],
@@ -380,10 +403,7 @@ class OwnValues:
         found = []
         for lane, values in self.by_lane.items():
             for place, value in values.items():
-                kind = edits.VALUES if type(value) is InPlace else edits.SET
-                kind = edits.DELETE if value is UNBOUND else _LOST if type(value) is Lost else kind
-                data = None if value is UNBOUND else value.values if kind == edits.VALUES else value
-                data = value.why if kind == _LOST else data
+                kind, data = _stored(value)
                 shared = self._shared[place]
                 if place[0] in labels and _checksum((place[1], data)) is not None:
                     watched = shared.watched and records.name_of(shared.watched)
@@ -396,9 +416,7 @@ class OwnValues:
         for lane, name, path, kind, data, checksum, first, watched in saved:
             if lane in hosted and name in modules:
                 place = modules[name], path
-                value = InPlace(data) if kind == edits.VALUES else data
-                value = UNBOUND if kind == edits.DELETE else Lost(data) if kind == _LOST else value
-                self.by_lane.setdefault(lane, {})[place] = value
+                self.by_lane.setdefault(lane, {})[place] = _restored(kind, data)
                 self._shared[place] = shared = _Shared(place, first)
                 shared.saved = checksum
                 shared.watched = watched and records.any_class_named(watched)
@@ -406,6 +424,27 @@ class OwnValues:
 
 
 _SAME = object()
+
+
+def _stored(value: Any) -> tuple[str, Any]:
+    if type(value) is InPlace:
+        return edits.VALUES, value.values
+    if type(value) is Lost:
+        return _LOST, value.why
+    return (edits.DELETE, None) if value is UNBOUND else (edits.SET, value)
+
+
+def _restored(kind: str, data: Any) -> Any:
+    if kind == edits.VALUES:
+        return InPlace(data)
+    return UNBOUND if kind == edits.DELETE else Lost(data) if kind == _LOST else data
+
+
+def _is_data(value: Any) -> bool:
+    try:
+        return bool(edits.encoded(value))
+    except NotData:
+        return False
 
 
 def _first(value: Any) -> int | None:

@@ -134,6 +134,11 @@ class Written:
     def _is_ignored(self, path: Path) -> bool:
         return _attribute(path) in self._reach.bounds.ignored
 
+    @property
+    def needs_the_main_process(self) -> bool:
+        """Only that one knows what `fn` has stored that is no data."""
+        return bool(self._stored_in or self._awaited)
+
     def has(self, module: nn.Module, path: Path) -> bool:
         return path in self._kinds.get(module, ())
 

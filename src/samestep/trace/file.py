@@ -1,9 +1,11 @@
 """Writes a run's trace, and holds a resume to what is in it already."""
 
+import functools
 import mmap
 import os
 import shutil
 import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -56,6 +58,8 @@ class Trace:
         self._compared, self._comparison = 0, rows.Comparison()
         self._matched, self._has_other_torch = 0, False
         self._added_at, self._step_s = time.monotonic(), 0.0
+        # A main process that is lost may not have written these.
+        self._last_rows: deque[Row] = deque(maxlen=3)
 
     # A resume.
 
@@ -172,19 +176,33 @@ class Trace:
                 self._needs_heading = False
                 self._notes.append(rows.note(conditions=settings() | self._conditions))
             self._write(row)
-        self.seal = self.seal if row.kind else row.seal
+        if not row.kind:
+            self.seal = row.seal
+            self._last_rows.append(row)
+
+    def inherit(self) -> bool:
+        """This process takes the place of the main one. False if it can't continue the file."""
+        if self.is_ahead or not self._last_rows:
+            return False
+        first, *others = self._last_rows
+        self._source, self._needs_heading, self._notes = self.path, False, []
+        self.seal, seal = first.seal, self.seal
+        is_found, self.seal = self._find(first.call)[0], seal
+        for row in others if is_found else ():
+            self._write(row)
+        return is_found
 
     def wants_a_trial(self, has_next_step: bool) -> bool:
         """At a stop: whether to compute one more step, so that the resume has one to match."""
         is_wanted = self.compares and not self.is_ahead and self._step_s < _SHORT_STEP_S
-        return all(self.comm.payloads("save", is_wanted and has_next_step))
+        return all(self.comm.poll("save", is_wanted and has_next_step))
 
     def _is_known(self, row: Row) -> bool:
         """Whether the file has this row, so that it needn't be written."""
         self._compared += 1
-        parting, is_known, self.is_ahead = from_main(
-            self.comm, "the trace", lambda: self._compare(row)
-        )
+        compare = functools.cache(lambda: self._compare(row))
+        ask = functools.partial(from_main, self.comm, "the trace", compare)
+        parting, is_known, self.is_ahead = self.comm.attempts.repeat(ask)
         if parting:
             parting = rows.Parting(*parting)
             if self.allows_other_settings and parting.cause == "settings":

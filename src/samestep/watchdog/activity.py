@@ -112,7 +112,7 @@ class Probe:
         self.marks = 0
         self._closed = threading.Event()
         self._main = threading.get_ident()
-        self._comm, self._module = comm, torch.get_device_module(comm.device)
+        self.comm, self._module = comm, torch.get_device_module(comm.device)
         self._stream = self._module.current_stream(comm.device)
         self._since: float | None = None
         self._thread = threading.Thread(target=self._serve, name="samestep probe", daemon=True)
@@ -129,11 +129,11 @@ class Probe:
 
     def _serve(self) -> None:
         calls = 0
-        self._module.set_device(self._comm.device)
+        self._module.set_device(self.comm.device)
         while not self._closed.wait(_EVERY_S):
             # Only near a step, since a query would break the script's capture of a CUDA graph.
-            if self._is_in_step() or calls != self._comm.calls:
-                calls, self._since = self._comm.calls, time.monotonic()
+            if self._is_in_step() or calls != self.comm.calls:
+                calls, self._since = self.comm.calls, time.monotonic()
                 try:
                     mark = self._stream.record_event()
                     while not mark.query() and not self._closed.wait(_EVERY_S):

@@ -15,12 +15,20 @@ import tempfile
 import threading
 import time
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 from types import TracebackType
 from typing import Any, NamedTuple, NoReturn
 
 from samestep.base import patches, statuses
-from samestep.base.errors import BackendError, PeerError, SamestepError, notice, numbered
+from samestep.base.errors import (
+    BackendError,
+    PeerError,
+    SamestepError,
+    exit_at_once,
+    notice,
+    numbered,
+)
 from samestep.comm.clock import RunningClock
 from samestep.comm.communicator import Communicator
 from samestep.comm.connect import host_name
@@ -54,10 +62,23 @@ def _handle_forks() -> None:
 class Watchdog:
     """Every process makes one. It takes over `sys.excepthook`, so that only the hub speaks."""
 
-    def __init__(self, comm: Communicator, address: str, timeout_s: float) -> None:
+    def __init__(
+        self,
+        comm: Communicator,
+        address: str,
+        timeout_s: float,
+        outlives: bool = False,
+        names: list[int] | None = None,
+    ) -> None:
+        """If the run `outlives` a loss, `on_loss` hears of it. `names` are ranks at the start."""
         for earlier in list(_open):
-            earlier._leave("done")
+            earlier.leave()
         self._comm, self._timeout_s = comm, timeout_s
+        self._names = (names or list(range(comm.size))) if outlives else None
+        self._place = {"rank": comm.rank, "first_host": len(comm.hosts[0]), "names": self._names}
+        # Until these are set, a loss ends the run.
+        self.on_loss: Callable[[dict[str, Any]], None] | None = None
+        self.on_error: Callable[[BaseException], None] | None = None
         self._log: Path | None = None
         self._main = threading.get_ident()
         self._ended, self._status = threading.Event(), statuses.FAILED
@@ -89,7 +110,7 @@ class Watchdog:
         connections = [each.fileno() for each in self._wiring.connections]
         settings = {
             "pid": os.getpid(),
-            "rank": self._comm.rank,
+            **self._place,
             "hosts": self._wiring.hosts,
             "speaks": self._wiring.speaks,
             "timeout_s": self._timeout_s,
@@ -114,6 +135,24 @@ class Watchdog:
         with self._daemon.stdout as pipe:
             return bool(pipe.readline())
 
+    def successor(self, comm: Communicator, address: str, names: list[int]) -> "Watchdog":
+        """Every process that is left after a loss calls this."""
+        new = Watchdog(comm, address, self._timeout_s, True, names)
+        new.count(self._steps[0])
+        if self._log:
+            new.log_to(self._log)
+        return new
+
+    def follow(self, comm: Communicator) -> None:
+        """It has taken the place of the one that this watchdog was made with."""
+        self._comm = comm
+        if self._probe:
+            self._probe.comm = comm
+
+    @property
+    def has_ended(self) -> bool:
+        return self._ended.is_set()
+
     def count(self, steps: int) -> None:
         self._steps[0] = steps
 
@@ -128,12 +167,24 @@ class Watchdog:
     def _serve(self) -> None:
         while self in _open:
             self._send_status()
-            if messages := self._link.receive():
-                self._end_process(messages[0]["status"])
+            for news in (messages := self._link.receive()) or ():
+                if news["kind"] == "end":
+                    self._end_process(news["status"])
+                self._hear_of_loss(news)
             if messages is None and not self._replace_daemon():
                 break
         self._close_connections()
         self._daemon.wait()
+
+    def _hear_of_loss(self, news: dict[str, Any]) -> None:
+        clock = RunningClock()
+        while not self.on_loss and self in _open and clock.now() < _GRACE_S:
+            time.sleep(0.01)  # the run may be about to listen
+        if self.on_loss:
+            self.on_loss(news)
+        elif self in _open:
+            notice(f"{news['report']} while the run was starting or ending.")
+            self._end_process(statuses.FAILED)
 
     def _send_status(self) -> None:
         comm = self._comm
@@ -183,7 +234,7 @@ class Watchdog:
             if not self._is_on_its_way() and signal.getsignal(_WAKE) == self._on_wake:
                 signal.pthread_kill(self._main, _WAKE)
             time.sleep(0.1)
-        _leave_at_once(status)
+        exit_at_once(status)
 
     def _is_on_its_way(self) -> bool:
         # Python marks its main thread as ended before it runs the exit handlers.
@@ -207,6 +258,8 @@ class Watchdog:
         if self not in _open and not self._ended.is_set():  # another hook has wrapped this one
             self._earlier_hook(kind, error, trace)
             return
+        if self.on_error:
+            self.on_error(error)
         if self._log:
             with (
                 contextlib.suppress(OSError),
@@ -221,7 +274,7 @@ class Watchdog:
                 return
         if self._status != statuses.FAILED:
             if not threading.main_thread().is_alive():  # an exit handler can't set the status
-                _leave_at_once(self._status)
+                exit_at_once(self._status)
             raise SystemExit(self._status)
 
     def close(self, error: BaseException | None) -> None:
@@ -242,6 +295,13 @@ class Watchdog:
 
     def _at_exit(self) -> None:
         self._send(kind="done")
+
+    def leave(self) -> None:
+        """For one that another replaces."""
+        if self._probe:
+            self._probe.close()
+        if self in _open:
+            self._leave("done")
 
     def _leave(self, kind: str) -> None:
         if self._ended.is_set():
@@ -279,13 +339,6 @@ class Watchdog:
 
 def _on_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
-
-
-def _leave_at_once(status: int) -> NoReturn:
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(Exception):
-            stream.flush()
-    os._exit(status)
 
 
 # Connects each process to process 0, for their daemons to talk over.

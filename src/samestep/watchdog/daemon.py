@@ -21,7 +21,7 @@ from typing import Any
 from samestep.base import statuses
 from samestep.base.errors import notice
 from samestep.comm.clock import RunningClock
-from samestep.watchdog.detector import NOTICE_AFTER_S, Diagnosis, FailureDetector
+from samestep.watchdog.detector import NOTICE_AFTER_S, Diagnosis, FailureDetector, Loss
 
 PULSE_S = 0.5
 # After the report, a process gets this long to answer, and then this long for its exit handlers.
@@ -129,7 +129,9 @@ class Daemon:
         self._members: dict[Link, int] = {}
         links = [Link(socket.socket(fileno=each)) for each in settings["connections"]]
         if rank == 0:
-            self._detector = FailureDetector(settings["hosts"], settings["timeout_s"])
+            self._detector = FailureDetector(
+                *(settings[k] for k in ("hosts", "timeout_s", "names"))
+            )
             self._members = {link: member for member, link in enumerate(links, 1)}
         else:
             [self._hub] = links
@@ -193,6 +195,9 @@ class Daemon:
             self._read_member(source, messages)
             return False
         self._heard_at = self._now
+        if messages is None and self._settings["names"]:
+            self._lose_hub([0], "died")
+            return False
         if messages is None:
             self._end_without_hub(
                 f"process 0 on {self._settings['hosts'][0]} died, and so did its watchdog daemon. "
@@ -203,7 +208,25 @@ class Daemon:
             if news["kind"] == "end":
                 self._end(news["status"])
                 return True
+            if news["kind"] == "lost":
+                self._pass_on(Loss(*news["loss"]))
         return False
+
+    def _pass_on(self, loss: Loss) -> None:
+        """A frozen process is killed, so that it can't wake and write."""
+        if self._settings["rank"] in loss.dead and os.getppid() == self._pid:
+            os.kill(self._pid, signal.SIGKILL)
+        elif self._own:
+            self._own.send(kind="lost", **loss._asdict())
+
+    def _lose_hub(self, dead: list[int], how: str, silent_s: float = 0.0) -> None:
+        """Nobody watches its host now. The roll call shows whether anyone there still answers."""
+        settings, self._hub = self._settings, None
+        first_host = list(range(settings["first_host"]))
+        report = f"process {settings['names'][0]} on {settings['hosts'][0]} {how}"
+        self._pass_on(
+            Loss(dead, [0] if settings["rank"] in first_host else first_host, report, silent_s)
+        )
 
     def _read_member(self, link: Link, messages: list[dict[str, Any]] | None) -> None:
         assert self._detector
@@ -217,7 +240,11 @@ class Daemon:
 
     def _decide(self) -> bool:
         if self._detector is None:
-            return self._hub_is_silent()
+            return self._hub_is_silent() if self._hub else not self._own
+        while loss := self._detector.loss(self._now):
+            for link in self._members:
+                link.send(kind="lost", loss=loss)
+            self._pass_on(loss)
         if text := self._detector.notice(self._now):
             with contextlib.suppress(OSError):
                 notice(text)
@@ -233,9 +260,13 @@ class Daemon:
         text = f"process 0 on {self._settings['hosts'][0]} has been silent for {silent_s:.0f} s"
         why = "that host or this one is cut off, or its watchdog daemon was killed"
         if silent_s >= NOTICE_AFTER_S and not self._warned and self._settings["speaks"]:
-            notice(f"{text}: {why}. The run ends after {limit_s:.0f} s.")
+            then = "A roll call follows" if self._settings["names"] else "The run ends"
+            notice(f"{text}: {why}. {then} after {limit_s:.0f} s.")
         self._warned = silent_s >= NOTICE_AFTER_S
         if silent_s < limit_s:
+            return False
+        if self._settings["names"]:
+            self._lose_hub([], f"had been cut off for {silent_s:.0f} s", silent_s)
             return False
         self._end_without_hub(f"{text}, so the run ends: {why}. Check the hosts and their network.")
         return True

@@ -35,11 +35,25 @@ def signal_name(number: int) -> str:
         return f"signal {number}"
 
 
+def _is_a_loss(status: int | None) -> bool:
+    """Any other status is the script's own."""
+    return status is None or status < 0 or status in (statuses.RESTART, statuses.GIVEN_UP)
+
+
 class Diagnosis(NamedTuple):
     """How the run ends: what is printed, and the processes' exit status."""
 
     report: str
     status: int = statuses.FAILED
+
+
+class Loss(NamedTuple):
+    """Processes that the run goes on without. The dead ones can't answer any more."""
+
+    dead: list[int]
+    silent: list[int]
+    report: str
+    silent_s: float = 0.0
 
 
 @dataclass
@@ -86,7 +100,9 @@ class FailureDetector:
         },
     )
 
-    def __init__(self, hosts: list[str], timeout_s: float) -> None:
+    def __init__(self, hosts: list[str], timeout_s: float, names: list[int] | None = None) -> None:
+        """With `names`, which are ranks at the start, a death or a freeze is only a `loss`."""
+        self._names, self._losses = names, list[Loss]()
         self._processes = [_Process(host) for host in hosts]
         self._timeout_s = timeout_s
         # A cause weighs 0 for a bystander's error, 1 for NCCL's and 2 for any other. The first of
@@ -133,7 +149,11 @@ class FailureDetector:
             self._note_done(process, now)
         elif kind == "gone" and not process.done:
             self._note_done(process, now)
-            if not process.left:
+            if self._names and not process.left and _is_a_loss(news.get("status")):
+                status = news.get("status") or 0
+                how = f"was killed by {signal_name(-status)}" if status < 0 else "died"
+                self._losses.append(Loss([rank], [], f"{self._named([rank])} {how}"))
+            elif not process.left:
                 self._causes.append((2, self._death(rank, news.get("status"))))
                 self._failed_at = now if self._failed_at is None else self._failed_at
 
@@ -155,6 +175,24 @@ class FailureDetector:
             advice = words.advice.get(-status, otherwise)
         who = f"{words.noun} {rank} on {process.host}"
         return f"{who} {how}.\nIt {process.where(words.unit)}.\n{advice}"
+
+    def _named(self, ranks: list[int]) -> str:
+        names = [(self._names or ranks)[rank] for rank in ranks[:8]]
+        return f"{numbered('process', names)} on {self._processes[ranks[0]].host}"
+
+    def loss(self, now: float) -> Loss | None:
+        """Each is given once, and its processes are done from then on."""
+        if not self._names or self._failed_at is not None or self._stop is not None:
+            return None
+        if frozen := self._frozen(now, self._timeout_s):
+            first = self._processes[frozen[0]]
+            stopped = [rank for rank in frozen if self._processes[rank].stopped]
+            state, silent_s = "frozen" if first.stopped else "cut off", now - first.alive_at
+            report = f"{self._named(frozen)} had been {state} for {silent_s:.0f} s"
+            self._losses.append(Loss(stopped, frozen, report, silent_s))
+            for rank in frozen:
+                self._note_done(self._processes[rank], now)
+        return self._losses.pop(0) if self._losses else None
 
     def verdict(self, now: float) -> Diagnosis | None:
         """How the run must end, if it must."""
@@ -227,7 +265,8 @@ class FailureDetector:
     def notice(self, now: float) -> str | None:
         """Something that the user should know while the run goes on. Each is given once."""
         if frozen := self._frozen(now, NOTICE_AFTER_S):
-            text = f"{self._describe(frozen, now)}. The run ends after {self._timeout_s:.0f} s."
+            then = "The others take over" if self._names else "The run ends"
+            text = f"{self._describe(frozen, now)}. {then} after {self._timeout_s:.0f} s."
             return self._once(("frozen", frozen[0], self._processes[frozen[0]].alive_at), text)
         if self._frozen(now, _STALE_S) or self._failed_at is not None:
             return None

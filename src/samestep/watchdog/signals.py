@@ -26,6 +26,8 @@ class Signals:
         # Whether the script is in a loop, with something to save; and whether it has trained.
         self.is_busy = self.training = False
         self.has_stopped = False
+        # What has asked for the stop, if no signal has.
+        self._cause = ""
         self._is_saving = self._interrupted = self._is_passed_on = False
         self._previous: dict[int, Any] = {}
         self._closed = threading.Event()
@@ -62,6 +64,14 @@ class Signals:
         self.received = number
         if not (self.is_busy or self._is_saving):
             self.obey()
+
+    def ask_to_stop(self, cause: str) -> None:
+        """Every process calls this. The run saves and stops as it would after SIGTERM."""
+        self.received, self._cause = signal.SIGTERM, cause
+
+    @property
+    def cause(self) -> str:
+        return self._cause or signal.Signals(self.agreed).name
 
     @contextmanager
     def saving(self) -> Iterator[None]:

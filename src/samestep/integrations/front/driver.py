@@ -1,6 +1,7 @@
 """A `Run` without a folder, driven by a framework's loop."""
 
 import json
+import os
 import signal
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ import samestep
 from samestep.base import codec, compat, limits, seeds
 from samestep.base.errors import SamestepError, notice, notice_once
 from samestep.checkpoint import entries
+from samestep.comm import placement
 from samestep.comm.values import from_main
 from samestep.data.batch import filled_in, index_of, parts_of
 from samestep.engine.passes import Gradients, Request
@@ -76,6 +78,8 @@ class Front:
 
     def _new_run(self) -> Run:
         torch.default_generator.manual_seed(self.seed)  # or `Run` would refuse another one
+        # The framework has its own idea of the processes, so here a loss means a restart.
+        os.environ.pop(placement.LEAST, None)
         run: Run = samestep.Run(seed=self.seed, **self._options)
         return run
 

@@ -109,6 +109,10 @@ class Gatherer:
                 for shard in shards:
                     shard.unit = shard.unit or unit
 
+    def shards(self) -> list[Shard]:
+        """Each once, in the same order on every process."""
+        return [*dict.fromkeys(each for unit in self._units.values() for each in unit.shards)]
+
     def close(self) -> None:
         self.has_ended = True
         self._hooks.close()
@@ -133,7 +137,7 @@ class Gatherer:
     def begin(self, rounds: Rounds) -> None:
         if not self.is_in_use:
             return
-        shards = [shard for unit in self._units.values() for shard in unit.shards]
+        shards = self.shards()
         if pinned := next((each for each in shards if each.users), None):
             raise SamestepError(
                 f"{pinned.name} is gathered, and step and evaluate gather each unit themselves. "
@@ -145,7 +149,7 @@ class Gatherer:
         """With several lanes here, each unit is gathered once if the GPU has room to spare."""
         device, self._steps = self.comm.device, self._steps + 1
         if self._steps == _MEASURED_AFTER + 1 and hosted > 1 and device.type != "cpu":
-            size = sum(each.like.nbytes for unit in self._units.values() for each in unit.shards)
+            size = sum(each.like.nbytes for each in self.shards())
             self._keeps = size <= spare_bytes(device)
 
     def end(self) -> None:

@@ -17,7 +17,7 @@ from samestep.base.scalars import Scalar
 from samestep.comm.membership import Membership
 from samestep.parallel import flat, layout
 from samestep.parallel.reducer import GradientReport, Gradients, ReducerBase
-from samestep.parallel.sharded import moves
+from samestep.parallel.sharded import mirrors, moves
 from samestep.parallel.sharded.gatherer import Gatherer
 from samestep.parallel.sharded.moves import Cut, Tensors
 from samestep.parallel.sharded.shards import shard_of
@@ -87,6 +87,20 @@ class ShardedReducer(ReducerBase):
                 )
         # By parameter, this process's runs of the sum. One that no lane has used isn't here.
         self.sums: dict[int, Tensors] = {}
+        # By rank, the others' pieces whose sums it gets too; and those that this process has got.
+        self.mirrored: list[list[layout.Piece]] = [[] for _ in range(comm.size)]
+        self._mirrored_sums: dict[layout.Piece, torch.Tensor] = {}
+        if membership.is_mirrored:
+            self._owned = [self.pieces_of(rank) for rank in range(comm.size)]
+            self._find_mirrored()
+
+    def _find_mirrored(self) -> None:
+        """Every process updates all of a parameter that isn't sharded."""
+        spread = [[e for e in some if self.shards[e.parameter]] for some in self._owned]
+        whole = [[e for e in some if not self.shards[e.parameter]] for some in self._owned]
+        self.mirrored = mirrors.mirrored(spread, self.comm.hosts)
+        for rank, pieces in enumerate(self.mirrored):
+            pieces += [e for owner, some in enumerate(whole) if owner != rank for e in some]
 
     def owned(self, bucket: layout.Bucket, rank: int) -> range:
         return self.membership.owned(rank, len(bucket.slices))
@@ -231,10 +245,29 @@ class ShardedReducer(ReducerBase):
                 total.add_(_total(tree, self.lanes))
         self._trees = {}
         self.unused = set(range(len(self.parameters))) - self.sums.keys()
+        if self.membership.is_mirrored:
+            self._send_to_mirrors()
         by_bucket: list[Any] = [self._measure(self._slices(each)) for each in self.buckets]
         if self.comm.device.type == "cpu":
             return self._total_of([square for each in by_bucket for square in each])
         return self._total_of(torch.cat(by_bucket))
+
+    def _send_to_mirrors(self) -> None:
+        me, sums = self.comm.rank, self.sums
+        self._mirrored_sums = got = {
+            each: self._nothing[each.parameter].new_empty(each.stop - each.start)
+            for each in self.mirrored[me]
+            if each.parameter in sums
+        }
+        mine = [each for each in self._owned[me] if each.parameter in sums]
+        outputs = [[got[each] for each in some if each in got] for some in self._owned]
+        sources = [
+            [self.result_of(e) for e in mine if e in some] for some in map(set, self.mirrored)
+        ]
+        mirrors.swap(self.comm, outputs, sources)
+
+    def release(self) -> None:
+        self.sums, self._mirrored_sums = {}, {}
 
     def _slices(self, bucket: layout.Bucket) -> Tensors:
         """As they would lie in a flat buffer, since the norm is rounded slice by slice."""
@@ -252,6 +285,8 @@ class ShardedReducer(ReducerBase):
         return slices
 
     def result_of(self, piece: layout.Piece) -> torch.Tensor:
+        if piece in self._mirrored_sums:
+            return self._mirrored_sums[piece]
         runs = self.cuts[piece.parameter][self.comm.rank]
         return moves.span(runs, self.sums[piece.parameter], piece.start, piece.stop)
 
@@ -262,7 +297,10 @@ class ShardedReducer(ReducerBase):
             whole, nothing, numel = None, self._nothing[index], parameter.numel()
             if shard:
                 shard.recut(moves.whole_on(shard.owner, numel, comm.size))
-            if (mine := self.sums.pop(index, None)) is not None:
+            if self.membership.is_mirrored and not shard and index in self.sums:
+                pieces = (each for each in self.pieces_of(None) if each.parameter == index)
+                whole = torch.cat([nothing, *map(self.result_of, pieces)])
+            elif (mine := self.sums.pop(index, None)) is not None:
                 takers = [shard.owner] if shard else range(comm.size)
                 whole = nothing.new_empty(numel) if comm.rank in takers else None
                 runs = moves.Runs(self.cuts[index], mine, whole)

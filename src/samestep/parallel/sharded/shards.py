@@ -51,6 +51,9 @@ class Shard:
         self.nothing = torch.empty(0, dtype=parameter.dtype, device=comm.device)
         self.cut = moves.even(parameter.numel(), comm.size)
         self.runs = [self.nothing.new_empty(len(run)) for run in self.cut[comm.rank]]
+        # By rank, the other processes' runs that each keeps a copy of; and those that are here.
+        self.mirror_cut: Cut = []
+        self.mirror_runs: list[torch.Tensor] = []
         # How often the script has given it other values, and how many users it is whole for.
         self.edits = self.users = 0
         self.unit: Any = None  # the gatherer's
@@ -122,14 +125,23 @@ class Shard:
         if cut != self.cut:
             whole = self.gather(rank for rank, runs in enumerate(cut) if runs)
             self.cut, self.runs = cut, []
+            self.drop_mirrors()
             mine = moves.views(flat.in_memory_order(whole), cut[self._comm.rank])
             self.runs = [each.clone() for each in mine]
 
+    def drop_mirrors(self) -> None:
+        self.mirror_cut, self.mirror_runs = [], []
+
+    def _held(self) -> tuple[list[range], list[torch.Tensor]]:
+        rank = self._comm.rank
+        runs = self.cut[rank] + (self.mirror_cut[rank] if self.mirror_cut else [])
+        return runs, self.runs + self.mirror_runs
+
     def span(self, start: int, stop: int) -> torch.Tensor:
-        return moves.span(self.cut[self._comm.rank], self.runs, start, stop)
+        return moves.span(*self._held(), start, stop)
 
     def fill(self, read: Read) -> None:
-        for run, values in zip(self.cut[self._comm.rank], self.runs, strict=True):
+        for run, values in zip(*self._held(), strict=True):
             values.copy_(read(run.start, run.stop))
 
     def take(self, whole: torch.Tensor) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from typing import Any
 
 from torch.optim import Optimizer
 
@@ -15,7 +16,7 @@ from samestep.parallel.kernels import SCALAR_KEYS, Skip
 from samestep.parallel.layout import Piece
 from samestep.parallel.optimizer import Updater, is_observed, update_pieces
 from samestep.parallel.reducer import signature
-from samestep.parallel.sharded import moves
+from samestep.parallel.sharded import mirrors, moves
 from samestep.parallel.sharded.reducer import ShardedReducer
 from samestep.parallel.sharded.shards import Shard, shard_of
 from samestep.parallel.state import ShardedState, can_cut, sharded_state, unshard
@@ -57,6 +58,8 @@ class ShardedUpdater(Updater[ShardedReducer]):
     def _step_whole(self, optimizer: Optimizer, observed: bool, in_pieces: bool) -> None:
         """Its own `step` runs everywhere, and skips the weights that have no gradient here."""
         if shards := shards_in(optimizer):
+            for shard in shards:
+                shard.drop_mirrors()
             with _whole_state(optimizer, shards, self.reducer.comm), on_their_owners(shards):
                 optimizer.step()
         else:
@@ -67,30 +70,54 @@ class ShardedUpdater(Updater[ShardedReducer]):
         for shard, cut in zip(reducer.shards, reducer.cuts, strict=True):
             if shard:
                 shard.recut(cut)
-        state = self._own_state(optimizer, is_sharded=True)
-        for bucket in reducer.buckets:
+        state = self.own_state(optimizer, is_sharded=True)
+        states = state.states | state.mirrors
+        for some in (*(reducer.pieces(each, comm.rank) for each in reducer.buckets), state.mirrors):
             pieces = []
-            for piece in reducer.pieces(bucket, comm.rank):
+            for piece in some:
                 if piece.parameter not in reducer.unused:
                     parameter = reducer.parameters[piece.parameter]
-                    gradient = flat.scaled(reducer.result_of(piece), factor, bucket.dtype)
+                    gradient = flat.scaled(reducer.result_of(piece), factor, parameter.dtype)
                     shard = reducer.shards[piece.parameter]
                     weight = shard.span(*piece[1:3]) if shard else flat.piece_of(parameter, piece)
-                    pieces.append((piece, weight, gradient, state.states[piece]))
+                    pieces.append((piece, weight, gradient, states[piece]))
             update_pieces(optimizer, self._work_on(pieces), skip)
-        self._updated = sorted(reducer.sums)
+        self._updated = [] if state.mirrored else sorted(reducer.sums)
 
     def all_gather_parameters(self) -> None:
         """Those that aren't sharded."""
         reducer, comm, updated, self._updated = self.reducer, self.reducer.comm, self._updated, []
-        reducer.sums = {}
+        reducer.release()
         tensors = []
         for index in (each for each in updated if not reducer.shards[each]):
             whole, cut = flat.in_memory_order(reducer.parameters[index]), reducer.cuts[index]
             tensors.append(moves.Runs(cut, moves.views(whole, cut[comm.rank]), whole))
         if tensors:
             moves.submit(comm, partial(moves.gather, comm, tensors, range(comm.size)))
-        moves.join(comm)
+            moves.join(comm)
+
+
+def build_mirrors(
+    shards: list[Shard], updater: Updater[Any] | None, optimizers: Sequence[Optimizer]
+) -> None:
+    """Every process calls this before a step. It does nothing where they are in place.
+
+    There are none of weights that are updated whole, by their owner's own `step`.
+    """
+    cuts = {each: each.cut for each in shards}
+    in_pieces = isinstance(updater, ShardedUpdater) and updater.can_cut(optimizers[0])
+    if in_pieces and updater and not is_observed(optimizers[0]):
+        reducer, state = updater.reducer, sharded_state(optimizers[0])
+        cuts |= {k: cut for k, cut in zip(reducer.shards, reducer.cuts, strict=True) if k}
+        if state is None or not state.mirrored:
+            state = updater.own_state(optimizers[0], is_sharded=True)
+        if state.owners is not reducer or not state.mirrored:
+            mirrors.deal_state(state, reducer, reducer.mirrored)
+    else:
+        for shard in (each for optimizer in optimizers for each in shards_in(optimizer)):
+            cuts.pop(shard, None)
+    if shards:
+        mirrors.deal_weights(cuts, shards[0].host.comm)
 
 
 class _Owners:
