@@ -48,7 +48,7 @@ def prepare(front, shared=False):
             dist.init_process_group("strict")
 
 
-def trainer(folder, kind, dropout, resume=None, half=False):
+def trainer(folder, kind, dropout, resume=None, half=False, no_sync=False):
     import transformers
 
     import samestep.hf
@@ -83,7 +83,13 @@ def trainer(folder, kind, dropout, resume=None, half=False):
     )
     rows = [{"x": x, "labels": y} for x, y in points(26)]
     ours = samestep.hf.Trainer(
-        Model(), arguments, train_dataset=rows, eval_dataset=rows, compute_metrics=right, lanes=3
+        Model(),
+        arguments,
+        train_dataset=rows,
+        eval_dataset=rows,
+        compute_metrics=right,
+        lanes=3,
+        run_options={"no_sync": no_sync},
     )
     ours.train(resume and str(resume / "checkpoint-4"))
     figures = [row["loss"] for row in ours.state.log_history if "loss" in row]
@@ -91,7 +97,7 @@ def trainer(folder, kind, dropout, resume=None, half=False):
     return outcome(ours.model, kind, [*figures, scores["eval_loss"], scores["eval_right"]])
 
 
-def lightning(folder, kind, dropout, resume=None, half=False):
+def lightning(folder, kind, dropout, resume=None, half=False, no_sync=False):
     import lightning as L
 
     import samestep.lightning
@@ -129,7 +135,8 @@ def lightning(folder, kind, dropout, resume=None, half=False):
         folder, "{step}", every_n_train_steps=7, save_top_k=-1
     )
     ours = L.Trainer(
-        strategy=samestep.lightning.Strategy(lanes=3),
+        strategy=samestep.lightning.Strategy(lanes=3, no_sync=no_sync),
+        accumulate_grad_batches=2 if no_sync else 1,
         accelerator=Simulated() if kind == "sim" else kind,
         devices=1,
         precision="16-mixed" if half else None,
@@ -173,6 +180,16 @@ def test_a_front_is_close_to_the_cpu_and_has_one_result_on_any_count_and_resume(
     # A run that began anew would have written the first checkpoint too.
     [first] = [*tmp_path.glob("several/checkpoint-4"), *tmp_path.glob("several/step=7.ckpt")]
     assert not (tmp_path / "resumed" / first.name).exists()
+
+
+@pytest.mark.parametrize("front", FRONTS)
+def test_no_sync_is_close_to_the_cpu_and_has_one_result(front, tmp_path):
+    on_the_device = "device", accelerator.KIND, 0.0, None, False, True
+    cases = [on_the_device, ("cpu", "cpu", 0.0, None, False, True)]
+    [[alone, on_the_cpu]] = results(1, job, front, tmp_path / "alone", cases)
+    torch.testing.assert_close(alone, on_the_cpu, rtol=0, atol=1e-5)
+    found = results(2, job, front, tmp_path / "several", [on_the_device])
+    torch.testing.assert_close(found, [[alone]] * 2, rtol=0, atol=0)
 
 
 @pytest.mark.skipif(accelerator.KIND != "cuda", reason="the frameworks scale losses only on GPUs")

@@ -16,6 +16,7 @@ from samestep.comm.membership import Membership
 from samestep.config import Options, Settings
 from samestep.data.batch import Batch
 from samestep.engine import audit, evaluation
+from samestep.engine.accumulation import AccumulatingStep
 from samestep.engine.agreement import Agreement
 from samestep.engine.backlog import Backlog
 from samestep.engine.call import Runner
@@ -87,6 +88,8 @@ class Engine(Runner):
         if self._steps_begun == _SETTLED_AFTER and self.comm.device.type == "cpu":
             keep_freed_memory()
         given = self, self._hooks, self._backlog, self._task(request, calls, steps)
+        if request.accumulation:  # only a front asks for it, and a front has no audits
+            return AccumulatingStep(*given)
         every = self.audit_every
         if every and (steps + 1) % every == 0 and audit.is_possible(self, request.batch):
             return audit.AuditedStep(*given, steps // every)

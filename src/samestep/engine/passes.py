@@ -19,6 +19,7 @@ from samestep.data.batch import Batch, filled_in, is_stacked
 from samestep.engine import body, losses
 from samestep.engine.call import Call, HostedLane, Runner
 from samestep.engine.hooks import Hooks, hand_over
+from samestep.engine.lane_sums import Accumulation
 from samestep.engine.losses import Loss, read_loss
 from samestep.engine.plan import Plan
 from samestep.lanes.lane import Running
@@ -52,6 +53,8 @@ class Request(NamedTuple):
     take: Callable[[Gradients], None] | None = None
     # The caller knows that a sharded parameter's gradient is only on its owner.
     takes_owned: bool = False
+    # With it each lane keeps its own sum, until the update's last batch.
+    accumulation: Accumulation | None = None
     # The step's number, if a framework counts otherwise than by batches.
     step: int | None = None
     # The run has saved for a stop. The step only leaves its row in the trace, and this ends it.

@@ -19,7 +19,7 @@ from samestep.trace import arithmetic, rows
 from samestep.trace.rows import Row
 
 # The conditions that change the bits for certain. Of the others, the kernels and the rows decide.
-_DECISIVE = "lanes", "threads", "precision", "compress"
+_DECISIVE = "lanes", "threads", "precision", "compress", "no_sync"
 # A stop has time for one more step if the last took less.
 _SHORT_STEP_S = 5.0
 _GO_ON = (
@@ -120,7 +120,7 @@ class Trace:
         saved, now, self._saved = self._saved, self._conditions, {}
         if not saved:
             return
-        names = rows.changed({"compress": None, **saved}, now)
+        names = rows.changed({"compress": None, "no_sync": False, **saved}, now)
         said = {each: f"{each} was {saved.get(each)} and is now {now[each]}" for each in names}
         self._others = [said[each] for each in ("torch", "device") if each in said]
         changes, fix = [said[each] for each in _DECISIVE if each in said], "Set that back."

@@ -17,6 +17,7 @@ from samestep.checkpoint import entries
 from samestep.comm import placement
 from samestep.comm.values import from_main
 from samestep.data.batch import filled_in, index_of, parts_of
+from samestep.engine.lane_sums import Accumulation, LaneSums
 from samestep.engine.passes import Gradients, Request
 from samestep.engine.result import Result
 from samestep.integrations.front.buffers import OwnBuffers
@@ -30,7 +31,7 @@ from samestep.state.attributes import Reached
 from samestep.state.draws import LARGEST_CHOSEN_SEED
 from samestep.state.reach import A_STEP
 
-# Those of `Run`'s arguments that the framework has no word for.
+# Those of `Run`'s arguments that the framework has no word for; and `no_sync`, a front's own.
 OPTIONS = (
     "threads",
     "timeout_s",
@@ -38,6 +39,7 @@ OPTIONS = (
     "transport",
     "skip_nonfinite",
     "compress",
+    "no_sync",
     "on_change",
 )
 # The version of `state_dict`, which lies in users' checkpoints.
@@ -52,6 +54,8 @@ def check_options(options: Mapping[str, Any]) -> None:
         raise SamestepError(
             f"samestep takes {', '.join(OPTIONS)} here, and {unknown[0]!r} isn't one of them."
         )
+    if not isinstance(no_sync := options.get("no_sync", False), bool):
+        raise SamestepError(f"no_sync must be True or False, not {no_sync!r}.")
 
 
 class Front:
@@ -62,6 +66,7 @@ class Front:
     ) -> None:
         check_options(options)
         self.seed, self._options = seed, {"lanes": lanes, "device": device, **options}
+        self._no_sync, self._sums = bool(self._options.pop("no_sync", False)), LaneSums()
         self._run = self._new_run()
         # What has to be done again if another trainer's run comes in between.
         self._objects: dict[str, Any] = {}
@@ -69,7 +74,7 @@ class Front:
         # The key of the evaluation that runs; and of the next, unless training comes first.
         self._evaluation, self._next_evaluation = 0, (-1, 0)
         # The conditions are taken now, before the framework sets any precision.
-        self.trace = FrontTrace(self._run)
+        self.trace = FrontTrace(self._run, self._no_sync)
         self._stop: Callable[[], NoReturn] | None = None
         self.device, self.folders = self._run.device, Folders()
         self._buffers = OwnBuffers()
@@ -202,9 +207,16 @@ class Front:
         if scaler is not None and scaler.is_enabled():
             scale = scaler.scale(torch.ones((), device=self.run.device))
             request = request._replace(loss_scale=scale, keeps_nonfinite=True)
+        # A resume without the option still finishes the update that was saved.
+        if (self._no_sync and accumulates) or self._sums.has_begun:
+            request = request._replace(accumulation=Accumulation(self._sums, not accumulates))
         run, request = self.run, request._replace(stop=self._stop, step=self.trace.before_step())
         with self._buffers.step(self._objects["model"], accumulates):
             return run.train_on(request._replace(is_framework=True, takes_owned=takes_owned))
+
+    def begin_update(self) -> None:
+        """Where the framework zeroes `.grad`: it drops the lanes' sums of an unfinished update."""
+        self._sums.clear()
 
     def score(self, code: Code, batch: LazyBatch) -> dict[str, Any]:
         """One batch of an evaluation. It changes nothing that is trained."""
@@ -248,6 +260,7 @@ class Front:
             self.on_close(signals.restore)
 
         self.set_up("signals", listen)
+        self.begin_update()
         try:
             yield
             self.trace.end()
@@ -309,6 +322,8 @@ class Front:
         states = {name: entries.capture_module(tracked.objects[name], tracked) for name in names}
         lanes = run.gather(self._buffers.by_lane)
         states["model"]["lanes' buffers"] = {k: v for each in lanes for k, v in each.items()}
+        if sums := self._sums.saved(run.engine):
+            states["model"]["lanes' sums"] = sums
         return states
 
     def state_dict(self, **own: Any) -> tuple[str, dict[str, torch.Tensor]]:
@@ -338,6 +353,7 @@ class Front:
         run = self.run
         self._buffers = OwnBuffers()
         self._buffers.by_lane = states.get("model", {}).get("lanes' buffers", {})
+        self._sums.load(states.get("model", {}).pop("lanes' sums", {}), run.engine)
         for name, extra in states.items():
             if (module := run.engine.tracked.objects.get(name)) is not None:
                 extra["written"] = [e for e in extra.get("written", []) if self._fits(module, *e)]

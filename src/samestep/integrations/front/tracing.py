@@ -11,10 +11,11 @@ from samestep.trace.rows import FILE
 class FrontTrace:
     """Every process makes the same calls. Training is `place`, and then `start` or `resume`."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, no_sync: bool) -> None:
         # The precision is the framework's.
         self._run, self._conditions = run, run.conditions
         self._conditions["precision"] = ""
+        self._conditions["no_sync"] = no_sync
         self._steps: Callable[[], int] = lambda: self._run.position.steps
         self._path: Path | None = None
         self._source: Path | None = None

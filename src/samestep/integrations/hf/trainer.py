@@ -83,7 +83,8 @@ class TrainerMixin(
         shard: True spreads the weights, gradients and optimizer state over the processes. A dict
             does too, and gives `run.shard` its `units` or `weights`.
         run_options: `threads`, `timeout_s`, `deterministic`, `transport`, `skip_nonfinite` and
-            `compress`, as for `samestep.Run`.
+            `compress`, as for `samestep.Run`. With `no_sync=True`, accumulated gradients are
+            exchanged once an update.
     """
 
     current_flos: float
@@ -106,6 +107,11 @@ class TrainerMixin(
     ) -> None:
         self._asked, self._script = (lanes, dict(run_options or {})), Script(FRAMEWORK)
         self.__dict__["_shard"] = options_of(shard)
+        if self._shard is not None and self._asked[1].get("no_sync"):
+            raise SamestepError(
+                "shard doesn't work with no_sync, under which each lane keeps a whole gradient. "
+                "Remove one; more lanes in place of accumulation also need fewer exchanges."
+            )
         refusals.refuse_unserved(self, [*arguments, *options.values()])
         super().__init__(*arguments, **options)
         refusals.refuse_built(self)

@@ -87,7 +87,8 @@ class Strategy(Ranks):
         lanes: It stands where the number of GPUs stood. A loader's batch size is a lane's.
         start_method: How Lightning starts the processes for `devices=N`, as for its DDP.
         run_options: `threads`, `timeout_s`, `deterministic`, `transport`, `skip_nonfinite` and
-            `compress`, as for `samestep.Run`.
+            `compress`, as for `samestep.Run`. With `no_sync=True`, accumulated gradients are
+            exchanged once an update.
     """
 
     strategy_name = "samestep"
@@ -285,6 +286,8 @@ class Strategy(Ranks):
                 else None
             )
 
+        if module.trainer.fit_loop.epoch_loop.batch_idx % times == 0:
+            self._front.begin_update()
         step, self._gradients = ModuleStep(self._front, module, batch, "train", 0), []
         result = self._front.train(
             lambda part: step.in_lane(part, train, self._read),
