@@ -221,6 +221,8 @@ def check_a_resume(train, folder):
 
     [whole] = results(1, go, "whole")
     assert [each.status for each in Job(2, go, "stopped", None, 8).wait()] == [75, 75]
+    if train is with_lightning:
+        assert "lanes' sums" in torch.load(folder / "stopped/checkpoints/last.ckpt")["samestep"][0]
     assert b'"kind":"trial"' in trace_of(folder / "stopped")
     [refused] = Job(1, lambda: go("stopped", True, no_sync=False)).wait()
     assert "no_sync was True and is now False" in refused.error, refused
