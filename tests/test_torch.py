@@ -3,6 +3,7 @@
 import ast
 import random
 import re
+from datetime import timedelta
 from pathlib import Path
 
 import numpy as np
@@ -229,6 +230,8 @@ def test_compiling():
 def test_devices_and_process_groups():
     def abort():
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        compat.set_timeout(dist.group.WORLD, limit := timedelta(seconds=7))
+        assert dist.group.WORLD._get_backend(torch.device("cpu")).options._timeout == limit
         compat.abort_process_group(None)
         torch.utils.rename_privateuse1_backend("ours")
         return dist.is_initialized(), compat.plugged_in_device_type()

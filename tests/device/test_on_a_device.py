@@ -24,7 +24,7 @@ from samestep.trace import hashes
 pytestmark = accelerator.usable
 
 
-def train(folder=None, stop_at=None, precision="fp32", where=None):
+def train(folder=None, stop_at=None, precision="fp32", where=None, dies_at=None):
     run = accelerator.start(folder, lanes=4, precision=precision, log_every=5, **where or {})
     layers = [nn.Conv2d(3, 8, 3), samestep.nn.SyncBatchNorm(8), nn.Dropout(), nn.Flatten()]
     model = nn.Sequential(*layers, nn.Linear(288, 16), nn.BatchNorm1d(16), nn.Linear(16, 5))
@@ -33,8 +33,11 @@ def train(folder=None, stop_at=None, precision="fp32", where=None):
     data = TensorDataset(torch.randn(43, 3, 8, 8), torch.randint(5, (43,)))
     loader = run.loader(data, 16, shuffle=True)
     run.track(model=model, optimizer=optimizer, train=loader)
+    run.ignore("rank", "environment", "log")  # of processes.py
 
     def loss(part):
+        if dies_at == (os.environ["RANK"], run.steps):
+            os.kill(os.getpid(), signal.SIGKILL)
         logits = model(part[0])
         return {"loss": F.cross_entropy(logits, part[1]), "right": logits.argmax(1) == part[1]}
 
@@ -63,6 +66,18 @@ def test_processes_share_a_device_with_one_notice_and_the_same_digest(alone, cou
     outcomes = Job(count, train, None, None, "fp32", {"shared": True}).wait()
     assert [each.value for each in outcomes] == [alone] * count, outcomes
     assert "".join(each.output for each in outcomes).count("more processes than GPUs") == 1
+
+
+@pytest.mark.parametrize(("rank", "shared"), [("1", False), ("0", False), ("2", True)])
+def test_after_a_loss_the_device_s_groups_are_aborted_and_made_anew(alone, tmp_path, rank, shared):
+    def script():
+        accelerator.queue_transfers()
+        return train(tmp_path, None, "fp32", {"shared": shared, "per_host": 2}, (rank, 3))
+
+    variables = {"SAMESTEP_MIN_PROCESSES": "2", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "2"}
+    outcomes = Job(3, script, environment=variables).wait()
+    assert outcomes.pop(int(rank)).status == -signal.SIGKILL
+    assert [each.value for each in outcomes] == [alone] * 2, outcomes
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])

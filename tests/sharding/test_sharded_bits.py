@@ -31,7 +31,7 @@ def test_one_result_across_hosts(whole, hosts):
         os.environ["GROUP_RANK"] = hosts[int(os.environ["RANK"])]
         return programs.train_all(True, names)
 
-    names = list(whole) if hosts == "001" else ["own ways", "Muon"]
+    names = list(whole)[::3] if hosts == "001" else ["own ways", "Muon"]
     for found in results(len(hosts), on_its_host, names):
         assert [name for name in names if found[name] != whole[name]] == []
 

@@ -92,7 +92,10 @@ def test_a_dropped_step_adds_nothing_to_a_metric():
 def test_the_lanes_can_be_dealt_out_anew_between_steps(transport):
     def deal(run, _):
         first, second = [(1, 2), (3, 4), (1, 4), (2, 3)][run.steps]
-        run.engine.membership.replace([range(first), range(first, second), range(second, 5)])
+        membership = run.engine.membership
+        membership.lanes_by_rank = [range(first), range(first, second), range(second, 5)]
+        membership.hosted = membership.lanes_by_rank[membership.rank]
+        membership.generation += 1
 
     expected = results(1, lambda: train(carries=False))
     assert results(3, lambda: train(deal, carries=False), transport=transport) == expected * 3

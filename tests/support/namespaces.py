@@ -54,6 +54,10 @@ def unplug(name):
     _ip("-n", name, "link", "set", "wire", "down")
 
 
+def plug(name):
+    _ip("-n", name, "link", "set", "wire", "up")
+
+
 def join(name):
     with open(f"/run/netns/{name}") as namespace:
         assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0

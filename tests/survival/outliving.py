@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import time
 from pathlib import Path
 
 import torch
@@ -71,6 +70,7 @@ class Block(nn.Sequential):
 def train(kind, folder, epochs=2, batches=6, width=4500, after_step=None, in_lane=None, **options):
     """The width makes the gradient large enough to be summed in slices."""
     compress = "bf16" if kind == "compressed" else None
+    ignored = options.pop("ignored", ())
     options = {"progress": False, "log_every": 2, "save_every": 5, "threads": 1} | options
     run = samestep.Run(folder, lanes=LANES, compress=compress, best=("error", "min"), **options)
     norm = samestep.nn.SyncBatchNorm(16) if kind == "collectives" else nn.BatchNorm1d(16)
@@ -88,7 +88,7 @@ def train(kind, folder, epochs=2, batches=6, width=4500, after_step=None, in_lan
     test, memory = run.loader(torch.randn(30, 16), 12), run.carry() if kind == "carry" else None
     run.track(model=model, optimizer=optimizer, loader=loader)
     # The last are variables of processes.py, in which a job's processes differ.
-    run.ignore(after_step, in_lane, "rank", "environment", "log")
+    run.ignore(after_step, in_lane, "rank", "environment", "log", *ignored)
 
     def loss(x):
         if in_lane:

@@ -155,7 +155,8 @@ class _Agent(LocalElasticAgent):
         if self.status == statuses.STOPPED and (self.marks / "regrouping").exists():
             asked = True  # too few processes were left
         if not self.status and self._lost:
-            return RunResult(state=WorkerState.SUCCEEDED)
+            ranks = (each.global_rank for each in worker_group.workers)
+            return RunResult(WorkerState.SUCCEEDED, return_values=dict.fromkeys(ranks))
         if self.status and self._first_host_is_lost and not hosts.outlives:
             self._remaining_restarts = 0
             notice("the first host doesn't answer, so the run ends here too.")

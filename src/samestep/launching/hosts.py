@@ -65,7 +65,7 @@ class ManyHosts(Rendezvous):
         self._seat = Seat(0, cluster.address, cluster.port)
         self.outlives, self._is_given_up = cluster.outlives, False
         listener = _listen(cluster)
-        # Where this launcher's own store is, and those of the members, in order.
+        # Where this launcher's own store is; those of the members, in order; and of those left.
         self._own: tuple[str, int] | None = self._seat[1:] if listener else None
         self._stores: list[tuple[str, int]] = []
         self._heirs: list[tuple[str, int]] = []
@@ -253,7 +253,7 @@ class ManyHosts(Rendezvous):
             waiting = self._joined(self.round + 1)
         except RuntimeError:
             return 0  # the store's host has gone, which the processes find out by themselves
-        has_room = len(self._members) < self._cluster.most
+        has_room = len(self._heirs or self._members) < self._cluster.most
         return sum(has_room or name in self._members for name in waiting)
 
     def finish(self) -> None:

@@ -20,6 +20,7 @@ from samestep.comm.communicator import Communicator
 
 _COMM = Path(__file__).parents[1] / "comm"
 _WAITS = {str(_COMM / f"{name}.py") for name in ("communicator", "transfers", "shared")}
+_ROLL_CALL = str(_COMM.parent / "survival/roster.py")
 _DISTRIBUTED = os.path.dirname(dist.__file__) + os.sep
 # The calls that wait for other processes without a `Work`.
 _WITHOUT_WORK = ("new_group", "monitored_barrier")
@@ -60,6 +61,8 @@ def look(main: int) -> Activity:
     frame = next((f for f in tops if not f.f_code.co_filename.endswith("scheduler.py")), None)
     if frame is None:
         return Activity("a collective")
+    if frame.f_code.co_filename == _ROLL_CALL:  # which has limits of its own
+        return Activity("a roll call")
     if not _WAITS.isdisjoint(files_of(frame)):
         return Activity(sites.describe_stack(traceback.walk_stack(frame)), waiting=True)
     call = _own_call(frame)
