@@ -8,6 +8,12 @@ With 0 of those it runs in no job, and starts jobs of its own, as a stop and a r
 
 A module names in `SLOW_IMPORTS` the frameworks that its checks import. All such pages are one test,
 whose jobs are forked from a process that has imported those.
+
+A ```sh block has such a comment too, and its function has `processes = 0`. It calls
+`example(folder, replacements={old: new})`, which runs the block with `bash -e` in that folder, and
+returns all that it printed. The function starts in an empty folder, which is the default.
+`replacements` swaps host names and sizes for loopback and tiny ones. A block that can't run here is
+a ```console block, whose `samestep` commands are only parsed.
 """
 
 import contextlib
@@ -16,14 +22,19 @@ import inspect
 import io
 import os
 import re
+import shlex
+import signal
+import subprocess
+import sys
 from pathlib import Path
 from typing import NamedTuple
 
 import pytest
 from loop_checks import fork_jobs_from_here
-from processes import Job, results
+from processes import JOB_VARIABLES, Job, results
 
 import samestep
+from samestep.cli import build_parser
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -31,6 +42,8 @@ BLOCK = re.compile(
     r"(?:<!-- check: (\w+) -->\n)?^```(python|py|diff)\n(.*?)^```\n(?:\n```text\n(.*?)^```)?",
     re.S | re.M,
 )
+SHELL_BLOCK = re.compile(r"(?:<!-- check: (\w+) -->\n)?^```(?:sh|bash|shell)\n(.*?)^```", re.S | re.M)
+CONSOLE_BLOCK = re.compile(r"^```console\n(.*?)^```", re.S | re.M)
 
 
 class Example(NamedTuple):
@@ -114,6 +127,67 @@ def test_the_examples_for_frameworks_give_their_results(tmp_path):
     job = Job(1, check_after_slow_imports, tmp_path, environment={"HF_HUB_OFFLINE": "1"})
     [outcome] = job.wait(timeout_s=220)
     assert outcome.status == 0, outcome.error or outcome.output
+
+
+def run_in_bash(code, folder=".", replacements=None):
+    for old, new in (replacements or {}).items():
+        assert old in code, f"{old!r} is not in the block:\n{code}"
+        code = code.replace(old, str(new))
+    environment = {k: v for k, v in os.environ.items() if k not in JOB_VARIABLES}
+    environment["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{environment['PATH']}"
+    environment["HF_HUB_OFFLINE"] = "1"
+    with subprocess.Popen(
+        ["bash", "-e", "-o", "pipefail", "-c", code],
+        cwd=folder,
+        env=environment,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        start_new_session=True,
+    ) as shell:
+        try:
+            output, _ = shell.communicate(timeout=200)
+        except subprocess.TimeoutExpired:
+            os.killpg(shell.pid, signal.SIGKILL)
+            raise
+    assert shell.returncode == 0, f"{code}\n{output}"
+    return output
+
+
+@pytest.mark.parametrize(
+    ("page", "name", "code"),
+    [
+        pytest.param(page, name, code, id=f"{page.name}-{name}")
+        for page in PAGES
+        for name, code in SHELL_BLOCK.findall(page.read_text())
+    ],
+)
+def test_a_shell_block_gives_its_result(page, name, code, tmp_path, monkeypatch):
+    assert name, f"Give it a check, or make it a console block:\n{code}"
+    monkeypatch.chdir(tmp_path)
+    outputs = []
+
+    def example(folder=".", replacements=None):
+        outputs.append(run_in_bash(code, folder, replacements))
+        return outputs[-1]
+
+    getattr(module_of(page), name)(example)
+    assert outputs, f"{name} didn't run its block"
+
+
+def samestep_commands(block):
+    """Each one's arguments. A shell variable stands for the number 1."""
+    for line in block.replace("\\\n", " ").splitlines():
+        if found := re.match(r"(?:\$ )?(?:\w+=\S* )*(?:srun .*?)?samestep (.*)", line):
+            yield shlex.split(re.sub(r"\$\{?\w+\}?", "1", found[1]), comments=True)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_commands_that_cannot_run_here_are_parsed(page):
+    for block in CONSOLE_BLOCK.findall(page.read_text()):
+        for arguments in samestep_commands(block):
+            assert "command" in build_parser().parse_args(arguments), arguments
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

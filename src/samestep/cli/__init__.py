@@ -25,7 +25,7 @@ class _Version(argparse.Action):
         parser.exit()
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
+def build_parser() -> Parser:
     parser = Parser(
         prog="samestep",
         description="Data-parallel PyTorch training with the same bits on any number of processes.",
@@ -34,6 +34,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     add_launcher_flags(parser)
     commands.add_to(parser.add_subparsers(metavar="COMMAND"))
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = build_parser()
     parser.set_defaults(arguments=list(sys.argv[1:] if arguments is None else arguments))
     options = parser.parse_args(arguments)
     if "command" not in options:  # argparse would say this ahead of a mistyped flag
