@@ -9,7 +9,7 @@ GPU_TESTS := tests/device/test_fronts_on_a_device.py tests/device/test_on_a_devi
 # A test has up to four processes, which mostly wait. With 0, pytest itself runs the tests.
 GPU_WORKERS ?= $(shell echo $$(($$(nproc) / 3)))
 
-.PHONY: demo test test-all quick lint docs bench bench-ranks bench-lanes chart launchers
+.PHONY: demo test test-all quick lint docs bench chart launchers
 .PHONY: gpu $(GPU_PARTS)
 
 .venv/installed: requirements.txt pyproject.toml
@@ -45,12 +45,17 @@ demo: .venv/installed
 	@test "$$(tail -n 1 runs/demo/ranks-one.txt)" = "$$(tail -n 1 runs/demo/ranks-two.txt)"
 	@echo "The same bits from an unedited DDP script, with 2 ranks at a time and with 1."
 	@echo
-	$(BIN)/samestep train images -n 2 --out runs/demo/two
+	@echo "A recipe on 3 processes, of which the last is killed after 60 steps:"
+	@$(BIN)/samestep train images -n 3 --min-processes 2 --out runs/demo/three & launcher=$$!; \
+	while kill -0 $$launcher && ! grep -qs '"call":60,' runs/demo/three/trace.jsonl; do sleep 0.05; done; \
+	kill -KILL $$(awk '{print $$NF}' /proc/$$launcher/task/$$launcher/children); \
+	wait $$launcher
 	$(BIN)/samestep train images -n 1 --out runs/demo/one > runs/demo/one.txt
 	@echo
-	@$(BIN)/samestep inspect runs/demo/two | awk '/^step/ {d = $$NF} END {print "2 processes:", d}'
-	@awk '/^digest/ {print "1 process:  ", $$NF}' runs/demo/one.txt
-	@cmp runs/demo/one/model.safetensors runs/demo/two/model.safetensors && echo "The same bits."
+	@$(BIN)/samestep inspect runs/demo/three | awk '/^step/ {d = $$NF} END {print "3 processes, one killed:", d}'
+	@awk '/^digest/ {print "1 process:              ", $$NF}' runs/demo/one.txt
+	@grep -q 'no step is lost' runs/demo/three/logs/process-0.log
+	@cmp runs/demo/one/model.safetensors runs/demo/three/model.safetensors && echo "The same bits."
 
 test: .venv/installed
 	$(BIN)/python -m compileall -q src
@@ -74,15 +79,9 @@ lint: .venv/installed
 docs: .venv-docs/installed
 	.venv-docs/bin/mkdocs build
 
-bench: bench-ranks bench-lanes
-
-# For a part of it: make bench-ranks ARGS="C2 C8 --rounds 3"
-bench-ranks: .venv-peers/installed
-	$(PEERS)/python benchmarks/ranks.py $(ARGS)
-
-# For a part of it: make bench-lanes ARGS="A C --contestants samestep tuned limit"
-bench-lanes: .venv-peers/installed
-	$(PEERS)/python benchmarks/throughput.py $(ARGS)
+# It lists what can be measured. To measure: make bench WHAT="throughput A C --rounds 3"
+bench: .venv-peers/installed
+	$(PEERS)/python benchmarks $(WHAT)
 
 chart:
 	$(PYTHON) benchmarks/chart.py runs/bench/throughput.json docs/throughput.svg

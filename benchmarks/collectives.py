@@ -1,7 +1,5 @@
 """Times samestep's collectives against gloo's, on two processes of one host.
 
-    samestep run -n 2 benchmarks/collectives.py
-
 The contenders take turns in the same processes, so that both meet the same load on the machine.
 Each figure is the median over the turns of the mean time of a call.
 """

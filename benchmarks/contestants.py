@@ -3,7 +3,6 @@
 Each takes the workload. A peer is imported only where it is used.
 """
 
-import contextlib
 import os
 import tempfile
 from collections.abc import Callable
@@ -51,12 +50,12 @@ def _usual_step(model, optimizer, backward=torch.Tensor.backward):
     return step
 
 
-def with_samestep(workload, lanes=None, traces=True, ignored=(), **options):
+def with_samestep(workload, lanes=None, ignored=(), **options):
     """With the trace of a run that has a folder, and without its checkpoints."""
     run = samestep.Run(lanes=lanes or _processes(), threads=1, device="cpu", **options)
-    if traces:
-        run.new_trace(Path(run.cleanup.enter_context(tempfile.TemporaryDirectory()), "trace.jsonl"))
-        run.ignore(*ignored)
+    folder = run.cleanup.enter_context(tempfile.TemporaryDirectory())
+    run.new_trace(Path(folder, "trace.jsonl"))
+    run.ignore(*ignored)
     model, data = workload.build()
     optimizer = workload.optimizer(model.parameters())
     loader = run.loader(data, workload.batch_size)
@@ -90,24 +89,6 @@ def with_tuned_ddp(workload, compresses=False):
         wrapped.register_comm_hook(None, _bf16_hook)
     optimizer = workload.optimizer(model.parameters(), fused=True)
     return Training(model, data, _shares(workload, data), _usual_step(wrapped, optimizer))
-
-
-def with_accumulation(workload, micro_batches):
-    """DDP with `no_sync`, and as much of the tuning as works with it: all but `static_graph`."""
-    dist.init_process_group("gloo")
-    model, data = workload.build()
-    wrapped = DistributedDataParallel(model, gradient_as_bucket_view=True)
-    optimizer = workload.optimizer(model.parameters(), fused=True)
-    count = micro_batches // _processes()
-
-    def step(share):
-        optimizer.zero_grad()
-        for index, part in enumerate(zip(*(each.chunk(count) for each in share), strict=True)):
-            with wrapped.no_sync() if index < count - 1 else contextlib.nullcontext():
-                (loss(wrapped, part) / count).backward()
-        optimizer.step()
-
-    return Training(model, data, _shares(workload, data), step)
 
 
 def with_accelerate(workload):
@@ -166,20 +147,16 @@ def limit(workload, parts=1):
 
 class Contestant(NamedTuple):
     title: str
-    # "ours", "released", "peer" (distributed), "alone" (one process) or "limit" (it doesn't train).
+    # "ours", "peer" (distributed), "alone" (one process) or "limit" (it doesn't train).
     kind: str
     prepare: Callable
     imports: tuple[str, ...] = ()
-    commit: str | None = None
 
 
 SAMESTEP = ("samestep.run",)
-_UNTRACED = partial(with_samestep, traces=False)
 CONTESTANTS = {
     "samestep": Contestant("samestep", "ours", with_samestep, SAMESTEP),
     "lanes": Contestant("8 lanes", "ours", partial(with_samestep, lanes=MANY_LANES), SAMESTEP),
-    "0.1.0": Contestant("0.1.0", "released", _UNTRACED, SAMESTEP, "2e0373b"),
-    "0.2.0": Contestant("0.2.0", "released", _UNTRACED, SAMESTEP, "2c76b41"),
     "ddp": Contestant("DDP", "peer", with_ddp),
     "tuned": Contestant("Tuned DDP", "peer", with_tuned_ddp),
     "accelerate": Contestant("Accelerate", "peer", with_accelerate, ("accelerate",)),

@@ -14,7 +14,6 @@ import signal
 import sys
 import traceback
 from multiprocessing.connection import wait
-from unittest import mock
 
 from samestep.launching.rendezvous import LOOPBACK, OneHost
 
@@ -43,8 +42,7 @@ def _work(connection, environment, function, arguments):
         os._exit(0)
 
 
-def _serve(requests, imports, source):
-    assert sys.modules["samestep"].__file__.startswith(source or "")
+def _serve(requests, imports):
     # The usual check for a GPU starts CUDA, which doesn't survive a fork.
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
     # Every optimizer imports torch._dynamo when it is made.
@@ -63,12 +61,9 @@ def _serve(requests, imports, source):
 
 
 @functools.cache
-def _server(imports, source):
+def _server(imports):
     ours, theirs = multiprocessing.Pipe()
-    # A spawned process takes over the search path.
-    with mock.patch.object(sys, "path", [source, *sys.path] if source else sys.path):
-        process = multiprocessing.get_context("spawn").Process
-        process(target=_serve, args=(theirs, imports, source)).start()
+    multiprocessing.get_context("spawn").Process(target=_serve, args=(theirs, imports)).start()
     theirs.close()
     # Python waits for the server at exit, and the server ends when this pipe does.
     atexit.register(ours.close)
@@ -79,10 +74,9 @@ class Team:
     """`function(pause, *arguments)` in `count` processes, with the variables that torchrun sets.
 
     Each runs until it calls `pause(value)` or returns. `values` then holds what each gave.
-    `source` is a folder with another samestep than the installed one.
     """
 
-    def __init__(self, count, imports, function, *arguments, source=None):
+    def __init__(self, count, imports, function, *arguments):
         self._rendezvous = OneHost(0)
         self._pids = {}
         common = {
@@ -96,7 +90,7 @@ class Team:
             "TORCHELASTIC_RUN_ID": self._rendezvous.get_run_id(),
             "TORCHELASTIC_USE_AGENT_STORE": "True",
         }
-        server = _server(imports, source)
+        server = _server(imports)
         for rank in range(count):
             ours, theirs = multiprocessing.Pipe()
             environment = {"RANK": str(rank), "LOCAL_RANK": str(rank), **common}

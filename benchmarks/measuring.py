@@ -1,12 +1,8 @@
 """Times a contestant in its processes, and checks that the contestants did the same work."""
 
 import atexit
-import functools
 import os
-import shutil
-import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
 
@@ -19,7 +15,6 @@ from workloads import loss
 sys.path.append(str(Path(__file__).parents[1] / "tests/support"))
 import namespaces
 
-_ROOT = Path(__file__).parents[1]
 # Training must lower the loss by this share of it, and all must agree to this share of the fall.
 _LEAST_FALL = 0.01
 _TOLERANCE = 0.02
@@ -86,18 +81,8 @@ def _train(pause, prepare, workload, steps, hosts):
 def start(contestant, workload, steps, hosts=None):
     """The contestant's processes, warmed up. Each `stretch` of theirs trains `steps` steps."""
     processes, hosts = (1, None) if contestant.kind == "alone" else (2, hosts)
-    source = _source_at(contestant.commit) if contestant.commit else None
     arguments = contestant.prepare, workload, steps, hosts
-    return Team(processes, contestant.imports, _train, *arguments, source=source)
-
-
-@functools.cache
-def _source_at(commit):
-    folder = tempfile.mkdtemp(prefix="samestep-release-")
-    atexit.register(shutil.rmtree, folder)
-    archive = subprocess.check_output(["git", "archive", commit, "src"], cwd=_ROOT)
-    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
-    return f"{folder}/src"
+    return Team(processes, contestant.imports, _train, *arguments)
 
 
 def stretch(team):

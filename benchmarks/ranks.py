@@ -1,4 +1,4 @@
-"""One plain DDP script under `samestep run --ranks` and under torchrun. `make bench` runs it.
+"""One plain DDP script under `samestep run --ranks` and under torchrun.
 
 Every round starts both jobs afresh, and they take short turns in a rotating order. Memory is the
 proportional set size of a launcher and all its descendants, so a shared page counts once.

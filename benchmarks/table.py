@@ -36,11 +36,6 @@ def summary(report):
             row["Over the fastest peer (by round)"] = (
                 f"{over['of_medians']:.2f}× ({over['by_round']:.2f}×)"
             )
-        for release in ("0.1.0", "0.2.0"):
-            if over := ratios.get(release):
-                row[f"Over {release} (by round)"] = (
-                    f"{over['of_medians']:.2f}× ({over['by_round']:.2f}×)"
-                )
         if over := ratios.get("limit"):
             row["Of the limit (by round)"] = f"{over['of_medians']:.0%} ({over['by_round']:.0%})"
         rows.append(row)

@@ -1,4 +1,4 @@
-"""samestep beside its releases, its peers and the limit, on 2 processes. `make bench` runs it.
+"""samestep beside its peers and the limit, on 2 processes.
 
 Every round has fresh processes, and the contestants take short turns in a rotating order.
 All train on the same batches for the same number of steps, and must reach the same loss.

@@ -119,6 +119,23 @@ def parts(source, scratch):
     return [bytes(each) for each in (text.train, text.valid, text.test)]
 
 
+@pytest.mark.parametrize("names", [["all.txt"], ["train.txt", "valid.txt", "test.txt"], ["a", "b"]])
+def test_a_gzipped_corpus_is_read_as_a_plain_one(tmp_path, names):
+    for name in names:
+        written(tmp_path / "plain" / name, text := name.encode() + bytes(range(200)))
+        written(tmp_path / "packed" / f"{name}.gz", gzip.compress(text))
+    plain, packed = ("", "") if len(names) > 1 else ("all.txt", "all.txt.gz")
+    expected = parts(tmp_path / "plain" / plain, tmp_path / "out")
+    assert parts(tmp_path / "packed" / packed, tmp_path / "out") == expected
+
+
+@pytest.mark.parametrize("content", [gzip.compress(bytes(range(200)))[:90], b"plain text" * 9])
+def test_a_damaged_gzip_file_is_named_and_leaves_nothing(tmp_path, content):
+    with pytest.raises(samestep.SamestepError, match=r"Can't unpack .*text\.gz"):
+        parts(written(tmp_path / "text.gz", content), tmp_path / "out")
+    assert not list((tmp_path / "out").iterdir())
+
+
 def test_a_file_is_split_90_5_5(tmp_path):
     text = bytes(range(200))
     assert parts(written(tmp_path / "text", text), tmp_path) == [

@@ -1,12 +1,15 @@
 """Finds the training, validation and test bytes. They are memory-mapped, never read whole."""
 
+import gzip
 import hashlib
 import os
 import re
 import shutil
 import sysconfig
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -39,7 +42,7 @@ class Corpus:
 
 
 def load(source: str | None, scratch: Path) -> Corpus:
-    """A folder's files are joined into one file in `scratch`."""
+    """A folder's files are joined into one file in `scratch`, and gzipped ones unpacked there."""
     try:
         if source is None:
             root = Path(sysconfig.get_path("stdlib"))
@@ -47,7 +50,7 @@ def load(source: str | None, scratch: Path) -> Corpus:
             return _cut("Python's standard library", _joined(root, names, scratch))
         path = Path(source).expanduser()
         if not path.is_dir():
-            return _cut(source, path)
+            return _cut(source, _as_file(path, scratch))
         names = _files(path, set())
         if splits := _named_splits(path, names):
             files = (_as_file(path / each, scratch) for each in splits)
@@ -98,7 +101,9 @@ def _named_splits(folder: Path, files: list[Path]) -> list[str] | None:
 
 
 def _as_file(path: Path, scratch: Path) -> Path:
-    return _joined(path, _files(path, set()), scratch) if path.is_dir() else path
+    if path.is_dir():
+        return _joined(path, _files(path, set()), scratch)
+    return _joined(path.parent, [Path(path.name)], scratch) if path.suffix == ".gz" else path
 
 
 def _reraise(error: OSError) -> None:
@@ -124,9 +129,21 @@ def _joined(root: Path, names: list[Path], scratch: Path) -> Path:
     if not path.exists():
         scratch.mkdir(parents=True, exist_ok=True)
         unfinished = scratch / f".text-{key}-{os.getpid()}"
-        with unfinished.open("wb") as joined:
-            for name in names:
-                with (root / name).open("rb") as file:
-                    shutil.copyfileobj(file, joined)
-        unfinished.replace(path)
+        try:
+            with unfinished.open("wb") as joined:
+                for name in names:
+                    with (gzip.open if name.suffix == ".gz" else open)(root / name, "rb") as file:
+                        _copy(file, joined, root / name)
+            unfinished.replace(path)
+        finally:
+            unfinished.unlink(missing_ok=True)
     return path
+
+
+def _copy(file: IO[Any], joined: IO[bytes], name: Path) -> None:
+    try:
+        shutil.copyfileobj(file, joined)
+    except (EOFError, zlib.error, OSError) as error:
+        if getattr(error, "errno", None):
+            raise
+        raise SamestepError(f"Can't unpack {name} ({error}). Download it again.") from None
