@@ -140,7 +140,7 @@ def _joined(root: Path, names: list[Path], scratch: Path) -> Path:
     return path
 
 
-def _copy(file: IO[Any], joined: IO[bytes], name: Path) -> None:
+def _copy(file: Any, joined: IO[bytes], name: Path) -> None:
     try:
         shutil.copyfileobj(file, joined)
     except (EOFError, zlib.error, OSError) as error:
