@@ -76,7 +76,7 @@ def disturbed(folder, kind, rng, tally):
             down.pop(host)(host)
         if back:
             time.sleep(rng.uniform(0, 1.5))
-        statuses = cluster.finish([host for host in cluster.launchers if host not in down])
+        statuses = cluster.finish(of_all=False)
         tally.update({"hosts brought back": len(back)})
         return story, statuses, cluster.output
 

@@ -130,12 +130,12 @@ class Cluster(contextlib.ExitStack):
     def plug_host(self, host):
         namespaces.plug(self._names[host])
 
-    def finish(self, hosts=None):
-        """The statuses of these hosts' launchers, or of all."""
+    def finish(self, of_all=True):
+        """The statuses of the launchers: of all, or of the first that end. One may be cut off."""
         (self.folder / "slow").unlink()
-        waited = [self.launchers[host].process for host in hosts or self.launchers]
-        self.until(lambda: all(each.poll() is not None for each in waited))
-        return [each.poll() for each in waited]
+        waited, enough = [each.process for each in self.launchers.values()], all if of_all else any
+        self.until(lambda: enough(each.poll() is not None for each in waited))
+        return [each.poll() for each in waited if each.poll() is not None]
 
     def _end_all(self):
         for host in list(self.launchers):

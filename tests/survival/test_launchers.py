@@ -63,7 +63,7 @@ def test_of_two_halves_only_one_goes_on(undisturbed, tmp_path):
         cluster.until_step(4)
         cluster.cut_host(1)
         cluster.until(lambda: cluster.output.count("the others have gone on without it") == 2)
-        assert cluster.finish([0]) == [0] and cluster.output.count("took over") == 1
+        assert cluster.finish(of_all=False) == [0] and cluster.output.count("took over") == 1
     assert outliving.record(tmp_path / "run") == undisturbed
 
 
