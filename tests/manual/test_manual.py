@@ -42,7 +42,9 @@ BLOCK = re.compile(
     r"(?:<!-- check: (\w+) -->\n)?^```(python|py|diff)\n(.*?)^```\n(?:\n```text\n(.*?)^```)?",
     re.S | re.M,
 )
-SHELL_BLOCK = re.compile(r"(?:<!-- check: (\w+) -->\n)?^```(?:sh|bash|shell)\n(.*?)^```", re.S | re.M)
+SHELL_BLOCK = re.compile(
+    r"(?:<!-- check: (\w+) -->\n)?^```(?:sh|bash|shell)\n(.*?)^```", re.S | re.M
+)
 CONSOLE_BLOCK = re.compile(r"^```console\n(.*?)^```", re.S | re.M)
 
 
