@@ -1,5 +1,6 @@
 """The checks of docs/checkpoints.md."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -55,3 +56,46 @@ def going_back(example):
     assert len(list(aside.glob("step-000000032*/metrics.jsonl"))) == 1
     with example(samestep=samestep)["run"] as run:
         assert run.steps == 28  # it goes back only once
+
+
+def loading(example):
+    with samestep.Run("runs/best", lanes=2, best=("error", "min")) as run:
+        model = torch.nn.Linear(1, 1, bias=False)
+        torch.nn.init.zeros_(model.weight)
+        optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
+        run.track(model=model, optimizer=optimizer)
+        for step in run.range(6):
+            run.log({"error": abs(step - 3)}, show=False)
+            run.step(lambda x: -model(x).mean(), run.split(torch.ones(2, 1)), optimizer)
+    found = example(samestep=samestep, model=model)
+    assert (found["step"], model.weight.item()) == (3, 3.0)
+
+
+loading.processes = 1
+
+
+@starts_jobs
+def exporting(example):
+    on(1, fit_in, "runs/line")
+    assert re.findall(r"^step-0*(\d+) +ok", example(), re.M) == ["4", "8"]
+    model = torch.nn.Linear(4, 1)
+    model.load_state_dict(torch.load("line.pth"))
+    torch.testing.assert_close(model.weight.detach(), in_plain_torch()[0])
+
+
+@starts_jobs
+def in_a_bucket(example):
+    """Against an S3 server on loopback."""
+    from object_store import object_store
+
+    def script(epochs):
+        with example(samestep=samestep)["run"] as run:
+            return run.steps, fit(run, epochs)
+
+    with object_store(Path("cache").absolute()) as store:
+        store.client.create_bucket(Bucket="my-bucket")
+        on(1, script, 1, environment=store.environment)
+        other_disk = {**store.environment, "XDG_CACHE_HOME": str(Path("other").absolute())}
+        began_at, weight = on(2, script, 2, environment=other_disk)
+    assert began_at == 4
+    torch.testing.assert_close(weight, in_plain_torch()[0])
