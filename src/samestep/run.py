@@ -706,7 +706,10 @@ class Run:
     def log_confusion(
         self, name: str, labels: Any, predictions: Any, classes: Sequence[object]
     ) -> None:
-        """Logs a confusion matrix, from each sample's true and predicted index into `classes`."""
+        """Logs a confusion matrix, from each sample's true and predicted index into `classes`.
+
+        The row names a JSON file with `classes`, and `cells` of `[true, predicted, count]`.
+        """
         counts = partial(pictures.confusion, labels, predictions, classes)
         self._output.log_file(name, "confusion", counts, ".json")
 

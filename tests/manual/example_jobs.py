@@ -9,6 +9,13 @@ from processes import results
 import samestep
 
 ROWS = torch.randn(32, 4, generator=torch.Generator().manual_seed(0))
+# `fit_in` as a train.py, for the shell blocks.
+SCRIPT = f"""\
+import sys
+sys.path[:0] = {[str(Path(__file__).parent), str(Path(__file__).parents[1] / "support")]}
+from example_jobs import fit_in
+fit_in("{{folder}}")
+"""
 
 
 def starts_jobs(check):

@@ -1,6 +1,11 @@
 """Counts the main process's steps, and now and then tells the terminal and timeline.jsonl.
 
-That file has what depends on the wall clock, and so is kept out of metrics.jsonl.
+That file has what depends on the wall clock, and so is kept out of metrics.jsonl. Each row has
+`event`, `time` in Unix seconds, and `step`. A `start` follows each start's first step, and has the
+step at which that began, `processes`, `lanes`, `transport` and `device`. A `sample` and an `end`
+have the `count` of `unit`s and the `seconds` in each phase since then, the smoothed `loss`, and the
+main process's `memory_bytes` and `gpu_bytes`. A `sample` adds the last step as `total`. An `end`
+adds `how` (finished, stopped or failed), and `error` or `straggler`. A killed run has no `end`.
 """
 
 import contextlib

@@ -1,4 +1,9 @@
-"""The lines of trace.jsonl, and what it means if two of them differ. This needs no torch."""
+"""The lines of trace.jsonl, and what it means if two of them differ. This needs no torch.
+
+A line is a JSON object: a `Row`, the run's `conditions`, or the mark of a `change`. It ends with
+`crc`, the CRC-32 of all before that, so a cut or damaged line is passed over. The hashes find
+accidents, and wouldn't stand an attack.
+"""
 
 import json
 import zlib
@@ -11,7 +16,7 @@ from samestep.base.errors import numbered
 
 FILE = "trace.jsonl"
 # A row is made of a call that was committed, unless it has one of these kinds. The next row takes
-# the place of such a one.
+# the place of such a one. They are the step after a stop, a step with a NaN, and the last weights.
 TRIAL, FAILED, END = "trial", "failed", "end"
 _MOST_SLOTS = 64
 _FIRST = "the first weights differ"
