@@ -1,4 +1,10 @@
-"""Image folders: their classes and splits follow from names alone."""
+"""Image folders: their classes and splits follow from names alone.
+
+The splits may lie at any depth, and have longer names such as `seg_train`. A `test` without classes
+gives way to a validation folder. A class's subfolders belong to it. Names are sorted character by
+character, so `10.png` comes before `2.png`. Hidden files and the systems' own are ignored, and any
+other file in a class that isn't an image is skipped with a notice.
+"""
 
 import posixpath
 import re
