@@ -67,7 +67,8 @@ def test_a_missing_script_gets_a_suggestion(words, advice, capsys, tmp_path, mon
 
 
 def test_each_exit_status_is_documented():
-    table = (ROOT / "docs" / "command.md").read_text().partition("## Exit statuses")[2]
+    table = (ROOT / "docs" / "reference.md").read_text().partition("### Exit statuses")[2]
+    table = table.partition("\n## ")[0]
     values = {str(value) for name, value in vars(statuses).items() if name.isupper()}
     assert values and values <= set(re.findall(r"\d+", table))
 

@@ -198,8 +198,8 @@ def test_links_resolve(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-def test_the_interface_lists_all_of_run():
-    page = (ROOT / "docs" / "interface.md").read_text()
+def test_the_reference_lists_all_of_run():
+    page = (ROOT / "docs" / "reference.md").read_text()
     public = [name for name in vars(samestep.Run) if not name.startswith("_")]
     names = [*inspect.signature(samestep.Run).parameters, *public]
     assert [name for name in names if not re.search(rf"(`|run\.){name}\b", page)] == []

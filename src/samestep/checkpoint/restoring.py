@@ -25,7 +25,21 @@ from samestep.trace import arithmetic
 
 # The entries of an optimizer's state that lie in parts, by the parameter's number and the key.
 _Large = dict[tuple[int, str], contents.Stored]
-# It rises with each release that changes the bits of some script. docs/compatibility.md says which.
+# It rises with each release that changes the bits of some script. CHANGELOG.md has the steps to
+# upgrade. A checkpoint that names no version has 1. These scripts differ from the version before:
+# 3: A plain cross entropy with ignored targets, class weights or label smoothing, or over lanes
+#    that are collated apart, is weighted by its targets, also inside torch.compile; in a front, one
+#    that is added to another term is not. Lanes keep their own attributes and variables. An
+#    optimizer or a step hook no longer draws from its process's last lane. A sharded matrix's
+#    gradients from several calls under autocast are added in 16 bits, as without sharding.
+# 2: `clip` sums its norm in one order for all optimizers. Backward starts from 1, which shows with
+#    a lane count that isn't a power of two, a `Mean`, fp16, or a hook that isn't linear. Gradients
+#    of 16-bit parameters are summed in 32 bits. An optimizer with a hook or a wrapped `step`, and a
+#    model on several GPUs, get the usual kernels. A parameter in several reentrant checkpoints has
+#    its later gradients summed apart. Each evaluation, each pass read by `batch.whole()`, and each
+#    sample of a dataset with its own generator has new random numbers. A lane behaves as a rank if
+#    `fn` calls torch.distributed or writes attributes or frozen parameters, and a Hugging Face
+#    output's loss is a mean over the whole batch's tokens.
 _ROUNDING = 3
 
 
