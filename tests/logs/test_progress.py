@@ -115,6 +115,8 @@ def test_without_a_terminal_the_main_process_prints_spaced_lines(tmp_path):
     assert 2 <= len(lines) <= sum(end["seconds"].values()) / 0.1
     assert "tokens/s: " in last
     assert end["count"] == 12 * 3 * 7
+    samples = [row for row in rows(tmp_path, "timeline") if row["event"] == "sample"]
+    assert {row["total"] for row in samples} == {12}
     assert other.output == ""
 
 
