@@ -151,14 +151,17 @@ def evaluate(
 
 class _Modes:
     def __init__(self) -> None:
-        self.before: dict[nn.Module, bool] = {}
+        # By id, since a torchmetrics object's hash changes with its state.
+        self.before: dict[int, bool] = {}
+        self._held: list[nn.Module] = []
         self._roots: list[nn.Module] = []
 
     def switch(self, root: nn.Module) -> None:
         """A module that is known already keeps its mode, which may be `fn`'s own choice."""
         inside = list(root.modules())
-        known = [(each, each.training) for each in inside if each in self.before]
-        self.before.update({each: each.training for each in inside if each not in self.before})
+        known = [(each, each.training) for each in inside if id(each) in self.before]
+        self.before = {id(each): each.training for each in inside} | self.before
+        self._held += inside
         self._roots.append(root)
         root.eval()
         for module, mode in known:
@@ -169,7 +172,7 @@ class _Modes:
         # so a child is visited after each of its parents.
         for root in self._roots:
             for _, module in root.named_modules(remove_duplicate=False):
-                if module.training != self.before.get(module, module.training):
+                if module.training != self.before.get(id(module), module.training):
                     module.train(not module.training)
 
 
@@ -179,7 +182,7 @@ _open: list[_Modes] = []
 def _before_forward(module: nn.Module, _: object) -> None:
     if torch.compiler.is_compiling() or not module.training:
         return
-    if current.running and module not in _open[-1].before:
+    if current.running and id(module) not in _open[-1].before:
         _open[-1].switch(_outermost(module))
 
 
@@ -188,7 +191,7 @@ def _outermost(module: nn.Module) -> nn.Module:
     frame: FrameType | None = sys._getframe(2)
     while frame and frame.f_code.co_filename != scheduler.__file__:
         owner = frame.f_locals.get("self")
-        if isinstance(owner, nn.Module) and owner.training and owner not in _open[-1].before:
+        if isinstance(owner, nn.Module) and owner.training and id(owner) not in _open[-1].before:
             if "training" in frame.f_code.co_names:
                 raise SamestepError(
                     f"{type(owner).__name__}.{frame.f_code.co_name} has begun in training mode. "
@@ -203,7 +206,7 @@ def _respecting(train: Callable[..., Any], modes: _Modes) -> Callable[..., Any]:
     """`fn` may ask for training mode, as Monte Carlo dropout does."""
 
     def noted(module: nn.Module, mode: bool = True) -> Any:
-        if current.running and module not in modes.before:
+        if current.running and id(module) not in modes.before:
             modes.switch(module)
         return train(module, mode)
 
