@@ -56,7 +56,7 @@ from samestep.position.record import EVALUATE, TRAIN
 from samestep.position.state import TrainState
 from samestep.state.account import Account
 from samestep.state.manual_seed import ManualSeed
-from samestep.survival.survivor import Survivor
+from samestep.survival.survivor import Survivor, restart_if_shrunk
 from samestep.survival.takeover import Takeover
 from samestep.trace import arithmetic
 from samestep.trace.file import Trace
@@ -151,6 +151,7 @@ class Run:
         self._manual_seed = ManualSeed(seed)
         for each in _open_runs[::-1]:
             each._end(each._uncaught(), "the process had made another Run", at_exit=False)
+        restart_if_shrunk()
         if options.tensorboard:
             rows.require_tensorboard()
         place = config.without_surplus(placement.detect(), options)
@@ -834,8 +835,10 @@ class Run:
                 checkpoints.finish()  # the last save
             if not at_exit:
                 engine.make_optimizers_whole()
-            if self._outlives:  # so that none has left while another may yet call the roll
-                self._comm.poll(END)
+            if self._outlives:
+                # So that none has left while another may yet call the roll. It is no attempt, since
+                # some may be past it, and running the script's last lines with their old ranks.
+                self._comm.all_gather(END)
             placement.mark("finished")  # no host that joins now may interrupt what follows
         if not at_exit:
             engine.signals.obey()

@@ -24,6 +24,10 @@ class BackendError(PeerError):
     """NCCL has failed, for a reason of its own or because another process has."""
 
 
+class NeedsRestart(SamestepError):
+    """After a takeover, a call needs something that only a lost process had."""
+
+
 class Repeat(BaseException):
     """On every process: the call must be made again. It is no `Exception`, since nothing failed."""
 

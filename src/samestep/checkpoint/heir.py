@@ -17,7 +17,7 @@ _KEPT_ROWS = 256
 
 class Heir:
     def __init__(self, comm: Communicator) -> None:
-        self._comm, self._is_alike = comm, True
+        self._comm, self.is_alike = comm, True
         # The size of metrics.jsonl when the processes last met, and the rows since: how many, and
         # the last ones. None stands for one that only the main process can make.
         self._size: int | None = None
@@ -32,7 +32,7 @@ class Heir:
         """Every process calls this, with JSON data that is the same if their scripts are."""
         told = self._comm.attempts.repeat(lambda: self._comm.payloads("save", (size(), signs)))
         sizes, everyone = zip(*told, strict=True)
-        self._is_alike &= everyone.count(everyone[0]) == len(everyone)
+        self.is_alike &= everyone.count(everyone[0]) == len(everyone)
         self._size, self._count = sizes[0], 0
         self._rows.clear()
 
@@ -42,7 +42,7 @@ class Heir:
 
     def what_is_left(self, path: Path) -> tuple[int, list[dict[str, Any]]] | None:
         """How many bytes of the file hold, and the rows that follow. None if that can't be told."""
-        if self._size is None or not self._is_alike or not path.exists():
+        if self._size is None or not path.exists():
             return None
         size, missing = self._size, self._count
         with path.open("rb") as file:

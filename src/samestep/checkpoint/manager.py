@@ -86,6 +86,8 @@ class CheckpointManager(Observer):
         self._say = partial(_say_once, self._comm, set[str]())
         # Where any process may be lost, each stands by to take the main one's place.
         self._heir, self._draws = Heir(self._comm) if is_mirrored else None, draws
+        # At the last save, a checksum of which variables had changed.
+        self._changed = 0
         self._form, self._updates = Form(tracked), changes.Updates(tracked)
         self._saver = Saver(directory, options.keep, tracked, self._say)
         self._small_state = SmallState(tracked, state)
@@ -359,23 +361,28 @@ class CheckpointManager(Observer):
 
     def _meet_heirs(self, heir: Heir) -> None:
         if self._account.has_begun and self.position.has_trained and not self._awaits_match:
-            heir.meet(lambda: self._rows.size, [self._account.fingerprint(), self._files.names()])
+            signs = [self._account.fingerprint(), self._files.names(), self._changed]
+            heir.meet(lambda: self._rows.size, signs)
             self._draws.has_branched = False
 
     def shut_out_the_main_process(self) -> None:
         self._directory.shut_out([self._rows.path.name, self._trace.path.name])
 
-    def inherit(self) -> bool:
-        """This process has become the main one. False if it can't do all that the last one did."""
-        if stores.is_remote(self._path) or self._tracked.written.needs_the_main_process:
-            return False
+    def inherit(self) -> str:
+        """This process has become the main one. It says why, if it can't do all that one did."""
+        assert self._heir
+        if stores.is_remote(self._path):
+            return "the main process held the store's lease"
+        if not self._heir.has_met or self._trace.is_ahead:
+            return "the main process was lost before another stood by for it"
+        if self._tracked.written.needs_the_main_process or not self._heir.is_alike:
+            return "the main process had variables or files of its own"
         self.shut_out_the_main_process()
-        left = self._heir.what_is_left(self._rows.path) if self._heir else None
-        if not left or not self._trace.inherit():
-            return False
+        if not (left := self._heir.what_is_left(self._rows.path)) or not self._trace.inherit():
+            return "the main process hadn't written all of its rows"
         self._directory.inherit(self.position.steps)
         self._rows.inherit(*left, self.position.steps)
-        return True
+        return ""
 
     # Saving.
 
@@ -620,6 +627,7 @@ class CheckpointManager(Observer):
         look = self._left_with if is_below else None
         if self._account.has_begun and not look:
             look = self._look(is_thorough=True)
+        self._changed = look.outline() if look and self._heir else 0
         refusal = self._variables.refusal(look)
         doubt = doubt or "a variable of the script couldn't be saved" * bool(refusal)
         own: dict[str, Any] = {"state": self._state, "clock": clock.saved(position, point)}

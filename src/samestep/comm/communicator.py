@@ -63,6 +63,9 @@ class Attempts:
         """Whether the open attempt will be made again for it."""
         return False
 
+    def note_failure(self, error: Exception) -> None:
+        """A collective is about to raise. The script might catch that, and go on without it."""
+
     def repeat(self, work: Callable[[], T], undo: Callable[[], None] | None = None) -> T:
         """Attempts `work` until it is committed. After each loss in it, `undo` is called."""
         return work()
@@ -108,13 +111,26 @@ class Communicator:
         self.is_at_end |= operation == END
         if not self.links:
             return [Message(operation, payload, tensors)]
-        self.require_linked()
         if self.abandoned_steps and operation not in (END, OPTIONAL):
             operation += f" after {self.abandoned_steps} caught error(s)"
         message = Message(operation, payload, tensors)
-        if self._on_device:
-            return self._between_devices(message, self.links.transfers)
-        return self._between_hosts(message)
+        try:
+            self.require_linked()
+            if self._on_device:
+                return self._between_devices(message, self.links.transfers)
+            return self._between_hosts(message)
+        except PeerError as error:
+            self.attempts.note_failure(error)
+            raise
+
+    def join(self) -> None:
+        """Waits for the transfers that have been submitted."""
+        try:
+            if self.links:
+                self.links.transfers.join()
+        except PeerError as error:
+            self.attempts.note_failure(error)
+            raise
 
     def require_linked(self) -> None:
         """It raises if a transfer has failed, or a process has been lost."""
@@ -193,7 +209,8 @@ class Communicator:
         for tensor in (each.detach() for each in tensors if each.numel()):
             packed = tensor.to(self.device).contiguous()
             flat = packed.as_strided((packed.numel(),), (1,))
-            transfers.run(partial(transfers.broadcast, flat, source))
+            transfers.submit(partial(transfers.broadcast, flat, source), here_if_idle=True)
+            self.join()
             if packed is not tensor:
                 # Of elements that overlap, as after expand, only one can be written.
                 once = tuple(slice(None if stride else 1) for stride in tensor.stride())

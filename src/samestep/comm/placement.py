@@ -203,6 +203,12 @@ def mark(name: str, data: object = None) -> None:
             draft.replace(Path(folder, name))
 
 
+def unmark(name: str) -> None:
+    if folder := os.environ.get("SAMESTEP_ENDED"):
+        with contextlib.suppress(OSError):
+            Path(folder, name).unlink()
+
+
 def least_processes() -> int:
     """What `--min-processes` has said, or 0."""
     return number(os.environ, LEAST, 0)

@@ -9,7 +9,7 @@ import torch
 
 from samestep.base import compat, seeds
 from samestep.base.digests import checksum, row_sums
-from samestep.base.errors import SamestepError
+from samestep.base.errors import NeedsRestart, SamestepError
 from samestep.base.nests import leaves, map_leaves
 from samestep.base.partition import share
 from samestep.comm.membership import Membership
@@ -138,7 +138,7 @@ def parts_of(batch: Batch) -> list[Any]:
     membership = batch._membership
     if batch._parts is None or batch._generation != membership.generation:
         if batch._is_edited:
-            raise SamestepError(
+            raise NeedsRestart(
                 "An earlier call has edited this batch's parts in place, and the lanes have been "
                 "dealt out anew since. Let fn edit a copy."
             )

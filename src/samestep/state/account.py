@@ -22,7 +22,7 @@ from torch.optim import Optimizer
 from samestep.base import compat
 from samestep.comm.membership import Membership
 from samestep.state import frames, walk
-from samestep.state.changes import Baseline, Changes, Entry
+from samestep.state.changes import EDIT, Baseline, Changes, Entry
 from samestep.state.frames import UNBOUND
 from samestep.state.framework import NO_FRAMEWORK, Framework
 from samestep.state.reach import Bounds
@@ -48,6 +48,11 @@ class Look(NamedTuple):
         for entry, value in self.stateful:
             entry[4] = value.state_dict()
         return self.entries
+
+    def outline(self) -> int:
+        """A checksum of what has changed, without the values, of which many are times."""
+        edited = [(each[1], each[2]) for each in self.entries if each[0] == EDIT]
+        return zlib.crc32(ascii(edited).encode())
 
 
 class Account:

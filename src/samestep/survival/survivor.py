@@ -5,6 +5,7 @@ is lost before anyone has ended the commit, all drop the attempt and make it aga
 ended it, all had come to it, and all take it as made.
 """
 
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -14,7 +15,7 @@ from typing import Any, NoReturn, Protocol, TypeVar
 import torch
 
 from samestep.base import statuses
-from samestep.base.errors import PeerError, Regrouped, exit_at_once, notice
+from samestep.base.errors import NeedsRestart, PeerError, Regrouped, exit_at_once, notice
 from samestep.checkpoint.register import Register
 from samestep.comm import placement
 from samestep.comm.communicator import Attempts
@@ -29,6 +30,16 @@ T = TypeVar("T")
 
 # A peer's sockets close a moment before its watchdog has told of its death.
 _WORD_S = 5.0
+# This process's last rank, once a run has gone on with fewer processes than were started.
+_shrunk: list[int] = []
+
+
+def restart_if_shrunk() -> None:
+    """Before a script's next `Run`, which would wait for the processes that are gone."""
+    if _shrunk:
+        if _shrunk == [0]:
+            notice("the script restarts, since its next Run needs the processes that were lost.")
+        exit_at_once(statuses.RESTART)
 
 
 class Loss:
@@ -60,11 +71,14 @@ class Survivor(Attempts):
         timeout_s: float,
     ) -> None:
         self._first, self._comm, self._successor = connection, connection.comm, successor
-        self._timeout_s, self.watchdog = timeout_s, watchdog
+        self._timeout_s, self.watchdog, self._size = timeout_s, watchdog, connection.comm.size
         # The newest connection. The run's own communicator gets its links at the takeover.
         self._newest, self._is_pending = connection, False
         self._commits, self._is_open = 0, False
+        # The loss that is being dealt with, and the last one that has been.
         self._loss: Loss | None = None
+        self._past_loss: Loss | None = None
+        self._is_taking_over, self._thread = False, threading.get_ident()
         address = connection.address or own_address(placement.detect().address) or "127.0.0.1"
         self._roster = Roster(self._comm, address, register_for, timeout_s, self._cut, self._leave)
         self._lone = ExitStack()
@@ -85,6 +99,9 @@ class Survivor(Attempts):
         try:
             yield
             self.commit()
+        except NeedsRestart:
+            self._loss = self._loss or self._past_loss
+            self._regroup(is_stranded=True)
         except Exception as error:
             if not self.is_loss(error):
                 raise
@@ -124,6 +141,11 @@ class Survivor(Attempts):
 
     def is_loss(self, error: BaseException) -> bool:
         return self._is_open and self._knows_of_a_loss(isinstance(error, PeerError))
+
+    def note_failure(self, error: Exception) -> None:
+        is_script = threading.get_ident() == self._thread
+        if is_script and not (self._is_open or self._is_taking_over):
+            self.restart_if_lost(error)
 
     def _knows_of_a_loss(self, waits: bool) -> bool:
         """A peer may also have left for an error of its own, which ends the run."""
@@ -202,15 +224,19 @@ class Survivor(Attempts):
             self._newest = self._newest._replace(comm=self._comm)
             self.watchdog.follow(self._comm)
             self._is_pending, loss = False, self._note_loss()
+            self._is_taking_over = True
             try:
                 reason = self._successor.take_over(loss)
             except Exception as error:
                 if not self._knows_of_a_loss(isinstance(error, PeerError)):
                     raise
                 continue
+            finally:
+                self._is_taking_over = False
             if reason:
                 self._restart(reason)
-            self._loss = None
+            self._loss, self._past_loss = None, loss
+            _shrunk[:] = [self._comm.rank] if self._comm.size < self._size else []
 
     def restart_if_lost(self, error: BaseException | None) -> None:
         """The script is about to end with `error`, which may only be the sign of a loss."""
@@ -227,6 +253,7 @@ class Survivor(Attempts):
 
     def close(self, error: BaseException | None) -> None:
         self._comm.attempts = Attempts()
+        placement.unmark("outlives")  # from now on the launcher mustn't wait for a takeover
         self.watchdog.on_loss = self.watchdog.on_error = None
         self._roster.close()
         self._lone.close()

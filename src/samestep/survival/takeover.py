@@ -42,9 +42,10 @@ class Takeover:
         # All of this is local, so that another loss can't leave it half done.
         is_heir, self._names = comm.rank == 0 and kept[0] != 0, names
         reason = engine.regroup(kept)
-        if is_heir and not reason:
-            is_ready = not engine.draws.has_branched and (not checkpoints or checkpoints.inherit())
-            reason = "" if is_ready else "the main process had work of its own"
+        if is_heir and not reason and engine.draws.has_branched:
+            reason = "the main process had work of its own"
+        if is_heir and not reason and checkpoints:
+            reason = checkpoints.inherit()
         if comm.size < self._least and not checkpoints:
             reason = f"fewer than {self._least} processes are left"
         self._on_regrouped()

@@ -60,6 +60,7 @@ class Trace:
         self._added_at, self._step_s = time.monotonic(), 0.0
         # A main process that is lost may not have written these.
         self._last_rows: deque[Row] = deque(maxlen=3)
+        self._closing_row: Row | None = None
 
     # A resume.
 
@@ -176,6 +177,7 @@ class Trace:
                 self._needs_heading = False
                 self._notes.append(rows.note(conditions=settings() | self._conditions))
             self._write(row)
+        self._closing_row = row if row.kind else None
         if not row.kind:
             self.seal = row.seal
             self._last_rows.append(row)
@@ -188,7 +190,7 @@ class Trace:
         self._source, self._needs_heading, self._notes = self.path, False, []
         self.seal, seal = first.seal, self.seal
         is_found, self.seal = self._find(first.call)[0], seal
-        for row in others if is_found else ():
+        for row in filter(None, [*others, self._closing_row]) if is_found else ():
             self._write(row)
         return is_found
 

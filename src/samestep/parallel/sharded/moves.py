@@ -46,8 +46,7 @@ def submit(comm: Communicator, job: Callable[[], None]) -> None:
 
 
 def join(comm: Communicator) -> None:
-    if comm.links:
-        comm.links.transfers.join()
+    comm.join()
 
 
 class Runs(NamedTuple):
