@@ -1,32 +1,38 @@
+"""tests/release/test_migration.py runs the diff's old side too, and resumes both."""
+
+import sys
+from types import SimpleNamespace
+
 import pytest
 import torch
-from small_model import Plain, script
+from small_model import Plain, network, samples, script
+from torch.utils.data import TensorDataset
 
 
-def the_script(example):
-    names = example()
-    right = names["model"](names["inputs"][1000:]).argmax(1) == names["labels"][1000:]
-    assert names["scores"] == {"accuracy": int(right.sum()) / 200}
-    assert names["run"].steps == 3 * 16
+def from_a_plain_loop(example):
+    """The set is one batch, so that a plain loop needn't shuffle alike."""
+    data, plain = TensorDataset(*samples(64)), Plain(64)
+    sys.modules["mine"] = SimpleNamespace(Net=network, train_set=data, test_set=data)
+    for _ in range(5):
+        plain.step(plain.whole)
+    plain.has_weights_of(example()["model"])
 
 
-def a_mean_over_tokens(example):
-    given, plain = script(), Plain()
-    plain.whole[1][[0, 1, 2, 3, 4, 7]] = -100  # all of the first lane, and one of the second
-    example(**vars(given), batch=given.run.split(plain.whole))
-    plain.loss(plain.whole).backward()
-    plain.has_gradients_of(given.model)
-
-
-def figures(example):
-    given, plain = script(), Plain()
-    found = example(**vars(given))["figures"]
-    loss = right = 0
-    for x, y in plain.batches:
-        loss += plain.loss((x, y)).item() * len(y)
-        right += int((plain.model(x).argmax(1) == y).sum())
-        plain.step((x, y))
-    assert found == pytest.approx({"loss": loss / 20, "accuracy": right / 20}, rel=1e-5)
+def keeping_the_body(example):
+    given, plain, logged, expected = script(), Plain(), [], []
+    given.run.log = logged.append
+    inputs, labels = samples(11)
+    example(**vars(given), test=given.run.loader(TensorDataset(inputs, labels), 8))
+    for _ in range(3):
+        loss = 0
+        for batch in plain.batches:
+            loss += plain.loss(batch).item() * len(batch[1])
+            plain.step(batch, clip=1.0)
+        right = int((plain.model(inputs).argmax(1) == labels).sum())
+        expected += [{"loss": loss / 20}, {"accuracy": right / 11}]
+    assert logged == [pytest.approx(each, rel=1e-5) for each in expected]
+    assert given.run.steps == 3 * 3
+    plain.has_weights_of(given.model)
 
 
 def a_scaler(example):

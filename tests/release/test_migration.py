@@ -1,4 +1,4 @@
-"""The port on the migration page: its line counts are true, and both sides work."""
+"""The port in docs/plain-loop.md: its line counts are true, and both sides work."""
 
 import difflib
 import json
@@ -14,7 +14,7 @@ from torch.utils.data import TensorDataset
 
 import samestep
 
-PAGE = (Path(__file__).parents[2] / "docs" / "migration.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs" / "plain-loop.md").read_text()
 DIFF = re.search(r"```diff\n(.*?)```", PAGE, re.S)[1].splitlines()
 PLAIN, PORT = ([line[1:] for line in DIFF if line[:1] in (" ", sign)] for sign in "-+")
 
