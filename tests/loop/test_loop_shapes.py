@@ -110,3 +110,16 @@ def sparse(out):
 
 def test_sparse_gradients_stay_sparse_and_change_only_their_rows(tmp_path):
     assert one_result(tmp_path, sparse, stops=[2, 5])[1]
+
+
+def test_a_kept_batch_counts_once_in_each_iteration():
+    def script():
+        run = samestep.Run(lanes=4)
+        _, optimizer, loss = classifier(run)
+        batch = next(iter(run.loader(points(), 8)))
+        for _ in run.range(5):
+            run.step(loss, batch, optimizer)
+            run.step(loss, batch, optimizer)
+        return run.steps
+
+    assert results(2, script) == [5, 5]
