@@ -4,18 +4,19 @@ import os
 import signal
 
 import tiny_transformers
+import torch
 from example_jobs import on, starts_jobs
 from processes import Job
-from tiny_transformers import ROWS, arguments, assert_near, assert_same_bits, gpt2, trained
+from safetensors.torch import load_file
+from tiny_transformers import ROWS, TOKENS, arguments, assert_near, assert_same_bits, gpt2, trained
 
 import samestep
 
-SLOW_IMPORTS = [*tiny_transformers.SLOW_IMPORTS, "trl.trainer.sft_trainer"]
+SLOW_IMPORTS = [*tiny_transformers.SLOW_IMPORTS, "trl.trainer.sft_trainer", "peft"]
 
 
-def ours(dropout=0.0, kind=None, **options):
-    kind = kind or samestep.hf.Trainer
-    return kind(gpt2(dropout), arguments(2), train_dataset=ROWS, lanes=8, **options)
+def ours(dropout=0.0, **options):
+    return samestep.hf.Trainer(gpt2(dropout), arguments(2), train_dataset=ROWS, lanes=8, **options)
 
 
 @starts_jobs
@@ -79,21 +80,6 @@ def resuming(example):
 
 
 @starts_jobs
-def a_masked_mean(example):
-    import transformers
-
-    class Stock(transformers.Trainer):
-        def compute_loss(self, model, inputs, **_):
-            return model(inputs["input_ids"]).logits[inputs["attention_mask"] > 0].square().mean()
-
-    def script():
-        return trained(ours(kind=example(samestep=samestep)["MaskedTrainer"]))
-
-    stock = on(1, lambda: trained(Stock(gpt2(), arguments(16), train_dataset=ROWS)))
-    assert_near(on(2, script), stock)
-
-
-@starts_jobs
 def sharded(example):
     from samestep.parallel.sharded.shards import shards_of
 
@@ -114,3 +100,47 @@ def arguments_for_lanes(example):
         return args.generation_batch_size, args.world_size
 
     assert on(1, script) == (8, 1)
+
+
+def lora():
+    import peft
+
+    base = gpt2()
+    torch.manual_seed(1)
+    return peft.get_peft_model(base, peft.LoraConfig(task_type="CAUSAL_LM", r=8))
+
+
+@starts_jobs
+def an_adapter(example):
+    """A sharded plain loop trains it, as plain PyTorch does on the whole batch."""
+    import peft
+
+    def optimizer_of(model):
+        return torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 1e-3)
+
+    def train():
+        with samestep.Run("runs/lora", lanes=2, seed=0) as run:
+            model = run.shard(lora())
+            run.track(model=model, optimizer=(optimizer := optimizer_of(model)))
+            for _ in run.range(3):
+                run.step(lambda ids: model(input_ids=ids, labels=ids), run.split(TOKENS), optimizer)
+            with run.gathered(model):
+                if run.is_main:
+                    model.save_pretrained("direct")
+
+    def script():
+        example(samestep=samestep, model=lora())
+        optimizer = optimizer_of(plain := lora())
+        for _ in range(3):
+            optimizer.zero_grad()
+            plain(input_ids=TOKENS, labels=TOKENS).loss.backward()
+            optimizer.step()
+        opened = peft.PeftModel.from_pretrained(gpt2(), "adapter")
+        assert_near(opened.state_dict(), plain.state_dict())
+
+    on(2, train)
+    on(1, script)
+    saved, direct = (
+        load_file(f"{each}/adapter_model.safetensors") for each in ("adapter", "direct")
+    )
+    assert_same_bits(saved, direct)
