@@ -14,6 +14,7 @@ from processes import Job, results
 
 import samestep
 from samestep.base.statuses import GIVEN_UP, RESTART
+from samestep.survival import survivor
 
 KILLED = -signal.SIGKILL
 
@@ -103,6 +104,27 @@ def test_a_frozen_process_is_killed_and_replaced(undisturbed, tmp_path, name):
     statuses, output = outlive(3, script)
     assert statuses == [KILLED * (each == name) for each in range(3)], output
     assert f"process {name} on" in output and "had been frozen for" in output
+    assert record(tmp_path) == undisturbed("plain")
+
+
+@pytest.mark.parametrize("name", [0, 1])
+def test_a_process_freezes_just_as_the_others_connect_anew(undisturbed, tmp_path, name):
+    def script():
+        plain = survivor.reconnect
+
+        def reconnect(*arguments):
+            if is_process(name):
+                os.kill(os.getpid(), signal.SIGSTOP)
+            return plain(*arguments)
+
+        survivor.reconnect = reconnect
+        train("plain", tmp_path, in_lane=at_step(3, 3), timeout_s=1.5)
+
+    job = Job(4, script, environment={"SAMESTEP_MIN_PROCESSES": "1"})
+    job.processes[2].join(60)
+    job.send(signal.SIGCONT, [name])
+    statuses = [each.status for each in job.wait()]
+    assert statuses == [*([GIVEN_UP, 0] if name == 0 else [0, GIVEN_UP]), 0, KILLED]
     assert record(tmp_path) == undisturbed("plain")
 
 

@@ -78,6 +78,8 @@ class Groups:
             server = _connect(placement)
             store = dist.PrefixStore(roll_call(server, placement, timeout_s), server)
             self.address = "127.0.0.1" if placement.one_host else _own_address(placement, store)
+        if renewal:  # groups are named by this, and an attempt that failed has counted too
+            patches.WORLD.owner.group_count = 0
         if store is not None:
             if name := name_of(self.address):
                 default_variable("GLOO_SOCKET_IFNAME", name, stack)

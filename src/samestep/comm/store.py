@@ -1,8 +1,10 @@
 """How processes and launchers find each other: addresses, torch's store, and a roll call."""
 
+import contextlib
 import os
 import secrets
 import socket
+import stat
 import struct
 import sys
 import time
@@ -35,6 +37,17 @@ def open_store(
         # In older releases the libuv server can't take over a socket.
         use_libuv=listener is None or torch.__version__ >= "2.13",
     )
+
+
+def hang_up(address: str, port: int) -> None:
+    """Any thread may call this. A call to a store that has frozen would wait for ever."""
+    for name in os.listdir("/dev/fd"):
+        with contextlib.suppress(OSError):
+            if stat.S_ISSOCK(os.fstat(int(name)).st_mode):
+                with socket.socket(fileno=os.dup(int(name))) as connection:
+                    peer = connection.getpeername()
+                    if peer[1:2] == (port,) and peer[0].rpartition(":")[2] == address:
+                        connection.shutdown(socket.SHUT_RDWR)
 
 
 def own_address(master: str) -> str | None:

@@ -6,9 +6,11 @@ ended it, all had come to it, and all take it as made.
 """
 
 import threading
+import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any, NoReturn, Protocol, TypeVar
 
@@ -20,9 +22,9 @@ from samestep.checkpoint.register import Register
 from samestep.comm import placement
 from samestep.comm.communicator import Attempts
 from samestep.comm.connect import Connection, reconnect
-from samestep.comm.store import own_address
+from samestep.comm.store import hang_up, own_address
 from samestep.survival.roll_call import STRANDED
-from samestep.survival.roster import Member, Roster
+from samestep.survival.roster import Decision, Member, Roster
 from samestep.watchdog.alone import LoneWatchdog
 from samestep.watchdog.client import Watchdog
 
@@ -30,6 +32,8 @@ T = TypeVar("T")
 
 # A peer's sockets close a moment before its watchdog has told of its death.
 _WORD_S = 5.0
+# Processes that all answer the roll call may yet be unable to reach each other.
+_MOST_TRIES = 3
 # This process's last rank, once a run has gone on with fewer processes than were started.
 _shrunk: list[int] = []
 
@@ -77,6 +81,7 @@ class Survivor(Attempts):
         self._commits, self._is_open = 0, False
         # The loss that is being dealt with, and the last one that has been.
         self._loss: Loss | None = None
+        self._store: tuple[str, int] | None = None
         self._past_loss: Loss | None = None
         self._is_taking_over, self._thread = False, threading.get_ident()
         address = connection.address or own_address(placement.detect().address) or "127.0.0.1"
@@ -175,6 +180,8 @@ class Survivor(Attempts):
 
     def _cut(self) -> None:
         self._note_loss()
+        if self._store:
+            hang_up(*self._store)
         if links := self._newest.comm.links:
             links.cut()
 
@@ -185,7 +192,7 @@ class Survivor(Attempts):
 
     def _regroup(self, is_stranded: bool = False) -> bool:
         """Connects those who are left. It says whether another has ended the open commit."""
-        commits, loss = self._commits, self._note_loss()
+        commits, loss, tries = self._commits, self._note_loss(), Counter[int]()
         while True:
             self._cut()
             decision = self._roster.answer(STRANDED if is_stranded else self._commits)
@@ -196,15 +203,26 @@ class Survivor(Attempts):
                 self._restart("the loss fell in a call that can't be made again")
             self._commits, self._is_pending = decision.commits, True
             self._newest.close(PeerError())
-            rank, store = members.index(self._roster.me), (members[0].address, decision.port)
-            try:
-                self._newest = new = reconnect(
-                    self._first, rank, len(members), store, decision.listener, self._timeout_s
-                )
-                self._watch(new)
-            except (RuntimeError, OSError, ValueError):
-                continue  # one more has been lost
-            return self._commits > commits
+            tries[len(members)] += 1
+            if tries[len(members)] > _MOST_TRIES:
+                self._restart("those who are left can't connect to each other")
+            with suppress(RuntimeError, OSError, ValueError):  # one more has been lost
+                self._connect(decision)
+                return self._commits > commits
+
+    def _connect(self, decision: Decision) -> None:
+        """No watchdog runs meanwhile, so a roll call follows if it takes too long."""
+        roster, members = self._roster, decision.members
+        self._store = members[0].address, decision.port
+        limit = threading.Timer(self._timeout_s, roster.suspect, (roster.generation, (), ()))
+        limit.daemon = True
+        limit.start()
+        try:
+            place = members.index(roster.me), len(members), self._store, decision.listener
+            self._newest = reconnect(self._first, *place, self._timeout_s)
+            self._watch(self._newest)
+        finally:
+            limit.cancel()
 
     def _watch(self, new: Connection) -> None:
         if new.comm.size > 1:
