@@ -29,49 +29,26 @@ plugins:
               warn_missing_types: false
 nav:
   - index.md
-  - ranks.md
   - tutorial.md
+  - lanes.md
   - How to:
-      - migration.md
+      - ranks.md
       - plain-loop.md
       - trainer.md
       - lightning.md
-      - peft.md
+      - training.md
       - data.md
-      - losses.md
-      - evaluation.md
-      - optimizers.md
-      - loops.md
-      - precision.md
-      - streaming.md
-      - sequences.md
+      - collectives.md
       - checkpoints.md
       - trace.md
-      - weights.md
-      - object-stores.md
-      - sharding.md
-      - collectives.md
-      - reports.md
-      - launchers.md
       - clusters.md
+      - sharding.md
+      - lost-hosts.md
+      - recipes.md
       - troubleshooting.md
-  - Recipes:
-      - image-recipe.md
-      - image-data.md
-      - text-recipe.md
-  - How it works:
-      - lanes.md
-      - agreement.md
-      - resuming.md
-      - performance.md
   - Look-up:
-      - interface.md
       - reference.md
-      - command.md
+      - performance.md
       - checkpoint-format.md
-      - compatibility.md
       - CHANGELOG.md
-  - Developing:
-      - contributing.md
       - architecture.md
-      - fronts.md

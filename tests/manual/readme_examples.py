@@ -1,5 +1,9 @@
 """The checks of README.md."""
 
+import re
+import shutil
+from pathlib import Path
+
 from small_model import LIBRARIES, Plain, network, samples
 from torch.utils.data import TensorDataset
 
@@ -13,9 +17,10 @@ def a_plain_loop(example):
     plain.has_weights_of(names["model"])
 
 
-def a_whole_script(example):
-    names = example()
-    run, model = names["run"], names["model"]
-    right = model(names["inputs"][1000:]).argmax(1) == names["labels"][1000:]
-    accuracy = run.evaluate(names["score"], names["test"])["test/accuracy"]
-    assert accuracy == right.sum().item() / 200 > 0.9
+def an_unedited_script(example):
+    shutil.copy(Path(__file__).parents[2] / "examples/plain_ddp.py", "train.py")
+    printed = example(replacements={"--ranks 8": "--ranks 3"})
+    assert re.fullmatch(r"samestep: .* digest \w{16}", printed.splitlines()[-1])
+
+
+an_unedited_script.processes = 0

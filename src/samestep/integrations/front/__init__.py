@@ -1,4 +1,4 @@
-"""All that a framework with its own loop and checkpoints needs. docs/fronts.md explains it.
+"""All that a framework with its own loop and checkpoints needs.
 
 It gives each DataLoader to `Front.feed`, and each batch of that to `Front.train` or `Front.score`.
 Its checkpoints take `Front.state_dict()` along.
