@@ -164,3 +164,23 @@ def test_a_metric_gets_its_mode_back_after_an_evaluation():
         return counter.training
 
     assert results(1, script) == [True]
+
+
+def test_a_lane_s_own_object_that_has_no_mirror_is_a_restart(tmp_path):
+    class Noisy(nn.Linear):
+        noise = None
+
+        def forward(self, x):
+            self.noise = self.noise or torch.distributions.Normal(x.mean(), 1.0)
+            return super().forward(x) * self.noise.sample()
+
+    def script(folder, dies):
+        run, model = samestep.Run(folder, lanes=4), Noisy(8, 8)
+        run.track(model=model)
+        for _ in run.range(4):
+            run.backward(lambda x: model(x).mean(), run.split(torch.randn(8, 8)))
+            if run.steps == 2 and is_process(1):
+                die()
+
+    statuses, output = outlive(script, tmp_path)
+    assert statuses == [RESTART, KILLED, RESTART] and "can't be copied" in output, output

@@ -240,6 +240,7 @@ class Call:
             stopwatch.switch(OTHER)
             fields = zip(*envelopes, strict=True)
             payloads, facts, all_edits, layouts, reports, counts, packets, signals, busy_us = fields
+            runner.tracked.own.unmirrored.clear()
             if any(packets):
                 pairs = [pair for pair in zip(packets, sent, strict=True) if pair[0]]
                 lists = [codec.unpack(*pair, runner.comm.device) for pair in pairs]
@@ -283,12 +284,16 @@ class Call:
             return []
         names = {id(value): name for name, value in runner.tracked.objects.items()}
         carried = [(names[id(carry)], *left) for carry, left in carried_by(self.lanes)]
-        return [runner.tracked.own.left(runner.modules.attributes.modules), carried]
+        own = runner.tracked.own
+        return [own.left(runner.modules.attributes.modules), carried, own.with_objects()]
 
-    def _mirror(self, own: Iterable[Any], carried: Iterable[Any]) -> None:
+    def _mirror(
+        self, own: Iterable[Any], carried: Iterable[Any], unmirrored: Iterable[int]
+    ) -> None:
         tracked, hosted = self._runner.tracked, self._runner.membership.hosted
         modules = self._runner.modules.attributes.modules
         tracked.own.mirror(modules, [each for each in own if each[0] not in hosted])
+        tracked.own.unmirrored.update(unmirrored)
         lefts = ((tracked.objects[name], Carried(*left)) for name, *left in carried)
         self._carried = [each for each in lefts if each[1].lane not in hosted]
 

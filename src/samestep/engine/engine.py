@@ -149,6 +149,8 @@ class Engine(Runner):
         self.draws.close()
         self.agreement.forget()
         self.repeated = None
+        if unmirrored := self.tracked.own.unmirrored:
+            return f"lane {min(unmirrored)} keeps an object in the model that can't be copied"
         optimizers = {*self._plans.stepped_alone(), *self.tracked.optimizers().values()}
         states = [e for e in map(sharded_state, optimizers) if e is not None and e.is_sharded]
         if mirrors.inherit(self.gatherer.shards(), states, kept, comm.rank, size):

@@ -176,6 +176,8 @@ class OwnValues:
 
     def __init__(self) -> None:
         self.by_lane: dict[int, Values] = {}
+        # As of the last call: the lanes that keep something of which no mirror can be made.
+        self.unmirrored: set[int] = set()
         self._shared: dict[Place, _Shared] = {}
         # By lane that has run in this call, all in which it differs from the call's first state.
         self._left: dict[int, Values] = {}
@@ -315,6 +317,17 @@ class OwnValues:
             stored = [(positions[module], path, *_stored(value)) for (module, path), value in here]
             found.append((lane, [each for each in stored if _is_data(each)]))
         return found
+
+    def with_objects(self) -> list[int]:
+        """The lanes that have, or have just left, what is no data, such as an iterator."""
+        return [
+            lane
+            for lane, values in (*self.by_lane.items(), *self._left.items())
+            if not all(
+                isinstance(e, torch.Tensor | InPlace) or _is_data(_stored(e))
+                for e in values.values()
+            )
+        ]
 
     def mirror(self, modules: list[nn.Module], left: list[Any]) -> None:
         """As if those lanes had run here."""
