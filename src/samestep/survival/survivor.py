@@ -6,7 +6,6 @@ ended it, all had come to it, and all take it as made.
 """
 
 import threading
-import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
