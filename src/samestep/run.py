@@ -299,6 +299,7 @@ class Run:
             self._watchdog = survivor.watchdog
             if self._is_main:
                 self._output.become_main(Layout(self.engine.membership, self.transport), None)
+                self._output.print_missed(self._comm.attempts.commits)
 
         assert self._watchdog
         parts = self.engine, self.position, self._checkpoints, self._output
@@ -689,13 +690,11 @@ class Run:
         """Adds a row to metrics.jsonl and, with `show`, prints it, on the main process alone."""
         if current.running and current.running.body:
             require_outside("run.log")
-        if self._is_main:
-            row = self._output.log(values)
-            if show:
-                self.print(rows.line(row))
-        elif self._outlives:
-            with suppress(SamestepError):  # the main process says so
-                self._output.log(values)
+        if self._is_main or self._outlives:
+            with NO_BLOCK if self._is_main else suppress(SamestepError):  # the main one raises
+                row = self._output.log(values)
+                if show:
+                    self.print(rows.line(row))
 
     def log_image(self, name: str, image: Any) -> Path | None:
         """Logs [H, W], [C, H, W] or a batch of those as a grid: bytes, or floats from 0 to 1.
@@ -722,6 +721,8 @@ class Run:
         """`print`, on the main process alone."""
         if self._is_main:
             builtins.print(*values, **{"flush": True, **options})
+        elif self._outlives and "file" not in options:
+            self._output.stand_by(self._comm.attempts.commits, values, options)
 
     # Checkpoints, and values between the processes.
 

@@ -66,7 +66,7 @@ def test_a_batch_that_was_edited_and_serves_again_is_a_restart(tmp_path):
                     die()
                 step(batch)
 
-    words = "was killed by SIGKILL. The run restarts from the checkpoint of step 3"
+    words = "was killed by SIGKILL. The run has to restart from the checkpoint of step 3"
     ends_well(script, tmp_path, [RESTART, KILLED, RESTART], words)
 
 
@@ -90,7 +90,7 @@ def test_a_script_can_neither_catch_a_loss_nor_save_after_it(tmp_path, saves):
             run.save()
         return highest
 
-    words = "The run restarts from the checkpoint of step 3"
+    words = "The run has to restart from the checkpoint of step 3"
     ends_well(script, tmp_path, [RESTART, RESTART, KILLED], words)
 
 
@@ -135,7 +135,7 @@ def test_a_loss_in_the_last_meeting_is_a_restart(tmp_path):
         if run.is_main:
             (folder / "exported").touch()
 
-    ends_well(script, tmp_path, [KILLED, RESTART, RESTART], "The run restarts from")
+    ends_well(script, tmp_path, [KILLED, RESTART, RESTART], "The run has to restart from")
     assert (tmp_path / "lost" / "exported").exists()
 
 

@@ -166,6 +166,16 @@ def test_a_main_process_that_wakes_after_it_was_given_up_writes_nothing(undistur
     assert record(tmp_path / "run") == undisturbed("plain")
 
 
+def test_the_heir_prints_what_the_main_process_died_before(tmp_path):
+    def script():
+        run = train("plain", tmp_path)
+        at_step(12, 0)(run)
+        run.print("the last line")
+
+    statuses, output = outlive(3, script)
+    assert statuses == [KILLED, 0, 0] and output.count("the last line") == 1
+
+
 def test_an_exception_in_the_script_is_no_loss(tmp_path):
     statuses, output = outlive(
         3, lambda: train("plain", tmp_path, in_lane=at_step(4, 1, lambda: 1 / 0))
@@ -214,7 +224,7 @@ def in_its_own_collective(run):
 def test_what_cannot_be_taken_over_is_a_restart(undisturbed, tmp_path, kind, mishap, reason):
     statuses, output = outlive(4, lambda: train(kind, tmp_path, after_step=mishap))
     assert set(statuses) == {KILLED, RESTART}, output
-    assert output.count("The run restarts from the checkpoint of step 6") == 1 and reason in output
+    assert output.count("The run has to restart from the checkpoint of step 6") == 1 and reason in output
     assert outliving.losses_in(tmp_path)[-1]["steps_lost"] == 2
     results(3, lambda: train(kind, tmp_path) and None)
     assert record(tmp_path) == undisturbed(kind)

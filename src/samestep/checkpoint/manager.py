@@ -737,7 +737,7 @@ class CheckpointManager(Observer):
             else:
                 save(doubt)
         if doubt:
-            self.say(f"the same command will go on from the last sure checkpoint, since {doubt}.")
+            self.say(f"the same command will go on from an earlier checkpoint, since {doubt}.")
 
     def close(self, error: BaseException | None) -> None:
         self.position.detach()

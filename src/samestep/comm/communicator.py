@@ -49,6 +49,8 @@ class Attempts:
     These are the attempts of a run that ends at a loss, and they cost nothing.
     """
 
+    commits = 0
+
     def attempt(self) -> AbstractContextManager[None]:
         """It ends with `commit`, or raises `Regrouped`. One inside another ends with `agree`."""
         return NO_BLOCK

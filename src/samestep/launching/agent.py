@@ -180,6 +180,8 @@ class _Agent(LocalElasticAgent):
                 self._lost = {
                     e.local_rank for e in worker_group.workers if e.global_rank not in names
                 }
+                for rank in self._lost:  # one may have frozen while no watchdog ran
+                    _signal_group(self._processes()[rank], signal.SIGKILL)
                 self._hosts.note_survivors(sorted(set(hosts)))
 
     def _verdict_on(self, process: Any) -> int | None:

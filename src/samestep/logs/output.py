@@ -1,5 +1,6 @@
 """What the main process writes for people: rows, pictures, progress and the last line."""
 
+import io
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
@@ -40,6 +41,7 @@ class Output:
         self._monitor: Monitor | None = None
         self._total: int | None = None
         self._unit: str | None = None
+        self._missed_after, self._missed = -1, io.StringIO()
 
     def become_main(self, layout: Layout, progress: Progress | None) -> None:
         if self._recording and not self._monitor:
@@ -47,6 +49,17 @@ class Output:
             folder = self._recording.folder
             self._monitor = Monitor(folder, self._position, layout, progress, forecast)
             self.set_progress(self._total, self._unit)
+
+    def stand_by(self, commits: int, values: tuple[object, ...], options: dict[str, Any]) -> None:
+        """The main process may be lost before it has printed what follows the last commit."""
+        if commits != self._missed_after:
+            self._missed_after, self._missed = commits, io.StringIO()
+        print(*values, **options, file=self._missed)
+
+    def print_missed(self, commits: int) -> None:
+        if commits == self._missed_after:
+            print(self._missed.getvalue(), end="", flush=True)
+        self._missed_after = -1
 
     def know(self, loader: Loader) -> Loader:
         """Its length may tell how many steps are to come."""

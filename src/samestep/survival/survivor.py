@@ -77,7 +77,7 @@ class Survivor(Attempts):
         self._timeout_s, self.watchdog, self._size = timeout_s, watchdog, connection.comm.size
         # The newest connection. The run's own communicator gets its links at the takeover.
         self._newest, self._is_pending = connection, False
-        self._commits, self._is_open = 0, False
+        self.commits, self._is_open = 0, False
         # The loss that is being dealt with, and the last one that has been.
         self._loss: Loss | None = None
         self._store: tuple[str, int] | None = None
@@ -136,7 +136,7 @@ class Survivor(Attempts):
             if self._is_pending or not self.is_loss(error) or not self._regroup():
                 raise
         else:
-            self._commits += 1
+            self.commits += 1
 
     def commit(self) -> None:
         if self._is_open:
@@ -191,23 +191,23 @@ class Survivor(Attempts):
 
     def _regroup(self, is_stranded: bool = False) -> bool:
         """Connects those who are left. It says whether another has ended the open commit."""
-        commits, loss, tries = self._commits, self._note_loss(), Counter[int]()
+        commits, loss, tries = self.commits, self._note_loss(), Counter[int]()
         while True:
             self._cut()
-            decision = self._roster.answer(STRANDED if is_stranded else self._commits)
+            decision = self._roster.answer(STRANDED if is_stranded else self.commits)
             loss.left = members = decision.members
             placement.mark("members", [(each.name, each.node) for each in members])
             self.watchdog.leave()
             if decision.commits == STRANDED:
                 self._restart("the loss fell in a call that can't be made again")
-            self._commits, self._is_pending = decision.commits, True
+            self.commits, self._is_pending = decision.commits, True
             self._newest.close(PeerError())
             tries[len(members)] += 1
             if tries[len(members)] > _MOST_TRIES:
                 self._restart("those who are left can't connect to each other")
             with suppress(RuntimeError, OSError, ValueError):  # one more has been lost
                 self._connect(decision)
-                return self._commits > commits
+                return self.commits > commits
 
     def _connect(self, decision: Decision) -> None:
         """No watchdog runs meanwhile, so a roll call follows if it takes too long."""

@@ -69,7 +69,7 @@ class Takeover:
         if self._checkpoints and loss.left[0] != loss.before[0]:
             self._checkpoints.shut_out_the_main_process()
         start = f"the checkpoint of step {saved}" if saved else "its beginning"
-        text = f"The run restarts from {start}, since {reason}."
+        text = f"The run has to restart from {start}, since {reason}."
         self._report(loss, text, self._position.steps - saved)
 
     def _report(self, loss: Loss, outcome: str, steps_lost: int | None) -> None:
