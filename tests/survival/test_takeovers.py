@@ -224,7 +224,10 @@ def in_its_own_collective(run):
 def test_what_cannot_be_taken_over_is_a_restart(undisturbed, tmp_path, kind, mishap, reason):
     statuses, output = outlive(4, lambda: train(kind, tmp_path, after_step=mishap))
     assert set(statuses) == {KILLED, RESTART}, output
-    assert output.count("The run has to restart from the checkpoint of step 6") == 1 and reason in output
+    assert (
+        output.count("The run has to restart from the checkpoint of step 6") == 1
+        and reason in output
+    )
     assert outliving.losses_in(tmp_path)[-1]["steps_lost"] == 2
     results(3, lambda: train(kind, tmp_path) and None)
     assert record(tmp_path) == undisturbed(kind)

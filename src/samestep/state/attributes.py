@@ -166,6 +166,12 @@ def container_of(value: Any, module: nn.Module) -> Any:
     return _Slots(value) if has_slots else getattr(value, "__dict__", None)
 
 
+def source_of(container: Any) -> Any:
+    """The generator, or the object with slots, that a container only shows."""
+    is_shown = isinstance(container, _Slots) or getattr(container, "_is_generator", False)
+    return container._source if is_shown else None
+
+
 def follow(module: nn.Module, path: Path) -> Any:
     """It raises a LookupError if there is nothing at `path`."""
     value: Any = module

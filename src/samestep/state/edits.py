@@ -3,9 +3,14 @@
 import json
 import zlib
 from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
 from itertools import takewhile
+from numbers import Number
+from types import FunctionType
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -28,6 +33,21 @@ _NO_STATE += (torch.utils.hooks.RemovableHandle,)  # type: ignore[assignment]
 def is_set_up(value: Any) -> bool:
     """Whether it is code, or a part of the process. Each process makes its own."""
     return callable(value) or isinstance(value, _NO_STATE)
+
+
+def holds_values(value: Any) -> bool:
+    """Whether it is a function that was made with numbers, which may be one lane's."""
+    if isinstance(value, partial):
+        held = [*value.args, *value.keywords.values()]
+    elif isinstance(value, FunctionType):
+        held = [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
+        for cell in value.__closure__ or ():
+            with suppress(ValueError):  # it is empty
+                held.append(cell.cell_contents)
+    else:
+        return False
+    numbers = (each for each in held if isinstance(each, Number | torch.Tensor | np.ndarray))
+    return any(not isinstance(each, bool | nn.Parameter) for each in numbers)
 
 
 class Edit(NamedTuple):

@@ -21,7 +21,16 @@ from samestep.base.scalars import Scalar
 from samestep.comm.membership import Membership
 from samestep.lanes.lane import current
 from samestep.state import edits, own
-from samestep.state.attributes import Attributes, Change, Path, Reached, Variable, fill, follow
+from samestep.state.attributes import (
+    Attributes,
+    Change,
+    Path,
+    Reached,
+    Variable,
+    fill,
+    follow,
+    source_of,
+)
 from samestep.state.edits import VALUES, Edit, NotData
 from samestep.state.meters import Meters
 from samestep.state.reach import Reach
@@ -191,6 +200,8 @@ class ModuleState:
     def _is_replaced(self, change: Change) -> bool:
         """Whether the lane has since put something else in the place of what it has edited."""
         now = own.at((self.attributes.modules[change.position], change.path))
+        if (source := source_of(change.container)) is not None:
+            return now is not source
         is_there = now is change.container or getattr(now, "__dict__", None) is change.container
         return isinstance(change.container, dict | list | deque | set) and not is_there
 

@@ -302,7 +302,7 @@ class OwnValues:
                 place = modules[position], path
                 if kind == edits.TAIL:
                     left[place] = copied(change.container, known.get(place, change.before))
-                elif is_own(path) and not edits.is_set_up(value):
+                elif is_own(path) and (not edits.is_set_up(value) or edits.holds_values(value)):
                     is_gone = kind == edits.DELETE
                     left[place] = UNBOUND if is_gone else copied(value, known.get(place))
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from samestep.base import compat
+from samestep.base import compat, generators
 from samestep.base.errors import SamestepError
 from samestep.state import edits, walk
 from samestep.state.attributes import Change, Path, Reached, follow
@@ -103,7 +103,7 @@ class Written:
                 is_hook = path[0] in compat.MODULE_ATTRIBUTES - {*compat.MODULE_TABLES}
                 stored.add((module, path := path[:1] if is_hook else path))
                 known, objects = self._unsaved.setdefault(module, {}), [*_objects_in(value)]
-                is_passing = objects and (path in known or any(map(_has_a_graph, objects)))
+                is_passing = objects and (path in known or any(map(_is_passing, objects)))
                 known[path] = _REPLACED if is_passing else _MADE if training else known.get(path)
         if self._awaited:
             self._compare({(modules[e.position], e.path) for e in data}, stored, training)
@@ -237,8 +237,10 @@ def _objects_in(value: Any) -> Iterator[Any]:
         yield value
 
 
-def _has_a_graph(value: Any) -> bool:
-    """Then it is one step's."""
+def _is_passing(value: Any) -> bool:
+    """With a graph it is one step's. An iterator or a generator that is made again starts again."""
+    if isinstance(value, Iterator) or generators.is_own(value):
+        return True
     return any(torch.is_tensor(e) and e.grad_fn for e in walk.fields_of(value).values())
 
 
