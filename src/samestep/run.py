@@ -22,7 +22,7 @@ from samestep.checkpoint import pretrained, reading, restoring, stores
 from samestep.checkpoint.best import Best
 from samestep.checkpoint.directory import RunDirectory, require_shared
 from samestep.checkpoint.manager import CheckpointManager, Policy
-from samestep.checkpoint.register import register_in
+from samestep.checkpoint.register import Register, register_in
 from samestep.comm import devices, placement, values
 from samestep.comm.communicator import END
 from samestep.comm.connect import Connection, connect
@@ -302,12 +302,18 @@ class Run:
                 self._output.print_missed(self._comm.attempts.commits)
 
         assert self._watchdog
-        parts = self.engine, self.position, self._checkpoints, self._output
-        registers = register_in(directory, is_one_host=len(self._comm.hosts) == 1)
-        takeover, timeout_s = Takeover(*parts, on_regrouped), self.options.timeout_s
-        survivor = Survivor(connection, self._watchdog, registers, takeover, timeout_s)
+        registers, takeover = self._for_losses(directory, on_regrouped)
+        survivor = Survivor(connection, self._watchdog, registers, takeover, self.options.timeout_s)
         successors.push(lambda kind, error, trace: survivor.close(error))
         stack.push(lambda kind, error, trace: survivor.restart_if_lost(error))
+
+    def _for_losses(
+        self, directory: RunDirectory | None, on_regrouped: Callable[[], None]
+    ) -> tuple[Callable[[str], Register], Takeover]:
+        """Where those who are left agree, and what they do then. A front has its own."""
+        parts = self.engine, self.position, self._checkpoints, self._output
+        registers = register_in(directory, is_one_host=len(self._comm.hosts) == 1)
+        return registers, Takeover(*parts, on_regrouped)
 
     # Where the run stands.
 

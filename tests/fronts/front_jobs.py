@@ -29,13 +29,18 @@ def _server(framework):
     return server
 
 
+def server_with(framework):
+    """In this block each job begins with the framework imported."""
+    connect = _server(framework).connect_to_new_process
+    return mock.patch.object(forkserver, "connect_to_new_process", connect)
+
+
 def forked_with(framework):
     """A module's fixture, after which each of its jobs begins with the framework imported."""
 
     @pytest.fixture(scope="module", autouse=True)
     def fixture(hurried_interpreters):
-        connect = _server(framework).connect_to_new_process
-        with mock.patch.object(forkserver, "connect_to_new_process", connect):
+        with server_with(framework):
             yield
 
     return fixture

@@ -140,6 +140,10 @@ ACCELERATE_STATES = [Patch(f"accelerate.state:{each}State") for each in ("Partia
 WORLD_SIZE = Patch("transformers:TrainingArguments", "world_size", gives_way=True)
 # During an epoch. Before transformers 5.25, a resume has no method by which to skip batches.
 SKIP_BATCHES = Patch("transformers.trainer", "skip_first_batches")
+# During training under `--min-processes`. Trainer's own calls to the default group, in its log and
+# in its save, couldn't be made again after a loss.
+LOSS_GATHER = Patch("transformers.trainer", "nested_gather")
+BARRIER = Patch("torch.distributed", "barrier")
 # During an evaluation. It would cut an evaluator's texts into batches by the number of processes.
 SHARED_EVALUATOR = Patch("sentence_transformers.base.trainer", "distributed_evaluation")
 # The lanes' calls of `self.log` are joined, and each lane transfers its own part of a batch.

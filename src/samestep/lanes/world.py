@@ -135,6 +135,16 @@ def show(seen: View | None, outside: Outside | None) -> tuple[View | None, Outsi
     return before
 
 
+@contextmanager
+def as_processes() -> Iterator[None]:
+    """For what joins the processes, where a hook may have been shown the lanes."""
+    before = show(None, None)
+    try:
+        yield
+    finally:
+        show(*before)
+
+
 def refusing_to_combine(message: str) -> patches.Applied:
     """Until it is undone, the processes' default group neither reduces nor gathers."""
 

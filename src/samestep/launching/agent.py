@@ -76,7 +76,7 @@ class _Agent(LocalElasticAgent):
         return self._hosts.asker.silent_s > _LOST_AFTER_S and not self._hosts.first_host_has_left
 
     def _start_workers(self, worker_group: Any) -> dict[int, Any]:
-        for path in self.marks.iterdir():
+        for path in self.marks.glob("[!.]*"):  # those with a dot outlast a restart
             path.unlink()
         os.environ["SAMESTEP_ROUND"] = str(self._hosts.round)
         # A Ctrl-Z that comes while the processes start waits until all are known.

@@ -22,6 +22,7 @@ from samestep.comm import placement
 from samestep.comm.communicator import Attempts
 from samestep.comm.connect import Connection, reconnect
 from samestep.comm.store import hang_up, own_address
+from samestep.lanes.world import as_processes
 from samestep.survival.roll_call import STRANDED
 from samestep.survival.roster import Decision, Member, Roster
 from samestep.watchdog.alone import LoneWatchdog
@@ -189,6 +190,7 @@ class Survivor(Attempts):
         placement.mark("given up")
         exit_at_once(statuses.GIVEN_UP)
 
+    @as_processes()
     def _regroup(self, is_stranded: bool = False) -> bool:
         """Connects those who are left. It says whether another has ended the open commit."""
         commits, loss, tries = self.commits, self._note_loss(), Counter[int]()

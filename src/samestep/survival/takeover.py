@@ -34,6 +34,10 @@ class Takeover:
         # These last until a takeover has ended, which another loss may put off.
         self._reason, self._orphans = "", set[int]()
 
+    @property
+    def _step(self) -> int:
+        return self._position.steps
+
     def take_over(self, loss: Loss) -> str:
         engine, comm, checkpoints = self._engine, self._engine.comm, self._checkpoints
         names, before = [each.name for each in loss.left], engine.membership.lanes_by_rank
@@ -79,7 +83,7 @@ class Takeover:
         if not what:
             names = [each.name for each in lost]
             what = f"{_some('process', names)} no longer answered" if lost else "a link failed"
-        notice(f"after step {self._position.steps}, {what}. {outcome}")
+        notice(f"after step {self._step}, {what}. {outcome}")
         seconds = loss.silent_s + time.monotonic() - loss.noticed_at
         fields = {
             "what": what,

@@ -13,6 +13,7 @@ from torch import nn
 
 from samestep.base import compat
 from samestep.lanes.lane import lane
+from samestep.metrics import Each
 from samestep.state.tensors import same_bits
 
 # By a module's name and the buffer's.
@@ -20,6 +21,7 @@ Buffers = dict[tuple[str, str], torch.Tensor]
 # Their buffers are constants, or statistics that training doesn't read.
 _LIBRARIES = "torch.nn.modules.", "transformers.", "torchmetrics."
 _LARGE_BYTES = 1 << 20
+_MIRRORED = "the lane's buffers"
 
 
 def _buffers(model: nn.Module) -> Buffers:
@@ -38,7 +40,7 @@ def _signs(buffers: Buffers) -> dict[Any, tuple[int, int]]:
 
 class OwnBuffers:
     def __init__(self) -> None:
-        # Of the hosted lanes, those that differ from lane 0's.
+        # Of the hosted lanes, or with mirrors of all, those that differ from lane 0's.
         self.by_lane: dict[int, Buffers] = {}
         self._signs: dict[Any, tuple[int, int]] = {}
 
@@ -76,6 +78,14 @@ class OwnBuffers:
                 for key, each in now.items()
                 if each.nbytes <= _LARGE_BYTES or signs[key] != before.get(key)
             }
+
+    def for_mirrors(self) -> dict[str, Each]:
+        """After `in_lane`. As a metric, what the lane has left reaches all in the same commit."""
+        index, has_any = lane().index, self._accumulates and _buffers(self._model)
+        return {_MIRRORED: Each((index, self._left.get(index, {})))} if has_any else {}
+
+    def mirror(self, metrics: dict[str, Any], device: torch.device) -> None:
+        self._left.update(each.open(device) for each in metrics.pop(_MIRRORED, ()))
 
 
 def _is_same(first: torch.Tensor, second: torch.Tensor) -> bool:

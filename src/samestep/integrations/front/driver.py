@@ -2,10 +2,10 @@
 
 import json
 import os
-import signal
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any, NoReturn
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import nn
@@ -13,7 +13,7 @@ from torch import nn
 import samestep
 from samestep.base import codec, compat, limits, seeds
 from samestep.base.errors import SamestepError, notice, notice_once
-from samestep.checkpoint import entries
+from samestep.checkpoint import entries, stores
 from samestep.comm import placement
 from samestep.comm.values import from_main
 from samestep.data.batch import filled_in, index_of, parts_of
@@ -24,6 +24,8 @@ from samestep.integrations.front.buffers import OwnBuffers
 from samestep.integrations.front.feeds import Feed
 from samestep.integrations.front.folders import Folders
 from samestep.integrations.front.lazy import LazyBatch
+from samestep.integrations.front.outliving import LOSS, OutlivingRun
+from samestep.integrations.front.restarts import restarts
 from samestep.integrations.front.tracing import FrontTrace
 from samestep.run import Run
 from samestep.state import additions
@@ -46,6 +48,7 @@ OPTIONS = (
 _FORMAT = 1
 _STATE = "samestep's part of the checkpoint"
 
+T = TypeVar("T")
 Code = Callable[[Any], Mapping[str, Any]]
 
 
@@ -62,9 +65,17 @@ class Front:
     """Every process makes the same calls."""
 
     def __init__(
-        self, lanes: int | None, seed: int, device: str, options: Mapping[str, Any]
+        self,
+        lanes: int | None,
+        seed: int,
+        device: str,
+        options: Mapping[str, Any],
+        cannot_outlive: str = "",
     ) -> None:
+        """`cannot_outlive` names a setting with which any lost process means a restart."""
         check_options(options)
+        self._cannot_outlive = cannot_outlive
+        self._deal_batch: Callable[[], object] = bool
         self.seed, self._options = seed, {"lanes": lanes, "device": device, **options}
         self._no_sync, self._sums = bool(self._options.pop("no_sync", False)), LaneSums()
         self._run = self._new_run()
@@ -83,9 +94,15 @@ class Front:
 
     def _new_run(self) -> Run:
         torch.default_generator.manual_seed(self.seed)  # or `Run` would refuse another one
-        # The framework has its own idea of the processes, so here a loss means a restart.
-        os.environ.pop(placement.LEAST, None)
-        run: Run = samestep.Run(seed=self.seed, **self._options)
+        options = {"seed": self.seed, **self._options}
+        if placement.least_processes() and not self._cannot_outlive:
+            return OutlivingRun(self._obstacle, self._deal, lambda: self.trace.steps(), **options)
+        least = os.environ.pop(placement.LEAST, None)
+        run: Run = samestep.Run(**options)
+        if least:
+            os.environ[placement.LEAST] = least
+            if run.engine.comm.rank == 0:
+                notice(f"with {self._cannot_outlive}, a loss restarts from the last checkpoint.")
         return run
 
     @property
@@ -140,7 +157,11 @@ class Front:
 
     def barrier(self, name: str) -> None:
         if self.is_open:
-            self.run.engine.comm.all_gather(name)
+            self.repeat(partial(self.run.engine.comm.all_gather, name))
+
+    def gather(self, value: T) -> list[T]:
+        """For a value that doesn't depend on the hosted lanes. Otherwise see `repeat`."""
+        return self.repeat(partial(self.run.gather, value))
 
     def track(self, **objects: Any) -> None:
         """These take the place of all that was tracked."""
@@ -201,7 +222,8 @@ class Front:
 
         def in_lane(part: Any) -> Mapping[str, Any]:
             with self._buffers.in_lane():
-                return code(part)
+                metrics = code(part)
+            return {**metrics, **self._buffers.for_mirrors()} if self.outlives else metrics
 
         request = Request("step", in_lane, batch.samestep_batch, calls_backward=True, take=take)
         if scaler is not None and scaler.is_enabled():
@@ -212,7 +234,9 @@ class Front:
             request = request._replace(accumulation=Accumulation(self._sums, not accumulates))
         run, request = self.run, request._replace(stop=self._stop, step=self.trace.before_step())
         with self._buffers.step(self._objects["model"], accumulates):
-            return run.train_on(request._replace(is_framework=True, takes_owned=takes_owned))
+            result = run.train_on(request._replace(is_framework=True, takes_owned=takes_owned))
+            self._buffers.mirror(result.metrics, self.device)
+        return result
 
     def begin_update(self) -> None:
         """Where the framework zeroes `.grad`: it drops the lanes' sums of an unfinished update."""
@@ -245,6 +269,45 @@ class Front:
     def add(self, taken: list[Any]) -> None:
         additions.put(self.run.engine.modules, taken)
 
+    # Lost processes.
+
+    @property
+    def outlives(self) -> bool:
+        return self._run.engine.membership.is_mirrored
+
+    def repeat(self, work: Callable[[], T]) -> T:
+        """Calls `work` again if a process is lost in it. Any other all-gather means a restart."""
+        return run.repeat(work) if isinstance(run := self._run, OutlivingRun) else work()
+
+    @contextmanager
+    def dealing(self, deal: Callable[[], object]) -> Iterator[None]:
+        """`deal` prepares a batch for the hosted lanes: now, and if those change in the block."""
+        deal()
+        self._deal_batch = deal
+        try:
+            yield
+        finally:
+            self._deal_batch = bool
+
+    def _deal(self) -> None:
+        if show_ranks := self._set_ups.get("ranks"):
+            show_ranks()
+        self._deal_batch()
+
+    def _obstacle(self) -> str:
+        return "with no_sync a lane's gradient so far has no mirror" * self._sums.has_begun
+
+    def checkpoint_of_a_restart(
+        self, folder: str, asked: object, exists: Callable[[str], bool]
+    ) -> str | None:
+        """Before each training. What it gives comes before the checkpoint that was `asked` for."""
+        return restarts.begin(self.run.engine.comm, folder, asked, exists)
+
+    @property
+    def has_lost(self) -> bool:
+        """Whether `signal` stands for a lost process."""
+        return self._run.engine.signals.agreed > 0 and self._run.engine.signals.cause == LOSS
+
     # Stopping.
 
     @contextmanager
@@ -262,8 +325,10 @@ class Front:
         self.set_up("signals", listen)
         self.begin_update()
         try:
-            yield
-            self.trace.end()
+            with run.training() if isinstance(run := self._run, OutlivingRun) else nullcontext():
+                yield
+                self.trace.end()
+            restarts.end()
             signals = self._run.engine.signals
             signals.is_busy, signals.agreed = False, 0
             signals.obey()
@@ -291,14 +356,14 @@ class Front:
 
         def end() -> NoReturn:
             self._stop = None
+            way_on = f"To go on, on any number of processes up to {self.lanes}, pass {how}."
+            if cause == LOSS and restarts.newest[0] == step:
+                way_on = "The launcher starts the script again from there."
             if self.rank == 0:
-                notice(
-                    f"stopped by {name} after step {step}, and saved. To go on, on any number of "
-                    f"processes up to {self.lanes}, pass {how}."
-                )
+                notice(f"stopped by {cause} after step {step}, and saved. {way_on}")
             signals.stop()
 
-        name = signal.Signals(self.signal).name
+        cause = signals.cause
         if not self.trace.wants_a_trial(in_mid_epoch and not self._stop):
             end()
         self._stop = end
@@ -307,12 +372,14 @@ class Front:
 
     def from_main(self, name: str, compute: Callable[[], Any]) -> Any:
         """The main process computes, and all get its JSON data or its error."""
-        return from_main(self.run.engine.comm, name, compute)
+        return self.repeat(partial(from_main, self.run.engine.comm, name, compute))
 
     def claim(self, folder: str, file_system: Any = None) -> None:
         """Keeps other runs out of `folder` until `folders.release`. A URL has a `file_system`."""
         timeout_s = self.run.options.timeout_s
         self.from_main("the lock", lambda: self.folders.claim(folder, timeout_s, file_system))
+        if file_system is None and isinstance(run := self._run, OutlivingRun):
+            run.offer_folder(stores.place(folder).absolute())
 
     def module_states(self, *names: str) -> dict[str, dict[str, Any]]:
         """What these tracked modules' state dicts leave out, such as modes and metrics."""
@@ -320,7 +387,7 @@ class Front:
         run.engine.settle_for_a_save()
         tracked = run.engine.tracked
         states = {name: entries.capture_module(tracked.objects[name], tracked) for name in names}
-        lanes = run.gather(self._buffers.by_lane)
+        lanes = self.gather(self._buffers.by_lane)
         states["model"]["lanes' buffers"] = {k: v for each in lanes for k, v in each.items()}
         if sums := self._sums.saved(run.engine):
             states["model"]["lanes' sums"] = sums

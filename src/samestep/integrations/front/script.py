@@ -139,7 +139,7 @@ class Script:
         look = self._left_with or variables.look(NO_ENTRY, is_thorough=True)
         variables.require_none_lost(look)
         return {
-            "variables": variables.to_save(look),
+            "variables": self._front.repeat(lambda: variables.to_save(look)),
             "tracked": {k: entries.capture(tracked.objects[k], tracked) for k in self.tracked},
         }
 

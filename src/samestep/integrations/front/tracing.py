@@ -16,7 +16,7 @@ class FrontTrace:
         self._run, self._conditions = run, run.conditions
         self._conditions["precision"] = ""
         self._conditions["no_sync"] = no_sync
-        self._steps: Callable[[], int] = lambda: self._run.position.steps
+        self.steps: Callable[[], int] = lambda: self._run.position.steps
         self._path: Path | None = None
         self._source: Path | None = None
         self._trace, self._is_due = run.new_trace(None), False
@@ -25,7 +25,7 @@ class FrontTrace:
         self, folder: Path | None, of_the_checkpoint: Path | None, steps: Callable[[], int]
     ) -> None:
         """Without a folder nothing is hashed. `steps` gives the framework's own count."""
-        self._steps = steps
+        self.steps = steps
         self._path = folder and folder.absolute() / FILE
         self._source = of_the_checkpoint and of_the_checkpoint.absolute() / FILE
 
@@ -44,14 +44,14 @@ class FrontTrace:
         self._trace.require_no_refusal()
         if self._is_due:
             self._is_due = False
-            self._trace.begin(self._steps() + 1)
-        return self._steps() + 1
+            self._trace.begin(self.steps() + 1)
+        return self.steps() + 1
 
     def wants_a_trial(self, has_next_step: bool) -> bool:
         return self._trace.wants_a_trial(has_next_step and self._run.engine.trace is not None)
 
     def refuse_other_data(self) -> None:
-        self._trace.found_other_data(self._steps(), "the train loader")
+        self._trace.found_other_data(self.steps(), "the train loader")
 
     def move_to(self, run: Run) -> None:
         """For a run that has begun again."""
@@ -64,5 +64,5 @@ class FrontTrace:
     def end(self) -> None:
         if self._run.is_open:
             self._run.engine.settle()
-            self._run.engine.trace_weights(self._run.position.calls, self._steps())
+            self._run.engine.trace_weights(self._run.position.calls, self.steps())
         self._trace.close()

@@ -31,7 +31,7 @@ _READ = {(1, 20)}
 class _Relay:
     """One batch's tensors, on their way to the last lane of each process."""
 
-    def __init__(self, last_lanes: list[int], is_in_order: bool) -> None:
+    def begin(self, last_lanes: list[int], is_in_order: bool) -> None:
         """Under sharding a process's lanes aren't neighbours, so their rows aren't in order."""
         self.last_lanes, self._is_in_order = last_lanes, is_in_order
         self._left: dict[int, deque[torch.Tensor]] = defaultdict(deque)  # by lane
@@ -96,8 +96,9 @@ class Gathering(Base):
         if self._front.lanes == 1 or not self._only_logs_what_it_gathers():
             yield lambda step: step()
             return
-        relay = _Relay(self._front.last_lanes(batch), is_in_order=self._shard is None)
-        yield partial(self._relay_in_lane, relay)
+        relay, front = _Relay(), self._front
+        with front.dealing(lambda: relay.begin(front.last_lanes(batch), self._shard is None)):
+            yield partial(self._relay_in_lane, relay)
         # A short batch may have left this process without a lane.
         metrics, self._total_train_tokens = self._front.run.broadcast(relay.figures)
         self._metrics["train"].update(metrics)

@@ -3,7 +3,7 @@
 import copy
 import re
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -110,6 +110,23 @@ def show(front: Front, args: Any) -> None:
             patch.owner._shared_state.update(facts)
         names = _IN_A_LANE.keys() - vars(patch.owner).keys()
         front.on_close(patch.apply(**{name: _by_lane(name) for name in names}).undo)
+
+
+@contextmanager
+def outliving(front: Front) -> Iterator[None]:
+    """Around training. Every process has the whole loss, so Trainer needn't gather that."""
+    plain = patches.BARRIER.original()
+
+    def barrier(*arguments: Any, **options: Any) -> Any:
+        if view() or arguments or options:
+            return plain(*arguments, **options)
+        return front.barrier("a barrier")
+
+    with ExitStack() as stack:
+        if front.outlives:
+            stack.enter_context(patches.LOSS_GATHER.apply(lambda loss, *_: loss))
+            stack.enter_context(patches.BARRIER.apply(barrier))
+        yield
 
 
 def lanes_as_ranks(lanes: int) -> AbstractContextManager[None]:

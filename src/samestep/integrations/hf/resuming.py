@@ -118,7 +118,7 @@ class Resuming(Saving):
 
     def _optimizer_checksums(self) -> checksums.Checksums:
         """Under sharding each process has some of the state."""
-        parts = self._front.run.gather(checksums.of_optimizers([self._plain_optimizer]))
+        parts = self._front.gather(checksums.of_optimizers([self._plain_optimizer]))
         return {name: each for part in parts for name, each in part.items()}
 
     def _init_training_state(

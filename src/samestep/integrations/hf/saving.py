@@ -17,7 +17,7 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, rotate_checkpoints
 from samestep.base import limits
 from samestep.base.errors import SamestepError, notice
 from samestep.checkpoint import files
-from samestep.integrations.front import Front
+from samestep.integrations.front import Front, restarts
 
 # Trainer's methods aren't typed, so to mypy a mixin's base is anything.
 Base: Any = object
@@ -117,6 +117,8 @@ class Saving(Base):
         # A run that makes no checkpoints may share its folder, until a stop has to make one.
         if is_saving := self.args.save_strategy != "no":
             self._claim(trial)
+        if trial is None:  # a search may draw other hyper-parameters in each start
+            asked = self._front.checkpoint_of_a_restart(str(run), asked, os.path.isdir) or asked
 
         def choose() -> str | None:
             if is_saving:
@@ -171,7 +173,7 @@ class Saving(Base):
         self._last_saved = str(target)
         if args.should_save:
             _clear_unfinished(run)
-        savers = [rank for rank, saves in enumerate(front.run.gather(args.should_save)) if saves]
+        savers = [rank for rank, saves in enumerate(front.gather(args.should_save)) if saves]
         write_own = self._own_files()
         redirected = {
             "_get_output_dir": lambda *_, **__: str(staged.parent),
@@ -197,8 +199,16 @@ class Saving(Base):
             if rank == front.rank and staged.exists():
                 self._finish_checkpoint(staged, target)
         front.barrier("a checkpoint")
+        self._note_for_a_restart(target)
         if pushes:
             self._push_from_checkpoint(str(target))
+
+    def _note_for_a_restart(self, checkpoint: Path) -> None:
+        """A resume would train on after an early stop."""
+        step, is_whole = self.state.global_step, self.accelerator.sync_gradients
+        stops_early = self.control.should_training_stop and step < self.state.max_steps
+        if is_whole and not (stops_early or self.args.save_only_model):
+            restarts.note_saved(step, str(checkpoint))
 
     def _add_file(self, name: str, write: Callable[[Path], None]) -> None:
         """To the checkpoint that was just saved, unless a callback has taken that away."""
@@ -214,6 +224,7 @@ class Saving(Base):
         if target in self._passed_over:
             _set_aside(target)
         _publish(staged, target)
+        self._note_for_a_restart(target)  # before older ones are pruned
         for path in set(self._passed_over) - {target}:
             with suppress(FileNotFoundError):
                 _set_aside(path)

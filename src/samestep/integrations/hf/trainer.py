@@ -130,7 +130,8 @@ class TrainerMixin(
         args, (lanes, options) = self.args, self._asked
         refusals.refuse_breaking(args)
         if "_front" not in vars(self):
-            self._front = Front(lanes, args.seed, "cpu" if args.use_cpu else "auto", options)
+            device = "cpu" if args.use_cpu else "auto"
+            self._front = Front(lanes, args.seed, device, options, self._cannot_outlive())
         if scratch := self._front.scratch:
             args.output_dir, args.report_to, args.push_to_hub = str(scratch), [], False
         # A lane is given its share of the whole batch's tokens, so nothing is left to scale.
@@ -145,6 +146,10 @@ class TrainerMixin(
         )
         accelerator.gather = partial(self._gather, accelerator.gather)
         accelerator.backward = partial(refusals.backward_in_lanes, self, accelerator.backward)
+
+    def _cannot_outlive(self) -> str:
+        names = (e for e in ("save_on_each_node", "save_only_model") if getattr(self.args, e))
+        return next(names, "") if self._shard is None else "shard"
 
     @property
     def lanes(self) -> int:
@@ -177,7 +182,7 @@ class TrainerMixin(
     ) -> Any:
         self._open()
         try:
-            with self._front.training():
+            with self._front.training(), ranks.outliving(self._front):
                 checkpoint = self._checkpoint_for(resume_from_checkpoint, trial)
                 if trial is not None or arguments:  # a subclass's train may take no trial
                     arguments = trial, *arguments
@@ -210,10 +215,12 @@ class TrainerMixin(
             self.model_accepts_loss_kwargs or self.compute_loss_func
         ):
             return None  # without an all-gather
-        mine = count(
-            [part for each in batches for part in self._front.parts(each).values()], device
-        )
-        counts = [each for each in self._front.run.gather(mine) if each is not None]
+
+        def by_process() -> list[Any]:
+            parts = [part for each in batches for part in self._front.parts(each).values()]
+            return self._front.run.gather(count(parts, device))
+
+        counts = [each for each in self._front.repeat(by_process) if each is not None]
         return torch.stack(counts).sum().clamp(min=1) if counts else None
 
     def _train_in_lanes(

@@ -165,13 +165,3 @@ class Hooks:
             self.stored.mark(holder, attribute, mark)
         if hook and hook.size_used and hook.rank_used:
             self.splits[name] = hook.rank_used
-
-
-@contextmanager
-def as_processes() -> Iterator[None]:
-    """For a trainer that is made in another's hook."""
-    before = show(None, None)
-    try:
-        yield
-    finally:
-        show(*before)

@@ -9,8 +9,8 @@ from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities.rank_zero import rank_zero_only
 
 from samestep.base import patches
-from samestep.integrations.front import current, detect_placement, lane, readers
-from samestep.integrations.lightning.hooks import Hooks, as_processes
+from samestep.integrations.front import as_processes, current, detect_placement, lane, readers
+from samestep.integrations.lightning.hooks import Hooks
 
 
 @cache
@@ -120,5 +120,5 @@ class Ranks(DDPStrategy):
         return tensor[None]
 
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
-        decisions = self._front.run.gather(bool(decision))
+        decisions = self._front.gather(bool(decision))
         return bool(min(decisions) if all else max(decisions))

@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
+from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.core.optimizer import LightningOptimizer
 from lightning.pytorch.loggers import Logger
@@ -213,6 +214,17 @@ def once(owner: Any, name: str, method: Callable[..., None]) -> None:
         method(*arguments)
 
     setattr(owner, name, instead)
+
+
+def follow_a_restart(front: Front, trainer: Any) -> None:
+    """Before Lightning loads the checkpoint that `fit` was given."""
+    connector, folder = trainer._checkpoint_connector, trainer.default_root_dir
+
+    def restore(asked: Any, *others: Any) -> None:
+        path = front.checkpoint_of_a_restart(folder, asked, lambda e: get_filesystem(e).exists(e))
+        connector._restore_modules_and_callbacks(path or asked, *others)
+
+    once(connector, "_restore_modules_and_callbacks", restore)
 
 
 def go_on(trainer: Any, saved: dict[str, Any], loops: dict[str, Any]) -> None:

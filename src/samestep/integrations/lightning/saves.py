@@ -29,6 +29,23 @@ def can_be_resumed(hook: Hook) -> bool:
     return hook.name in _ENDS and hook.owner.startswith("[Callback]")
 
 
+def ends_as_unbroken(trainer: Any) -> bool:
+    """Whether a resume from here does what this fit still will.
+
+    It would train on after an early stop, and calls no hooks once the steps or epochs are used up.
+    """
+    epochs, owners = trainer.fit_loop.epoch_progress, (*trainer.callbacks, trainer.lightning_module)
+    if trainer.should_stop or not is_used_up(trainer):
+        return not trainer.should_stop
+    has_hooks = any(not e.on_train_end.__module__.startswith("lightning.") for e in owners)
+    return bool(epochs.current.processed >= epochs.current.started and not has_hooks)
+
+
+def is_used_up(trainer: Any) -> bool:
+    epochs = trainer.fit_loop.epoch_progress.current.processed
+    return bool(0 <= trainer.max_steps <= trainer.global_step or 0 <= trainer.max_epochs <= epochs)
+
+
 class Unfinished:
     def __init__(self) -> None:
         # By path: the storage options, and how the file and the weights were after the save.

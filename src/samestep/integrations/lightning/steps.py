@@ -36,7 +36,6 @@ class ModuleStep:
         )
         # The lanes are weighted by the first of several loaders.
         self.lead, *self._others = lazy_ones(batch)
-        self._parts = {id(each): front.parts(each) for each in self._others}
         if (
             len({min(e.samestep_batch.size, front.run.lanes) for e in (self.lead, *self._others)})
             > 1
@@ -46,6 +45,10 @@ class ModuleStep:
                 "lanes, so some lanes would get only the others'. Give it drop_last=True. "
                 f"{RANKS}"
             )
+
+    def deal(self) -> None:
+        """Before the lanes run."""
+        self._parts = {id(each): self._front.parts(each) for each in self._others}
 
     def in_lane(
         self, part: Any, step: Callable[[Any], Any], read: frozenset[str] = frozenset()

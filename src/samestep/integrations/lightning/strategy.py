@@ -28,10 +28,13 @@ from samestep.integrations.front import (
     Gradients,
     Script,
     add_to_grad,
+    as_processes,
     by_class,
     checksums,
     declare,
     is_meter,
+    least_processes,
+    restarts,
 )
 from samestep.integrations.front.driver import check_options
 from samestep.integrations.front.feeds import iterates_itself
@@ -148,7 +151,7 @@ class Strategy(Ranks):
         if self._front is None:
             chosen = int(os.environ.get("PL_GLOBAL_SEED") or torch.initial_seed())
             seed = chosen if chosen < LARGEST_CHOSEN_SEED else 0
-            with hooks.as_processes():
+            with as_processes():
                 self._front = Front(self._lanes, seed, self.root_device.type, self._run_options)
             if seed != chosen:
                 self._front.mention_no_seed("lightning.seed_everything(0)")
@@ -160,6 +163,8 @@ class Strategy(Ranks):
         self._hooks.stored.find_sizes(trainer)
         if self._front.scratch:
             self._confine(trainer, self._front.scratch)
+        elif trainer.state.fn == TrainerFn.FITTING and least_processes():
+            resuming.follow_a_restart(self._front, trainer)
         # Here, since the `setup` hook may ask for the loaders.
         connector, self._loaders, self._has_ddp_order = trainer._accelerator_connector, 0, True
         if self._adds_sampler is None:
@@ -289,13 +294,14 @@ class Strategy(Ranks):
         if module.trainer.fit_loop.epoch_loop.batch_idx % times == 0:
             self._front.begin_update()
         step, self._gradients = ModuleStep(self._front, module, batch, "train", 0), []
-        result = self._front.train(
-            lambda part: step.in_lane(part, train, self._read),
-            step.lead,
-            scaler,
-            self._gradients.extend,
-            accumulates=module.trainer.fit_loop._should_accumulate(),
-        )
+        with self._front.dealing(step.deal):
+            result = self._front.train(
+                lambda part: step.in_lane(part, train, self._read),
+                step.lead,
+                scaler,
+                self._gradients.extend,
+                accumulates=module.trainer.fit_loop._should_accumulate(),
+            )
         extras = step.finish(result.metrics, self._readings) or {}
         loss = torch.tensor(result.loss, device=self.root_device)
         self._outputs = {"loss": loss, **extras}
@@ -309,9 +315,10 @@ class Strategy(Ranks):
 
     def _evaluate(self, stage: str, plain: Callable[..., Any], batch: Any, *others: Any) -> Any:
         step = ModuleStep(self._front, self.lightning_module, batch, stage, self._loader_index)
-        scores = self._front.score(
-            lambda part: step.in_lane(part, lambda each: plain(each, *others)), step.lead
-        )
+        with self._front.dealing(step.deal):
+            scores = self._front.score(
+                lambda part: step.in_lane(part, lambda each: plain(each, *others)), step.lead
+            )
         return step.finish(scores, self._readings)
 
     def validation_step(self, *arguments: Any) -> Any:
@@ -362,7 +369,13 @@ class Strategy(Ranks):
                     "optimizer": checksums.of_optimizers(self.optimizers),
                 }
                 checkpoint[_KEY] = self._front.state_dict(**own)
+        is_in_fit = bool(own and least_processes()) and self._is_training and not own.get("in")
+        if not (is_for_a_restart := is_in_fit and saves.ends_as_unbroken(module.trainer)):
+            restarts.forget(str(filepath))
         super().save_checkpoint(checkpoint, filepath, storage_options)
+        if is_for_a_restart:
+            self._front.barrier("a checkpoint")
+            restarts.note_saved(module.trainer.global_step, str(filepath))
         if "in" in own:
             self._unfinished.note(module.trainer, filepath, storage_options)
 
@@ -468,7 +481,9 @@ class Strategy(Ranks):
 
     def _after_epoch(self, plain: Callable[[], None]) -> None:
         plain()
-        self._unfinished.finish(self._front, self.lightning_module.trainer)
+        self._unfinished.finish(self._front, trainer := self.lightning_module.trainer)
+        if self._front.has_lost and not trainer.should_stop:
+            self._stop(trainer, in_mid_epoch=False, only_saves=saves.is_used_up(trainer))
 
     def _after_batch(self, plain: Callable[[Any], None], fetcher: Any) -> None:
         plain(fetcher)
@@ -482,7 +497,12 @@ class Strategy(Ranks):
         ):
             front.pass_signal_on()  # Lightning's own, which saves and requeues the Slurm job
             return
-        files.claim(front, files.folder_for_a_stop(trainer))
+        is_last = trainer.is_last_batch or 0 <= trainer.max_steps <= trainer.global_step
+        if not (is_last and front.has_lost):  # which can wait for the epoch's end
+            self._stop(trainer, in_mid_epoch=not is_last)
+
+    def _stop(self, trainer: Any, in_mid_epoch: bool, only_saves: bool = False) -> None:
+        files.claim(front := self._front, files.folder_for_a_stop(trainer))
         path = front.from_main("the file for a stop", lambda: files.path_for_a_stop(trainer))
 
         def save() -> None:
@@ -494,8 +514,10 @@ class Strategy(Ranks):
             trainer.save_checkpoint(path)
             self.checkpoint_io.teardown()  # one that writes in the background finishes
 
-        is_last = trainer.is_last_batch or 0 <= trainer.max_steps <= trainer.global_step
-        front.stop(save, trainer.global_step, f"ckpt_path={path!r}", in_mid_epoch=not is_last)
+        if only_saves:
+            save()
+        else:
+            front.stop(save, trainer.global_step, f"ckpt_path={path!r}", in_mid_epoch)
 
     def on_train_end(self) -> None:
         self._script.end()
@@ -513,6 +535,7 @@ class Strategy(Ranks):
                 self._script.started()
                 self._restore(trainer, loaded.own, trains_on=False)
                 callbacks.finish(trainer)
+                restarts.end()
                 self._script.end()
             super(ParallelStrategy, self).teardown()
         finally:
