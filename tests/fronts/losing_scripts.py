@@ -32,7 +32,7 @@ def rows(count):
     return torch.randn(count, 4, generator=torch.Generator().manual_seed(count))
 
 
-def with_trainer(folder, after_step=None, stops_at=None, ignored=(), **options):
+def with_trainer(folder, arguments=(), after_step=None, stops_at=None, ignored=(), **options):
     """Two epochs of three updates, each of two batches. It evaluates and saves after each epoch."""
     import transformers
 
@@ -45,21 +45,21 @@ def with_trainer(folder, after_step=None, stops_at=None, ignored=(), **options):
             control.should_training_stop |= state.global_step == stops_at
 
     torch.manual_seed(0)
-    args = transformers.TrainingArguments(
-        str(folder),
-        per_device_train_batch_size=2,
-        per_device_eval_batch_size=2,
-        gradient_accumulation_steps=2,
-        num_train_epochs=2,
-        learning_rate=0.05,
-        logging_steps=1,
-        eval_strategy="epoch",
-        save_strategy="epoch",
-        metric_for_best_model="loss",
-        disable_tqdm=True,
-        use_cpu=True,
-        report_to=[],
-    )
+    own = {
+        "per_device_train_batch_size": 2,
+        "per_device_eval_batch_size": 2,
+        "gradient_accumulation_steps": 2,
+        "num_train_epochs": 2,
+        "learning_rate": 0.05,
+        "logging_steps": 1,
+        "eval_strategy": "epoch",
+        "save_strategy": "epoch",
+        "metric_for_best_model": "loss",
+        "disable_tqdm": True,
+        "use_cpu": True,
+        "report_to": [],
+    }
+    args = transformers.TrainingArguments(str(folder), **own | dict(arguments))
     train, test = ([{"x": e, "labels": torch.tensor(0)} for e in rows(n)] for n in (34, 10))
     data = {"train_dataset": train, "eval_dataset": test, "callbacks": [Callback()]}
     trainer = samestep.hf.Trainer(Drifting(), args, **data, lanes=LANES, run_options=options)
@@ -70,7 +70,7 @@ def with_trainer(folder, after_step=None, stops_at=None, ignored=(), **options):
 
 
 def with_lightning(folder, stops_at=None, ignored=(), **options):
-    """The same, from two loaders."""
+    """The same, from two loaders. Each start gets the logger's next folder."""
     import lightning
 
     import samestep.lightning
@@ -97,7 +97,7 @@ def with_lightning(folder, stops_at=None, ignored=(), **options):
             return torch.optim.Adam(self.parameters(), 0.05)
 
     lightning.seed_everything(0, verbose=False)
-    saver = lightning.pytorch.callbacks.ModelCheckpoint(f"{folder}/checkpoints", monitor="val")
+    saver = lightning.pytorch.callbacks.ModelCheckpoint(monitor="val")
     strategy = samestep.lightning.Strategy(lanes=LANES, **options)
     strategy.ignore("rank", "environment", "log", *ignored)
     trainer = lightning.Trainer(
@@ -107,14 +107,15 @@ def with_lightning(folder, stops_at=None, ignored=(), **options):
         max_epochs=2,
         accumulate_grad_batches=2,
         num_sanity_val_steps=0,
-        logger=False,
+        logger=lightning.pytorch.loggers.CSVLogger(folder),
         default_root_dir=folder,
         enable_progress_bar=False,
         enable_model_summary=False,
     )
     train = [DataLoader(rows(36), 2, shuffle=True) for _ in range(2)]
     trainer.fit(module := Module(), train, DataLoader(rows(10), 2))
-    return outcome(folder, module, module.figures)
+    best = Path(saver.best_model_path)
+    return outcome(best.parent.parent, module, [*module.figures, best.name])
 
 
 def outcome(folder, model, figures):

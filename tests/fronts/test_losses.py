@@ -121,6 +121,16 @@ def test_a_callback_may_not_combine_fewer_processes_than_it_knows(train, undistu
     assert again.value == undisturbed
 
 
+@pytest.mark.parametrize("train", ["hf"], indirect=True)
+def test_the_checkpoint_for_a_loss_is_never_the_best(train, tmp_path):
+    """The loss is greatest after step 1, where an undisturbed run saves nothing."""
+    arguments = {"eval_strategy": "steps", "eval_steps": 1, "save_strategy": "steps"}
+    arguments |= {"save_steps": 4, "load_best_model_at_end": True, "greater_is_better": True}
+    [undisturbed] = results(1, train, tmp_path / "whole", arguments)
+    _, _, again = lose(train, tmp_path, [(1, "(call 1,", 1)], arguments=arguments)
+    assert "of step 1." in again.output and again.value == undisturbed
+
+
 def test_an_early_stop_is_not_trained_past(train, tmp_path):
     [undisturbed] = results(1, with_deaths, train, tmp_path / "whole", [], {"stops_at": 5})
     statuses, output, again = lose(train, tmp_path, [(1, "the end of training", 1)], stops_at=5)
@@ -142,7 +152,7 @@ sys.path.append({here!r})
 import losing_scripts
 
 folder = pathlib.Path(sys.argv[1])
-if not (folder / "trace.jsonl").exists():
+if not any(folder.rglob("trace.jsonl")):
     losing_scripts.die_in(1, "step (call 4,", 1)
 # This interpreter is a fork, under the frames of its launcher.
 outer = [name for each in inspect.stack(0)[1:] for name in each.frame.f_locals]

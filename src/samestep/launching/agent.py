@@ -58,6 +58,8 @@ class _Agent(LocalElasticAgent):
     def _assign_worker_ranks(self, store: Any, rank: int, size: int, spec: WorkerSpec) -> Any:
         assign = partial(super()._assign_worker_ranks, store, rank, size, spec)
         try:
+            if rank == 0:  # no host starts a process before this one has dealt out the ranks
+                self._hosts.asker.ask(partial(_forget_groups, store.underlying_store), _RANKS_S)
             return self._hosts.asker.ask(assign, _RANKS_S)
         except SilenceError:
             raise SamestepError("A host fell silent while the run was starting.") from None
@@ -234,6 +236,13 @@ class _Agent(LocalElasticAgent):
         if not failures:
             return 0 if len(self.exits) == len(self._processes()) else statuses.INTERRUPTED
         return failures[0] if failures[0] > 0 else 128 - failures[0]
+
+
+def _forget_groups(store: Any) -> None:
+    """A script that makes its own group, as Accelerate does, would find the last start's ports."""
+    for key in store.list_keys() if hasattr(store, "list_keys") else ():
+        if key.startswith("default_pg/"):
+            store.delete_key(key)
 
 
 def _signal_group(process: Any, number: int) -> None:

@@ -277,7 +277,7 @@ class Front:
 
     def repeat(self, work: Callable[[], T]) -> T:
         """Calls `work` again if a process is lost in it. Any other all-gather means a restart."""
-        return run.repeat(work) if isinstance(run := self._run, OutlivingRun) else work()
+        return self._run.engine.comm.attempts.repeat(work)
 
     @contextmanager
     def dealing(self, deal: Callable[[], object]) -> Iterator[None]:

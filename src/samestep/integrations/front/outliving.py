@@ -6,12 +6,11 @@ one only as far as the next place where it can stop. In any doubt it restarts at
 
 import os
 import signal
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 from samestep.base import statuses
 from samestep.base.errors import PeerError, SamestepError, exit_at_once, notice
@@ -23,8 +22,6 @@ from samestep.lanes.world import refusing_to_combine
 from samestep.run import Run
 from samestep.survival.survivor import Loss, Survivor
 from samestep.survival.takeover import Takeover
-
-T = TypeVar("T")
 
 LOSS = "the loss of a process"
 _OWN_COLLECTIVE = "the script combines values of the processes, of which one is missing"
@@ -84,15 +81,6 @@ class OutlivingRun(Run):
             self._exit_to_restart()
         return self._shared_folder
 
-    def repeat(self, work: Callable[[], T]) -> T:
-        """A framework's clean-up after an error mustn't carry on as if that were no loss."""
-        self._restart_if_lost(sys.exc_info()[1])
-        return self._comm.attempts.repeat(work)
-
-    def _restart_if_lost(self, error: BaseException | None) -> None:
-        if isinstance(survivor := self._comm.attempts, Survivor):
-            survivor.restart_if_lost(error)
-
     @contextmanager
     def training(self) -> Iterator[None]:
         try:
@@ -100,7 +88,8 @@ class OutlivingRun(Run):
                 yield
                 self._comm.poll("the end of training")
         except Exception as error:
-            self._restart_if_lost(error)
+            if isinstance(survivor := self._comm.attempts, Survivor):
+                survivor.restart_if_lost(error)  # before the framework's clean-up
             if str(error) == _OWN_COLLECTIVE:
                 self._fall_back(_OWN_COLLECTIVE)
             raise

@@ -26,7 +26,7 @@ FRAMEWORK = Framework(
     packages=frozenset({"transformers", "accelerate"}),
     closed=(TrainingArguments, AcceleratedOptimizer, PreTrainedTokenizerBase),
     shared=(Trainer, TrainerCallback),
-    added=frozenset({"_kept", "_saved", "_counts", "_written", "_recognizer"}),
+    added=frozenset({"_kept", "_saved", "_counts", "_written", "_recognizer", "_saves_for_a_loss"}),
     owner="trainer",
     loop="training",
     above="before trainer.train()",
@@ -370,13 +370,18 @@ class Resuming(Saving):
         # An epoch's own evaluation is about to come, and a resume would leave it out.
         ends_epoch = self.state.global_step % self._steps_in_epoch == 0
         is_over = self.control.should_training_stop
-        if self._front.signal and not is_over and (self._epoch_is_over or not ends_epoch):
 
-            def save() -> None:
-                if self._saved_step is None:
-                    self._save_checkpoint(model, trial)
-                    self.callback_handler.on_save(self.args, self.state, self.control)
+        def save() -> None:
+            if self._saved_step is None:
+                self.__dict__["_saves_for_a_loss"] = self._front.has_lost
+                self._save_checkpoint(model, trial)
+                del self.__dict__["_saves_for_a_loss"]
+                self.callback_handler.on_save(self.args, self.state, self.control)
 
+        is_used_up = self._epoch_is_over and self.state.global_step >= self.state.max_steps
+        if self._front.has_lost and is_used_up:
+            save()  # the restart follows when training has ended
+        elif self._front.signal and not is_over and (self._epoch_is_over or not ends_epoch):
             is_last = self._epoch_is_over or self.control.should_epoch_stop
             step, how = self.state.global_step, "resume_from_checkpoint=True"
             self._front.stop(save, step, how, in_mid_epoch=not is_last)

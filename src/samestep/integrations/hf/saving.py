@@ -23,6 +23,8 @@ from samestep.integrations.front import Front, restarts
 Base: Any = object
 TEXT, TENSORS = "samestep.json", "samestep.safetensors"
 AFTER_SAVE = "samestep.after_save.safetensors"
+# In one that only a loss has called for. An undisturbed run couldn't load it as its best.
+_EXTRA = "samestep.after_a_loss"
 _NAME = re.compile(rf"{PREFIX_CHECKPOINT_DIR}-(\d+)")
 _WEIGHTS = re.compile(r"(?!samestep\.|training_args\.).*\.(safetensors|bin)")
 # With a leading underscore, push_to_hub leaves these out.
@@ -65,6 +67,10 @@ def _listed(run: Path) -> list[Path]:
     return [steps[step] for step in sorted(steps, reverse=True)]
 
 
+def _may_be_best(checkpoint: Path) -> bool:
+    return checkpoint.exists() and not (checkpoint / _EXTRA).exists()
+
+
 def _set_aside(checkpoint: Path) -> None:
     """There it counts neither for `save_total_limit` nor for `get_last_checkpoint`."""
     target = checkpoint.parent / _SET_ASIDE / f"{checkpoint.name}-{secrets.token_hex(3)}"
@@ -83,7 +89,7 @@ def _clear_unfinished(run: Path) -> None:
 
 def _publish(staged: Path, target: Path) -> None:
     def copy_if_new(source: str, copy: str) -> None:
-        if not os.path.lexists(copy) and Path(copy).name != AFTER_SAVE:
+        if not os.path.lexists(copy) and Path(copy).name not in (AFTER_SAVE, _EXTRA):
             shutil.copy2(source, copy)
 
     if target.exists():  # it may hold files that the script has just put there
@@ -105,6 +111,7 @@ class Saving(Base):
     # The run's damaged checkpoints that the resume has passed over.
     _passed_over: tuple[Path, ...] = ()
     _last_saved = ""
+    _saves_for_a_loss = False
 
     def _claim(self, trial: Any) -> Path:
         """Every process calls this."""
@@ -170,7 +177,8 @@ class Saving(Base):
         front, state, args, run = self._front, self.state, self.args, self._claim(trial)
         staged = run / _UNFINISHED / f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}"
         target, pushes = run / staged.name, list[str]()
-        self._last_saved = str(target)
+        self._last_saved, best_before = str(target), state.best_model_checkpoint
+        is_extra = self._saves_for_a_loss and not _may_be_best(target)
         if args.should_save:
             _clear_unfinished(run)
         savers = [rank for rank, saves in enumerate(front.gather(args.should_save)) if saves]
@@ -186,12 +194,16 @@ class Saving(Base):
             for name in redirected:
                 del self.__dict__[name]
         best = run / f"{PREFIX_CHECKPOINT_DIR}-{state.best_global_step}"
-        if args.save_strategy != "no" and (best == target or best.exists()):
+        if is_extra:
+            state.best_model_checkpoint = best_before
+        elif args.save_strategy != "no" and (best == target or _may_be_best(best)):
             state.best_model_checkpoint = os.path.join(self._get_output_dir(trial), best.name)
         if args.should_save:
             staged.mkdir(parents=True, exist_ok=True)
             write_own(staged)
-            if state.best_model_checkpoint and (staged / TRAINER_STATE_NAME).exists():
+            if is_extra:
+                (staged / _EXTRA).touch()
+            if (state.best_model_checkpoint or is_extra) and (staged / TRAINER_STATE_NAME).exists():
                 state.save_to_json(str(staged / TRAINER_STATE_NAME))
         # With save_on_each_node there are several, which may or may not share the folder.
         for rank in savers:

@@ -14,6 +14,7 @@ from typing import Any
 
 from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.core.optimizer import LightningOptimizer
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.loops.fetchers import _DataFetcher
@@ -222,9 +223,18 @@ def follow_a_restart(front: Front, trainer: Any) -> None:
 
     def restore(asked: Any, *others: Any) -> None:
         path = front.checkpoint_of_a_restart(folder, asked, lambda e: get_filesystem(e).exists(e))
+        for each in trainer.checkpoint_callbacks if path else ():
+            if isinstance(each, ModelCheckpoint):
+                once(each, "load_state_dict", partial(_load_with_its_folder, each))
         connector._restore_modules_and_callbacks(path or asked, *others)
 
     once(connector, "_restore_modules_and_callbacks", restore)
+
+
+def _load_with_its_folder(saver: ModelCheckpoint, state: dict[str, Any]) -> None:
+    """In the folder of a logger's next version, it would forget which checkpoint was the best."""
+    saver.dirpath = state["dirpath"]
+    saver.load_state_dict(state)
 
 
 def go_on(trainer: Any, saved: dict[str, Any], loops: dict[str, Any]) -> None:
