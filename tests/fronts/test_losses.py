@@ -66,7 +66,7 @@ def lose(train, folder, deaths, hosts="", restarted=1, **options):
         ([(1, "step (call 3,", 1)], "", {with_trainer: 2, with_lightning: 1}),
         ([(2, "step (call 4,", 1, True)], "011", 2),
         ([(1, "evaluate on batch 1", 1), (2, "a takeover", 1)], "", 3),
-        ([(2, "a checkpoint", 1)], "", 3),
+        ([(2, "a checkpoint", 1), (1, "Trainer", 1)], "", 3),
     ],
 )
 def test_those_who_are_left_save_and_no_step_is_made_again(

@@ -142,8 +142,7 @@ WORLD_SIZE = Patch("transformers:TrainingArguments", "world_size", gives_way=Tru
 SKIP_BATCHES = Patch("transformers.trainer", "skip_first_batches")
 # During training under `--min-processes`. Trainer's own calls to the default group, in its log and
 # in its save, couldn't be made again after a loss.
-LOSS_GATHER = Patch("transformers.trainer", "nested_gather")
-BARRIER = Patch("torch.distributed", "barrier")
+TRAINER_COLLECTIVES = Patch("transformers.trainer", "dist", "nested_gather")
 # During an evaluation. It would cut an evaluator's texts into batches by the number of processes.
 SHARED_EVALUATOR = Patch("sentence_transformers.base.trainer", "distributed_evaluation")
 # The lanes' calls of `self.log` are joined, and each lane transfers its own part of a batch.

@@ -3,8 +3,9 @@
 import copy
 import re
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 from accelerate import DistributedType
@@ -112,21 +113,13 @@ def show(front: Front, args: Any) -> None:
         front.on_close(patch.apply(**{name: _by_lane(name) for name in names}).undo)
 
 
-@contextmanager
-def outliving(front: Front) -> Iterator[None]:
+def outliving(front: Front) -> AbstractContextManager[object]:
     """Around training. Every process has the whole loss, so Trainer needn't gather that."""
-    plain = patches.BARRIER.original()
-
-    def barrier(*arguments: Any, **options: Any) -> Any:
-        if view() or arguments or options:
-            return plain(*arguments, **options)
-        return front.barrier("a barrier")
-
-    with ExitStack() as stack:
-        if front.outlives:
-            stack.enter_context(patches.LOSS_GATHER.apply(lambda loss, *_: loss))
-            stack.enter_context(patches.BARRIER.apply(barrier))
-        yield
+    if not front.outlives:
+        return nullcontext()
+    own = vars(patches.TRAINER_COLLECTIVES.original())
+    dist = SimpleNamespace(**own | {"barrier": partial(front.barrier, "Trainer's barrier")})
+    return patches.TRAINER_COLLECTIVES.apply(dist, lambda loss, *_: loss)
 
 
 def lanes_as_ranks(lanes: int) -> AbstractContextManager[None]:
