@@ -9,7 +9,7 @@ GPU_TESTS := tests/device/test_fronts_on_a_device.py tests/device/test_on_a_devi
 # A test has up to four processes, which mostly wait. With 0, pytest itself runs the tests.
 GPU_WORKERS ?= $(shell echo $$(($$(nproc) / 3)))
 
-.PHONY: demo test test-all quick lint docs bench chart launchers
+.PHONY: demo test test-all quick lint docs bench launchers
 .PHONY: gpu $(GPU_PARTS)
 
 .venv/installed: requirements.txt pyproject.toml
@@ -82,9 +82,6 @@ docs: .venv-docs/installed
 # It lists what can be measured. To measure: make bench WHAT="throughput A C --rounds 3"
 bench: .venv-peers/installed
 	$(PEERS)/python benchmarks $(WHAT)
-
-chart:
-	$(PYTHON) benchmarks/chart.py runs/bench/throughput.json docs/throughput.svg
 
 # It makes no venv, and takes the torch and pytest of $(PYTHON). Every part runs, even if one fails,
 # and never beside another. To try it without a GPU: make gpu DEVICE=sim PYTHON=.venv/bin/python

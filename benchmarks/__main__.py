@@ -16,7 +16,7 @@ WHAT = {
     "checkpoints": "what a save and a resume cost",
     "resumes": "how many generated scripts resume exactly",
     "soak": "a run that is killed and resumed at random moments",
-    "losses": "--min-processes: soak, takeover or mirrors",
+    "losses": "--min-processes: soak, takeover, mirrors or traffic",
     "collectives": "the lanes' collectives, beside gloo's",
     "failures": "how soon and how briefly a failure is reported, beside DDP",
     "gpu": "GPT-2 and ResNet-50 on a GPU, beside DDP",

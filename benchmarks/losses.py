@@ -1,4 +1,4 @@
-"""Runs that lose processes: `losses.py soak [COUNT [SEED]]`, `takeover` or `mirrors`."""
+"""Runs that lose processes: `losses.py soak [COUNT [SEED]]`, `takeover`, `mirrors` or `traffic`."""
 
 import os
 import random
@@ -9,13 +9,17 @@ import tempfile
 import time
 from collections import Counter
 from contextlib import ExitStack, suppress
-from itertools import pairwise
+from functools import partial
+from itertools import pairwise, product
 from pathlib import Path
 
 import contestants
 import measuring
+import torch
 from rounds import describe, interleave, ratio
 from workloads import WORKLOADS
+
+import samestep
 
 sys.path += [str(Path(__file__).parents[1] / "tests" / each) for each in ("support", "survival")]
 import outliving
@@ -171,5 +175,27 @@ def mirrors(*names):
         print(f"{name}: a step takes {describe(ratio(*rates.values()))} as long; {memory} MB each")
 
 
+def _loopback_mb_a_step(folder, is_sharded):
+    workload, run = WORKLOADS["C"], samestep.Run(folder, lanes=2, threads=1, device="cpu")
+    model, data = workload.build()
+    model = run.shard(model, torch.nn.Linear) if is_sharded else model
+    run.track(model=model, optimizer=(optimizer := workload.optimizer(model.parameters())))
+    batch, counts = data[: workload.batch_size], []
+    for _ in run.range(13):
+        run.step(partial(contestants.loss, model), run.split(batch), optimizer)
+        lines = map(str.split, Path("/proc/net/dev").read_text().splitlines())
+        counts.append(next(int(each[1]) for each in lines if each[0] == "lo:"))
+    return (counts[-1] - counts[2]) / 10e6
+
+
+def traffic():
+    """It reads the loopback device's counter, so nothing else may use that meanwhile."""
+    for is_sharded, variables in product([False, True], [{}, OUTLIVES]):
+        options = {"transport": "network", "environment": variables}
+        with tempfile.TemporaryDirectory() as folder:
+            megabytes = results(2, _loopback_mb_a_step, folder, is_sharded, **options)[0]
+        print(f"C, {is_sharded=}, mirrored={bool(variables)}: {megabytes:.1f} MB a step")
+
+
 if __name__ == "__main__":
-    {"soak": soak, "takeover": takeover, "mirrors": mirrors}[sys.argv[1]](*sys.argv[2:])
+    {each.__name__: each for each in (soak, takeover, mirrors, traffic)}[sys.argv[1]](*sys.argv[2:])

@@ -2,7 +2,7 @@
 
 Every round has fresh processes, and the contestants take short turns in a rotating order.
 All train on the same batches for the same number of steps, and must reach the same loss.
-The figures are left in --out as JSON, a Markdown table and a chart.
+The figures are left in --out as JSON and as Markdown tables.
 """
 
 import argparse
@@ -14,7 +14,6 @@ import os
 from pathlib import Path
 from statistics import harmonic_mean, median
 
-import chart
 import measuring
 import table
 from contestants import COMPRESSING, CONTESTANTS, ON_ONE_HOST
@@ -138,8 +137,7 @@ def main():
         # After each workload, so that a failure in a later one loses nothing.
         Path(f"{stem}.json").write_text(json.dumps(report, indent=2) + "\n")
         Path(f"{stem}.md").write_text(table.page(report))
-        Path(f"{stem}.svg").write_text(chart.draw(report))
-    print(f"{table.summary(report)}\nWritten: {stem}.json, .md and .svg")
+    print(f"{table.summary(report)}\nWritten: {stem}.json and .md")
 
 
 if __name__ == "__main__":
