@@ -24,6 +24,7 @@ SLOW = (
     *("fronts/", "device/test_fronts", "release/test_fronts", "data/test_hugging_face"),
     *("checkpoint/test_names", "checkpoint/test_object_store", "checkpoint/test_outages"),
     *("checkpoint/test_resume_anywhere", "checkpoint/test_soak", "release/test_against_release"),
+    *("survival/test_launchers", "survival/test_more_scripts"),
     *("check/", "manual/", "recipes/test_images_command", "recipes/test_text_recipe"),
     *("device/test_on_a_device", "step/test_inductor", "watchdog/test_reports"),
     *("checkpoint/test_shares", "checkpoint/test_record", "checkpoint/test_generated_loops"),

@@ -58,6 +58,8 @@ addEventListener("load", () => {
     splits: all(".shares").length, broken: /NaN|undefined/.test(all("svg *").flatMap(
       (each) => [...each.attributes].map((attribute) => attribute.value)).join()),
   };
+  const lost = all("section").filter((each) => texts("h2", each)[0] === "Lost processes");
+  seen.losses = lost.flatMap((each) => all("tr", each).slice(1)).map((row) => texts("td", row));
   const chart = all(".chart")[1], middle = () => +all("circle", chart)[4].getAttribute("cy");
   seen.lines = all(".curve", chart).map((each) => each.points.length);
   seen.resumes = all(".resume", chart).length;
@@ -120,6 +122,23 @@ def test_a_browser_shows_two_runs_with_their_names_as_text(tmp_path):
     assert seen["widths"] == [7, 7]
     assert seen["classes"] == ["", MARKUP, "ñ"]
     assert (seen["cells"], seen["firstCells"]) == (["1", "1", "", "1"], ["2", "", "", "1"])
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
+def test_a_browser_shows_a_lost_process(tmp_path):
+    def losing(s):
+        def die(*_):
+            if s.run.steps == 3 and os.environ["LOCAL_RANK"] == "1":
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        s.model.register_forward_hook(die)
+        logging(s)
+
+    Job(2, play, losing, tmp_path / "run", environment={"SAMESTEP_MIN_PROCESSES": "1"}).wait()
+    seen = read_in_chromium(page_of(tmp_path / "run"), tmp_path)
+    [(run, step, what, left, lost_s, steps)] = seen["losses"]
+    assert (run, step, left, steps) == ("run", "3", "1", "none")
+    assert "process 1" in what and re.fullmatch(r"\d+\.\d\d s", lost_s)
 
 
 def test_a_running_job_with_half_a_line_and_the_same_job_killed(tmp_path):

@@ -120,7 +120,7 @@ def test_a_weight_that_isnt_here_raises_with_the_way_to_get_it():
 def test_what_doesnt_work_is_refused_before_any_update():
     def program():
         run = samestep.Run(lanes=4)
-        early, tied = run.split((TOKENS, TOKENS)), Language()
+        tied = Language()
         tied.head.weight = nn.Parameter(tied.embed.weight.data)
         for text, model, units in [
             ("share memory", tied, None),
@@ -160,7 +160,6 @@ def test_what_doesnt_work_is_refused_before_any_update():
             "Adafactor can't": lambda: step(run, model, torch.optim.Adafactor(model.parameters())),
             "has a hook": lambda: step(run, model, hooked),
             "leaves the whole gradient": lambda: run.backward(loss_of(model), batch),
-            "begun before run.shard": lambda: run.step(loss_of(model), early, adamw(model)),
             "norm.bias was changed in place": lambda: run.step(writes, batch, adamw(model)),
         }.items():
             with pytest.raises(SamestepError, match=text):
@@ -177,6 +176,22 @@ def test_what_doesnt_work_is_refused_before_any_update():
             run.shard(other)
 
     results(2, program)
+
+
+def test_a_batch_and_a_pass_that_were_begun_before_run_shard():
+    """It deals the lanes out anew, so their parts are cut again."""
+
+    def program(shard):
+        run = samestep.Run(lanes=4)
+        model, early, batches = Language(), run.split((TOKENS, TOKENS)), iter(data(run))
+        first = next(batches)
+        model = run.shard(model) if shard else model
+        run.track(model=model, optimizer=(optimizer := adamw(model)))
+        for batch in early, first, next(batches):
+            run.step(loss_of(model), batch, optimizer)
+        return samestep.digest(model)
+
+    assert results(2, program, True) == results(1, program, False) * 2
 
 
 def test_a_sharded_teacher_and_an_ordinary_student():
