@@ -20,8 +20,9 @@ from samestep.base.errors import Repeat, SamestepError, fail_in_an_exit_handler,
 from samestep.base.stopwatch import NO_BLOCK, profiled
 from samestep.checkpoint import pretrained, reading, restoring, stores
 from samestep.checkpoint.best import Best
+from samestep.checkpoint.checkpointer import EngineParts, Policy
 from samestep.checkpoint.directory import RunDirectory, require_shared
-from samestep.checkpoint.manager import CheckpointManager, Policy
+from samestep.checkpoint.manager import CheckpointManager
 from samestep.checkpoint.register import Register, register_in
 from samestep.comm import devices, placement, values
 from samestep.comm.communicator import END
@@ -253,24 +254,27 @@ class Run:
         self.account = Account(engine.tracked, engine.state, engine.membership)
         engine.tracked.reach.bounds = self.account.bounds
         if directory:
-            tracing = self.new_trace(directory.path / TRACE), engine.trace_weights
             policy = Policy(
-                options, self._best, LossWindow(), self.conditions, self._manual_seed, *tracing
+                options,
+                self._best,
+                LossWindow(),
+                self.conditions,
+                self._manual_seed,
+                self.new_trace(directory.path / TRACE),
+                self._outlives,
             )
-            # If the folder has a checkpoint, this reads it and takes its position.
-            self._checkpoints = manager = CheckpointManager(
-                directory,
-                policy,
+            parts = EngineParts(
                 engine.tracked,
                 engine.state,
-                self.account,
                 engine.signals,
                 engine.draws,
                 engine.stopwatch,
                 engine.settle,
                 engine.modules.note_script_edits,
-                self._outlives,
+                engine.trace_weights,
             )
+            # If the folder has a checkpoint, this reads it and takes its position.
+            self._checkpoints = manager = CheckpointManager(directory, policy, parts, self.account)
             stack.push(lambda kind, error, trace: manager.close(error))
             self.position = manager.position
             if self._is_main or self._outlives:
@@ -521,8 +525,8 @@ class Run:
         if not position.has_trained:
             self._manual_seed.before_first_step(self.engine.draws, is_new_run=not position.calls)
         position.before_training()
-        if checkpoints and checkpoints.is_stopping:
-            request = request._replace(stop=checkpoints.stop)
+        if checkpoints and checkpoints.schedule.is_stopping:
+            request = request._replace(stop=checkpoints.schedule.stop)
         attempts = self._comm.attempts
         with attempts.attempt(), checkpoints.training_call() if checkpoints else NO_BLOCK:
             number = request.step or position.step_of(request.batch)
@@ -548,7 +552,7 @@ class Run:
     def _repeat(self, request: Request) -> Result:
         """It trains nothing, and gives what the call gave the first time."""
         if self._checkpoints:
-            self._checkpoints.require_same_data()
+            self._checkpoints.datasets.require_same()
         result = Result(*self.position.answer(TRAIN))
         self.position.trained(request.batch, result)
         return result
@@ -600,8 +604,8 @@ class Run:
             with position.paused(), seeds.preserved(self.device):
                 yield from scoring.parts()
         engine.loops.add_evaluation(scoring.add_to(Tally()).totals())
-        if checkpoints and engine.signals.agreed and checkpoints.may_stop_evaluation():
-            checkpoints.stop_evaluation()
+        if checkpoints and engine.signals.agreed and checkpoints.schedule.may_stop_evaluation():
+            checkpoints.schedule.stop_evaluation()
 
     def record(self, values: Mapping[str, Any] | None = None, /, **more: Any) -> None:
         """In a `parts` loop: this part's metrics, in any form that `evaluate`'s `fn` may return."""
@@ -640,7 +644,7 @@ class Run:
             return self._evaluated(dict(recorded))
         if isinstance(loader, Loader):
             loader = evaluation_pass(loader, seeds.named(key, "data"))
-        may_stop = checkpoints.may_stop_evaluation if checkpoints else bool
+        may_stop = checkpoints.schedule.may_stop_evaluation if checkpoints else bool
         try:
             with profiled("samestep.evaluate"), position.paused(), self._aside():
                 scores = self.engine.evaluate(fn, loader, key, may_stop)
@@ -649,7 +653,7 @@ class Run:
             raise
         if scores is None:
             assert checkpoints
-            checkpoints.stop_evaluation()
+            checkpoints.schedule.stop_evaluation()
         return self._evaluated(scores)
 
     def score(self, fn: Score, batch: Batch, key: int) -> dict[str, Any]:
@@ -750,7 +754,7 @@ class Run:
         objects = self.engine.tracked.objects
         name = name or next((key for key, each in objects.items() if each is model), None)
         with self._aside():
-            checkpoints.flush()
+            checkpoints.schedule.flush()
             return reading.load(store, model, best=best, name=name)
 
     @contextmanager

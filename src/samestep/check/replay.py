@@ -145,7 +145,7 @@ class ReplayRun(Run):
     def load(self, model: nn.Module, *, best: bool = False, name: str | None = None) -> int:
         """What the run had saved before the replay's start is in the run's own folder."""
         assert self._checkpoints and self.dir
-        self._checkpoints.flush()
+        self._checkpoints.schedule.flush()
         record, start = self._best.record, self.replay.start
         wanted = start and start.with_name(record["name"]) if best and record else start
         own = [each.name for each in folder.listed(self.dir)]

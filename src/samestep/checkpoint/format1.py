@@ -29,7 +29,7 @@ def load(saved: dict[str, Any], into: TrainState) -> None:
     clock.load(into, {**saved, "loaders": loaders}, _Places(saved["places"]))
 
 
-def recipe_s_window(state: dict[str, Any]) -> dict[str, Any]:
+def loss_window(state: dict[str, Any]) -> dict[str, Any]:
     """That release's image recipe kept its loss window in `run.state`."""
     # A skipped step's infinite loss is stored as a dict.
     losses = [e for e in state.get("losses since the last row", ()) if isinstance(e, float)]

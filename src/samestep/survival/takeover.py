@@ -48,8 +48,8 @@ class Takeover:
         reason = engine.regroup(kept)
         if is_heir and not reason and engine.draws.has_branched:
             reason = "the main process had work of its own"
-        if is_heir and not reason and checkpoints:
-            reason = checkpoints.inherit()
+        if is_heir and not reason and checkpoints and checkpoints.heir:
+            reason = checkpoints.heir.inherit(self._position.steps)
         if comm.size < self._least and not checkpoints:
             reason = f"fewer than {self._least} processes are left"
         self._on_regrouped()
@@ -70,8 +70,8 @@ class Takeover:
 
     def report_restart(self, loss: Loss, reason: str) -> None:
         saved = self._checkpoints.saved_steps if self._checkpoints else 0
-        if self._checkpoints and loss.left[0] != loss.before[0]:
-            self._checkpoints.shut_out_the_main_process()
+        if self._checkpoints and self._checkpoints.heir and loss.left[0] != loss.before[0]:
+            self._checkpoints.heir.shut_out_the_main_process()
         start = f"the checkpoint of step {saved}" if saved else "its beginning"
         text = f"The run has to restart from {start}, since {reason}."
         self._report(loss, text, self._position.steps - saved)
