@@ -41,7 +41,7 @@ from samestep.engine.step import Step
 from samestep.lanes import world
 from samestep.lanes.lane import current, require_outside
 from samestep.lanes.process_group import View
-from samestep.logs import pictures, rows
+from samestep.logs import event_file, pictures, rows
 from samestep.logs.capture import Log
 from samestep.logs.monitor import Layout
 from samestep.logs.output import Output, Recording
@@ -154,7 +154,7 @@ class Run:
             each._end(each._uncaught(), "the process had made another Run", at_exit=False)
         restart_if_shrunk()
         if options.tensorboard:
-            rows.require_tensorboard()
+            event_file.require_tensorboard()
         place = config.without_surplus(placement.detect(), options)
         # Each part puts its own clean-up on the stack, so an error here undoes those before it.
         with ExitStack() as stack:

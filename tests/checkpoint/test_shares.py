@@ -19,7 +19,7 @@ from safetensors.torch import load_file
 from torch.optim import Adagrad
 
 import samestep
-from samestep.checkpoint import contents, exporting, files, folder, saver
+from samestep.checkpoint import contents, exporting, files, folder, share_writer
 from samestep.cli import main
 
 
@@ -115,7 +115,7 @@ def test_the_folder_of_checkpoints_may_be_a_link(tmp_path):
 
 def test_without_room_for_a_copy_the_shares_are_written_at_once(tmp_path):
     def script():
-        saver.free_bytes = lambda _: 0
+        share_writer.free_bytes = lambda _: 0
         seen = []
 
         def look(run, step, _):
@@ -133,9 +133,9 @@ def test_room_is_what_a_limit_leaves_beside_the_peak():
         Path("/proc/self/clear_refs").write_text("5")
         used = int(re.search(r"VmData:\s*(\d+)", Path("/proc/self/status").read_text())[1]) << 10
         resource.setrlimit(resource.RLIMIT_DATA, (used + (300 << 20),) * 2)
-        before = saver.free_bytes(1)
+        before = share_writer.free_bytes(1)
         torch.ones(100 << 20, dtype=torch.uint8)
-        return before / 2**20, saver.free_bytes(1) / 2**20
+        return before / 2**20, share_writer.free_bytes(1) / 2**20
 
     assert results(1, script)[0] == pytest.approx((300, 200), abs=40)
 
@@ -240,7 +240,7 @@ def test_from_pretrained_opens_an_exported_folder(tmp_path):
 @pytest.mark.parametrize("dies", [False, True])
 def test_a_stop_that_needs_no_new_save_waits_for_the_one_being_written(dies, tmp_path):
     def script():
-        write, saver.LAST_PATIENCE_S = saver.ShareWriter.write, 0.1
+        write, share_writer.LAST_PATIENCE_S = share_writer.ShareWriter.write, 0.1
 
         def slowly(*arguments):
             time.sleep(2 * rank)
@@ -252,7 +252,7 @@ def test_a_stop_that_needs_no_new_save_waits_for_the_one_being_written(dies, tmp
             os.kill(os.getpid(), signal.SIGTERM)
             return {"seen": samestep.Sum(len(part))}
 
-        saver.ShareWriter.write = slowly
+        share_writer.ShareWriter.write = slowly
         with samestep.Run(tmp_path, lanes=2, threads=1, save_every=2) as run:
             model, rank = torch.nn.Linear(1200, 1200), int(os.environ["RANK"])
             optimizer = torch.optim.SGD(model.parameters(), lr=0.1)

@@ -9,9 +9,9 @@ from samestep.base.errors import SamestepError, notice
 from samestep.base.stopwatch import SAVING, Stopwatch
 from samestep.checkpoint import changes, contents, folder, format1, restoring, stores
 from samestep.checkpoint.best import Best
-from samestep.checkpoint.changes import Form
 from samestep.checkpoint.datasets import Datasets
 from samestep.checkpoint.directory import RunDirectory, is_in
+from samestep.checkpoint.form import Form
 from samestep.checkpoint.heir import Heir
 from samestep.checkpoint.hyperparameters import Hyperparameters
 from samestep.checkpoint.prelude import Prelude

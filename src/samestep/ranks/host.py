@@ -28,8 +28,8 @@ from samestep.ranks import rank, turns
 from samestep.ranks.job import Job
 from samestep.ranks.seat import Cells, Seat
 from samestep.ranks.supervisor import FORWARDED, Child, Supervisor
-from samestep.watchdog.client import accept_all, connect_to_hub
 from samestep.watchdog.daemon import Link
+from samestep.watchdog.wiring import accept_all, connect_to_hub
 
 _MEET_LIMIT_S = 300.0
 _BACKLOG = 4096
