@@ -12,7 +12,7 @@ from samestep.base.errors import SamestepError
 from samestep.checkpoint.changes import of_object
 from samestep.checkpoint.small_state import SmallState
 from samestep.parallel.sharded.shards import shard_of
-from samestep.state import walk
+from samestep.state import kinds
 from samestep.state.tensors import overwrite
 from samestep.state.tracked import Tracked
 
@@ -44,7 +44,7 @@ class Departure:
     def _tensors(self) -> list[torch.Tensor]:
         tables = [t(m) for m, _ in self._modes for t in (compat.parameters_of, compat.buffers_of)]
         found = {id(each): each for table in tables for each in table.values() if each is not None}
-        plain = [each for each in found.values() if walk.is_plain(each) and not shard_of(each)]
+        plain = [each for each in found.values() if kinds.is_plain(each) and not shard_of(each)]
         return plain if sum(each.nbytes for each in plain) <= _MOST_BYTES else []
 
     def _fingerprints(self) -> dict[str, str]:

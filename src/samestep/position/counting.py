@@ -8,7 +8,7 @@ from types import CodeType, FrameType, FunctionType, GeneratorType
 from samestep.base.errors import SamestepError
 from samestep.base.sites import PACKAGE
 from samestep.position.loops import Numbers
-from samestep.state import frames, walk
+from samestep.state import frames, kinds, signs
 from samestep.state.frames import Statement
 from samestep.state.tracked import BatchSequence
 
@@ -45,10 +45,10 @@ def counter(is_pass: bool) -> str:
 def _counter_in(frame: FrameType, statement: Statement, is_pass: bool) -> str:
     values = statement.values(frame)
     values = [now for was, now in zip([None, *values], values, strict=False) if was is not len]
-    values = [inner for each in values for inner in walk.wrapped_by(each, 4)]
-    kinds = [each if isinstance(each, type) else type(each) for each in values]
-    found = {_COUNTERS.get(each) for each in kinds}
-    if zip in kinds and (any(map(_starts_again, values)) or sum(map(_goes_on, values)) < 2):
+    values = [inner for each in values for inner in signs.wrapped_by(each, 4)]
+    classes = [each if isinstance(each, type) else type(each) for each in values]
+    found = {_COUNTERS.get(each) for each in classes}
+    if zip in classes and (any(map(_starts_again, values)) or sum(map(_goes_on, values)) < 2):
         found.add(ZIP)
     for each in values if is_pass else ():
         # Such as `first(train, 100)`. A generator's own frame is looked at.
@@ -72,7 +72,7 @@ def _goes_on(value: object) -> bool:
 def _starts_again(value: object) -> bool:
     if value is range or value is itertools.count:
         return True
-    is_bar = walk.kind_of(type(value), frozenset()) == walk.FREE
+    is_bar = kinds.kind_of(type(value), frozenset()) == kinds.FREE
     is_other = isinstance(value, str | zip | itertools.repeat)
     return isinstance(value, Iterable) and not (_goes_on(value) or is_bar or is_other)
 

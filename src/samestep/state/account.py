@@ -21,7 +21,7 @@ from torch.optim import Optimizer
 
 from samestep.base import compat
 from samestep.comm.membership import Membership
-from samestep.state import frames, walk
+from samestep.state import frames, kinds, signs, walk
 from samestep.state.changes import EDIT, Baseline, Changes, Entry
 from samestep.state.frames import UNBOUND
 from samestep.state.framework import NO_FRAMEWORK, Framework
@@ -126,10 +126,10 @@ class Account:
         """A framework's first hooks have run. They stand where a script has code between loops."""
         with self._walking() as now:
             found = {}
-            for node in (each for each in now.nodes if each.kind in (walk.OBJECT, walk.SCOPE)):
+            for node in (each for each in now.nodes if each.kind in (kinds.OBJECT, kinds.SCOPE)):
                 for key, each in node.items():
                     is_node = type(each) is walk.Node
-                    is_watched = is_node and each.kind in (walk.ITERATOR, walk.OPAQUE)
+                    is_watched = is_node and each.kind in (kinds.ITERATOR, kinds.OPAQUE)
                     sign = now.sign_of(each, False) if is_watched else None
                     found[id(node.value), key] = (id(each.value),) if is_node else each, sign
             self._start = Entry(found, frozenset(now.by_id))
@@ -143,11 +143,11 @@ class Account:
         """At the start of any loop or pass. It looks at the frames, and at nothing in them."""
         found = {}
         for scope, holder in self._scopes().items():
-            for name, value in walk.variables_of(holder).items():
-                kind = walk.kind_of(type(value), self.packages)
-                is_watched = kind in (walk.ITERATOR, walk.OPAQUE)
-                sign = walk.sign_of_watched(value, kind) if is_watched else None
-                found[scope, name] = value if kind == walk.ATOM else (id(value),), sign
+            for name, value in kinds.variables_of(holder).items():
+                kind = kinds.kind_of(type(value), self.packages)
+                is_watched = kind in (kinds.ITERATOR, kinds.OPAQUE)
+                sign = signs.sign_of_watched(value, kind) if is_watched else None
+                found[scope, name] = value if kind == kinds.ATOM else (id(value),), sign
         return Entry(found, self._earlier)
 
     def look(self, entry: Entry = NO_ENTRY, is_thorough: bool = True) -> Look:
@@ -156,14 +156,15 @@ class Account:
         entry = self._start if entry is NO_ENTRY else entry
         with self._walking() as now:
             found = Changes(now, self._baseline, entry, is_thorough)
-            stateful = (each.value for each in now.nodes if each.kind == walk.STATEFUL)
+            stateful = (each.value for each in now.nodes if each.kind == kinds.STATEFUL)
             optimizers = [each for each in stateful if isinstance(each, Optimizer)]
         return Look(found.entries, found.stateful, found.numbers, optimizers, found.refusal)
 
     def find(self, kind: type) -> list[Any]:
         """The objects of a class that the script has, and that aren't tracked."""
         with self._walking() as now:
-            return [e.value for e in now.nodes if issubclass(e.type, kind) and e.kind != walk.NAMED]
+            found = (each for each in now.nodes if issubclass(each.type, kind))
+            return [each.value for each in found if each.kind != kinds.NAMED]
 
     def put_back(self, entries: list[list[Any]]) -> list[str]:
         """It names the saved variables that the script no longer has."""
@@ -247,8 +248,8 @@ class Account:
     def _walk(self, named: dict[str, Any]) -> Walk:
         names: dict[Any, str] = {id(each): name for name, each in reversed(named.items())}
         for name, each in named.items():
-            if isinstance(each, torch.Tensor) and walk.is_plain(each):
-                names.setdefault(walk.place_of(each), name)
+            if isinstance(each, torch.Tensor) and kinds.is_plain(each):
+                names.setdefault(kinds.place_of(each), name)
         datasets = {name: each.dataset for name, each in self.loaders.items()}
         # A model that makes functions for itself in `fn` makes them again after a resume.
         set_up = self._tracked.written.set_up

@@ -13,8 +13,8 @@ from samestep.comm import values
 from samestep.state.attributes import Change, Path, follow
 from samestep.state.edits import SET, VALUES, Edit, apply
 from samestep.state.modules import ModuleState
+from samestep.state.signs import sum_of
 from samestep.state.tensors import Watched, as_tensor
-from samestep.state.walk import sum_of
 
 Place = tuple[int, Path]
 

@@ -17,7 +17,7 @@ import torch
 from torch import nn
 
 from samestep.base import compat, generators, sites
-from samestep.state import meters, walk
+from samestep.state import kinds, meters
 from samestep.state.frames import UNBOUND
 
 # The keys that lead from a module to a value.
@@ -65,7 +65,7 @@ class _Slots:
         self._source = source
 
     def items(self) -> Any:
-        return walk.fields_of(self._source).items()
+        return kinds.fields_of(self._source).items()
 
     def __iter__(self) -> Iterator[Any]:
         return (value for _, value in self.items())
@@ -74,7 +74,7 @@ class _Slots:
         return len(self.items())
 
     def __getitem__(self, key: str) -> Any:
-        return walk.fields_of(self._source)[key]
+        return kinds.fields_of(self._source)[key]
 
     def __setitem__(self, key: str, value: Any) -> None:
         object.__setattr__(self._source, key, value)
@@ -162,7 +162,7 @@ def container_of(value: Any, module: nn.Module) -> Any:
     is_open = value is module or (isinstance(module, Reached) and id(value) in module.opened)
     if not (is_open or _is_helper(type(value), type(module))):  # type: ignore[arg-type]
         return None
-    has_slots = value is not module and walk.slots_of(type(value))
+    has_slots = value is not module and kinds.slots_of(type(value))
     return _Slots(value) if has_slots else getattr(value, "__dict__", None)
 
 
@@ -256,7 +256,7 @@ class _Holdings:
             items = contents.items() if isinstance(contents, dict) else enumerate(contents)
         if 0 < len(value) <= MOST_ITEMS and len(path) < _DEEPEST and not isinstance(value, set):
             for key, item in items:
-                if type(item) not in walk.PLAIN and not self._skips(key, item, path, len(value)):
+                if type(item) not in kinds.PLAIN and not self._skips(key, item, path, len(value)):
                     self._visit(item, (*path, key))
 
     def _skips(self, key: Any, item: Any, path: Path, siblings: int) -> bool:

@@ -22,15 +22,16 @@ import torch.nn.functional as F
 from torch import nn
 
 from samestep.base import generators, records
-from samestep.state import walk
+from samestep.state import kinds, signs
 from samestep.state.frames import UNBOUND
-from samestep.state.walk import PLAIN, Node, Walk
+from samestep.state.kinds import PLAIN
+from samestep.state.walk import Node, Walk
 
 # More kinds of entry: an object as the baseline has it; an edit of one; a library's function.
 KNOWN, EDIT, CODE = "known", "edit", "code"
 # A checkpoint can name the functions of these alone, and of torch only its operators.
 LIBRARIES = {each.__name__: each for each in (F, torch, math, builtins)}
-_WATCHED = walk.ITERATOR, walk.OPAQUE
+_WATCHED = kinds.ITERATOR, kinds.OPAQUE
 _YEAR_S = 365 * 24 * 3600
 
 
@@ -44,7 +45,7 @@ class Baseline:
         self.states: dict[Node, Any] = {}
         for node in found.nodes:
             node.sign = found.sign_of(node, is_thorough)
-            if holds and (node.kind == walk.RANDOM or is_small_tensor(node)):
+            if holds and (node.kind == kinds.RANDOM or is_small_tensor(node)):
                 self.states[node] = state_of(node)
             if node.type.__weakrefoffset__ or isinstance(node.value, np.ndarray):
                 self._references[node] = weakref.ref(node.value)
@@ -62,7 +63,7 @@ class Baseline:
         scopes = dict(now.nodes[0].items())
         for node in self.nodes[1:]:
             other = scopes.get(node.key) if node.holder is self.top else None
-            if not (other and node.kind == other.kind == walk.SCOPE):
+            if not (other and node.kind == other.kind == kinds.SCOPE):
                 other = now.by_id.get(self._ids[node])
                 if not (other and other.type is node.type and self._is_still(node, other, present)):
                     continue
@@ -94,13 +95,13 @@ class Entry(NamedTuple):
 
 
 def is_small_tensor(node: Node) -> bool:
-    return node.kind == walk.TENSOR and node.value.nbytes <= walk.SMALL_BYTES
+    return node.kind == kinds.TENSOR and node.value.nbytes <= signs.SMALL_BYTES
 
 
 def state_of(node: Node) -> Any:
     """A small tensor is copied, and a large one isn't."""
     value = node.value
-    if node.kind == walk.RANDOM:
+    if node.kind == kinds.RANDOM:
         return generators.get_state(value)
     if isinstance(value, np.ndarray):
         return value.copy() if is_small_tensor(node) else value
@@ -151,7 +152,7 @@ class Changes:
         for node in now.nodes[1:]:
             if before := self._match.get(node):
                 self._compare(node, before)
-            elif node.kind == walk.SCOPE and node.holder is now.nodes[0]:
+            elif node.kind == kinds.SCOPE and node.holder is now.nodes[0]:
                 self._edit(node, None, [*node.items()], [])
         for node in self._new:
             self._describe(node)
@@ -160,12 +161,12 @@ class Changes:
     def _compare(self, node: Node, before: Node) -> None:
         if node.kind != before.kind:
             return
-        if node.kind in (walk.TENSOR, walk.RANDOM, walk.STATEFUL, walk.SAMPLES, *_WATCHED):
+        if node.kind in (kinds.TENSOR, kinds.RANDOM, kinds.STATEFUL, kinds.SAMPLES, *_WATCHED):
             sign = self._now.sign_of(node, self._is_thorough)
             if sign is not None and before.sign is not None and sign != before.sign:
                 self._keep_state(node, before)
-        elif node.kind != walk.BATCH and not is_unchanged(node, before, self._match):
-            if node.kind in (walk.SEQUENCE, walk.MAPPING):
+        elif node.kind != kinds.BATCH and not is_unchanged(node, before, self._match):
+            if node.kind in (kinds.SEQUENCE, kinds.MAPPING):
                 self._edit(node, before, [*node.items()], None)
             else:
                 keys = {*(node.keys or ())}
@@ -175,7 +176,7 @@ class Changes:
     def _keep_state(self, node: Node, before: Node) -> None:
         if node.kind in _WATCHED:
             self._refuse(node, node.name(), "has changed")
-        elif node.kind == walk.SAMPLES:
+        elif node.kind == kinds.SAMPLES:
             # An order that is shuffled in place is kept. Anything else there is taken for a cache.
             if node.type is list and PLAIN.issuperset(map(type, node.value)):
                 self.entries.append([EDIT, before.path(), None, [*node.value], None])
@@ -184,23 +185,23 @@ class Changes:
             self._add_state(node, entry)
 
     def _add_state(self, node: Node, entry: list[Any]) -> None:
-        if node.kind != walk.STATEFUL:
+        if node.kind != kinds.STATEFUL:
             entry[4] = state_of(node)
         elif self._is_thorough:
             self.stateful.append((entry, node.value))
 
     def _edit(self, node: Node, before: Node | None, items: list[Any], gone: Any) -> None:
         """A container's edit has all its items. Another has those that differ, and what is gone."""
-        origin = [walk.NAMED, node.sign] if node.kind == walk.NAMED else (before or node).path()
+        origin = [kinds.NAMED, node.sign] if node.kind == kinds.NAMED else (before or node).path()
         entry: list[Any] = [EDIT, origin, None, [], None]
         self.entries.append(entry)
         self._fill(node, entry, items)
         if gone is not None:
             entry[4] = {"gone": gone, **self._notes(node, items)}
-        is_variable = node.kind == walk.SCOPE or node.type is CellType
+        is_variable = node.kind == kinds.SCOPE or node.type is CellType
         bound = {*(before.keys or ())} if before and is_variable else set()
         for key, value in items:
-            if type(value) is not Node or (node.kind == walk.NAMED and not callable(value.value)):
+            if type(value) is not Node or (node.kind == kinds.NAMED and not callable(value.value)):
                 continue  # a lane's own, such as a distribution, which the next step makes again
             if key in bound or not is_variable:
                 self._required.append((node, key, value))
@@ -239,18 +240,18 @@ class Changes:
         if node not in self._numbers:
             before = self._match.get(node)
             entry: list[Any]
-            if node.kind == walk.NAMED:
+            if node.kind == kinds.NAMED:
                 is_alias = isinstance(node.value, torch.Tensor) and not node.value.requires_grad
-                entry = [walk.NAMED, node.sign, None, [], is_alias]
+                entry = [kinds.NAMED, node.sign, None, [], is_alias]
             elif before:
                 entry = [KNOWN, before.path(), None, [], None]
             elif library := library_of(node.value):
                 entry = [CODE, library, None, [], node.value.__name__]
             elif (
-                node.kind == walk.FREE
+                node.kind == kinds.FREE
                 or id(node.value) in self._now.samples
-                or node.kind in (*_WATCHED, walk.SCOPE)
-                or (node.kind, node.keys) == (walk.BATCH, None)
+                or node.kind in (*_WATCHED, kinds.SCOPE)
+                or (node.kind, node.keys) == (kinds.BATCH, None)
             ):
                 return []
             else:
@@ -263,13 +264,13 @@ class Changes:
     def _describe(self, node: Node) -> None:
         entry, value = self.entries[self._numbers[node]], node.value
         self._fill(node, entry, [*node.items()])
-        if node.kind in (walk.TENSOR, walk.RANDOM, walk.STATEFUL):
+        if node.kind in (kinds.TENSOR, kinds.RANDOM, kinds.STATEFUL):
             self._add_state(node, entry)
-        elif node.kind == walk.MEMBER:
+        elif node.kind == kinds.MEMBER:
             entry[4] = value.name
         elif node.type is FunctionType:
             entry[4] = signature_of(value.__code__)
-        elif node.kind == walk.OBJECT:
+        elif node.kind == kinds.OBJECT:
             entry[4] = self._notes(node, [*node.items()])
         elif hasattr(node.type, "default_factory"):
             entry[4] = self._key(node, value.default_factory)
@@ -286,7 +287,7 @@ class Changes:
             if node in seen or node in self._match or id(node.value) in self._entry.earlier:
                 continue
             seen.add(node)
-            if node.kind in (walk.NAMED, walk.FREE) or library_of(node.value):
+            if node.kind in (kinds.NAMED, kinds.FREE) or library_of(node.value):
                 continue
             if id(node.value) in self._now.samples or self._now.can_be_made(node):
                 todo += [(node, k, v) for k, v in node.items() if type(v) is Node]
@@ -300,9 +301,9 @@ class Changes:
         words = self._now.framework
         if node.type is itertools.count:
             fix = "Count in a variable, as in `n += 1`."
-        elif node.kind == walk.ITERATOR:
+        elif node.kind == kinds.ITERATOR:
             fix = words.for_an_iterator
-        elif node.kind == walk.STATEFUL or isinstance(node.value, torch.Tensor):
+        elif node.kind == kinds.STATEFUL or isinstance(node.value, torch.Tensor):
             fix = f"Pass it to {words.owner}.track, or the module that has it."
         elif callable(node.value):
             fix = f"Define it {words.above}, and choose it here."
@@ -318,7 +319,7 @@ class Changes:
 
 def _is_a_place_for_a_batch(holder: Node, key: Any, node: Node) -> bool:
     """The position brings back one that was fetched ahead, but not a collection of them."""
-    return node.kind == walk.BATCH and holder.kind in (walk.SCOPE, walk.OBJECT)
+    return node.kind == kinds.BATCH and holder.kind in (kinds.SCOPE, kinds.OBJECT)
 
 
 def signature_of(code: Any) -> list[Any]:

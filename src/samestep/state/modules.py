@@ -32,11 +32,11 @@ from samestep.state.attributes import (
     source_of,
 )
 from samestep.state.edits import VALUES, Edit, NotData
+from samestep.state.kinds import PLAIN
 from samestep.state.meters import Meters
 from samestep.state.reach import Reach
 from samestep.state.tensors import Tensors, Watched, Writes, as_tensor, same_bits
 from samestep.state.tracked import Tracked
-from samestep.state.walk import PLAIN
 
 
 class StateReport(NamedTuple):

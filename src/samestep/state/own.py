@@ -34,9 +34,10 @@ from samestep.state.attributes import (
 )
 from samestep.state.edits import Edit, NotData
 from samestep.state.frames import UNBOUND
+from samestep.state.kinds import PLAIN
 from samestep.state.lost import Lost
+from samestep.state.signs import SMALL_BYTES
 from samestep.state.tensors import Tensors, Writes, as_tensor, same_bits
-from samestep.state.walk import PLAIN, SMALL_BYTES
 
 Place = tuple[nn.Module, Path]
 Values = dict[Place, Any]

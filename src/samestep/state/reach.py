@@ -15,13 +15,14 @@ from torch.utils.data import Dataset
 
 from samestep.base import compat, sites
 from samestep.base.errors import SamestepError
-from samestep.state import frames, meters, names, walk
+from samestep.state import frames, kinds, meters, names
 from samestep.state.attributes import MOST_ITEMS, Attributes, Reached, Variable
 from samestep.state.frames import UNBOUND
 from samestep.state.framework import NO_FRAMEWORK, Framework
-from samestep.state.walk import PLAIN, Node, Walk
+from samestep.state.kinds import PLAIN
+from samestep.state.walk import Node, Walk
 
-_WATCHED = walk.SEQUENCE, walk.MAPPING, walk.TENSOR, walk.RANDOM
+_WATCHED = kinds.SEQUENCE, kinds.MAPPING, kinds.TENSOR, kinds.RANDOM
 # Lane code that stands for a loop on one device; and how it gets a figure for the whole batch.
 A_LOOP, A_SCORE, A_STEP = "a run.parts loop", "the function given to run.evaluate", "a step"
 _FIXES = {
@@ -54,7 +55,7 @@ class _Search(Walk):
         value = node.value
         is_long = node.kind in _WATCHED[:2] and len(value) > MOST_ITEMS
         if isinstance(value, Dataset | ModuleType):
-            node.kind = walk.FREE
+            node.kind = kinds.FREE
         elif isinstance(value, type):
             self._open_class(node)
         elif isinstance(value, FunctionType) and self._is_script(value):
@@ -62,19 +63,19 @@ class _Search(Walk):
         elif isinstance(value, FunctionType | BuiltinMethodType):
             # A library's decorator, such as torch.compile; or a method such as `history.append`.
             inner = getattr(value, "__wrapped__", None) or getattr(value, "__self__", None)
-            node.kind = walk.CALLABLE
+            node.kind = kinds.CALLABLE
             super()._fill_fields(node, {"__self__": inner})
-        elif not (is_long or node.kind in (walk.NAMED, walk.BATCH) or meters.is_meter(value)):
+        elif not (is_long or node.kind in (kinds.NAMED, kinds.BATCH) or meters.is_meter(value)):
             super()._open(node)
 
     def _is_script(self, code: Any) -> bool:
-        return walk.is_defined_by_script(code, self._packages)
+        return kinds.is_defined_by_script(code, self._packages)
 
     def _fill_fields(self, node: Node, fields: dict[str, Any]) -> None:
-        if node.kind == walk.OBJECT and node.foreign > 1 and not isinstance(node.value, nn.Module):
-            node.kind = walk.FREE  # a library's own business
+        if node.kind == kinds.OBJECT and node.foreign > 1 and not isinstance(node.value, nn.Module):
+            node.kind = kinds.FREE  # a library's own business
             return
-        has_code = node.kind == walk.OBJECT and self._is_script(node.type)
+        has_code = node.kind == kinds.OBJECT and self._is_script(node.type)
         super()._fill_fields(node, fields | {"__class__": node.type} if has_code else fields)
         if node.foreign and not isinstance(node.value, nn.Module):  # such as a library's meter
             for function in filter(_is_function, vars(node.type).values()):
@@ -305,7 +306,7 @@ class Reach:
             assert holder
             is_meter = meters.is_meter(value) or meters.is_collection(value)
             self.meters += [value] * is_meter
-            is_object = node.kind == walk.OBJECT and not is_meter
+            is_object = node.kind == kinds.OBJECT and not is_meter
             if not (is_object or node.kind in _WATCHED):
                 skipped.add(id(value))
                 continue
@@ -330,9 +331,9 @@ def _label(node: Node, top: Node) -> str:
     assert holder
     if holder.holder is top:
         return str(holder.key)
-    if node.key != "__self__" and (holder.type is FunctionType or holder.kind == walk.SCOPE):
+    if node.key != "__self__" and (holder.type is FunctionType or holder.kind == kinds.SCOPE):
         return str(node.key)
-    if holder.kind == walk.CALLABLE:
+    if holder.kind == kinds.CALLABLE:
         return "self" if node.key == "__self__" else f"{_label(holder, top)}.{node.key}"
     is_table = node.key in compat.MODULE_TABLES
     return _label(holder, top) + f".{node.key}" * (not is_table)

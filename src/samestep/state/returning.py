@@ -16,11 +16,12 @@ from samestep.base import generators, records
 from samestep.base.errors import SamestepError
 from samestep.comm.membership import Membership
 from samestep.data.batch import split
-from samestep.state import changes, frames, names, walk
+from samestep.state import changes, frames, kinds, names
 from samestep.state.changes import Baseline, Entry
 from samestep.state.frames import UNBOUND
+from samestep.state.kinds import FIELDS, PLAIN
 from samestep.state.tensors import overwrite
-from samestep.state.walk import FIELDS, PLAIN, Node, Walk
+from samestep.state.walk import Node, Walk
 
 _CONTAINERS = defaultdict, OrderedDict, dict, list, deque, set, tuple, frozenset
 
@@ -61,7 +62,7 @@ class Return:
                 self.missing.append(entry[1][1])
 
     def _holder_at(self, path: list[Any]) -> Any:
-        if path[0] == walk.NAMED:
+        if path[0] == kinds.NAMED:
             return self._named.get(path[1], UNBOUND)
         # A frame is another object in each call.
         node: Any = self._now.nodes[0] if len(path) == 1 else self._baseline.top
@@ -86,7 +87,7 @@ class Return:
                 node, before, self._match
             ):
                 continue
-            elif node.kind in (walk.SEQUENCE, walk.MAPPING):
+            elif node.kind in (kinds.SEQUENCE, kinds.MAPPING):
                 values = [*map(_live, before.values)]
                 if not entry and all(each is not UNBOUND for each in values):
                     _refill(holder, before.keys, values)
@@ -109,7 +110,7 @@ class Return:
 
     def _assign_all(self, holder: Any, keys: Any, values: Any, notes: dict[str, Any]) -> None:
         is_scope = isinstance(holder, FrameType | dict | ModuleType | type)
-        held = walk.variables_of(holder) if is_scope else walk.fields_of(holder)
+        held = kinds.variables_of(holder) if is_scope else kinds.fields_of(holder)
         for key, value in zip(keys, values, strict=True):
             current, is_steady = held.get(key, UNBOUND), key in notes["steady"]
             if key in notes["clocks"] and self._baseline.is_reading_of_a_clock(current):
@@ -126,7 +127,7 @@ class Return:
 
         Only a float that it has computed may come from weights that are later than they were.
         """
-        if current is UNBOUND or walk.kind_of(type(current), self._packages) != walk.ATOM:
+        if current is UNBOUND or kinds.kind_of(type(current), self._packages) != kinds.ATOM:
             return False
         if current is self._first_value(scope, key) or (type(current) is int and key in self._ones):
             return False
@@ -181,7 +182,7 @@ class Return:
         kind, origin, keys, values, extra = entry = self._entries[number]
         if kind == changes.KNOWN:
             return self._holder_at(origin)
-        if kind == walk.NAMED:
+        if kind == kinds.NAMED:
             found = self._named.get(origin, UNBOUND)
             return found.detach() if extra and getattr(found, "requires_grad", False) else found
         if kind == changes.CODE:
@@ -191,25 +192,25 @@ class Return:
         is_alike = records.name_of(type(current)) == origin and id(current) not in self._filled
         is_own = is_alike and not (node and (node in self._match or node.kind != kind))
         # A tensor or a list may be a part of something else, as a slice of the data is.
-        is_part = kind in (walk.TENSOR, walk.SEQUENCE, walk.MAPPING) and not is_steady
+        is_part = kind in (kinds.TENSOR, kinds.SEQUENCE, kinds.MAPPING) and not is_steady
         is_part &= not isinstance(current, nn.Parameter)
         own = current if is_own and not is_part else UNBOUND
-        if kind == walk.CALLABLE:
+        if kind == kinds.CALLABLE:
             return self._callable(number, own)
-        if kind == walk.BATCH:
+        if kind == kinds.BATCH:
             return split(self._value(values[0]), self._membership, None)
         self._filled.add(id(own))
-        if kind in (walk.TENSOR, walk.RANDOM, walk.STATEFUL):
+        if kind in (kinds.TENSOR, kinds.RANDOM, kinds.STATEFUL):
             return _with_state(own, kind, origin, extra)
         made = type(current) if is_alike else self._class(origin)
-        if made is None or walk.kind_of(made, self._packages) != kind:
+        if made is None or kinds.kind_of(made, self._packages) != kind:
             return UNBOUND
-        if kind == walk.MEMBER:
+        if kind == kinds.MEMBER:
             return made.__members__.get(extra, UNBOUND)  # type: ignore[attr-defined]
-        if kind != walk.OBJECT:
+        if kind != kinds.OBJECT:
             return self._container(number, made, own, current)
         if own is UNBOUND:
-            if not walk.may_be_built(made, self._packages):
+            if not kinds.may_be_built(made, self._packages):
                 return UNBOUND
             own = (SimpleNamespace if issubclass(made, SimpleNamespace) else object).__new__(made)
         self._made[number] = own
@@ -287,7 +288,7 @@ def assign(holder: Any, key: str, value: Any) -> None:
         holder[key] = value
     elif isinstance(holder, type | CellType | FunctionType):
         setattr(holder, key, value)
-    elif type(holder).__dictoffset__ and key not in walk.slots_of(type(holder)):
+    elif type(holder).__dictoffset__ and key not in kinds.slots_of(type(holder)):
         vars(holder)[key] = value
     else:
         object.__setattr__(holder, key, value)
@@ -323,9 +324,9 @@ def _with_state(own: Any, kind: str, name: str, state: Any) -> Any:
         if state is not None:
             _load(own, state)
         return own
-    if kind == walk.STATEFUL:
+    if kind == kinds.STATEFUL:
         return UNBOUND
-    if kind == walk.RANDOM:
+    if kind == kinds.RANDOM:
         _load(generator := _generator(name, state), state)
         return generator
     if isinstance(state, np.ndarray):

@@ -18,7 +18,7 @@ from torch import nn
 from samestep.base import compat
 from samestep.comm.devices import spare_bytes
 from samestep.state.attributes import Path
-from samestep.state.walk import SMALL_BYTES, sum_of
+from samestep.state.signs import SMALL_BYTES, sum_of
 
 # Some kernels take a writable address to read from, and some memory can't be copy-on-write. Such a
 # tensor costs a copy in each call. After so many in vain, it gets one only in calls 16, 32, 64...

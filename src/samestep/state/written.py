@@ -15,7 +15,7 @@ from torch import nn
 
 from samestep.base import compat, generators
 from samestep.base.errors import SamestepError
-from samestep.state import edits, walk
+from samestep.state import edits, kinds
 from samestep.state.attributes import Change, Path, Reached, follow
 from samestep.state.edits import (
     ADD,
@@ -68,13 +68,13 @@ class Written:
     def note(self, module: nn.Module, edit: Edit) -> None:
         if edit.path == ("training",) or isinstance(module, Reached):  # the account keeps that
             return
-        kinds = self._kinds.setdefault(module, {})
-        if edit.kind == DELETE and kinds.get(edit.path) == ADD:
-            del kinds[edit.path]
-        elif edit.kind == VALUES or kinds.get(edit.path) == ADD:
-            kinds.setdefault(edit.path, edit.kind)
+        by_path = self._kinds.setdefault(module, {})
+        if edit.kind == DELETE and by_path.get(edit.path) == ADD:
+            del by_path[edit.path]
+        elif edit.kind == VALUES or by_path.get(edit.path) == ADD:
+            by_path.setdefault(edit.path, edit.kind)
         else:
-            kinds[edit.path] = edit.kind
+            by_path[edit.path] = edit.kind
 
     def note_call(
         self, modules: Sequence[nn.Module], data: list[Edit], set_up: list[int], call: int
@@ -186,7 +186,7 @@ class Written:
     def _not_saved(self, module: nn.Module) -> Iterator[tuple[Path, str, Any]]:
         bounds, known = self._reach.bounds, self._unsaved.get(module, {})
         is_in_a_front = known and bounds.framework.packages
-        if is_in_a_front and walk.is_defined_by_script(type(module), bounds.packages):
+        if is_in_a_front and kinds.is_defined_by_script(type(module), bounds.packages):
             return  # the account keeps it, or refuses
         for path, kind in known.items():
             value = at((module, path))
@@ -241,7 +241,7 @@ def _is_passing(value: Any) -> bool:
     """With a graph it is one step's. An iterator or a generator that is made again starts again."""
     if isinstance(value, Iterator) or generators.is_own(value):
         return True
-    return any(torch.is_tensor(e) and e.grad_fn for e in walk.fields_of(value).values())
+    return any(torch.is_tensor(e) and e.grad_fn for e in kinds.fields_of(value).values())
 
 
 def _sign(value: Any, depth: int = 4) -> int:
@@ -252,7 +252,7 @@ def _sign(value: Any, depth: int = 4) -> int:
     if isinstance(value, dict | list | tuple | deque):
         inside = value.values() if isinstance(value, dict) else value
     elif not edits.is_set_up(value):
-        inside = walk.fields_of(value).values()
+        inside = kinds.fields_of(value).values()
     return edits.checksum([type(value).__name__, *(_sign(e, depth - 1) for e in inside if depth)])
 
 
