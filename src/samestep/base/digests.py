@@ -82,15 +82,6 @@ class Heads:
         return list(map(bytes, self._heads))
 
 
-def has_signs(tensor: torch.Tensor) -> bool:
-    return not (nn.parameter.is_lazy(tensor) or tensor.is_inference()) and compat.is_plain(tensor)
-
-
-def signs_of_writes(tensor: torch.Tensor) -> tuple[Any, ...]:
-    """They are cheap, and change when the tensor is replaced or, mostly, when it is written."""
-    return id(tensor), compat.version(tensor), Heads().read([tensor])
-
-
 def word_sums(tensors: Sequence[torch.Tensor], device: torch.device) -> torch.Tensor:
     """The wrapping sum of each tensor's words, taken where it is. It shows an edit cheaply."""
     sums = []
