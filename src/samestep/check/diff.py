@@ -11,7 +11,7 @@ from samestep.trace import rows
 from samestep.trace.rows import Row
 
 
-class Reader:
+class TraceReader:
     """A run's rows in order. `conditions` are those of the last row that it gave."""
 
     def __init__(self, folder: Path, name: str) -> None:
@@ -45,7 +45,7 @@ def diff(folders: list[Path], names: list[str]) -> int:
     if all(map(ranks.has_trace, folders)):
         labels = [f"in {each}" for each in names]
         return ranks.compare(ranks.read(folders[0]), ranks.read(folders[1]), labels)
-    first, second = readers = [*map(Reader, folders, names)]
+    first, second = readers = [*map(TraceReader, folders, names)]
     comparison, steps, last = rows.Comparison(), 0, 0
     for pair in _pairs(iter(first), iter(second)):
         if (pair[0].kind == rows.END) != (pair[1].kind == rows.END):
@@ -80,7 +80,7 @@ def _pairs(first: Iterator[Row], second: Iterator[Row]) -> Iterator[tuple[Row, R
             theirs = next(second, None)
 
 
-def _show_conditions(readers: list[Reader]) -> None:
+def _show_conditions(readers: list[TraceReader]) -> None:
     ours, theirs = (each.conditions for each in readers)
     if names := rows.changed(ours, theirs):
         print(f"Settings and versions that differ, in {readers[0].name} and {readers[1].name}:")

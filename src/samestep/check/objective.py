@@ -3,7 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
-from samestep.check.trials import Script, Trial
+from samestep.check.trials import CheckedScript, Trial
 
 SAME, NOT_COMPARED, BY_DESIGN, ANOTHER = "same", "not compared", "by design", "another"
 STATE = "state"
@@ -37,7 +37,7 @@ class _Gap(NamedTuple):
         return _ROUNDING_ON_GPU if self.ours["is_on_gpu"] else _ROUNDING
 
 
-def compare(script: Script, notices: dict[str, str]) -> Finding:
+def compare(script: CheckedScript, notices: dict[str, str]) -> Finding:
     lanes = script.run("lanes", for_objective=True, calls=_CALLS)
     whole = script.run("one lane", for_objective=True, calls=_CALLS, lanes=1)
     theirs = {row["call"]: row for row in whole.of_kind("gradient")}

@@ -34,7 +34,7 @@ def run_class() -> type[ConfinedRun]:
     return GradientRun if read_orders().for_objective else ObservedRun
 
 
-class _Recorded(Trace):
+class _RecordingTrace(Trace):
     """It compares nothing, since `check` compares whole trials."""
 
     record: Callable[[Row, dict[str, Any]], None]
@@ -56,7 +56,9 @@ class ObservedRun(ConfinedRun):
             self.new_trace(None)
 
     def new_trace(self, path: Path | None) -> Trace:
-        self.engine.trace = trace = _Recorded(Path(os.devnull), self._comm, self.conditions, None)
+        self.engine.trace = trace = _RecordingTrace(
+            Path(os.devnull), self._comm, self.conditions, None
+        )
         trace.record = self._write_row
         return trace
 

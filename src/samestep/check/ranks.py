@@ -17,7 +17,7 @@ _OWN_FILES = (
 )
 
 
-class Row(NamedTuple):
+class CallRow(NamedTuple):
     """One call of one rank. The first two fields are the same for all members of its group."""
 
     channel: int
@@ -29,22 +29,22 @@ class Row(NamedTuple):
     checksum: str
 
 
-class Parting(NamedTuple):
+class RankParting(NamedTuple):
     """Where a rank's calls first differ. One of the rows may be missing."""
 
     rank: int
     ordinal: int
-    first: Row | None
-    second: Row | None
+    first: CallRow | None
+    second: CallRow | None
 
     @property
-    def row(self) -> Row:
+    def row(self) -> CallRow:
         row = self.first or self.second
         assert row
         return row
 
 
-Trace = list[list[Row]]
+Trace = list[list[CallRow]]
 
 
 def check_ranks(arguments: Sequence[str], ranks: int, at_once: int) -> int:
@@ -77,7 +77,7 @@ def compare(first: Trace, second: Trace, labels: Sequence[str], advice: str = ""
     return 0
 
 
-def _order(parting: Parting) -> tuple[bool, float]:
+def _order(parting: RankParting) -> tuple[bool, float]:
     """A cause comes before its effects, and the first run shows the order."""
     return not parting.first, parting.row.began
 
@@ -112,14 +112,14 @@ def read(folder: Path, ranks: int = 0) -> Trace:
     ranks = ranks or 1 + max((int(each) for each in numbers if each.isdecimal()), default=0)
     files = (folder / f"rank-{rank}.jsonl" for rank in range(ranks))
     found = (limits.json_rows(each) if each.exists() else () for each in files)
-    return [sorted((Row(**row) for row in each), key=_began) for each in found]
+    return [sorted((CallRow(**row) for row in each), key=_began) for each in found]
 
 
-def _began(row: Row) -> float:
+def _began(row: CallRow) -> float:
     return row.began
 
 
-def _partings(first: Trace, second: Trace, of_pickles: bool) -> Iterator[Parting]:
+def _partings(first: Trace, second: Trace, of_pickles: bool) -> Iterator[RankParting]:
     """Calls on different channels may overtake each other, so each is compared with its own."""
     for rank, runs in enumerate(zip(first, second, strict=True)):
         ours, theirs = ({row[:2]: row for row in rows} for rows in runs)
@@ -127,11 +127,11 @@ def _partings(first: Trace, second: Trace, of_pickles: bool) -> Iterator[Parting
             pair = ours.get(key), theirs.get(key)
             facts = {each and (each.name, each.checksum) for each in pair}
             if len(facts) > 1 and of_pickles == all(each and each.is_pickle for each in pair):
-                yield Parting(rank, index, *pair)
+                yield RankParting(rank, index, *pair)
                 break
 
 
-def _explained(earliest: Parting, partings: list[Parting], labels: Sequence[str]) -> str:
+def _explained(earliest: RankParting, partings: list[RankParting], labels: Sequence[str]) -> str:
     row, (_, index, first, second) = earliest.row, earliest
     ranks = sorted(each.rank for each in partings if each.row[:2] == row[:2])
     opening = f"FAILED: the runs part at collective {index}, {row.name}, at {row.site}."

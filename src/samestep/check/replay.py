@@ -18,7 +18,7 @@ from torch import nn
 import samestep
 from samestep.base import sites, statuses
 from samestep.base.errors import SamestepError, notice
-from samestep.check.diff import Reader
+from samestep.check.diff import TraceReader
 from samestep.checkpoint import file_writes, files, folder, reading, stores
 from samestep.engine.passes import Request
 from samestep.engine.step import Step
@@ -30,10 +30,10 @@ from samestep.trace.file import Trace
 from samestep.trace.rows import Row
 
 
-class Replay:
+class StepReplay:
     """What is asked for, and what has been found."""
 
-    def __init__(self, run: Path, reader: Reader, step: int, lane: int | None) -> None:
+    def __init__(self, run: Path, reader: TraceReader, step: int, lane: int | None) -> None:
         self.run, self.step, self.lane = run, step, lane
         with stores.explained(run):
             earlier = [each for each in folder.listed(run) if folder.order(each)[0] < step]
@@ -111,7 +111,7 @@ class Replay:
 
 
 class _Compared(Trace):
-    replay: Replay
+    replay: StepReplay
     # Whether the next call has begun, whose weights are the last that count.
     is_over = False
 
@@ -120,7 +120,7 @@ class _Compared(Trace):
 
 
 class ReplayRun(Run):
-    replay: Replay
+    replay: StepReplay
 
     def __init__(self, dir: str | os.PathLike[str] | None = None, **options: Any) -> None:
         replay = self.replay
@@ -206,7 +206,7 @@ def _debugging(lane: int, part: Any) -> Iterator[None]:
         sys.settrace(None)
 
 
-def replay(asked: Replay, arguments: list[str]) -> NoReturn:
+def replay(asked: StepReplay, arguments: list[str]) -> NoReturn:
     ReplayRun.replay = asked
     vars(samestep)["Run"] = ReplayRun
     os.environ["SAMESTEP_REPLAY"] = str(os.getpid())

@@ -48,7 +48,7 @@ class Trial:
 
 
 @dataclass(frozen=True)
-class Script:
+class CheckedScript:
     arguments: Sequence[str]
     orders: Orders
     scratch: Path
@@ -91,7 +91,7 @@ class Fact(NamedTuple):
     place: str = ""
 
 
-class Parting(NamedTuple):
+class TrialParting(NamedTuple):
     call: int
     step: int
     kind: str
@@ -113,7 +113,7 @@ def _facts(trial: Trial) -> Iterator[tuple[Fact, Any]]:
             yield Fact(call, 3, "step", "this step"), Row(*row["row"])
 
 
-def first_difference(reference: Trial, other: Trial) -> Parting | None:
+def first_difference(reference: Trial, other: Trial) -> TrialParting | None:
     """A value that only one has differs too; but a resumed script may evaluate above its loop."""
     found: list[dict[Fact, set[Any]]] = [{}, {}]
     for values, trial in zip(found, (reference, other), strict=True):
@@ -128,10 +128,14 @@ def first_difference(reference: Trial, other: Trial) -> Parting | None:
                 pairs = product(found[0][fact], found[1][fact])
                 for parting in filter(None, (Comparison().add(*each) for each in pairs)):
                     kind = "weight" if parting.cause == "weights" else parting.cause
-                    return Parting(call, parting.step, kind, parting.what.replace(" differs", ""))
+                    return TrialParting(
+                        call, parting.step, kind, parting.what.replace(" differs", "")
+                    )
             elif fact in found[0] and fact in found[1]:
                 # The weights at the start of a step are the outcome of the one before.
-                return Parting(call, step + (fact.stage > 1), fact.kind, fact.what)
+                return TrialParting(call, step + (fact.stage > 1), fact.kind, fact.what)
             elif fact.kind != "score":
-                return Parting(call, step + 1, "missing", f"{fact.what}, which only one run has")
+                return TrialParting(
+                    call, step + 1, "missing", f"{fact.what}, which only one run has"
+                )
     return None

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from samestep.base import statuses
 from samestep.check import objective
-from samestep.check.trials import Orders, Parting, Script, Trial, first_difference
+from samestep.check.trials import CheckedScript, Orders, Trial, TrialParting, first_difference
 
 # Of a pass, unless the steps are given; and before the first stop.
 _BATCHES, _FIRST_STOP = 8, 4
@@ -23,7 +23,9 @@ _VERDICTS = {
 def check(arguments: Sequence[str], processes: int, steps: int | None, lanes: int) -> int:
     """Prints the findings, and returns the exit status."""
     with tempfile.TemporaryDirectory(prefix="samestep-check-") as scratch:
-        script = Script(arguments, Orders(lanes, steps, None if steps else _BATCHES), Path(scratch))
+        script = CheckedScript(
+            arguments, Orders(lanes, steps, None if steps else _BATCHES), Path(scratch)
+        )
         alone = script.run("alone")
         if alone.status and any(row["is_shortened"] for row in alone.of_kind("loader")):
             script = replace(script, orders=script.orders._replace(batches=None))
@@ -65,7 +67,7 @@ def _fail(text: str, trial: Trial) -> None:
     _say("\n".join([text, *lines[-30:]]))
 
 
-def _describe(script: Script, alone: Trial, lanes: int) -> None:
+def _describe(script: CheckedScript, alone: Trial, lanes: int) -> None:
     evaluations = len(alone.of_kind("evaluation"))
     _say(f"1 process, {lanes} lane(s): recorded {alone.calls} step(s), {evaluations} evaluation(s)")
     if any(row["is_shortened"] for row in alone.of_kind("loader")):
@@ -74,7 +76,7 @@ def _describe(script: Script, alone: Trial, lanes: int) -> None:
         _say("  no epoch ended in these steps")
 
 
-def _resume_differs(script: Script, alone: Trial) -> bool:
+def _resume_differs(script: CheckedScript, alone: Trial) -> bool:
     """It stops early, and again near the end, when an epoch and an evaluation are behind it."""
     first, *later = alone.of_kind("start")
     calls = later[0]["call"] if later else alone.calls
@@ -97,7 +99,7 @@ def _resume_differs(script: Script, alone: Trial) -> bool:
 
 
 def _differs(
-    script: Script, alone: Trial, trial: Trial, titles: dict[int, str], resumed: bool = False
+    script: CheckedScript, alone: Trial, trial: Trial, titles: dict[int, str], resumed: bool = False
 ) -> bool:
     """`titles` names the trial's parts, by the call with which each begins."""
     difference = first_difference(alone, trial)
@@ -117,7 +119,7 @@ def _differs(
     return bool(difference or trial.status)
 
 
-def _where(difference: Parting) -> str:
+def _where(difference: TrialParting) -> str:
     word = "after" if difference.kind == "score" else "in"
     when = f"{word} step {difference.step}" if difference.step else "before the first step"
     return f"{when}. The first thing to differ is {difference.what}"
@@ -152,7 +154,7 @@ _ON_RESUME = dict.fromkeys(("weight", "setting", "data", "loss", "gradient", "sc
 _ON_RESUME["missing"] = "a loop that doesn't go on from the checkpoint. Use run.epochs or run.range"
 
 
-def explain(script: Script, alone: Trial, difference: Parting, resumed: bool) -> str:
+def explain(script: CheckedScript, alone: Trial, difference: TrialParting, resumed: bool) -> str:
     """Tries one process again, to tell plain irreproducibility from what the trial changed."""
     calls = difference.call + 1
 
@@ -187,7 +189,7 @@ def explain(script: Script, alone: Trial, difference: Parting, resumed: bool) ->
     return f"All before it is equal, so look for {places}."
 
 
-def of_logged(script: Script, alone: Trial, several: Trial) -> dict[str, str]:
+def of_logged(script: CheckedScript, alone: Trial, several: Trial) -> dict[str, str]:
     """A notice of a logged figure that depends on the processes. A time differs in any two runs."""
 
     def differing(other: Trial) -> set[str]:

@@ -83,7 +83,7 @@ class PartsReader:
         return nullcontext(self._remote(name))
 
 
-class Stored:
+class StoredTensor:
     """A tensor that lies in a checkpoint's parts, and is read when it is needed."""
 
     def __init__(self, parts: PartsReader, entry: dict[str, Any]) -> None:
@@ -128,18 +128,18 @@ class Checkpoint:
         self._parts = PartsReader(folder, opener) if self._spread else None
 
     def close(self) -> None:
-        """A `Stored` tensor can still be read."""
+        """A `StoredTensor` can still be read."""
         self._close()
         if self._parts:
             self._parts.close()
 
-    def stored(self, data: Any) -> Stored | None:
+    def stored(self, data: Any) -> StoredTensor | None:
         """The tensor that `data` encodes, if that lies in the parts."""
         return None if (key := _key_of(data)) is None else self._stored(key)
 
-    def _stored(self, key: str) -> Stored | None:
+    def _stored(self, key: str) -> StoredTensor | None:
         entry = self._spread.get(key)
-        return Stored(self._parts, entry) if entry and self._parts else None
+        return StoredTensor(self._parts, entry) if entry and self._parts else None
 
     def _tensor(self, key: str) -> torch.Tensor:
         if stored := self._stored(key):

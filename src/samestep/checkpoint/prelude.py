@@ -22,7 +22,7 @@ from torch.optim import Optimizer
 from samestep.base import sites
 from samestep.base.errors import SamestepError
 from samestep.state.tracked import Tracked
-from samestep.state.uses import Uses
+from samestep.state.uses import UseWatcher
 
 
 def _mark_without_source(code: CodeType, number: int) -> str:
@@ -103,7 +103,7 @@ class Prelude:
         self, tracked: Tracked, saved: dict[str, Any], release: Callable[[set[str], bool], None]
     ) -> None:
         """`saved` is the state of the checkpoint, or empty."""
-        self._tracked, self._release, self._uses = tracked, release, Uses(self._on_use)
+        self._tracked, self._release, self._uses = tracked, release, UseWatcher(self._on_use)
         self.paused = self._uses.paused
         # What goes into checkpoints. It is empty until the first loop, and None in a run that an
         # earlier release began.

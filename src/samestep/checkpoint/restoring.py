@@ -24,7 +24,7 @@ from samestep.state.tracked import Tracked
 from samestep.trace import arithmetic
 
 # The entries of an optimizer's state that lie in parts, by the parameter's number and the key.
-_Large = dict[tuple[int, str], contents.Stored]
+_Large = dict[tuple[int, str], contents.StoredTensor]
 # It rises with each release that changes the bits of some script. CHANGELOG.md has the steps to
 # upgrade. A checkpoint that names no version has 1. These scripts differ from the version before:
 # 3: A plain cross entropy with ignored targets, class weights or label smoothing, or over lanes

@@ -11,7 +11,7 @@ from samestep.comm.communicator import Communicator
 from samestep.parallel.state import unshard
 from samestep.state import frames
 from samestep.state.account import Account, Look, Numbers
-from samestep.state.changes import Entry
+from samestep.state.changes import LoopEntry
 
 # So many counters are noted in each step.
 _MOST_COUNTERS = 16
@@ -29,7 +29,7 @@ class Variables:
         # Until then a pass or a split may be only a preview, and the account begins with the next.
         self.are_in_use = False
 
-    def look(self, entry: Entry, is_thorough: bool) -> Look:
+    def look(self, entry: LoopEntry, is_thorough: bool) -> Look:
         found = self._account.look(entry, is_thorough and self._account.may_save)
         counters = [path for path, each in found.numbers.items() if type(each) is not float]
         self._counters = counters[:_MOST_COUNTERS]

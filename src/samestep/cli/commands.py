@@ -189,8 +189,8 @@ def replay(options: argparse.Namespace) -> int:
     from samestep.checkpoint import stores
 
     with _local([options.run]) as [folder]:
-        reader = diff.Reader(folder, options.run)
-        asked = replay.Replay(stores.place(options.run), reader, options.step, options.lane)
+        reader = diff.TraceReader(folder, options.run)
+        asked = replay.StepReplay(stores.place(options.run), reader, options.step, options.lane)
     replay.replay(asked, arguments)
 
 

@@ -16,7 +16,7 @@ from samestep.comm.membership import Membership
 from samestep.data import order
 from samestep.data.batch import Keys, Made, Parts, Source
 from samestep.data.memory import Memory
-from samestep.data.reader import Job, Read, Reader, from_start, unwrap
+from samestep.data.reader import Read, Reader, ReadOrder, from_start, unwrap
 from samestep.data.workers import Workers
 from samestep.trace import hashes
 
@@ -88,7 +88,7 @@ class Indexed(Source):
         reader, draws = self._reader, self._draws(seeds.named(keys.order, "order"), number, start)
         jobs = (self._job(keys.draws, draw, draw.number == start) for draw in draws)
         # Without workers a part is read when it is first needed, so a preview costs nothing.
-        ahead: Iterable[tuple[Job, Read | None]] = ((job, None) for job in jobs)
+        ahead: Iterable[tuple[ReadOrder, Read | None]] = ((job, None) for job in jobs)
         if self._workers:
             ahead = self._workers.read(jobs, seeds.derive(keys.draws, self._membership.hosted[0]))
         for job, read in ahead:
@@ -105,11 +105,11 @@ class Indexed(Source):
         lanes, key, number, samples, repeats, expected = fingerprint
         if lanes != self._membership.lanes:
             return None
-        job = Job(key, order.Draw(number, np.array(samples), repeats), (0,))
+        job = ReadOrder(key, order.Draw(number, np.array(samples), repeats), (0,))
         read = self._workers.read_once(job) if self._workers else self._reader.parts(job)
         return bool(hashes.of_samples(read.parts) == expected)
 
-    def _job(self, key: int, draw: order.Draw, is_first: bool) -> Job:
+    def _job(self, key: int, draw: order.Draw, is_first: bool) -> ReadOrder:
         """A process reads only its own samples, so a few are read by all, to compare datasets."""
         size, is_shared, twice = len(draw.samples), self._membership.is_shared, False
         probes: list[int] = []
@@ -117,9 +117,9 @@ class Indexed(Source):
             probes, twice = sorted({0, size - 1}), not self._has_probed
         elif is_shared and draw.number % _PROBE_EVERY == 0:
             probes = [0]
-        return Job(key, draw, self._membership.filled(size), probes, twice)
+        return ReadOrder(key, draw, self._membership.filled(size), probes, twice)
 
-    def _parts(self, job: Job, ahead: list[Read]) -> Parts:
+    def _parts(self, job: ReadOrder, ahead: list[Read]) -> Parts:
         """What a worker has read `ahead` serves once, and only if the lanes are still those."""
         lanes, read = self._membership.filled(len(job.draw.samples)), ahead.pop() if ahead else None
         if read is None or lanes != job.lanes:

@@ -18,7 +18,7 @@ from samestep.data.reachable import Seeder
 Function = Callable[[Any], Any]
 
 
-class Job(NamedTuple):
+class ReadOrder(NamedTuple):
     """The lanes of one batch that are to be read. `key` stands for the seed, loader and pass."""
 
     key: int
@@ -92,7 +92,7 @@ class Reader:
         self._at_once = is_tensors and self._collate is default_collate
         self.seeder = Seeder(dataset, collate_fn, transform)
 
-    def parts(self, job: Job) -> Read:
+    def parts(self, job: ReadOrder) -> Read:
         """Each lane's collated part. It leaves the global generators reseeded."""
         samples, parts = job.draw.samples, []
         shares = [(lane, share(len(samples), self._lanes, lane)) for lane in job.lanes]
@@ -105,14 +105,14 @@ class Reader:
                 parts = [self._collated(self._samples(job, i, rows), job, i) for i, rows in shares]
         return Read(parts, [self._probe(job, row) for row in job.probes])
 
-    def _probe(self, job: Job, row: int) -> list[int]:
+    def _probe(self, job: ReadOrder, row: int) -> list[int]:
         if self._at_once:
             return [checksum(self._index(job.draw.samples[row : row + 1]))]
         with as_in_a_worker(), self.seeder.reading(job.key):
             readings = range(1 + job.probes_twice)
             return [checksum(self._samples(job, 0, range(row, row + 1))) for _ in readings]
 
-    def whole(self, job: Job) -> Any:
+    def whole(self, job: ReadOrder) -> Any:
         """The samples of all lanes, collated as one batch."""
         with as_in_a_worker(), self.seeder.reading(job.key):
             batch = self._index(job.draw.samples) if self._at_once else self._all_collated(job)
@@ -125,7 +125,7 @@ class Reader:
         """Whether a batch's samples have one shape. Alone in its lane, each may have its own."""
         return self._at_once or (self._collate is default_collate and size > self._lanes)
 
-    def _all_collated(self, job: Job) -> Any:
+    def _all_collated(self, job: ReadOrder) -> Any:
         size = len(job.draw.samples)
         lanes = range(min(size, self._lanes))
         lists = [self._samples(job, lane, share(size, self._lanes, lane)) for lane in lanes]
@@ -148,7 +148,7 @@ class Reader:
         ]
         return columns[0] if isinstance(self.dataset, torch.Tensor) else columns
 
-    def _samples(self, job: Job, lane: int, rows: range) -> Any:
+    def _samples(self, job: ReadOrder, lane: int, rows: range) -> Any:
         samples, call = job.draw.samples[rows.start : rows.stop].tolist(), self.seeder.call
         if self._many:
             key = seeds.derive(job.key, -2, job.draw.number, lane)
@@ -161,7 +161,7 @@ class Reader:
             read.append(call("sample", key, self.dataset.__getitem__, sample))
         return read
 
-    def _collated(self, samples: Any, job: Job, lane: int) -> Any:
+    def _collated(self, samples: Any, job: ReadOrder, lane: int) -> Any:
         if self._collate is default_collate:
             return self._collate(samples)
         key = seeds.derive(job.key, -3, job.draw.number, lane)

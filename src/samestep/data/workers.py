@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from samestep.comm.placement import signal_at_parents_death
 from samestep.data.reachable import signature
-from samestep.data.reader import Job, Read, Reader
+from samestep.data.reader import Read, Reader, ReadOrder
 
 
 class _Jobs(Dataset[Any]):
@@ -75,9 +75,9 @@ def with_context(options: dict[str, Any]) -> dict[str, Any]:
 class _Feed:
     """A sampler whose content is set for each pass."""
 
-    jobs: Iterable[Job] = ()
+    jobs: Iterable[ReadOrder] = ()
 
-    def __iter__(self) -> Iterator[Job]:
+    def __iter__(self) -> Iterator[ReadOrder]:
         return iter(self.jobs)
 
 
@@ -118,22 +118,22 @@ class Workers:
             **with_context(self._options | changes),
         )
 
-    def read_once(self, job: Job) -> Read:
+    def read_once(self, job: ReadOrder) -> Read:
         """In a worker of its own, since a dataset may open what mustn't be open before a fork."""
         loader: Any = self._new_loader(num_workers=1, persistent_workers=False, pin_memory=False)
         loader.sampler.jobs = [job]
         [read] = iter(loader)
         return Read(*read)
 
-    def read(self, jobs: Iterable[Job], key: int) -> Iterator[tuple[Job, Read]]:
+    def read(self, jobs: Iterable[ReadOrder], key: int) -> Iterator[tuple[ReadOrder, Read]]:
         """`key` gives the seeds that new workers start with."""
         now = signature(self._roots) if self._options.get("persistent_workers") else []
         self._idle = [each for each in self._idle if each[1] == now]
         loader: Any = self._idle.pop()[0] if self._idle else self._new_loader()
         loader.generator.manual_seed(key)
-        sent: deque[Job] = deque()
+        sent: deque[ReadOrder] = deque()
 
-        def record() -> Iterator[Job]:
+        def record() -> Iterator[ReadOrder]:
             for job in jobs:
                 sent.append(job)
                 yield job

@@ -14,7 +14,7 @@ from samestep.base.scalars import Scalar
 from samestep.base.stopwatch import EXCHANGE, OTHER
 from samestep.engine.backlog import Backlog
 from samestep.engine.call import Runner
-from samestep.engine.hooks import Hooks
+from samestep.engine.hooks import GradientHooks
 from samestep.engine.lane_sums import LaneSums, OfOneLane, SumKey, plus
 from samestep.engine.passes import Task
 from samestep.engine.step import Step, add_to_grad
@@ -82,7 +82,7 @@ class _Unsent:
 class AccumulatingStep(Step):
     """A batch of an update without an optimizer. Only the commit changes the lanes' sums."""
 
-    def __init__(self, runner: Runner, hooks: Hooks, backlog: Backlog, task: Task) -> None:
+    def __init__(self, runner: Runner, hooks: GradientHooks, backlog: Backlog, task: Task) -> None:
         assert task.request.accumulation and not task.request.optimizers
         (self._sums, self._is_last), self._reducer = task.request.accumulation, task.plan.reducer
         self._unsent = _Unsent(self._reducer, runner.tracked.names(), self._sums)

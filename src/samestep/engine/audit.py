@@ -18,7 +18,7 @@ from samestep.engine import twins
 from samestep.engine.backlog import Backlog
 from samestep.engine.call import Runner
 from samestep.engine.carry import Carry
-from samestep.engine.hooks import Hooks
+from samestep.engine.hooks import GradientHooks
 from samestep.engine.passes import Passes, Sink, Task
 from samestep.engine.step import Step
 from samestep.state.own import OwnValues
@@ -69,7 +69,7 @@ class AuditedStep(Step):
     """It has compared by the time that its lanes have run, so `reduce` has nothing left to do."""
 
     def __init__(
-        self, runner: Runner, hooks: Hooks, backlog: Backlog, task: Task, number: int
+        self, runner: Runner, hooks: GradientHooks, backlog: Backlog, task: Task, number: int
     ) -> None:
         """`number` counts the audits, and so decides whose turn it is."""
         super().__init__(runner, hooks, backlog, task, begins=False)
@@ -86,7 +86,7 @@ class AuditedStep(Step):
         runner, (first, second) = self.runner, self._pair
         lanes = runner.membership.filled(len(self._hosts))
         # `fn` may edit its part in place, so each pass needs copies of its own.
-        self._parts: dict[int, tuple[twins.Form, list[torch.Tensor]]] = {}
+        self._parts: dict[int, tuple[twins.PartLayout, list[torch.Tensor]]] = {}
         for lane, part in zip(lanes, parts_of(self.request.batch), strict=False):
             tensors: list[torch.Tensor] = []
             self._parts[lane] = twins.take_apart(part, tensors), tensors

@@ -11,7 +11,7 @@ from samestep.data.batch import rows_of, samples_of
 from samestep.engine.agreement import different_split
 from samestep.engine.call import Runner
 from samestep.engine.guards import UpdateGuard, are_finite
-from samestep.engine.hooks import Hooks
+from samestep.engine.hooks import GradientHooks
 from samestep.engine.passes import Passes, Task
 from samestep.engine.result import Figures, Unread
 from samestep.parallel.reducer import squared_norm
@@ -25,7 +25,7 @@ class Backlog:
     """
 
     def __init__(
-        self, runner: Runner, hooks: Hooks, state: dict[str, Any], skips_nonfinite: bool
+        self, runner: Runner, hooks: GradientHooks, state: dict[str, Any], skips_nonfinite: bool
     ) -> None:
         """`state` is the script's `run.state`, where skipped steps are counted."""
         self._runner, self._hooks, self._state = runner, hooks, state

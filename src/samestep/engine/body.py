@@ -12,7 +12,7 @@ import torch
 
 from samestep.base import compat, patches
 from samestep.base.errors import SamestepError
-from samestep.engine.losses import SUMMED, Loss, counted, read_loss
+from samestep.engine.losses import SUMMED, LaneLoss, counted, read_loss
 from samestep.lanes.lane import Running, current
 from samestep.metrics import Mean, Sum
 
@@ -26,7 +26,7 @@ LOOP = """
         scheduler.step()"""
 
 # It gets a loss, whether the graph is to stay, and the leaves to which the pass is confined.
-Differentiate = Callable[[Loss, bool, Sequence[torch.Tensor]], None]
+Differentiate = Callable[[LaneLoss, bool, Sequence[torch.Tensor]], None]
 
 
 class Body:
@@ -46,7 +46,7 @@ class Body:
         self._running, self._differentiate, self.trained = running, differentiate, trained
         self._is_stacked = is_stacked
         # The sum of the losses so far.
-        self.loss = Loss(None, 0.0, {}, "")
+        self.loss = LaneLoss(None, 0.0, {}, "")
         self.recorded: dict[str, Any] = {}
         # For a framework that scales the loss before `backward`: the `Mean` or `Sum` that it was.
         self.declared: Mean | Sum | None = None
@@ -109,7 +109,7 @@ def declare(loss: Mean | Sum) -> torch.Tensor:
     return value
 
 
-def _require_same_count(first: Loss, second: Loss) -> None:
+def _require_same_count(first: LaneLoss, second: LaneLoss) -> None:
     is_same = first.count is second.count or float(first.count) == float(second.count)
     if (first.kind == SUMMED) != (second.kind == SUMMED) or not is_same:
         raise SamestepError(

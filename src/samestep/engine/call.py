@@ -29,9 +29,9 @@ from samestep.lanes.scheduler import Scheduler, Threads, refuse_to_wait
 from samestep.lanes.world import lanes_as_world
 from samestep.parallel.sharded.gatherer import Gatherer
 from samestep.state import additions
-from samestep.state.agreement import Comparison, edited_places, require_same_draws
+from samestep.state.agreement import ModuleComparison, edited_places, require_same_draws
 from samestep.state.modules import ModuleState, StateReport
-from samestep.state.reach import A_LOOP, Body
+from samestep.state.reach import A_LOOP, LoopBody
 from samestep.state.tracked import Tracked
 from samestep.trace.file import Trace
 from samestep.watchdog.signals import Signals
@@ -157,7 +157,7 @@ class Call:
         wait = refuse_to_wait if in_loop else self._scheduler.wait
         finish = None
         if has_lanes and (in_loop or collects or runner.modules.reach.asks_for_lane):
-            body = code if isinstance(code, Body) else None
+            body = code if isinstance(code, LoopBody) else None
             finish = partial(_collect, self._added, body, A_LOOP if in_loop else collects)
         at_home = zip(runner.membership.filled(filled), parts, strict=False)
         for index, part in at_home if self.seated is None else self.seated.items():
@@ -258,7 +258,7 @@ class Call:
                 if len(set(facts)) > 1:
                     agreement.explain()
                 if len(set(all_edits)) > 1 or not alike:
-                    comparison = Comparison(modules, list(self._edited))
+                    comparison = ModuleComparison(modules, list(self._edited))
             if agreement.drew_apart and (code := _name_of(self._code)) not in agreement.checked:
                 sent = [[each.clone() for each in theirs] for theirs in sent]
                 agreement.checked.add(code)
@@ -331,10 +331,10 @@ class Call:
 
 def _name_of(code: Any) -> Any:
     """It is the same for a function that the script makes anew in each step."""
-    return code.names if isinstance(code, Body) else getattr(code, "__code__", type(code))
+    return code.names if isinstance(code, LoopBody) else getattr(code, "__code__", type(code))
 
 
-def _collect(added: list[Any], body: Body | None, where: str, lane: HostedLane) -> None:
+def _collect(added: list[Any], body: LoopBody | None, where: str, lane: HostedLane) -> None:
     modules = lane.runner.modules
     if body:
         body.refuse_carried(modules.reach.bounds.ignored)

@@ -22,7 +22,7 @@ from samestep.engine.backlog import Backlog
 from samestep.engine.call import Runner
 from samestep.engine.carry import Carry
 from samestep.engine.evidence import WeightSample
-from samestep.engine.hooks import Hooks
+from samestep.engine.hooks import GradientHooks
 from samestep.engine.parts import PartsLoops
 from samestep.engine.passes import Passes, Request, Task
 from samestep.engine.plan import Plans
@@ -60,7 +60,7 @@ class Engine(Runner):
         self.state: dict[str, Any] = {}
         # Without a cycle of references, the models of a run that has ended are freed at once.
         runner: Runner = weakref.proxy(self)
-        self._hooks, self._plans = Hooks(), Plans(runner, options.compress is not None)
+        self._hooks, self._plans = GradientHooks(), Plans(runner, options.compress is not None)
         self._backlog = Backlog(runner, self._hooks, self.state, options.skip_nonfinite)
         self.loops = PartsLoops(runner, self._backlog, self.state)
         self._listener = StepListener(self.stock_loops, self.lost_gradients.after_step)

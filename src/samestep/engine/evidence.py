@@ -68,7 +68,7 @@ def weights_of(shares: Sequence[hashes.Entry], sent: Sent) -> str:
     return rows.short(sum(map(hashes.read, shares, sent)) % 2**64)
 
 
-class Settings:
+class StepSettings:
     """The hyper-parameters, as they are when a step begins."""
 
     def __init__(self, optimizers: Iterable[Optimizer], clip: float | None) -> None:
@@ -92,7 +92,7 @@ class Evidence(NamedTuple):
 
     call: int
     step: int
-    settings: Settings
+    settings: StepSettings
     # By rank; and in the lanes' order, each with its process's rank.
     weights: Sequence[hashes.Entry]
     data: Sequence[tuple[int, hashes.Entry]]

@@ -10,7 +10,7 @@ from samestep.base.scalars import Scalar
 from samestep.lanes.lane import current
 
 
-class Hooks:
+class GradientHooks:
     """They stay from step to step, and so does what is known of the functions' graphs."""
 
     def __init__(self) -> None:

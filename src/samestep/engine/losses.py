@@ -28,7 +28,7 @@ _FIXES = (
 )
 
 
-class Loss(NamedTuple):
+class LaneLoss(NamedTuple):
     """A mean over `count` things. There is no value if the host knows that the count is 0."""
 
     value: torch.Tensor | None
@@ -93,7 +93,7 @@ def with_targets(loss: Any, is_output: bool = False) -> Any:
     return Mean(loss, term.count) if (term := _cross_entropy_in(loss, is_output)) else loss
 
 
-def counted(loss: Loss, running: Running, is_stacked: bool | None) -> Loss:
+def counted(loss: LaneLoss, running: Running, is_stacked: bool | None) -> LaneLoss:
     """A plain loss that is a cross entropy counts by its targets.
 
     In a stacked batch that count is given in samples. Where no target is ignored, the lanes then
@@ -106,10 +106,12 @@ def counted(loss: Loss, running: Running, is_stacked: bool | None) -> Loss:
     if not term.count.is_cpu:
         count = term.count.double()
     elif not (count := float(term.count)):
-        return Loss(None, 0.0, metrics, "")
+        return LaneLoss(None, 0.0, metrics, "")
     if not is_stacked:
-        return Loss(value, count, metrics, BY_COUNT if term.targets == samples else BY_TARGETS)
-    return Loss(value, count * samples / term.targets, metrics, BY_SHARE, term.targets / samples)
+        return LaneLoss(value, count, metrics, BY_COUNT if term.targets == samples else BY_TARGETS)
+    return LaneLoss(
+        value, count * samples / term.targets, metrics, BY_SHARE, term.targets / samples
+    )
 
 
 def require_one_unit(kinds: Mapping[str, int]) -> None:
@@ -135,9 +137,9 @@ def require_one_width(widths: Mapping[float | None, int]) -> None:
         )
 
 
-def read_loss(returned: Any, samples: int) -> Loss:
+def read_loss(returned: Any, samples: int) -> LaneLoss:
     if type(returned) is torch.Tensor and not returned.shape and samples:  # the usual case
-        return Loss(returned, float(samples), {})
+        return LaneLoss(returned, float(samples), {})
     metrics: Mapping[str, Any] = {}
     if is_output := is_model_output(returned):
         returned = scalars_of(returned)
@@ -164,7 +166,7 @@ def read_loss(returned: Any, samples: int) -> Loss:
         if not isinstance(returned, torch.Tensor):
             count = float(count)  # a placeholder, as in Mean(0.0, mask.sum()), needs a count of 0
     if returned is None or (isinstance(count, float) and not count):
-        return Loss(None, 0.0, metrics, "")
+        return LaneLoss(None, 0.0, metrics, "")
     if not isinstance(returned, torch.Tensor) or returned.numel() != 1:
         shape = f" of shape {list(returned.shape)}" if isinstance(returned, torch.Tensor) else ""
         raise SamestepError(
@@ -172,10 +174,10 @@ def read_loss(returned: Any, samples: int) -> Loss:
             "the part as a tensor (without .item()), samestep.Mean(mean, count), "
             "samestep.Sum(losses), a dict with 'loss', or None."
         )
-    return Loss(returned, count, metrics, kind)
+    return LaneLoss(returned, count, metrics, kind)
 
 
-def denominators(loss: Loss, running: Running) -> list[Any]:
+def denominators(loss: LaneLoss, running: Running) -> list[Any]:
     """The part's samples, and what each term of a plain loss is divided by: None for a bare sum."""
     terms = compat.terms_of(loss.value) if loss.kind == BY_SAMPLES else []
     # With collectives, one that is scaled may be so by a count from all lanes.

@@ -18,9 +18,9 @@ from samestep.base.stopwatch import NO_BLOCK
 from samestep.data.batch import Batch, filled_in, is_stacked
 from samestep.engine import body, losses
 from samestep.engine.call import Call, HostedLane, Runner
-from samestep.engine.hooks import Hooks, hand_over
+from samestep.engine.hooks import GradientHooks, hand_over
 from samestep.engine.lane_sums import Accumulation
-from samestep.engine.losses import Loss, read_loss
+from samestep.engine.losses import LaneLoss, read_loss
 from samestep.engine.plan import Plan
 from samestep.lanes.lane import Running
 from samestep.parallel import flat
@@ -100,7 +100,7 @@ class Sink(Protocol):
 class Passes:
     """The forward and backward passes of one batch. Each gradient goes to `sink` as it appears."""
 
-    def __init__(self, runner: Runner, hooks: Hooks, task: Task, sink: Sink) -> None:
+    def __init__(self, runner: Runner, hooks: GradientHooks, task: Task, sink: Sink) -> None:
         self.runner, self.hooks, self.task, self.sink = runner, hooks, task, sink
         self.request, reducer = task.request, task.plan.reducer
         self._parameters, self._positions = reducer.parameters, reducer.positions
@@ -168,7 +168,7 @@ class Passes:
         """Around code that calls `backward` itself. Its loss is the sum over those calls."""
         request, precision = self.request, self.runner.precision
 
-        def without_autocast(loss: Loss, retain_graph: bool, inputs: Tensors) -> None:
+        def without_autocast(loss: LaneLoss, retain_graph: bool, inputs: Tensors) -> None:
             with precision.autocast(enabled=False):
                 self._differentiate(lane, loss, retain_graph, inputs)
 
@@ -178,7 +178,7 @@ class Passes:
             yield own
         loss = own.loss
         if loss.value is None and lane.has_own_gradients:
-            loss = Loss(torch.zeros((), device=lane.device), float(lane.lane.size), {})
+            loss = LaneLoss(torch.zeros((), device=lane.device), float(lane.lane.size), {})
         if lane.tokens or lane.has_own_gradients:
             self._differentiate(lane, loss, False, ())  # what no intercepted call has passed on
         if loss.value is not None and request.loss_scale is not None:
@@ -189,7 +189,7 @@ class Passes:
         self._end_lane(lane, loss, metrics.pack(own.recorded, lane.lane.size, self.tensors))
 
     def _differentiate(
-        self, lane: HostedLane, loss: Loss, retain_graph: bool, inputs: Tensors
+        self, lane: HostedLane, loss: LaneLoss, retain_graph: bool, inputs: Tensors
     ) -> None:
         index, count, _, _ = lane.lane
         self._refuse_writes()
@@ -198,7 +198,7 @@ class Passes:
         if self._backward(lane, loss, retain_graph, inputs):
             self._with_graph.add(index)
 
-    def _end_lane(self, lane: HostedLane, loss: Loss, packed: metrics.Packed) -> None:
+    def _end_lane(self, lane: HostedLane, loss: LaneLoss, packed: metrics.Packed) -> None:
         index, value = lane.lane.index, loss.value
         self._refuse_writes()
         self.sink.end_lane(index)
@@ -209,7 +209,9 @@ class Passes:
             index, entry, has_graph, packed, loss.kind, self._denominators.get(index), loss.width
         )
 
-    def _backward(self, running: Running, loss: Loss, retain_graph: bool, inputs: Tensors) -> bool:
+    def _backward(
+        self, running: Running, loss: LaneLoss, retain_graph: bool, inputs: Tensors
+    ) -> bool:
         """Also from the tokens, for what other lanes' losses send this way through collectives."""
         roots = list(running.tokens.values())
         seeds = [torch.empty_like(token) for token in roots]
@@ -254,7 +256,7 @@ class Passes:
         return has_graph
 
     def _weigh(
-        self, batch_size: int, running: Running, loss: Loss, count: Scalar
+        self, batch_size: int, running: Running, loss: LaneLoss, count: Scalar
     ) -> tuple[Scalar, Scalar]:
         """The seed of the backward pass, and what its gradients are then multiplied by.
 

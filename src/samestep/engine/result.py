@@ -16,7 +16,7 @@ from samestep.base.errors import SamestepError
 from samestep.base.scalars import Scalar, is_finite, negate, sqrt, where
 from samestep.comm.transfers import Fetch
 from samestep.engine import losses
-from samestep.engine.evidence import Evidence, Settings
+from samestep.engine.evidence import Evidence, StepSettings
 from samestep.engine.losses import SUMMED
 from samestep.engine.passes import LaneReport
 from samestep.engine.precision import LossScale, Precision
@@ -175,7 +175,7 @@ class Figures(NamedTuple):
     # In their weights, or in a split batch.
     processes_differ: bool
     lanes: LaneFigures
-    row: tuple[Row, Settings] | None
+    row: tuple[Row, StepSettings] | None
 
     def result(self) -> Result:
         verdict = self.verdict

@@ -8,8 +8,8 @@ from samestep.base.stopwatch import EXCHANGE, OTHER, UPDATE
 from samestep.engine import agreement
 from samestep.engine.backlog import Backlog
 from samestep.engine.call import Runner
-from samestep.engine.evidence import Evidence, Settings
-from samestep.engine.hooks import Hooks
+from samestep.engine.evidence import Evidence, StepSettings
+from samestep.engine.hooks import GradientHooks
 from samestep.engine.passes import Gradients, LaneReport, Passes, Task, unit_of
 from samestep.engine.result import Figures, Result, Unread, decide, read_lanes, row_of, total_of
 from samestep.parallel.optimizer import is_observed
@@ -41,7 +41,12 @@ class Step(Passes):
     result: Result
 
     def __init__(
-        self, runner: Runner, hooks: Hooks, backlog: Backlog, task: Task, begins: bool = True
+        self,
+        runner: Runner,
+        hooks: GradientHooks,
+        backlog: Backlog,
+        task: Task,
+        begins: bool = True,
     ) -> None:
         super().__init__(runner, hooks, task, task.plan.reducer)
         self._backlog, self._is_summing = backlog, False
@@ -67,7 +72,7 @@ class Step(Passes):
         runner, task = self.runner, self.task
         if runner.trace:
             optimizers = self.request.optimizers or runner.tracked.optimizers().values()
-            self._settings = Settings(optimizers, self.request.clip)
+            self._settings = StepSettings(optimizers, self.request.clip)
             parts = [hashes.of_nest(lane.part) for lane in self.call.lanes]
             weights = task.plan.sample.share(task.call, runner.comm)
             self._hashed = weights.entry(self.tensors), [e.entry(self.tensors) for e in parts]

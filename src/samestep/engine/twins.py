@@ -13,7 +13,7 @@ from samestep.base import codec, compat
 from samestep.base.nests import leaves
 
 
-class Form(NamedTuple):
+class PartLayout(NamedTuple):
     """A part, less its tensors' values, as JSON data."""
 
     packet: codec.Packet
@@ -22,7 +22,7 @@ class Form(NamedTuple):
     requires_grad: list[bool]
 
 
-def take_apart(part: Any, tensors: list[torch.Tensor]) -> Form:
+def take_apart(part: Any, tensors: list[torch.Tensor]) -> PartLayout:
     """It appends copies of the part's tensors."""
     own: list[torch.Tensor] = []
     packet = codec.pack(part, "The part that an audit copies", own)._replace(first=len(tensors))
@@ -39,7 +39,7 @@ def take_apart(part: Any, tensors: list[torch.Tensor]) -> Form:
                 memory, start = index, offset
             places[index] = memory, offset - start, places[index][2]
             end = max(end, offset + _span(each.shape, each.stride()))
-    return Form(packet, places, [each.requires_grad for each in leaves(part)])
+    return PartLayout(packet, places, [each.requires_grad for each in leaves(part)])
 
 
 def put_together(form: Sequence[Any], tensors: Sequence[torch.Tensor]) -> Any:

@@ -71,7 +71,7 @@ class Running:
         self.has_own_gradients = False
         # During the backward pass, what takes a parameter and its gradient.
         self.take_gradient: Callable[[torch.Tensor, torch.Tensor], None] | None = None
-        # While code runs that calls `backward` itself, its `step.body.Body`.
+        # While code runs that calls `backward` itself, its `engine.body.Body`.
         self.body: Any = None
 
     def exchange(self, request: LaneRequest, combine: Combine, site: Any) -> Any:

@@ -22,7 +22,7 @@ from torch.distributed.elastic.rendezvous import RendezvousInfo, RendezvousStore
 from samestep.base.errors import SamestepError, notice
 from samestep.comm.store import name_of, open_store, own_address
 from samestep.launching.rendezvous import Asker, FinishedElsewhere, Rendezvous, SilenceError
-from samestep.launching.seats import Herald, Seat
+from samestep.launching.seats import Herald, MeetingPoint
 
 _STALE_S = 3.0
 # How long the store may take over one call: in a rendezvous, and while processes run or end.
@@ -62,7 +62,7 @@ class ManyHosts(Rendezvous):
         address = own_address(cluster.address)
         if address and (not address.startswith("127.") or cluster.address.startswith("127.")):
             self.interface = name_of(address)
-        self._seat = Seat(0, cluster.address, cluster.port)
+        self._seat = MeetingPoint(0, cluster.address, cluster.port)
         self.outlives, self._is_given_up = cluster.outlives, False
         listener = _listen(cluster)
         # Where this launcher's own store is; those of the members, in order; and of those left.
@@ -93,7 +93,7 @@ class ManyHosts(Rendezvous):
         store.set_timeout(timedelta(seconds=self._cluster.join_timeout_s))
         return store
 
-    def _sit(self, seat: Seat, limit_s: float) -> None:
+    def _sit(self, seat: MeetingPoint, limit_s: float) -> None:
         """From now on the hosts meet there. It raises if nobody answers."""
         if seat != self._seat:
             self.round = 0
@@ -118,7 +118,7 @@ class ManyHosts(Rendezvous):
     def _pass_over(self) -> None:
         """The first of the other hosts leads."""
         self._heirs = [each for each in self._heirs if each != self._seat[1:]]
-        seat = Seat(self._seat.term + 1, *self._heirs[0])
+        seat = MeetingPoint(self._seat.term + 1, *self._heirs[0])
         if seat[1:] == self._own:
             notice(
                 f"this host leads now. A new one joins with --rdzv-endpoint {seat[1]}:{seat[2]}."

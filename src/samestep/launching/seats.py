@@ -15,7 +15,7 @@ from typing import NamedTuple
 _EVERY_S = 0.5
 
 
-class Seat(NamedTuple):
+class MeetingPoint(NamedTuple):
     """Where the hosts meet. A later `term` replaces an earlier one."""
 
     term: int
@@ -31,7 +31,7 @@ class Herald:
             self._socket.bind(own)
         self._socket.setblocking(False)
         # While this launcher leads: its seat, and the other launchers that it has ever known.
-        self.seat: Seat | None = None
+        self.seat: MeetingPoint | None = None
         self.known: frozenset[tuple[str, int]] = frozenset()
         self.has_heard_the_end = False
         threading.Thread(target=self._serve, name="samestep herald", daemon=True).start()
@@ -46,7 +46,7 @@ class Herald:
             with contextlib.suppress(OSError):
                 self._socket.sendto(json.dumps([self._run_id, seat, is_the_end]).encode(), address)
 
-    def newest(self, seat: Seat) -> Seat:
+    def newest(self, seat: MeetingPoint) -> MeetingPoint:
         """`seat`, or a later one that has been heard of."""
         while True:
             try:
@@ -55,6 +55,6 @@ class Herald:
                 return seat
             with contextlib.suppress(ValueError, TypeError):
                 run_id, fields, is_the_end = json.loads(data)
-                if run_id == self._run_id and (heard := Seat(*fields)).term >= seat.term:
+                if run_id == self._run_id and (heard := MeetingPoint(*fields)).term >= seat.term:
                     seat = heard if heard.term > seat.term else seat
                     self.has_heard_the_end |= is_the_end

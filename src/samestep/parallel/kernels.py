@@ -25,7 +25,7 @@ SCALAR_KEYS = frozenset({"step", "eta", "mu", "mu_product"})
 State = dict[str, Any]
 
 
-class Work(NamedTuple):
+class KernelArguments(NamedTuple):
     """Pieces of one parameter group, dtype and device. Their state has the optimizer's own keys."""
 
     weights: list[torch.Tensor]
@@ -33,7 +33,7 @@ class Work(NamedTuple):
     states: list[State]
 
     @classmethod
-    def empty(cls) -> "Work":
+    def empty(cls) -> "KernelArguments":
         return cls([], [], [])
 
     def add(self, weight: torch.Tensor, gradient: torch.Tensor, state: State) -> None:
@@ -66,7 +66,9 @@ class Skip:
         return self._flag  # type: ignore[no-any-return]
 
 
-def update(optimizer: optim.Optimizer, group: dict[str, Any], work: Work, skip: Skip) -> None:
+def update(
+    optimizer: optim.Optimizer, group: dict[str, Any], work: KernelArguments, skip: Skip
+) -> None:
     kind, weight = type(optimizer), work.weights[0]
     # On a GPU only a fused kernel can skip a step without the host.
     dtypes = _FUSED_DTYPES[:2] if weight.is_cpu else _FUSED_DTYPES
@@ -85,8 +87,8 @@ def _rate(group: dict[str, Any]) -> Any:
     return rate.float() if isinstance(rate, torch.Tensor) and not rate.is_cpu else float(rate)
 
 
-def _fused_sgd(group: dict[str, Any], work: Work, skip: Skip) -> None:
-    def run(part: Work, first: bool) -> None:
+def _fused_sgd(group: dict[str, Any], work: KernelArguments, skip: Skip) -> None:
+    def run(part: KernelArguments, first: bool) -> None:
         compat.fused_sgd_(
             part.weights,
             part.gradients,
@@ -108,10 +110,12 @@ def _fused_sgd(group: dict[str, Any], work: Work, skip: Skip) -> None:
         for weight, gradient, state, first in zip(*work, new, strict=True):
             if first:
                 state["momentum_buffer"] = torch.empty_like(weight)
-            run(Work([weight], [gradient], [state]), first)
+            run(KernelArguments([weight], [gradient], [state]), first)
 
 
-def _fused_adam(group: dict[str, Any], work: Work, skip: Skip, decoupled: object) -> None:
+def _fused_adam(
+    group: dict[str, Any], work: KernelArguments, skip: Skip, decoupled: object
+) -> None:
     keys = ["exp_avg", "exp_avg_sq", "max_exp_avg_sq"][: 3 if group["amsgrad"] else 2]
     for weight, state in zip(work.weights, work.states, strict=True):
         if not state:
@@ -142,7 +146,9 @@ def _fused_adam(group: dict[str, Any], work: Work, skip: Skip, decoupled: object
     )
 
 
-def _fused_adagrad(optimizer: optim.Optimizer, group: dict[str, Any], work: Work) -> None:
+def _fused_adagrad(
+    optimizer: optim.Optimizer, group: dict[str, Any], work: KernelArguments
+) -> None:
     """It makes its state when it is built. The kernel can't take a weight that was cast since."""
 
     def is_alike(piece: tuple[torch.Tensor, torch.Tensor, State]) -> bool:
@@ -150,11 +156,11 @@ def _fused_adagrad(optimizer: optim.Optimizer, group: dict[str, Any], work: Work
         return state.get("sum", weight).dtype is weight.dtype
 
     for fused, pieces in groupby(zip(*work, strict=True), is_alike):
-        part = Work(*map(list, zip(*pieces, strict=True)))
+        part = KernelArguments(*map(list, zip(*pieces, strict=True)))
         _own_step(optimizer, {**group, "fused": fused, "foreach": False}, part)
 
 
-def _own_step(optimizer: optim.Optimizer, group: dict[str, Any], work: Work) -> None:
+def _own_step(optimizer: optim.Optimizer, group: dict[str, Any], work: KernelArguments) -> None:
     """Runs the class's own `step`, without its hooks, on a stand-in that holds the pieces."""
     stand_in = object.__new__(type(optimizer))
     vars(stand_in).update(

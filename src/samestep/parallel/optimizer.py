@@ -17,7 +17,7 @@ from samestep.base.errors import SamestepError
 from samestep.base.scalars import Scalar
 from samestep.comm.communicator import Communicator
 from samestep.parallel import flat, kernels
-from samestep.parallel.kernels import Skip, State, Work
+from samestep.parallel.kernels import KernelArguments, Skip, State
 from samestep.parallel.layout import Bucket, Piece
 from samestep.parallel.reducer import Reducer, ReducerBase
 from samestep.parallel.sharded.shards import shard_of
@@ -28,7 +28,7 @@ _Copies = tuple[list[torch.Tensor], list[torch.Tensor]]
 # A piece with its weights, its gradient and its optimizer state.
 PieceToUpdate = tuple[Piece, torch.Tensor, torch.Tensor, State]
 # By parameter group, dtype and device.
-_Works = dict[tuple[int, torch.dtype, torch.device], Work]
+_Works = dict[tuple[int, torch.dtype, torch.device], KernelArguments]
 R = TypeVar("R", bound=ReducerBase)
 
 
@@ -135,7 +135,7 @@ class Updater(ABC, Generic[R]):
 
     def _work_on(self, pieces: Iterable[PieceToUpdate]) -> _Works:
         """Sorts the pieces by what one call of a kernel can take."""
-        works: _Works = defaultdict(Work.empty)
+        works: _Works = defaultdict(KernelArguments.empty)
         for piece, weight, gradient, state in pieces:
             group = self._group_of[id(self.reducer.parameters[piece.parameter])]
             works[group, weight.dtype, weight.device].add(weight, gradient, state)

@@ -15,7 +15,7 @@ _SUMS = ("sum", "avg", "premul_sum")
 _MASK = 2**64 - 1
 
 
-class Tally:
+class SumHash:
     """A hash of the values that were summed, in two 64-bit `cells` that outlive the rank.
 
     It adds up the squares of their bits, taken as whole numbers of 32 bits at most. So it is the
@@ -41,12 +41,12 @@ def digest(tallies: list[list[int]]) -> tuple[str, int]:
 class Reduction(NamedTuple):
     kind: str
     dtype: torch.dtype
-    tally: Tally
+    tally: SumHash
     # Of a `premul_sum`: what this rank's term is multiplied by.
     factor: float | None = None
 
     @classmethod
-    def of(cls, options: Any, dtype: torch.dtype, tally: Tally) -> "Reduction":
+    def of(cls, options: Any, dtype: torch.dtype, tally: SumHash) -> "Reduction":
         kind = reductions.kind_of(options)
         _require_kernel(kind, dtype)
         factor = float(reductions.factor_of(options)) if kind == "premul_sum" else None

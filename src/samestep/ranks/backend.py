@@ -21,27 +21,27 @@ from samestep.base.errors import SamestepError
 from samestep.base.partition import runs
 from samestep.comm.clock import RunningClock
 from samestep.comm.post import Post
-from samestep.ranks.arithmetic import Tally
-from samestep.ranks.calls import Call, Carrier, Channel, Steps, timed_out
+from samestep.ranks.arithmetic import SumHash
+from samestep.ranks.calls import Carrier, Channel, RankCall, Steps, timed_out
 from samestep.ranks.job import Job
 from samestep.ranks.operands import Operands
 from samestep.ranks.seat import Seat
 from samestep.watchdog import activity
 
-Program = Callable[[Call, Operands], Steps[None]]
+Program = Callable[[RankCall, Operands], Steps[None]]
 
 
 class Backend:
     def __init__(self, job: Job, seat: Seat) -> None:
         self.rank, self.size, self.pid = seat.rank, job.ranks, os.getpid()
         self._job, self._seat, self._turn = job, seat, seat.turn
-        self.tally = Tally(seat.cells.tally)
+        self.tally = SumHash(seat.cells.tally)
         self.post = Post(seat.rank, seat.addresses, seat.listeners, seat.arena)
         self._hosts = [host for host in seat.addresses.hosts for _ in host]
         # Ranks that take turns keep each other waiting so many times as long.
         self.slowdown = math.ceil(max(map(len, self._hosts)) / job.at_once)
         # By thread of the script, the call that it waits for.
-        self._awaited: dict[int, Call] = {}
+        self._awaited: dict[int, RankCall] = {}
         self._has_raised = False
 
     @cached_property
@@ -81,7 +81,7 @@ class Backend:
 
     def make(
         self, channel: Channel, signature: str, tensors: Sequence[torch.Tensor], program: Program
-    ) -> Call:
+    ) -> RankCall:
         """The call keeps `tensors` alive."""
         if os.getpid() != self.pid:
             raise SamestepError(
@@ -97,26 +97,26 @@ class Backend:
         operands = Operands(tensors, keeps_checksum=bool(self._job.trace))
         is_pickle = bool(self._job.trace) and _is_for_objects()
 
-        def steps(call: Call) -> Steps[None]:
+        def steps(call: RankCall) -> Steps[None]:
             began = time.monotonic()
             yield from program(call, operands)
             operands.write_back()
             if operands.checksum:
                 self._trace(call, began, is_pickle, operands.checksum.hexdigest())
 
-        return Call(channel, signature, _site(), steps)
+        return RankCall(channel, signature, _site(), steps)
 
-    def submit(self, call: Call, choices: Sequence[Channel] = ()) -> None:
+    def submit(self, call: RankCall, choices: Sequence[Channel] = ()) -> None:
         self.carrier.submit(call, choices)
         self._seat.cells.calls[0] += 1
 
-    def _trace(self, call: Call, began: float, is_pickle: bool, checksum: str) -> None:
+    def _trace(self, call: RankCall, began: float, is_pickle: bool, checksum: str) -> None:
         row = {"channel": call.channel.key, "number": call.number, "began": began}
         more = {"name": call.name, "site": call.site, "is_pickle": is_pickle, "checksum": checksum}
         with open(os.path.join(self._job.trace, f"rank-{self.rank}.jsonl"), "a") as file:
             file.write(json.dumps(row | more) + "\n")
 
-    def wait(self, call: Call, limit_s: float | None = None) -> None:
+    def wait(self, call: RankCall, limit_s: float | None = None) -> None:
         is_the_script = _is_the_script()
         turn = self._turn if is_the_script else None
         if not call.is_done:
@@ -130,7 +130,7 @@ class Backend:
         if turn:
             turn.take()
 
-    def _block(self, call: Call, limit_s: float | None, is_the_script: bool) -> None:
+    def _block(self, call: RankCall, limit_s: float | None, is_the_script: bool) -> None:
         clock = RunningClock()
         # A signal that another thread has received is handled only between two waits.
         while not call.is_done:
@@ -141,7 +141,7 @@ class Backend:
             elif limit_s and clock.now() > limit_s:
                 raise timed_out(call, limit_s)
 
-    def poll(self, call: Call) -> bool:
+    def poll(self, call: RankCall) -> bool:
         """To ask again and again is a way of waiting."""
         if not (is_done := call.is_done) and self._turn and _is_the_script():
             self._turn.give()

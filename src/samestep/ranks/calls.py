@@ -39,9 +39,13 @@ class Channel(NamedTuple):
     hosts: list[range]
 
 
-class Call:
+class RankCall:
     def __init__(
-        self, channel: Channel, signature: str, site: str, program: Callable[["Call"], Steps[None]]
+        self,
+        channel: Channel,
+        signature: str,
+        site: str,
+        program: Callable[["RankCall"], Steps[None]],
     ) -> None:
         """`signature` has all that the members must agree on."""
         self.channel, self.signature, self.program = channel, signature, program
@@ -103,24 +107,24 @@ class Carrier:
     def __init__(self, post: Post) -> None:
         self._post = post
         self._errands: deque[Callable[[], None]] = deque()
-        self._queues: defaultdict[int, deque[Call]] = defaultdict(deque)
+        self._queues: defaultdict[int, deque[RankCall]] = defaultdict(deque)
         self._counts: defaultdict[int, int] = defaultdict(int)
         # By channel and call, then by step.
         self._letters: defaultdict[tuple[int, int], dict[int, Letter]] = defaultdict(dict)
         # The first call of each channel.
-        self.running: dict[int, Call] = {}
+        self.running: dict[int, RankCall] = {}
         # Receives from any source, each with the channels that might serve it.
-        self.undecided: dict[Call, Sequence[Channel]] = {}
+        self.undecided: dict[RankCall, Sequence[Channel]] = {}
         self._failure: Exception | None = None
         # After a failed call a channel's members are out of step, so no later one may succeed.
         self._failures: dict[int, Exception] = {}
-        self.failed: list[Call] = []
+        self.failed: list[RankCall] = []
         self._busy_since: float | None = None
         self._is_open, self._flushes_denormals = True, False
         self._thread = threading.Thread(target=self._serve, name="samestep calls", daemon=True)
         self._thread.start()
 
-    def submit(self, call: Call, choices: Sequence[Channel] = ()) -> None:
+    def submit(self, call: RankCall, choices: Sequence[Channel] = ()) -> None:
         """With `choices`, it runs on the first of those channels that gets a letter for it."""
         if choices:
             self._ask(lambda: self.undecided.update({call: choices}))
@@ -140,9 +144,9 @@ class Carrier:
     def count_on(self, channel: Channel) -> int:
         return self._counts.get(channel.key, 0)
 
-    def any_needed(self) -> Call | None:
+    def any_needed(self) -> RankCall | None:
         """One of those that have been submitted, and that other ranks can't do without."""
-        found: queue.SimpleQueue[Call | None] = queue.SimpleQueue()
+        found: queue.SimpleQueue[RankCall | None] = queue.SimpleQueue()
         self._ask(lambda: found.put(next((c for c in self.running.values() if c.is_needed), None)))
         return found.get()
 
@@ -177,7 +181,7 @@ class Carrier:
             except Exception as error:  # such as no more descriptors
                 self._fail(error)
 
-    def _enqueue(self, call: Call) -> None:
+    def _enqueue(self, call: RankCall) -> None:
         key = call.channel.key
         if error := self._failure or self._failures.get(key):
             call.finish(error)
@@ -188,7 +192,7 @@ class Carrier:
         if key not in self.running:
             self._advance(self._next_on(key))
 
-    def _decide(self, call: Call) -> None:
+    def _decide(self, call: RankCall) -> None:
         for channel in self.undecided[call]:
             if self._failure or (channel.key, self._counts[channel.key]) in self._letters:
                 del self.undecided[call]
@@ -196,7 +200,7 @@ class Carrier:
                 self._enqueue(call)
                 return
 
-    def _next_on(self, key: int) -> Call | None:
+    def _next_on(self, key: int) -> RankCall | None:
         if not self._queues[key]:
             del self._queues[key]
             return None
@@ -209,7 +213,7 @@ class Carrier:
         if (call := self.running.get(channel)) and call.number == number:
             self._advance(call, [letter])
 
-    def _advance(self, call: Call | None, fresh: Sequence[Letter] = ()) -> None:
+    def _advance(self, call: RankCall | None, fresh: Sequence[Letter] = ()) -> None:
         """Runs `call` as far as its letters allow, and then those behind it."""
         while call:
             try:
@@ -226,7 +230,7 @@ class Carrier:
             call.finish(None)
             call, fresh = self._next_on(key), ()
 
-    def _run(self, call: Call, fresh: Sequence[Letter]) -> bool:
+    def _run(self, call: RankCall, fresh: Sequence[Letter]) -> bool:
         """Returns whether the call is over."""
         letters = self._letters[call.channel.key, call.number]
         if call.flushes_denormals != self._flushes_denormals:
@@ -274,7 +278,7 @@ class Carrier:
             call.finish(error)
 
 
-def _shown_to_a_neighbour(call: Call) -> Steps[None]:
+def _shown_to_a_neighbour(call: RankCall) -> Steps[None]:
     """No call ends before the member behind has been seen to make the same one.
 
     So calls that differ are found even where no data passes between them, and a rank that only
@@ -288,7 +292,7 @@ def _shown_to_a_neighbour(call: Call) -> Steps[None]:
         yield (position - 1) % len(members), _SHOWN
 
 
-def _require_same(call: Call, letter: Letter) -> None:
+def _require_same(call: RankCall, letter: Letter) -> None:
     if letter.note.partition(b"\0")[0] != call.note.partition(b"\0")[0]:
         both = sorted(each.partition(b"\0")[2].decode() for each in (call.note, letter.note))
         raise SamestepError(
@@ -298,7 +302,7 @@ def _require_same(call: Call, letter: Letter) -> None:
         )
 
 
-def timed_out(call: Call, limit_s: float) -> SamestepError:
+def timed_out(call: RankCall, limit_s: float) -> SamestepError:
     whom = "" if call.awaited_rank is None else f" for rank {call.awaited_rank}"
     return SamestepError(
         f"{call.name}, at {call.site}, has waited {limit_s:g} s{whom}, which is "

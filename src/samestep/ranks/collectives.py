@@ -13,7 +13,7 @@ from samestep.base.errors import SamestepError
 from samestep.base.partition import TreeSum, blocks, share
 from samestep.comm.post import Bytes
 from samestep.ranks.arithmetic import Reduction
-from samestep.ranks.calls import Call, Steps
+from samestep.ranks.calls import RankCall, Steps
 
 # Smaller parts would cost more in letters than they save in work.
 _PART_BYTES = 1 << 18
@@ -25,18 +25,18 @@ def _helper(host: range, owner: int, index: int) -> int:
     return owner if owner in host else host[index % len(host)]
 
 
-def _step(call: Call, index: int, first: int | None = None) -> int:
+def _step(call: RankCall, index: int, first: int | None = None) -> int:
     """That of part `index`'s block which starts at the position `first`, or else of its result."""
     size = len(call.channel.members)
     return index * (size + 1) + (size if first is None else first)
 
 
-def _own_host(call: Call) -> range:
+def _own_host(call: RankCall) -> range:
     return next(each for each in call.channel.hosts if call.channel.position in each)
 
 
 def reduce(
-    call: Call, parts: Sequence[Bytes], owners: Sequence[int], how: Reduction, in_place: bool
+    call: RankCall, parts: Sequence[Bytes], owners: Sequence[int], how: Reduction, in_place: bool
 ) -> Steps[dict[int, Bytes]]:
     """By index, the results of the parts that this member owns; `in_place`, they are the parts."""
     _, members, me, hosts = call.channel
@@ -70,7 +70,7 @@ def _join(how: Reduction, own: Bytes, in_place: bool, left: Bytes, right: Bytes)
     return how.join(left, right, own if in_place and (left is own or right is own) else other)
 
 
-def spread(call: Call, parts: Sequence[Bytes], owners: Sequence[int]) -> Steps[list[Bytes]]:
+def spread(call: RankCall, parts: Sequence[Bytes], owners: Sequence[int]) -> Steps[list[Bytes]]:
     """Every part as its owner has it. The others' entries of `parts` aren't read."""
     _, _, me, hosts = call.channel
     here, found = _own_host(call), {}
@@ -89,13 +89,13 @@ def spread(call: Call, parts: Sequence[Bytes], owners: Sequence[int]) -> Steps[l
     return [found[index] for index in range(len(owners))]
 
 
-def share_in_place(call: Call, parts: Sequence[Bytes], owners: Sequence[int]) -> Steps[None]:
+def share_in_place(call: RankCall, parts: Sequence[Bytes], owners: Sequence[int]) -> Steps[None]:
     for part, data in zip(parts, (yield from spread(call, parts, owners)), strict=True):
         if data is not part:
             part[:] = data
 
 
-def all_reduce(call: Call, data: Bytes, how: Reduction) -> Steps[None]:
+def all_reduce(call: RankCall, data: Bytes, how: Reduction) -> Steps[None]:
     _, members, me, _ = call.channel
     if len(members) == 2 and len(data) < 2 * _PART_BYTES:
         # Both do all the work, which saves the way back.
@@ -112,7 +112,7 @@ def all_reduce(call: Call, data: Bytes, how: Reduction) -> Steps[None]:
     yield from share_in_place(call, parts, owners)
 
 
-def exchange(call: Call, sent: dict[int, Bytes], received: dict[int, Bytes]) -> Steps[None]:
+def exchange(call: RankCall, sent: dict[int, Bytes], received: dict[int, Bytes]) -> Steps[None]:
     """Both are by position. It serves gather, scatter, all-to-all, send and receive."""
     _, members, me, _ = call.channel
     if _overlap(sent.values(), received.values()):  # a letter may leave after another has come

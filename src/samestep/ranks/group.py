@@ -17,7 +17,7 @@ from samestep.comm.post import Bytes
 from samestep.ranks import collectives, sparse
 from samestep.ranks.arithmetic import Reduction
 from samestep.ranks.backend import Backend, Program
-from samestep.ranks.calls import NOTHING, Call, Channel, Steps
+from samestep.ranks.calls import NOTHING, Channel, RankCall, Steps
 from samestep.ranks.operands import Operands, make_stream_early, plain
 from samestep.ranks.work import Reception, Work
 
@@ -155,7 +155,7 @@ class RankGroup(dist.ProcessGroup):
             return self._submit(f"sparse {signature}", steps, [tensor], [tensor])
         tensor = plain(tensor)
 
-        def program(call: Call, operands: Operands) -> Steps[None]:
+        def program(call: RankCall, operands: Operands) -> Steps[None]:
             data = operands.update(tensor)
             if (term := how.term(data)) is not data:
                 data[:] = term
@@ -167,7 +167,7 @@ class RankGroup(dist.ProcessGroup):
         [tensor], root = map(plain, _listed(tensors)), self._root(opts)
         how = self._reduction(op if isinstance(opts, int) else opts, tensor)
 
-        def program(call: Call, operands: Operands) -> Steps[None]:
+        def program(call: RankCall, operands: Operands) -> Steps[None]:
             data = operands.update(tensor) if root == self._me else operands.read(tensor)
             totals = yield from collectives.reduce(call, [how.term(data)], [root], how, False)
             if totals:
@@ -179,7 +179,7 @@ class RankGroup(dist.ProcessGroup):
     def broadcast(self, tensors: Any, opts: Any = 0) -> Work:  # type: ignore[override]
         [tensor], root = map(plain, _listed(tensors)), self._root(opts)
 
-        def program(call: Call, operands: Operands) -> Steps[None]:
+        def program(call: RankCall, operands: Operands) -> Steps[None]:
             data = operands.read(tensor) if root == self._me else operands.write(tensor)
             return collectives.share_in_place(call, [data], [root])
 
@@ -201,7 +201,7 @@ class RankGroup(dist.ProcessGroup):
     ) -> Work:
         own = plain(own)
 
-        def program(call: Call, operands: Operands) -> Steps[None]:
+        def program(call: RankCall, operands: Operands) -> Steps[None]:
             data, parts = operands.read(own), _cut(operands.write, targets, sizes)
             parts[self._me][:] = data
             return collectives.share_in_place(call, parts, self._everyone)
@@ -233,7 +233,7 @@ class RankGroup(dist.ProcessGroup):
     ) -> Work:
         own, how = plain(output), self._reduction(options, output)
 
-        def program(call: Call, operands: Operands) -> Steps[None]:
+        def program(call: RankCall, operands: Operands) -> Steps[None]:
             parts = list(map(how.term, _cut(operands.read, sources, sizes)))
             totals = yield from collectives.reduce(call, parts, self._everyone, how, False)
             operands.write(own)[:] = totals[self._me]
@@ -276,7 +276,7 @@ class RankGroup(dist.ProcessGroup):
         source, target = plain(input), plain(output)
         sent, received = self._split(input, input_rows), self._split(output, output_rows)
 
-        def program(call: Call, operands: Operands) -> Steps[None]:
+        def program(call: RankCall, operands: Operands) -> Steps[None]:
             sources = dict(enumerate(_cut(operands.read, [source], sent)))
             targets = dict(enumerate(_cut(operands.write, [target], received)))
             return collectives.exchange(call, sources, targets)
@@ -337,7 +337,7 @@ class RankGroup(dist.ProcessGroup):
         members = self._channel.members
         return self._backend.channel([self._channel.key, tag], [members[source], members[target]])
 
-    def _between_two(self, route: Channel, tensor: torch.Tensor, program: Program) -> Call:
+    def _between_two(self, route: Channel, tensor: torch.Tensor, program: Program) -> RankCall:
         signature = f"{tensor.numel()} of {tensor.dtype}"
         call = self._backend.make(route, signature, [tensor], program)
         call.timeout_s = self._timeout_s
@@ -349,7 +349,7 @@ for _old, _new in compat.OLDER_COLLECTIVES.items():
 
 
 def _exchanging(sent: dict[int, torch.Tensor], received: dict[int, torch.Tensor]) -> Program:
-    def program(call: Call, operands: Operands) -> Steps[None]:
+    def program(call: RankCall, operands: Operands) -> Steps[None]:
         sources = {member: operands.read(each) for member, each in sent.items()}
         targets = {member: operands.write(each) for member, each in received.items()}
         return collectives.exchange(call, sources, targets)

@@ -7,7 +7,7 @@ from samestep.base.errors import SamestepError
 from samestep.base.partition import TreeSum
 from samestep.ranks import collectives
 from samestep.ranks.arithmetic import Reduction
-from samestep.ranks.calls import Call, Steps
+from samestep.ranks.calls import RankCall, Steps
 from samestep.ranks.operands import Operands
 
 
@@ -17,7 +17,9 @@ def checked(tensor: torch.Tensor, how: Reduction) -> torch.Tensor:
     return tensor
 
 
-def all_reduce(tensor: torch.Tensor, how: Reduction, call: Call, operands: Operands) -> Steps[None]:
+def all_reduce(
+    tensor: torch.Tensor, how: Reduction, call: RankCall, operands: Operands
+) -> Steps[None]:
     """Every member gets all terms, and sums them."""
     _, members, me, _ = call.channel
     with operands.beside_the_script(tensor.device):

@@ -14,11 +14,13 @@ import torch.distributed as dist
 
 from samestep.base import compat
 from samestep.ranks.backend import Backend
-from samestep.ranks.calls import Call
+from samestep.ranks.calls import RankCall
 
 
 class Work(dist.Work):
-    def __init__(self, backend: Backend, calls: list[Call], outputs: list[torch.Tensor]) -> None:
+    def __init__(
+        self, backend: Backend, calls: list[RankCall], outputs: list[torch.Tensor]
+    ) -> None:
         super().__init__()
         self._backend, self.calls, self._outputs = backend, calls, outputs
 
@@ -53,7 +55,7 @@ class Work(dist.Work):
             _after_backward(self.wait)
         return future
 
-    def _settle(self, future: "_Future", calls: list[Call]) -> None:
+    def _settle(self, future: "_Future", calls: list[RankCall]) -> None:
         if calls:
             calls[0].when_done(lambda: self._settle(future, calls[1:]))
         elif error := self.exception():

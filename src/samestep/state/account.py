@@ -22,7 +22,7 @@ from torch.optim import Optimizer
 from samestep.base import compat
 from samestep.comm.membership import Membership
 from samestep.state import frames, kinds, signs, walk
-from samestep.state.changes import EDIT, Baseline, Changes, Entry
+from samestep.state.changes import EDIT, Baseline, Changes, LoopEntry
 from samestep.state.frames import UNBOUND
 from samestep.state.framework import NO_FRAMEWORK, Framework
 from samestep.state.reach import Bounds
@@ -31,7 +31,7 @@ from samestep.state.tracked import Tracked
 from samestep.state.walk import Walk
 
 Numbers = dict[tuple[Any, ...], Any]
-NO_ENTRY = Entry({}, frozenset())
+NO_ENTRY = LoopEntry({}, frozenset())
 
 
 class Look(NamedTuple):
@@ -132,14 +132,14 @@ class Account:
                     is_watched = is_node and each.kind in (kinds.ITERATOR, kinds.OPAQUE)
                     sign = now.sign_of(each, False) if is_watched else None
                     found[id(node.value), key] = (id(each.value),) if is_node else each, sign
-            self._start = Entry(found, frozenset(now.by_id))
+            self._start = LoopEntry(found, frozenset(now.by_id))
 
     def let_go(self) -> None:
         """A resumed script has arrived, so nothing will be put back any more."""
         if self._baseline:
             self._baseline.let_go()
 
-    def entry(self) -> Entry:
+    def entry(self) -> LoopEntry:
         """At the start of any loop or pass. It looks at the frames, and at nothing in them."""
         found = {}
         for scope, holder in self._scopes().items():
@@ -148,9 +148,9 @@ class Account:
                 is_watched = kind in (kinds.ITERATOR, kinds.OPAQUE)
                 sign = signs.sign_of_watched(value, kind) if is_watched else None
                 found[scope, name] = value if kind == kinds.ATOM else (id(value),), sign
-        return Entry(found, self._earlier)
+        return LoopEntry(found, self._earlier)
 
-    def look(self, entry: Entry = NO_ENTRY, is_thorough: bool = True) -> Look:
+    def look(self, entry: LoopEntry = NO_ENTRY, is_thorough: bool = True) -> Look:
         """`entry` is that of the innermost loop or pass."""
         assert self._baseline
         entry = self._start if entry is NO_ENTRY else entry

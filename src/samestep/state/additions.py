@@ -40,7 +40,7 @@ def take(
     """
     modules, taken = state.attributes.modules, []
 
-    def is_script_s(position: int, path: Path) -> bool:
+    def belongs_to_script(position: int, path: Path) -> bool:
         if isinstance(root := modules[position], Reached):
             return len(path) > 1 and not isinstance(root.values.get(path[1]), nn.Module)
         return position in others
@@ -58,14 +58,14 @@ def take(
     for change in state.attributes.changes():
         if read and is_read(modules[change.position], change.path):
             continue
-        if is_script_s(change.position, change.path) and own.is_own(change.path):
+        if belongs_to_script(change.position, change.path) and own.is_own(change.path):
             found.check(change)
             if new := _take(state, change):
                 taken.append((change.position, change.path, new))
     if not state.tensors.are_untouched():
         writes = state.tensors.writes(copy=False, peeks=True)
         for each in {**writes.values, **writes.moved}:
-            if is_script_s(each.position, each.path) and own.is_own(each.path):
+            if belongs_to_script(each.position, each.path) and own.is_own(each.path):
                 found.check_tensor(each.position, each.path)
     return taken
 

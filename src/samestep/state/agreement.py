@@ -53,7 +53,7 @@ def require_same_draws(state: ModuleState, why: str) -> None:
             raise SamestepError(f"`{name}` differs between the processes. {why}")
 
 
-class Comparison:
+class ModuleComparison:
     """Every process makes this before `state.keep`, if their edits, heads or layouts differ."""
 
     def __init__(self, state: ModuleState, places: Sequence[Place]) -> None:

@@ -83,7 +83,7 @@ class Baseline:
         return abs(value - time.time()) < _YEAR_S or self.began < value <= time.monotonic()
 
 
-class Entry(NamedTuple):
+class LoopEntry(NamedTuple):
     """What the frames held when a loop or a pass began: by scope and name, the id and a sign.
 
     A framework's has every object's attributes too, and goes by the holder's id.
@@ -137,7 +137,7 @@ class Changes:
     baseline has.
     """
 
-    def __init__(self, now: Walk, baseline: Baseline, entry: Entry, is_thorough: bool) -> None:
+    def __init__(self, now: Walk, baseline: Baseline, entry: LoopEntry, is_thorough: bool) -> None:
         self._now, self._baseline, self._entry = now, baseline, entry
         self._match, self._is_thorough = baseline.match(now), is_thorough
         self.entries: list[list[Any]] = []

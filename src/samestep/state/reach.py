@@ -160,7 +160,7 @@ def _objects(values: Any) -> list[Any]:
     return [None if type(each) in PLAIN else each for each in values]
 
 
-class Body:
+class LoopBody:
     """The body of the `for` statement that is asking for a lane's part."""
 
     def __init__(self, frame: FrameType) -> None:
@@ -216,11 +216,11 @@ class Reach:
         self._values: list[Any] = []
         self._code: list[Any] | None = None
 
-    def body(self) -> Body | None:
+    def body(self) -> LoopBody | None:
         """While the script asks for a part."""
         packages = self.bounds.packages
         frame = next((each for each in frames.callers() if frames.is_script(each, packages)), None)
-        return frame and Body(frame)
+        return frame and LoopBody(frame)
 
     def forget(self) -> None:
         """The script has changed its modules or objects."""
@@ -247,9 +247,9 @@ class Reach:
         self.root.values, self.root.opened, self.root.skipped = held
 
     def update(self, code: Any, attributes: Attributes) -> bool:
-        """`code` is a function or a `Body`. It says whether it has searched."""
+        """`code` is a function or a `LoopBody`. It says whether it has searched."""
         held = self.bounds.held()
-        own = [code.names, *code.values.values()] if isinstance(code, Body) else _parts_of(code)
+        own = [code.names, *code.values.values()] if isinstance(code, LoopBody) else _parts_of(code)
         given = [*own, *held.values(), *self.bounds.ignored.values()]
         if self._given is not None and len(given) == len(self._given):
             now, before = [*given, *map(Variable.get, self._variables)], self._given + self._values
@@ -264,11 +264,11 @@ class Reach:
         if self._code is None:
             self._code = self._code_in(modules)
             self._tracked = {*map(id, modules), *attributes.ids(but=self.root)}
-        named = code.values if isinstance(code, Body) else {"fn": code}
+        named = code.values if isinstance(code, LoopBody) else {"fn": code}
         named = {k: v for k, v in named.items() if k not in self.bounds.ignored}
         roots = {**named, **held, "code of the modules": self._code}
         found = _Search({key: (each,) for key, each in roots.items()}, self._tracked, self.bounds)
-        if isinstance(code, Body):
+        if isinstance(code, LoopBody):
             found.note(code.names)
         self.counts, self.ones, self.fills = found.counts, found.ones, found.fills
         self.asks_for_lane = found.asks_for_lane

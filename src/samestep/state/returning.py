@@ -17,7 +17,7 @@ from samestep.base.errors import SamestepError
 from samestep.comm.membership import Membership
 from samestep.data.batch import split
 from samestep.state import changes, frames, kinds, names
-from samestep.state.changes import Baseline, Entry
+from samestep.state.changes import Baseline, LoopEntry
 from samestep.state.frames import UNBOUND
 from samestep.state.kinds import FIELDS, PLAIN
 from samestep.state.tensors import overwrite
@@ -42,7 +42,7 @@ class Return:
         named: dict[str, Any],
         packages: frozenset[str],
         membership: Membership,
-        start: Entry,
+        start: LoopEntry,
     ) -> None:
         self._start = start
         self._entries, self._now, self._baseline, self._named = entries, now, baseline, named

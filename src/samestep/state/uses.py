@@ -53,7 +53,7 @@ class _Operations(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-class Uses:
+class UseWatcher:
     """`on_use` gets the names of the objects, just before the script uses them."""
 
     def __init__(self, on_use: Callable[[set[str]], None]) -> None:
@@ -163,13 +163,13 @@ class Uses:
 
 
 @functools.cache
-def _in_this_process() -> weakref.WeakSet[Uses]:
+def _in_this_process() -> weakref.WeakSet[UseWatcher]:
     """A loader's worker that is forked for a preview may live as long as the run."""
 
     def close_all() -> None:
         for each in watches:
             each.close()
 
-    watches: weakref.WeakSet[Uses] = weakref.WeakSet()
+    watches: weakref.WeakSet[UseWatcher] = weakref.WeakSet()
     os.register_at_fork(after_in_child=close_all)
     return watches

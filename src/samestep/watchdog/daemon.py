@@ -21,7 +21,7 @@ from typing import Any
 from samestep.base import statuses
 from samestep.base.errors import notice
 from samestep.comm.clock import RunningClock
-from samestep.watchdog.detector import NOTICE_AFTER_S, Diagnosis, FailureDetector, Loss
+from samestep.watchdog.detector import NOTICE_AFTER_S, Diagnosis, FailureDetector, LostProcesses
 
 PULSE_S = 0.5
 # After the report, a process gets this long to answer, and then this long for its exit handlers.
@@ -209,10 +209,10 @@ class Daemon:
                 self._end(news["status"])
                 return True
             if news["kind"] == "lost":
-                self._pass_on(Loss(*news["loss"]))
+                self._pass_on(LostProcesses(*news["loss"]))
         return False
 
-    def _pass_on(self, loss: Loss) -> None:
+    def _pass_on(self, loss: LostProcesses) -> None:
         """A frozen process is killed, so that it can't wake and write."""
         if self._settings["rank"] in loss.dead and os.getppid() == self._pid:
             os.kill(self._pid, signal.SIGKILL)
@@ -225,7 +225,9 @@ class Daemon:
         first_host = list(range(settings["first_host"]))
         report = f"process {settings['names'][0]} on {settings['hosts'][0]} {how}"
         self._pass_on(
-            Loss(dead, [0] if settings["rank"] in first_host else first_host, report, silent_s)
+            LostProcesses(
+                dead, [0] if settings["rank"] in first_host else first_host, report, silent_s
+            )
         )
 
     def _read_member(self, link: Link, messages: list[dict[str, Any]] | None) -> None:

@@ -47,7 +47,7 @@ class Diagnosis(NamedTuple):
     status: int = statuses.FAILED
 
 
-class Loss(NamedTuple):
+class LostProcesses(NamedTuple):
     """Processes that the run goes on without. The dead ones can't answer any more."""
 
     dead: list[int]
@@ -102,7 +102,7 @@ class FailureDetector:
 
     def __init__(self, hosts: list[str], timeout_s: float, names: list[int] | None = None) -> None:
         """With `names`, which are ranks at the start, a death or a freeze is only a `loss`."""
-        self._names, self._losses = names, list[Loss]()
+        self._names, self._losses = names, list[LostProcesses]()
         self._processes = [_Process(host) for host in hosts]
         self._timeout_s = timeout_s
         # A cause weighs 0 for a bystander's error, 1 for NCCL's and 2 for any other. The first of
@@ -152,7 +152,7 @@ class FailureDetector:
             if self._names and not process.left and _is_a_loss(news.get("status")):
                 status = news.get("status") or 0
                 how = f"was killed by {signal_name(-status)}" if status < 0 else "died"
-                self._losses.append(Loss([rank], [], f"{self._named([rank])} {how}"))
+                self._losses.append(LostProcesses([rank], [], f"{self._named([rank])} {how}"))
             elif not process.left:
                 self._causes.append((2, self._death(rank, news.get("status"))))
                 self._failed_at = now if self._failed_at is None else self._failed_at
@@ -180,7 +180,7 @@ class FailureDetector:
         names = [(self._names or ranks)[rank] for rank in ranks[:8]]
         return f"{numbered('process', names)} on {self._processes[ranks[0]].host}"
 
-    def loss(self, now: float) -> Loss | None:
+    def loss(self, now: float) -> LostProcesses | None:
         """Each is given once, and its processes are done from then on."""
         if not self._names or self._failed_at is not None or self._stop is not None:
             return None
@@ -189,7 +189,7 @@ class FailureDetector:
             stopped = [rank for rank in frozen if self._processes[rank].stopped]
             state, silent_s = "frozen" if first.stopped else "cut off", now - first.alive_at
             report = f"{self._named(frozen)} had been {state} for {silent_s:.0f} s"
-            self._losses.append(Loss(stopped, frozen, report, silent_s))
+            self._losses.append(LostProcesses(stopped, frozen, report, silent_s))
             for rank in frozen:
                 self._note_done(self._processes[rank], now)
         return self._losses.pop(0) if self._losses else None
