@@ -20,7 +20,7 @@ from samestep.base import codec
 from samestep.base.codec import DTYPES
 from samestep.base.seeds import CPU
 from samestep.checkpoint import files, reading
-from samestep.checkpoint.files import Image
+from samestep.checkpoint.tensor_file import Image
 
 VERSION_1 = Path(__file__).parent / "version-1"
 

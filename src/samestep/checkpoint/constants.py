@@ -13,7 +13,7 @@ import torch
 
 from samestep.base.errors import notice
 from samestep.checkpoint import files, stores
-from samestep.checkpoint.files import Image
+from samestep.checkpoint.tensor_file import Image
 from samestep.parallel.flat import in_memory_order
 from samestep.parallel.sharded.shards import shard_of
 

@@ -13,7 +13,7 @@ from samestep.base import compat
 from samestep.base.codec import DTYPES
 from samestep.base.digests import bytes_of, digest
 from samestep.base.errors import SamestepError
-from samestep.checkpoint import contents, entries, files
+from samestep.checkpoint import contents, entries, tensor_file
 
 SHARD_BYTES = 5 * 10**9
 
@@ -55,7 +55,7 @@ def _outline(weights: contents.Weights, model: str) -> dict[str, torch.Tensor]:
 
 
 def _write(weights: contents.Weights, outline: dict[str, torch.Tensor], target: Path) -> None:
-    head, spans = files.header(outline, format="pt")
+    head, spans = tensor_file.header(outline, format="pt")
     with _replacing(target) as unfinished, unfinished.open("wb") as file:
         file.write(head)
         for name in spans:

@@ -12,10 +12,11 @@ from samestep.base.errors import SamestepError
 from samestep.base.limits import LimitError
 from samestep.checkpoint import exporting, files, folder, snapshot, stores
 from samestep.checkpoint.directory import LAST_PATIENCE_S, RunDirectory
-from samestep.checkpoint.files import Image, Listing
+from samestep.checkpoint.files import Listing
 from samestep.checkpoint.outage import AbandonedError
 from samestep.checkpoint.share_writer import ShareWriter
 from samestep.checkpoint.shares import Shares
+from samestep.checkpoint.tensor_file import Image
 from samestep.logs.rows import MetricsLogger
 from samestep.state.tracked import Tracked
 

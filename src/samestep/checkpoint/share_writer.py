@@ -16,10 +16,11 @@ from samestep.base import limits
 from samestep.base.errors import PeerError, numbered
 from samestep.checkpoint import constants, files, stores
 from samestep.checkpoint.directory import LAST_PATIENCE_S, RunDirectory
-from samestep.checkpoint.files import Image, Listing
+from samestep.checkpoint.files import Listing
 from samestep.checkpoint.folder import tidying
 from samestep.checkpoint.outage import AbandonedError
 from samestep.checkpoint.shares import PartFile
+from samestep.checkpoint.tensor_file import Image
 from samestep.comm.communicator import Communicator
 
 # The main process waits so long for a share.

@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 from samestep.base import compat
 from samestep.base.codec import DTYPES, Encoder
 from samestep.checkpoint import entries, shares
-from samestep.checkpoint.files import Image
+from samestep.checkpoint.tensor_file import Image
 from samestep.comm import values
 from samestep.parallel.state import ShardedState, WholeState, sharded_state
 from samestep.position.loader import Loader

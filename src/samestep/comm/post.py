@@ -20,7 +20,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from samestep.comm.shared import Arena, Semaphore
+from samestep.comm.barrier import Semaphore
+from samestep.comm.shared import Arena
 
 Bytes = NDArray[np.uint8]
 # A channel, the number of a call on it, and a step of that call.
