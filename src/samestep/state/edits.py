@@ -95,6 +95,13 @@ def encoded(value: Any) -> tuple[Any, dict[str, torch.Tensor]]:
     return encoder.encode(value, ""), encoder.tensors
 
 
+def is_data(value: Any) -> bool:
+    try:
+        return bool(encoded(value))
+    except NotData:
+        return False
+
+
 def checksum(value: Any, kind: type[Encoder] = _Strict) -> int:
     encoder = kind()
     return zlib.crc32((json.dumps(encoder.encode(value, "")) + digest(encoder.tensors)).encode())

@@ -316,7 +316,7 @@ class OwnValues:
         for lane, values in self._left.items():
             here = (e for e in values.items() if e[0][0] in positions and self.is_present(e[0]))
             stored = [(positions[module], path, *_stored(value)) for (module, path), value in here]
-            found.append((lane, [each for each in stored if _is_data(each)]))
+            found.append((lane, [each for each in stored if edits.is_data(each)]))
         return found
 
     def with_objects(self) -> list[int]:
@@ -325,7 +325,7 @@ class OwnValues:
             lane
             for lane, values in (*self.by_lane.items(), *self._left.items())
             if not all(
-                isinstance(e, torch.Tensor | InPlace) or _is_data(_stored(e))
+                isinstance(e, torch.Tensor | InPlace) or edits.is_data(_stored(e))
                 for e in values.values()
             )
         ]
@@ -452,13 +452,6 @@ def _restored(kind: str, data: Any) -> Any:
     if kind == edits.VALUES:
         return InPlace(data)
     return UNBOUND if kind == edits.DELETE else Lost(data) if kind == _LOST else data
-
-
-def _is_data(value: Any) -> bool:
-    try:
-        return bool(edits.encoded(value))
-    except NotData:
-        return False
 
 
 def _first(value: Any) -> int | None:

@@ -190,7 +190,7 @@ class Written:
             return  # the account keeps it, or refuses
         for path, kind in known.items():
             value = at((module, path))
-            if kind and _is_data(path) and value is not UNBOUND and not _is_data(value):
+            if kind and edits.is_data(path) and value is not UNBOUND and not edits.is_data(value):
                 yield path, kind, _sign(value) if kind == _MADE else None
         for (owner, path), (_, kind, saved) in self._awaited.items():
             if owner is module and path not in known and not self.has(module, path):
@@ -221,19 +221,12 @@ def _attribute(path: Path) -> Any:
     return path[path[0] in compat.MODULE_TABLES and len(path) > 1]
 
 
-def _is_data(value: Any) -> bool:
-    try:
-        return bool(edits.encoded(value))
-    except NotData:
-        return False
-
-
 def _objects_in(value: Any) -> Iterator[Any]:
     """Those that are neither data nor code."""
     if isinstance(value, dict | list | tuple | deque):
         for each in value.values() if isinstance(value, dict) else value:
             yield from _objects_in(each)
-    elif not (edits.is_set_up(value) or _is_data(value)):
+    elif not (edits.is_set_up(value) or edits.is_data(value)):
         yield value
 
 
