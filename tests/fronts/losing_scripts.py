@@ -136,9 +136,10 @@ def die_in(name, operation, count, is_after=False):
     from samestep.comm.communicator import Communicator
 
     plain, seen = Communicator.all_gather, iter(range(1, 10**9))
+    is_named = os.environ["RANK"] == str(name)
 
     def all_gather(comm, given, *arguments):
-        is_due = os.environ["RANK"] == str(name) and operation in given and next(seen) == count
+        is_due = is_named and operation in given and next(seen) == count
         if is_due:
             print(f"dying in {given}", flush=True)
         if is_due and not is_after:

@@ -136,7 +136,7 @@ def losses_in(folder):
 
 def is_process(name):
     """By its rank at the start, and without a question that the run would hear of."""
-    return os.environ["RANK"] == str(name)
+    return os.environ["LOCAL_RANK"] == str(name)
 
 
 def die():

@@ -257,6 +257,16 @@ def test_the_default_group_is_that_of_those_who_are_left(tmp_path):
     assert outlive(3, script)[0] == [0, KILLED, 0]
 
 
+def test_a_script_that_asks_the_environment_finds_the_new_main_process(tmp_path):
+    def script():
+        train("plain", tmp_path, in_lane=at_step(8, 0))
+        if os.environ["RANK"] == "0":
+            (tmp_path / "final").write_text(os.environ["WORLD_SIZE"])
+
+    assert outlive(3, script)[0] == [KILLED, 0, 0]
+    assert (tmp_path / "final").read_text() == "2"
+
+
 def test_without_a_folder_only_one_host_will_do(tmp_path):
     def script(hosts):
         os.environ["GROUP_RANK"] = hosts[int(os.environ["RANK"])]

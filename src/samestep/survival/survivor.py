@@ -5,6 +5,7 @@ is lost before anyone has ended the commit, all drop the attempt and make it aga
 ended it, all had come to it, and all take it as made.
 """
 
+import os
 import threading
 import time
 from collections import Counter
@@ -242,6 +243,8 @@ class Survivor(Attempts):
             self._comm.adopt(self._newest.comm.transport, self._newest.comm.links)
             self._newest = self._newest._replace(comm=self._comm)
             self.watchdog.follow(self._comm)
+            # Or after the main process's loss, none would pass a script's test for rank 0.
+            os.environ.update(RANK=str(self._comm.rank), WORLD_SIZE=str(self._comm.size))
             self._is_pending, loss = False, self._note_loss()
             self._is_taking_over = True
             try:
