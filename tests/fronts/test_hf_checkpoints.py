@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import time
 
 import pytest
@@ -205,3 +206,72 @@ def test_a_folder_in_use_and_a_url_are_refused(tmp_path):
         (tmp_path / "go").touch()
     assert [each.value for each in job.wait()] == unbroken
     assert sorted(os.listdir(tmp_path)) == ["go", "own", "run"]
+
+
+@pytest.mark.parametrize("limit", [None, 1, 2])
+def test_stops_change_neither_the_best_checkpoint_nor_those_that_stay(tmp_path, limit):
+    """The best step is the first, at which an undisturbed run saves nothing."""
+
+    def train(folder, stops_after=(), resume=None):
+        import transformers
+        from architectures import digest_after, trainer_for
+
+        class Stop(transformers.TrainerCallback):
+            def on_step_begin(self, args, state, control, **_):
+                if state.global_step + 1 in stops_after:
+                    os.kill(os.getpid(), signal.SIGTERM)
+
+        options = {"load_best_model_at_end": True, "metric_for_best_model": "youth"}
+        options |= {"eval_strategy": "steps", "eval_steps": 1, "save_total_limit": limit}
+        trainer = trainer_for("GPT-2", folder, max_steps=6, save_steps=2, **options)
+        trainer.compute_metrics = lambda _: {"youth": -trainer.state.global_step}
+        trainer.add_callback(Stop())
+        return digest_after(trainer, resume), trainer.state.best_model_checkpoint
+
+    def steps_in(folder):
+        return {int(each.name.split("-")[1]) for each in folder.glob("checkpoint-*")}
+
+    def job():
+        whole, stopped = tmp_path / "whole", tmp_path / "stopped"
+        for step in (1, 3, 5):
+            with pytest.raises(SystemExit, match="75"):
+                train(stopped, [step], step > 1 or None)
+            assert {step, step - 1} - {0} <= steps_in(stopped)
+        assert train(stopped, resume=True) == train(whole)
+        assert steps_in(stopped) == steps_in(whole) | (set() if limit else {1, 3, 5})
+
+    results(1, job)
+
+
+@pytest.mark.parametrize("evaluates", [None, "steps", "epoch"])
+def test_a_stop_in_the_last_step_loses_nothing_and_adds_nothing(tmp_path, evaluates):
+    """The last of a run that saves no checkpoints, or of one that stops early."""
+
+    def train(folder, stops=False, resume=None):
+        import transformers
+        from architectures import digest_after, trainer_for
+
+        class Stop(transformers.TrainerCallback):
+            def on_step_begin(self, args, state, control, **_):
+                if stops and not evaluates and state.global_step == 9:
+                    os.kill(os.getpid(), signal.SIGTERM)
+
+            def on_evaluate(self, args, state, control, **_):
+                if stops and control.should_training_stop:
+                    os.kill(os.getpid(), signal.SIGTERM)
+
+        options = {"save_strategy": evaluates or "no", "eval_strategy": evaluates or "no"}
+        options |= {"eval_steps": 2, "metric_for_best_model": "youth"} if evaluates else {}
+        trainer = trainer_for("GPT-2", folder, max_steps=10, **options)
+        trainer.compute_metrics = lambda _: {"youth": -trainer.state.global_step}
+        if evaluates:
+            trainer.add_callback(transformers.EarlyStoppingCallback(1))
+        trainer.add_callback(Stop())
+        return digest_after(trainer, resume), trainer.state.global_step
+
+    def job():
+        with pytest.raises(SystemExit, match="75"):
+            train(tmp_path / "stopped", stops=True)
+        assert train(tmp_path / "stopped", resume=True) == train(tmp_path / "whole")
+
+    results(1, job)

@@ -149,3 +149,90 @@ def test_a_hook_s_own_checkpoint_resumes_exactly_or_is_refused(tmp_path):
 
     unbroken = results(2, job)[0]
     assert results(1, job, *tmp_path.glob("*.ckpt")) == [unbroken * 12]
+
+
+def fit_with_stop(folder, kind, batch=None, resumes=False, saving=(), **options):
+    """It stops after so many batches. Its last hook edits a weight."""
+    import lightning as L
+    from lightning_scripts import set_up
+
+    class Stop(L.Callback):
+        def on_train_batch_start(self, trainer, *_):
+            if trainer.fit_loop.epoch_loop.total_batch_idx + 1 == batch:
+                stop()
+
+        def on_train_end(self, trainer, module):
+            module.net[0].weight.detach().mul_(0.5)
+
+    saver = L.pytorch.callbacks.ModelCheckpoint(**{"dirpath": folder} | dict(saving))
+    if saver.dirpath is None:
+        options["logger"] = L.pytorch.loggers.CSVLogger(folder)
+    trainer, model, data = set_up(kind, folder, 0.3, callbacks=[saver, Stop()], **options)
+    trainer.fit(model, data, ckpt_path=next(folder.rglob("last.ckpt")) if resumes else None)
+    kept = {os.path.basename(k): float(v) for k, v in saver.best_k_models.items()}
+    assert all(map(os.path.exists, saver.best_k_models))
+    return samestep.digest(model), model.gain, os.path.basename(saver.best_model_path), kept
+
+
+def stopped_and_resumed(folder, kind, batch, **options):
+    with pytest.raises(SystemExit, match="75"):
+        fit_with_stop(folder, kind, batch, **options)
+    return fit_with_stop(folder, kind, resumes=True, **options)
+
+
+@pytest.mark.parametrize(
+    ("last", "limit"), [(10, "max_epochs"), (10, "max_steps"), (7, "max_steps")]
+)
+def test_a_stop_in_the_very_last_batch_ends_as_an_undisturbed_run(tmp_path, last, limit):
+    def job():
+        options = {limit: 2 if limit == "max_epochs" else last}
+        whole, stopped = tmp_path / "whole", tmp_path / "stopped"
+        found = stopped_and_resumed(stopped, "plain", last, **options)
+        assert found == fit_with_stop(whole, "plain", **options)
+        assert (stopped / "trace.jsonl").read_text() == (whole / "trace.jsonl").read_text()
+
+    results(1, job)
+
+
+@pytest.mark.parametrize(
+    ("kind", "batch", "saving"),
+    [
+        # The first epoch is the best, and the resume gets another folder.
+        ("plain", 7, {"dirpath": None, "monitor": "loss_epoch", "mode": "max"}),
+        # The step has been saved, and the next batch doesn't end an update.
+        ("accumulating", 2, {"monitor": "loss_step", "every_n_train_steps": 1, "save_top_k": -1}),
+        # The save waits for the first validation.
+        ("two", 2, {"monitor": "val", "every_n_train_steps": 2, "save_top_k": -1}),
+    ],
+)
+def test_a_stop_changes_neither_the_best_checkpoint_nor_the_top_ones(tmp_path, kind, batch, saving):
+    def job():
+        options = {
+            "saving": saving,
+            "max_epochs": 2,
+            "val_check_interval": 3 if kind != "plain" else 1.0,
+        }
+        found = stopped_and_resumed(tmp_path / "stopped", kind, batch, **options)
+        assert found == fit_with_stop(tmp_path / "whole", kind, **options)
+
+    results(1, job)
+
+
+@pytest.mark.parametrize("interval", [1.0, 3])
+def test_a_resume_does_not_train_past_an_early_stop(tmp_path, interval):
+    def train():
+        import lightning as L
+        from lightning_scripts import set_up
+
+        saver = L.pytorch.callbacks.ModelCheckpoint(tmp_path, save_last=True)
+        early = L.pytorch.callbacks.EarlyStopping("val", min_delta=9, patience=1)
+        options = {"callbacks": [saver, early], "val_check_interval": interval, "max_epochs": 4}
+        trainer, model, data = set_up("plain", None, 0.3, **options)
+        trainer.fit(model, data, ckpt_path="last")
+        return samestep.digest(model), model.gain, trainer.global_step
+
+    def job():
+        first = train()
+        assert first[2] <= 10 and train() == first
+
+    results(1, job)

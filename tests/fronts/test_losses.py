@@ -91,7 +91,7 @@ def test_else_it_restarts_from_the_newest_checkpoint(
 ):
     statuses, output, again = lose(train, tmp_path, [death])
     assert statuses == [KILLED if each == death[0] else RESTART for each in range(3)], output
-    [line] = (each for each in output.splitlines() if "The run restarts from" in each)
+    [line] = (each for each in output.splitlines() if "The run has to restart from" in each)
     assert words in line and f" {made_again} step(s) are made again" in line
     assert f"of step {6 if not made_again else 3}." in again.output and again.value == undisturbed
 

@@ -120,7 +120,7 @@ class OutlivingRun(Run):
     def restart_text(self, reason: str) -> str:
         step, start = restarts.newest
         again = "" if step is None else f" {self.own_step() - step} step(s) are made again."
-        return f"The run restarts from {start}, since {reason}.{again}"
+        return f"The run has to restart from {start}, since {reason}.{again}"
 
     def _fall_back(self, reason: str) -> NoReturn:
         """Every process calls this, some time after a takeover."""

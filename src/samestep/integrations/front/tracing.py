@@ -4,8 +4,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from samestep.base import compat
+from samestep.engine.evidence import WeightSample
 from samestep.run import Run
-from samestep.trace.rows import FILE
+from samestep.trace.rows import END, FILE, Row, short
 
 
 class FrontTrace:
@@ -64,5 +66,17 @@ class FrontTrace:
     def end(self) -> None:
         if self._run.is_open:
             self._run.engine.settle()
-            self._run.engine.trace_weights(self._run.position.calls, self.steps())
+            if self._is_due:
+                self._end_without_a_step()
+            else:
+                self._run.engine.trace_weights(self._run.position.calls, self.steps())
         self._trace.close()
+
+    def _end_without_a_step(self) -> None:
+        """After a resume behind the last batch. The engine knows the weights only from a step."""
+        engine, call = self._run.engine, self._run.position.calls + 1
+        trained = compat.trainable(engine.tracked.modules())
+        if engine.trace and trained and self._trace.compares and not self._trace.is_ahead:
+            share = WeightSample(trained).share(call, engine.comm)
+            weights = short(sum(engine.comm.payloads("save", share.wait())) % 2**64)
+            self._trace.add(Row(call, self.steps() + 1, weights, "", "", "", "", END), dict)

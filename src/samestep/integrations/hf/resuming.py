@@ -11,7 +11,7 @@ from accelerate.optimizer import AcceleratedOptimizer
 from safetensors.torch import load_file, save_file
 from transformers import PreTrainedTokenizerBase, Trainer, TrainerCallback, TrainingArguments
 from transformers.trainer import OPTIMIZER_NAME
-from transformers.trainer_callback import ExportableState
+from transformers.trainer_callback import EarlyStoppingCallback, ExportableState
 from transformers.trainer_utils import has_length
 
 from samestep.base import compat, limits, patches
@@ -26,7 +26,7 @@ FRAMEWORK = Framework(
     packages=frozenset({"transformers", "accelerate"}),
     closed=(TrainingArguments, AcceleratedOptimizer, PreTrainedTokenizerBase),
     shared=(Trainer, TrainerCallback),
-    added=frozenset({"_kept", "_saved", "_counts", "_written", "_recognizer", "_saves_for_a_loss"}),
+    added=frozenset({"_kept", "_saved", "_counts", "_written", "_recognizer", "_saves_for_a_stop"}),
     owner="trainer",
     loop="training",
     above="before trainer.train()",
@@ -139,9 +139,19 @@ class Resuming(Saving):
         self._owes_epoch_end = bool(is_open and self._epoch and not batches)
         self._epoch -= self._owes_epoch_end
         # Trainer begins an epoch even if it has no step left, as it always does with a stream.
-        is_idle = self.state.global_step >= max_steps and self._epoch < epochs
+        self._has_stopped_early = bool(saved) and self._is_out_of_patience()
+        is_over = self.state.global_step >= max_steps or self._has_stopped_early
+        is_idle = is_over and self._epoch < epochs
         self._is_in_epoch = bool(batches) or self._owes_epoch_end or is_idle
         return self._epoch, batches
+
+    def _is_out_of_patience(self) -> bool:
+        """Trainer would train on until the next evaluation, or further if that is a good one."""
+        return any(
+            each.early_stopping_patience_counter >= max(1, each.early_stopping_patience)
+            for each in self.callback_handler.callbacks
+            if isinstance(each, EarlyStoppingCallback)
+        )
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         saved = self._saved
@@ -237,7 +247,7 @@ class Resuming(Saving):
     def _run_epoch(self, **arguments: Any) -> None:
         is_first = self._saved and "modules" in self._saved
         self._restore_script()
-        if is_finished := self.state.global_step >= self.state.max_steps:
+        if is_finished := self.state.global_step >= self.state.max_steps or self._has_stopped_early:
             self.control.should_training_stop = True
         if (
             is_first
@@ -369,19 +379,18 @@ class Resuming(Saving):
         super()._maybe_log_save_evaluate(tr_loss, grad_norm, model, trial, *others, **options)
         # An epoch's own evaluation is about to come, and a resume would leave it out.
         ends_epoch = self.state.global_step % self._steps_in_epoch == 0
-        is_over = self.control.should_training_stop
+        is_used_up = self._epoch_is_over and self.state.global_step >= self.state.max_steps
+        # After the last step it saves too: the script's own save_model won't be reached.
+        can_resume = is_used_up or not self.control.should_training_stop
 
         def save() -> None:
             if self._saved_step is None:
-                self.__dict__["_saves_for_a_loss"] = self._front.has_lost
-                self._save_checkpoint(model, trial)
-                del self.__dict__["_saves_for_a_loss"]
+                self._save_for_a_stop(model, trial)
                 self.callback_handler.on_save(self.args, self.state, self.control)
 
-        is_used_up = self._epoch_is_over and self.state.global_step >= self.state.max_steps
         if self._front.has_lost and is_used_up:
             save()  # the restart follows when training has ended
-        elif self._front.signal and not is_over and (self._epoch_is_over or not ends_epoch):
+        elif self._front.signal and can_resume and (self._epoch_is_over or not ends_epoch):
             is_last = self._epoch_is_over or self.control.should_epoch_stop
             step, how = self.state.global_step, "resume_from_checkpoint=True"
             self._front.stop(save, step, how, in_mid_epoch=not is_last)

@@ -23,8 +23,9 @@ from samestep.integrations.front import Front, restarts
 Base: Any = object
 TEXT, TENSORS = "samestep.json", "samestep.safetensors"
 AFTER_SAVE = "samestep.after_save.safetensors"
-# In one that only a loss has called for. An undisturbed run couldn't load it as its best.
-_EXTRA = "samestep.after_a_loss"
+# In one that only a stop has called for. An undisturbed run wouldn't have it, so it is never the
+# best, and takes no other's place under `save_total_limit`.
+_EXTRA = "samestep.for_a_stop"
 _NAME = re.compile(rf"{PREFIX_CHECKPOINT_DIR}-(\d+)")
 _WEIGHTS = re.compile(r"(?!samestep\.|training_args\.).*\.(safetensors|bin)")
 # With a leading underscore, push_to_hub leaves these out.
@@ -67,7 +68,7 @@ def _listed(run: Path) -> list[Path]:
     return [steps[step] for step in sorted(steps, reverse=True)]
 
 
-def _may_be_best(checkpoint: Path) -> bool:
+def _is_regular(checkpoint: Path) -> bool:
     return checkpoint.exists() and not (checkpoint / _EXTRA).exists()
 
 
@@ -85,6 +86,15 @@ def _clear_unfinished(run: Path) -> None:
         if not (run / old.name).exists():
             old.rename(run / old.name)
     shutil.rmtree(run / _UNFINISHED, ignore_errors=True)
+
+
+def _remove_extras(run: Path, newest: Path) -> None:
+    """By way of a rename, since one that a kill left without its mark would pass for regular."""
+    for each in _listed(run):
+        if each != newest and not _is_regular(each):
+            (run / _UNFINISHED).mkdir(exist_ok=True)
+            each.rename(run / _UNFINISHED / each.name)
+    _clear_unfinished(run)
 
 
 def _publish(staged: Path, target: Path) -> None:
@@ -111,7 +121,7 @@ class Saving(Base):
     # The run's damaged checkpoints that the resume has passed over.
     _passed_over: tuple[Path, ...] = ()
     _last_saved = ""
-    _saves_for_a_loss = False
+    _saves_for_a_stop = False
 
     def _claim(self, trial: Any) -> Path:
         """Every process calls this."""
@@ -172,13 +182,21 @@ class Saving(Base):
             "get_last_checkpoint only has to be run again."
         )
 
+    def _save_for_a_stop(self, model: Any, trial: Any) -> None:
+        """By a flag, since a subclass's `_save_checkpoint` takes no other argument."""
+        self.__dict__["_saves_for_a_stop"] = True
+        try:
+            self._save_checkpoint(model, trial)
+        finally:
+            del self.__dict__["_saves_for_a_stop"]
+
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         """Trainer writes to another folder. What it does after its files is done after the move."""
         front, state, args, run = self._front, self.state, self.args, self._claim(trial)
         staged = run / _UNFINISHED / f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}"
         target, pushes = run / staged.name, list[str]()
         self._last_saved, best_before = str(target), state.best_model_checkpoint
-        is_extra = self._saves_for_a_loss and not _may_be_best(target)
+        is_extra = self._saves_for_a_stop and not _is_regular(target)
         if args.should_save:
             _clear_unfinished(run)
         savers = [rank for rank, saves in enumerate(front.gather(args.should_save)) if saves]
@@ -194,16 +212,17 @@ class Saving(Base):
             for name in redirected:
                 del self.__dict__[name]
         best = run / f"{PREFIX_CHECKPOINT_DIR}-{state.best_global_step}"
-        if is_extra:
+        if self._saves_for_a_stop:
             state.best_model_checkpoint = best_before
-        elif args.save_strategy != "no" and (best == target or _may_be_best(best)):
+        elif args.save_strategy != "no" and (best == target or _is_regular(best)):
             state.best_model_checkpoint = os.path.join(self._get_output_dir(trial), best.name)
         if args.should_save:
             staged.mkdir(parents=True, exist_ok=True)
             write_own(staged)
             if is_extra:
                 (staged / _EXTRA).touch()
-            if (state.best_model_checkpoint or is_extra) and (staged / TRAINER_STATE_NAME).exists():
+            has_best = state.best_model_checkpoint or state.best_global_step
+            if has_best and (staged / TRAINER_STATE_NAME).exists():
                 state.save_to_json(str(staged / TRAINER_STATE_NAME))
         # With save_on_each_node there are several, which may or may not share the folder.
         for rank in savers:
@@ -242,4 +261,7 @@ class Saving(Base):
                 _set_aside(path)
         self._passed_over = ()
         limit, best = self.args.save_total_limit, self.state.best_model_checkpoint
-        rotate_checkpoints(str(target.parent), limit, best, use_mtime=True)
+        if limit and limit > 0:
+            _remove_extras(target.parent, target)
+        if not self._saves_for_a_stop:
+            rotate_checkpoints(str(target.parent), limit, best, use_mtime=True)

@@ -1,4 +1,4 @@
-"""What Lightning's callbacks for pruning and weight averaging leave out of a resume."""
+"""What Lightning's callbacks for pruning, averaging and early stopping leave out of a resume."""
 
 import copy
 import dataclasses
@@ -7,7 +7,12 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from lightning.pytorch.callbacks import ModelPruning, StochasticWeightAveraging, WeightAveraging
+from lightning.pytorch.callbacks import (
+    EarlyStopping,
+    ModelPruning,
+    StochasticWeightAveraging,
+    WeightAveraging,
+)
 from torch import nn
 from torch.nn.utils import prune
 
@@ -107,6 +112,16 @@ def take_up_statistics(trainer: Any) -> None:
 def measures_next(trainer: Any) -> bool:
     """Whether that epoch is the next. It ends with an update from the gradients that it finds."""
     return any(trainer.current_epoch >= each.swa_end for each in _stochastic_averages(trainer))
+
+
+def is_out_of_patience(trainer: Any, checkpoint: dict[str, Any]) -> bool:
+    """Lightning would train on. It is asked before the saved patience replaces the script's."""
+    saved = checkpoint.get("callbacks", {})
+    return any(
+        saved.get(each.state_key, {}).get("wait_count", 0) >= max(1, each.patience)
+        for each in trainer.callbacks
+        if isinstance(each, EarlyStopping)
+    )
 
 
 def finish(trainer: Any) -> None:

@@ -14,7 +14,6 @@ from typing import Any
 
 from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.core.optimizer import LightningOptimizer
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.loops.fetchers import _DataFetcher
@@ -223,18 +222,31 @@ def follow_a_restart(front: Front, trainer: Any) -> None:
 
     def restore(asked: Any, *others: Any) -> None:
         path = front.checkpoint_of_a_restart(folder, asked, lambda e: get_filesystem(e).exists(e))
-        for each in trainer.checkpoint_callbacks if path else ():
-            if isinstance(each, ModelCheckpoint):
-                once(each, "load_state_dict", partial(_load_with_its_folder, each))
         connector._restore_modules_and_callbacks(path or asked, *others)
 
     once(connector, "_restore_modules_and_callbacks", restore)
 
 
-def _load_with_its_folder(saver: ModelCheckpoint, state: dict[str, Any]) -> None:
-    """In the folder of a logger's next version, it would forget which checkpoint was the best."""
-    saver.dirpath = state["dirpath"]
-    saver.load_state_dict(state)
+def finish_the_last_epoch(trainer: Any, checkpoint: dict[str, Any]) -> None:
+    """With no step left Lightning would skip its loop, and so the epoch's end and the fit's."""
+    fit, epochs = trainer.fit_loop, checkpoint["loops"]["fit_loop"]["epoch_progress"]["current"]
+
+    def run() -> None:
+        fit.setup_data()
+        if not fit.done or trainer.limit_train_batches == 0:
+            fit.run()
+            return
+        fit.reset()
+        fit.on_run_start()
+        fit.on_advance_start()
+        fit.advance()
+        fit.on_advance_end()
+        fit.on_iteration_done()
+        fit.on_run_end()
+
+    is_last = checkpoint["global_step"] == trainer.max_steps or trainer.should_stop
+    if is_last and epochs["processed"] < epochs["started"]:
+        once(fit, "run", run)
 
 
 def go_on(trainer: Any, saved: dict[str, Any], loops: dict[str, Any]) -> None:

@@ -32,13 +32,13 @@ def can_be_resumed(hook: Hook) -> bool:
 def ends_as_unbroken(trainer: Any) -> bool:
     """Whether a resume from here does what this fit still will.
 
-    It would train on after an early stop, and calls no hooks once the steps or epochs are used up.
+    It would train on after an early stop, and calls no hooks once the last epoch has ended.
     """
     epochs, owners = trainer.fit_loop.epoch_progress, (*trainer.callbacks, trainer.lightning_module)
-    if trainer.should_stop or not is_used_up(trainer):
+    is_in_epoch = epochs.current.processed < epochs.current.started
+    if trainer.should_stop or is_in_epoch or not is_used_up(trainer):
         return not trainer.should_stop
-    has_hooks = any(not e.on_train_end.__module__.startswith("lightning.") for e in owners)
-    return bool(epochs.current.processed >= epochs.current.started and not has_hooks)
+    return all(e.on_train_end.__module__.startswith("lightning.") for e in owners)
 
 
 def is_used_up(trainer: Any) -> bool:

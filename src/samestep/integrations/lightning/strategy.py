@@ -49,6 +49,7 @@ from samestep.integrations.lightning import (
     meters,
     order,
     resuming,
+    savers,
     saves,
     sources,
 )
@@ -118,6 +119,8 @@ class Strategy(Ranks):
             False,
         )
         self._adds_sampler: bool | None = None
+        # The keys of the savers that Lightning gives a folder, and their files in an earlier one.
+        self._unplaced, self._inherited = set[str](), set[str]()
         self._script = Script(resuming.FRAMEWORK)
         # By their keys in a checkpoint.
         self._loadings = {
@@ -161,6 +164,7 @@ class Strategy(Ranks):
         self._front.set_up("hooks", partial(self._install, trainer))
         self._hooks.splits.clear()
         self._hooks.stored.find_sizes(trainer)
+        self._unplaced |= savers.without_a_folder(trainer)
         if self._front.scratch:
             self._confine(trainer, self._front.scratch)
         elif trainer.state.fn == TrainerFn.FITTING and least_processes():
@@ -361,6 +365,7 @@ class Strategy(Ranks):
             if hook and self._is_training and saves.is_unfinished(module.trainer, hook):
                 own["in"] = None if saves.can_be_resumed(hook) else hook.name
             own["pruning"] = callbacks.pruning_state(module.trainer)
+            own["savers"] = savers.schedules(module.trainer, hook)
             # A hook may have left weights out of the checkpoint, or put in an average.
             weights = {**module.state_dict(), **checkpoint.get("state_dict", {})}
             if self.is_global_zero:
@@ -379,17 +384,24 @@ class Strategy(Ranks):
         if "in" in own:
             self._unfinished.note(module.trainer, filepath, storage_options)
 
+    def remove_checkpoint(self, filepath: Any) -> None:
+        if filepath not in self._inherited:  # Lightning spares another folder's only on a disk
+            super().remove_checkpoint(filepath)
+
     def load_checkpoint(self, checkpoint_path: Any, *others: Any, **options: Any) -> Any:
         checkpoint = super().load_checkpoint(checkpoint_path, *others, **options)
-        self._loaded = None
-        if self.lightning_module.trainer.state.fn == TrainerFn.FITTING and _KEY in checkpoint:
+        trainer, self._loaded = self.lightning_module.trainer, None
+        if trainer.state.fn == TrainerFn.FITTING and _KEY in checkpoint:
             own = self._front.decode(*checkpoint[_KEY])
             if own.get("in"):
                 saves.refuse_unfinished(checkpoint_path, own["in"], _UNCHECKED)
             self._loaded = _Loaded(checkpoint_path, own, checkpoint["loops"]["fit_loop"])
             self._has_ddp_order = own.get("has DDP's order", False)
             if not self._has_ddp_order:  # a run that 0.2.0 began keeps its order
-                self.lightning_module.trainer.fit_loop._combined_loader, self._loaders = None, 0
+                trainer.fit_loop._combined_loader, self._loaders = None, 0
+            self._inherited |= savers.keep_scores(trainer, checkpoint, self._unplaced)
+            trainer.should_stop |= callbacks.is_out_of_patience(trainer, checkpoint)
+            resuming.finish_the_last_epoch(trainer, checkpoint)
         return checkpoint
 
     def load_model_state_dict(self, checkpoint: Any, *others: Any, **options: Any) -> None:
@@ -463,6 +475,7 @@ class Strategy(Ranks):
     def _restore(self, trainer: Any, saved: dict[str, Any], trains_on: bool) -> None:
         self._front.load_state_dict(saved)
         self._readings = saved.get("readings", {})
+        savers.restore_schedules(trainer, saved.get("savers", {}))
         callbacks.take_up_averaging(trainer)
         callbacks.prune_again(trainer, saved.get("pruning", []))
         self._front.load_module_states(saved["modules"])
