@@ -4,7 +4,7 @@ import atexit
 import builtins
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import cached_property, partial
 from pathlib import Path
@@ -31,6 +31,7 @@ from samestep.config import Options
 from samestep.data.batch import Batch, split
 from samestep.data.stream import Stream
 from samestep.data.workers import end_workers
+from samestep.engine import temporaries
 from samestep.engine.carry import Carry, forget_evaluation
 from samestep.engine.engine import Engine, checked_arguments
 from samestep.engine.evaluation import Score
@@ -569,7 +570,8 @@ class Run:
     def _parts(self, batch: Batch) -> Iterator[Any]:
         self.engine.loops.require_none_left_early()
         try:
-            yield from (self._train_parts if torch.is_grad_enabled() else self._score_parts)(batch)
+            parts = self._train_parts if torch.is_grad_enabled() else self._score_parts
+            yield from temporaries.of_the_first_lane(parts(batch))
         except Repeat:
             yield from self._parts(batch)
         except GeneratorExit:
@@ -577,7 +579,7 @@ class Run:
                 self.position.fault = self.engine.loops.note_left_early()
             raise
 
-    def _train_parts(self, batch: Batch) -> Iterator[Any]:
+    def _train_parts(self, batch: Batch) -> Generator[Any, None, None]:
         engine, position = self.engine, self.position
         if not position.has_trained:
             engine.loops.untracked_scalers = self.account.find(torch.amp.GradScaler)
@@ -595,7 +597,7 @@ class Run:
                 result = step.result
         engine.loops.add_training(request, result, is_repeat)
 
-    def _score_parts(self, batch: Batch) -> Iterator[Any]:
+    def _score_parts(self, batch: Batch) -> Generator[Any, None, None]:
         engine, position, checkpoints = self.engine, self.position, self._checkpoints
         if not engine.loops.is_evaluating and not position.has_answer(EVALUATE):
             position.before_evaluation()

@@ -330,3 +330,26 @@ def test_an_untracked_scaler_is_found_and_a_forgotten_no_grad_is_refused():
                 run.record(loss=F.cross_entropy(model(x), y))
 
     results(2, job)
+
+
+def test_below_the_loop_the_main_process_has_the_variables_of_lane_0():
+    def program():
+        run, model, optimizer, train = set_up(size=24)
+        seen = []
+        for batch in train:
+            for x, y in run.parts(batch):
+                loss = F.cross_entropy(model(x), y)
+                loss.backward()
+            # With the same weights, so it is the same loss.
+            assert loss.item() == F.cross_entropy(model(x), y).item()
+            seen.append((loss.item(), y.tolist()))
+            optimizer.step()
+            optimizer.zero_grad()
+        with torch.no_grad():
+            for x, _ in run.parts(run.split(data(8).tensors)):
+                top = x.max().item()
+        return seen, top
+
+    alone = results(1, program)[0]
+    assert alone[1] == data(8).tensors[0][:2].max().item()
+    assert results(2, program)[0] == results(4, program)[0] == alone

@@ -42,6 +42,10 @@ def of_script(packages: Container[str] = ()) -> list[FrameType]:
     return [each for each in callers() if is_script(each, packages)][::-1]
 
 
+def innermost() -> FrameType | None:
+    return next((each for each in callers() if is_script_file(each.f_code.co_filename)), None)
+
+
 def is_script(frame: FrameType, packages: Container[str]) -> bool:
     return is_script_file(frame.f_code.co_filename) or (
         package_of(frame.f_globals.get("__name__")) in packages
@@ -162,6 +166,19 @@ def _statements(code: CodeType) -> list[Statement]:
     return found
 
 
+@functools.lru_cache(maxsize=256)
+def read_below_the_loop(code: CodeType, start: int) -> list[str]:
+    """What the `for` at `start` assigns before it reads it, and the code below reads first."""
+    end = next((each.end for each in _statements(code) if each.start == start), start)
+    inside: dict[str, str] = {}
+    below: dict[str, str] = {}
+    for step in (each for each in dis.get_instructions(code) if each.offset > start):
+        for verb in ("STORE", "LOAD"):
+            for name in names_in(step, verb):
+                (inside if step.offset < end else below).setdefault(name, verb)
+    return [name for name in inside if (inside[name], below.get(name)) == ("STORE", "LOAD")]
+
+
 def variable_names(code: CodeType) -> set[str]:
     """All that it or its inner functions load as variables."""
     steps = (step for each in codes_in(code) for step in dis.get_instructions(each))
@@ -189,7 +206,7 @@ def reads_counts() -> bool:
 
 def words_of_caller() -> str:
     """The names on the script's line. They tell one place from another after lines have moved."""
-    frame = next((each for each in callers() if is_script_file(each.f_code.co_filename)), None)
+    frame = innermost()
     return _words(frame.f_code, frame.f_lineno) if frame else ""
 
 
