@@ -393,3 +393,23 @@ def test_a_checkpoint_cannot_ask_for_any_function_or_class():
             return first is torch.tanh
 
     assert results(1, job) == [True]
+
+
+def test_credentials_stay_out_of_a_checkpoint_and_a_resume_has_its_own(tmp_path):
+    def program(start):
+        token, page_token = f"hidden-first-token-{start}", "page-0"
+        settings = {"API_KEY": f"hidden-key-{start}", "batches": 0}
+        with samestep.Run(tmp_path, lanes=1) as run:
+            run.track(model=(model := torch.nn.Linear(1, 1)))
+            for epoch in run.epochs(2):
+                run.backward(lambda x: model(x).sum(), run.split(torch.ones(1, 1)))
+                model.zero_grad()
+                token, page_token = f"hidden-fresh-token-{epoch}", f"page-{epoch + 1}"
+                settings["batches"] += 1
+        return page_token, settings, token
+
+    results(1, program, "a")
+    stored = b"".join(each.read_bytes() for each in tmp_path.rglob("*") if each.is_file())
+    assert b"page-2" in stored and b"hidden" not in stored
+    settings = {"API_KEY": "hidden-key-b", "batches": 2}
+    assert results(1, program, "b") == [("page-2", settings, "hidden-first-token-b")]

@@ -9,6 +9,7 @@ import builtins
 import datetime
 import itertools
 import math
+import re
 import time
 import weakref
 from collections.abc import Iterator
@@ -33,6 +34,13 @@ KNOWN, EDIT, CODE = "known", "edit", "code"
 LIBRARIES = {each.__name__: each for each in (F, torch, math, builtins)}
 _WATCHED = kinds.ITERATOR, kinds.OPAQUE
 _YEAR_S = 365 * 24 * 3600
+# Not `page_token` or `eos_token`, which a resume needs.
+_CREDENTIAL = re.compile(
+    r"(passw(or)?d|secret|credentials?|authorization|(api|access|secret|private)[_-]?key"
+    r"|(^|auth|access|refresh|api|bearer|session|hf|hub)[_-]?token)$",
+    re.IGNORECASE,
+)
+_LONGEST_WORD = 15
 
 
 class Baseline:
@@ -227,6 +235,8 @@ class Changes:
         entry[3] = values if PLAIN.issuperset(map(type, values)) else [*map(self._refer, values)]
         if node.keys is not None:
             entry[2] = [key if type(key) in PLAIN else self._key(node, key) for key, _ in items]
+            for at in (at for at, item in enumerate(items) if _is_a_credential(*item)):
+                entry[3][at] = []
 
     def _key(self, holder: Node, key: Any) -> Any:
         found = self._now.node_of(key, holder)
@@ -315,6 +325,13 @@ class Changes:
             f"call {words.owner}.ignore({name.rpartition('.')[2].partition('[')[0]!r}) "
             f"{words.above}."
         )
+
+
+def _is_a_credential(key: Any, value: Any) -> bool:
+    """Checkpoints get passed around, and a resumed script has its own."""
+    if type(value) is not str or type(key) is not str or not _CREDENTIAL.search(key):
+        return False
+    return key != "token" or len(value) > _LONGEST_WORD
 
 
 def _is_a_place_for_a_batch(holder: Node, key: Any, node: Node) -> bool:
