@@ -276,6 +276,34 @@ def test_a_model_from_the_meta_device_has_one_digest():
     assert results(3, program) == results(1, program) * 3
 
 
+class ScaledAfterwards(nn.Sequential):
+    """As GPTs are often written: one rule for all modules, and then another for a few."""
+
+    def __init__(self, scales):
+        super().__init__(nn.Linear(4, 4), nn.TransformerEncoderLayer(4, 2, 8), nn.Linear(4, 4))
+        self.apply(self._init_weights)
+        if scales:
+            nn.init.normal_(self[2].weight, std=0.001)
+
+    def _init_weights(self, module):
+        if isinstance(module, nn.Linear):
+            nn.init.normal_(module.weight, std=0.02)
+
+
+def test_first_values_that_the_meta_device_would_lose_are_refused():
+    def program():
+        run = samestep.Run(lanes=2)
+        with torch.device("meta"):
+            zeroed, scaled, plain = Language(), ScaledAfterwards(True), ScaledAfterwards(False)
+        nn.init.zeros_(zeroed.blocks[1].down.weight)
+        for model, name in (zeroed, "blocks.1.down.weight"), (scaled, "2.weight"):
+            with pytest.raises(SamestepError, match=f"wrote to {name} is lost"):
+                run.shard(model)
+        assert 0.01 < run.shard(plain).state_dict()["2.weight"].std() < 0.04
+
+    results(1, program)
+
+
 def test_weights_from_a_file(tmp_path):
     plain = Language().half()
     stored = {k: v for k, v in plain.state_dict().items() if k != "head.weight"}

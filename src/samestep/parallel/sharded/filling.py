@@ -75,6 +75,25 @@ def initialise(
         )
 
 
+def require_no_lost_values(model: nn.Module) -> None:
+    """A write to a meta tensor still counts in its version, so one too many can be seen."""
+    is_blank = all(each.is_meta for each in chain(model.parameters(), model.buffers()))
+    written = {name: compat.version(each) for name, each in model.named_parameters()}
+    # transformers itself builds on the meta device, and relies on `_init_weights`.
+    if not is_blank or not any(written.values()) or hasattr(model, "base_model_prefix"):
+        return
+    with torch.no_grad(), seeds.preserved(seeds.CPU):
+        for _, module, owner in _children_first(model, "", None, set()):
+            _reset(module, owner)
+    again = {name: compat.version(each) - written[name] for name, each in model.named_parameters()}
+    if lost := [name for name in written if written[name] > again[name] > 0]:
+        raise SamestepError(
+            f"What a constructor or the script wrote to {_some(lost)} is lost on the meta device. "
+            "Move that into a reset_parameters method of the enclosing module, or build the model "
+            "off the meta device."
+        )
+
+
 def _reset(module: nn.Module, owner: nn.Module | None) -> None:
     for name in ("reset_parameters", compat.RESET_ATTENTION):
         if hasattr(module, name):

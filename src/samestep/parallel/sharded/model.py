@@ -82,6 +82,8 @@ def _spread(
     model: nn.Module, gatherer: Gatherer, blocks: list[nn.Module], stored: Stored | None, key: int
 ) -> None:
     comm = gatherer.comm
+    if stored is None:
+        filling.require_no_lost_values(model)
     sources = {} if stored is None else match(model, stored, blocks, comm.rank == 0)
     tensors = dict(chain(model.named_parameters(), model.named_buffers()))
     blank = {name for name, each in tensors.items() if each.is_meta and name not in sources}
