@@ -1,7 +1,9 @@
 """What `diff` and a resume make of planted changes; and that they raise no false alarm."""
 
 import json
+import os
 import shutil
+import signal
 from functools import partial
 
 import pytest
@@ -11,6 +13,7 @@ from processes import Job, results
 
 import samestep
 from samestep import cli
+from samestep.trace import file
 
 # What a diff with the whole run says; and what a resume from step 4 says, if that is otherwise.
 CHANGES = {
@@ -135,6 +138,48 @@ def test_a_run_that_ended_by_a_break_refuses_other_data(tmp_path):
 
     assert results(1, script, 0) == results(1, script, 0) == [3]
     assert "has other data" in Job(1, script, 1).wait()[0].error
+
+
+class Shifted(torch.utils.data.Dataset):
+    def __init__(self, shift):
+        self.shift = shift
+
+    def __len__(self):
+        return 16
+
+    def __getitem__(self, index):
+        return torch.rand(2) + index + self.shift
+
+
+@pytest.mark.parametrize(
+    ("stop", "kind", "workers"),
+    [("slow steps", "tensor", 0), ("slow steps", "items", 1), ("an evaluation", "items", 0)],
+)
+def test_a_stop_that_leaves_no_step_to_match_refuses_other_data(stop, kind, workers, tmp_path):
+    def script(folder, shift=0, stop=None):
+        if stop == "slow steps":
+            file._SHORT_STEP_S = 0
+        run = samestep.Run(tmp_path / folder, lanes=2, progress=False)
+        run.track(model=(model := torch.nn.Linear(2, 1)))
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        data = Shifted(shift) if kind == "items" else torch.ones(16, 2) + shift
+        train, test = run.loader(data, 4, num_workers=workers), run.loader(torch.ones(16, 2), 4)
+
+        def loss(x):
+            if run.steps == {"slow steps": 1, "an evaluation": 4}.get(stop):
+                os.kill(os.getpid(), signal.SIGTERM)
+            return {"loss": model(x).mean()}
+
+        for _ in run.epochs(2):
+            for batch in train:
+                run.step(loss, batch, optimizer)
+            run.evaluate(loss, test)
+        return samestep.digest(model)
+
+    assert Job(1, script, "run", 0, stop).wait()[0].status == 75
+    assert b'"trial"' not in trace(tmp_path / "run")
+    assert "has other data" in Job(1, script, "run", 1).wait()[0].error
+    assert results(2, script, "run") == results(1, script, "whole") * 2
 
 
 def test_data_that_has_no_effect_is_no_change(runs, tmp_path, capsys):

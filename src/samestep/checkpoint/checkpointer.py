@@ -92,6 +92,8 @@ class Checkpointer:
         saved = directory.checkpoint.state if directory.checkpoint else {}
         self.prelude = Prelude(tracked, saved, self._release)
         self.datasets = Datasets(position, self._trace)
+        # At a stop that gives the resume no step to match. It then compares the datasets.
+        self.leaves_no_step = False
         self.files = ScriptFiles(directory.path, self._comm, position)
         self.restorer: restoring.Restorer | None = None
         self.unread = restoring.UnreadOptimizers()
@@ -260,7 +262,7 @@ class Checkpointer:
             "best": best.record,
             "doubt": doubt,
             "trace": self._trace.seal,
-            "datasets": self.datasets.saved(is_end) if self.is_main else {},
+            "datasets": self.datasets.saved(is_end or self.leaves_no_step) if self.is_main else {},
             **self._policy.window.saved(),
         }
         self.saver.write(name, data, self.rows, wait or bool(refusal))

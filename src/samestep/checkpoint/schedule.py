@@ -80,8 +80,9 @@ class SaveSchedule:
         if doubts[0]:
             self._defer(point, due, doubts[0])
         elif signals.agreed and not state.is_between_phases:
+            checkpointer.leaves_no_step = not self._may_try_a_step(point)
             checkpointer.save(point, wait=True)
-            self.is_stopping, self._stopped_at = self._may_try_a_step(point), point.kind
+            self.is_stopping, self._stopped_at = not checkpointer.leaves_no_step, point.kind
             if not self.is_stopping:
                 self.stop()
         elif self._trace.is_unproven and not is_best:
@@ -135,6 +136,7 @@ class SaveSchedule:
         if self.is_stopping:
             pass
         elif point := points.of_evaluation(self._position):
+            self._checkpointer.leaves_no_step = True
             self._checkpointer.save(point, wait=True)
         elif self._position.was_left:
             self._save_the_end()

@@ -1,4 +1,4 @@
-"""Knows a finished run's data again. Such a run has no step left that the trace could compare."""
+"""Knows a run's data again, if its end or its stop has left the trace no step to compare."""
 
 from contextlib import suppress
 from typing import Any

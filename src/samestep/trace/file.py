@@ -147,7 +147,7 @@ class Trace:
             raise SamestepError(self._refusal)
 
     def found_other_data(self, step: int, loader: str) -> None:
-        what = f"that has ended in this folder: {loader} has other data"
+        what = f"that was saved in this folder: {loader} has other data"
         self.found_change(step, what, "Give it the data that it had.")
 
     def found_change(self, step: int, what: str, fix: str) -> None:
