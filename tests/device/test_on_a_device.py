@@ -36,7 +36,7 @@ def train(folder=None, stop_at=None, precision="fp32", where=None, dies_at=None)
     run.ignore("rank", "environment", "log")  # of processes.py
 
     def loss(part):
-        if dies_at == (os.environ["RANK"], run.steps):
+        if dies_at == (os.environ["LOCAL_RANK"], run.steps):
             os.kill(os.getpid(), signal.SIGKILL)
         logits = model(part[0])
         return {"loss": F.cross_entropy(logits, part[1]), "right": logits.argmax(1) == part[1]}
