@@ -120,6 +120,11 @@ def test_a_right_script_passes_and_its_folder_is_untouched(tmp_path, capsys, for
     assert (tmp_path / "best.pt").read_text() == "trained for a week"
 
 
+def test_a_trial_leaves_no_model_that_could_pass_for_a_trained_one(tmp_path, forked):
+    assert cli.main(["check", PLANTED, "saves", str(tmp_path / "run")]) == 0
+    assert os.listdir(tmp_path) == []
+
+
 def test_a_failing_script_is_shown(tmp_path, capsys, forked):
     (tmp_path / "broken.py").write_text("raise KeyError('no such column')")
     assert verdict.check([str(tmp_path / "broken.py")], 2, 4, 4) == 1

@@ -96,14 +96,20 @@ class ConfinedRun(Run):
 
 @functools.cache
 def _spare_saved_weights(scratch: Path) -> None:
-    """At an epoch's end many scripts save a model, which must not replace a trained one."""
+    """At an epoch's end many scripts save a model, which must not replace a trained one, or pass
+    for one. A new file is written all the same, since the script may load it."""
 
     def diverted(save: Any) -> Any:
         def save_elsewhere(content: Any, f: Any, *others: Any, **options: Any) -> Any:
-            if isinstance(f, str | os.PathLike) and os.path.isfile(f):
-                is_ours = Path(f).resolve().is_relative_to(scratch.resolve())
-                f = f if is_ours else str(scratch / "spared")
-            return save(content, f, *others, **options)
+            path = Path(f).resolve() if isinstance(f, str | os.PathLike) else None
+            if not path or path.is_relative_to(scratch.resolve()):
+                return save(content, f, *others, **options)
+            if path.is_file():
+                return save(content, str(scratch / "spared"), *others, **options)
+            found = save(content, f, *others, **options)
+            if _runs and _runs[-1]._call and path.is_file():  # not a cache from above the loop
+                _runs[-1]._write(kind="saved", path=str(path), at=path.stat().st_mtime_ns)
+            return found
 
         return save_elsewhere
 

@@ -4,7 +4,9 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import product
 from pathlib import Path
@@ -63,6 +65,21 @@ class CheckedScript:
         for path in sorted(trial.folder.glob("*.jsonl")):
             trial.rows += map(json.loads, path.read_text().splitlines())
         return trial
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """The models that trials have saved elsewhere go with it, unless they were written since."""
+    with tempfile.TemporaryDirectory(prefix="samestep-check-") as name:
+        try:
+            yield Path(name)
+        finally:
+            records = (each.read_text().splitlines() for each in Path(name).glob("*/*.jsonl"))
+            for line in (line for lines in records for line in lines):
+                with suppress(OSError, ValueError):
+                    row = json.loads(line)
+                    if row["kind"] == "saved" and os.stat(row["path"]).st_mtime_ns == row["at"]:
+                        os.remove(row["path"])
 
 
 def _execute(

@@ -1,13 +1,18 @@
 """The trials of a check, in order, and one verdict on all that they found."""
 
-import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from samestep.base import statuses
 from samestep.check import objective
-from samestep.check.trials import CheckedScript, Orders, Trial, TrialParting, first_difference
+from samestep.check.trials import (
+    CheckedScript,
+    Orders,
+    Trial,
+    TrialParting,
+    first_difference,
+    scratch_folder,
+)
 
 # Of a pass, unless the steps are given; and before the first stop.
 _BATCHES, _FIRST_STOP = 8, 4
@@ -22,9 +27,9 @@ _VERDICTS = {
 
 def check(arguments: Sequence[str], processes: int, steps: int | None, lanes: int) -> int:
     """Prints the findings, and returns the exit status."""
-    with tempfile.TemporaryDirectory(prefix="samestep-check-") as scratch:
+    with scratch_folder() as scratch:
         script = CheckedScript(
-            arguments, Orders(lanes, steps, None if steps else _BATCHES), Path(scratch)
+            arguments, Orders(lanes, steps, None if steps else _BATCHES), scratch
         )
         alone = script.run("alone")
         if alone.status and any(row["is_shortened"] for row in alone.of_kind("loader")):
