@@ -58,6 +58,16 @@ def test_a_script_a_module_and_a_command_start_as_under_torchrun_and_seeded(tmp_
     assert other[0][:3] != draws[0][:3]
 
 
+@pytest.mark.parametrize("value", [0, 1])
+def test_the_last_line_says_if_only_zeros_were_summed(value, tmp_path):
+    (path := tmp_path / "train.py").write_text(
+        "import torch, torch.distributed as dist\ndist.init_process_group('gloo')\n"
+        f"dist.all_reduce(torch.full((8,), {value}.0))\n"
+    )
+    ended = run(2, path)
+    assert ended.digest and ("all of them zero" in ended.output) == (value == 0)
+
+
 def test_variables_that_a_script_sets_above_its_imports_reach_torch(tmp_path):
     path = tmp_path / "train.py"
     path.write_text(

@@ -257,7 +257,10 @@ class Supervisor:
         if not values:
             return f"{ranks} summed nothing in samestep's process group, so there is no digest."
         since = " since the last restart" * (os.environ["SAMESTEP_ROUND"] != "1")
-        return f"{ranks} summed {values:,} value{'s' * (values > 1)}{since}, digest {digest}"
+        what = f"{values:,} value{'s' * (values > 1)}{since}"
+        if not any(squares for squares, _ in self._tallies):  # as from a loss that is constant
+            what += ", all of them zero"
+        return f"{ranks} summed {what}, digest {digest}"
 
     def _end(self, verdict: Diagnosis, gist: str = "") -> None:
         if self._status is not None:

@@ -26,7 +26,7 @@ _WATCHED = kinds.SEQUENCE, kinds.MAPPING, kinds.TENSOR, kinds.RANDOM
 # Lane code that stands for a loop on one device; and how it gets a figure for the whole batch.
 A_LOOP, A_SCORE, A_STEP = "a run.parts loop", "the function given to run.evaluate", "a step"
 _FIXES = {
-    A_LOOP: "Call run.record(name=value) there, and run.figures() below the loop",
+    A_LOOP: "Call run.record(name=value) there, and read run.figures()['name'] below that loop",
     A_SCORE: "Return it as a metric, as in {'name': samestep.Sum(n)}",
     A_STEP: "Use self.log(..., reduce_fx='sum') or torchmetrics, or append to a list",
 }
