@@ -129,7 +129,9 @@ def test_a_gzipped_corpus_is_read_as_a_plain_one(tmp_path, names):
     assert parts(tmp_path / "packed" / packed, tmp_path / "out") == expected
 
 
-@pytest.mark.parametrize("content", [gzip.compress(bytes(range(200)))[:90], b"plain text" * 9])
+@pytest.mark.parametrize(
+    "content", [gzip.compress(bytes(range(200)))[:90], b"plain text" * 9], ids=["cut", "plain"]
+)
 def test_a_damaged_gzip_file_is_named_and_leaves_nothing(tmp_path, content):
     with pytest.raises(samestep.SamestepError, match=r"Can't unpack .*text\.gz"):
         parts(written(tmp_path / "text.gz", content), tmp_path / "out")
