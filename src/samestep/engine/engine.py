@@ -123,10 +123,16 @@ class Engine(Runner):
         """Waits for the last step on a GPU, and raises its error if it had one."""
         self._backlog.settle()
 
-    def trace_weights(self, calls: int, steps: int) -> None:
-        """Every process calls this at the end, where no later call would hash the weights."""
-        if self.trace and self._trained and not self.trace.is_ahead:
-            share = WeightSample(self._trained).share(calls + 1, self.comm)
+    def trace_weights(
+        self, calls: int, steps: int, trained: list[torch.Tensor] | None = None
+    ) -> None:
+        """Every process calls this at the end, where no later call would hash the weights.
+
+        Without `trained`, they are those of the last step.
+        """
+        trained = self._trained if trained is None else trained
+        if self.trace and trained and not self.trace.is_ahead:
+            share = WeightSample(trained).share(calls + 1, self.comm)
             shares = self.comm.payloads("save", share.wait())
             weights = rows.short(sum(shares) % 2**64)
             self.trace.add(rows.Row(calls + 1, steps + 1, weights, "", "", "", "", rows.END), dict)

@@ -5,9 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from samestep.base import compat
-from samestep.engine.evidence import WeightSample
 from samestep.run import Run
-from samestep.trace.rows import END, FILE, Row, short
+from samestep.trace.rows import FILE
 
 
 class FrontTrace:
@@ -65,18 +64,9 @@ class FrontTrace:
 
     def end(self) -> None:
         if self._run.is_open:
-            self._run.engine.settle()
-            if self._is_due:
-                self._end_without_a_step()
-            else:
-                self._run.engine.trace_weights(self._run.position.calls, self.steps())
+            engine, trained = self._run.engine, None
+            engine.settle()
+            if self._is_due:  # a resume behind the last batch, so no step has named the weights
+                trained = compat.trainable(engine.tracked.modules()) if self._trace.compares else []
+            engine.trace_weights(self._run.position.calls, self.steps(), trained)
         self._trace.close()
-
-    def _end_without_a_step(self) -> None:
-        """After a resume behind the last batch. The engine knows the weights only from a step."""
-        engine, call = self._run.engine, self._run.position.calls + 1
-        trained = compat.trainable(engine.tracked.modules())
-        if engine.trace and trained and self._trace.compares and not self._trace.is_ahead:
-            share = WeightSample(trained).share(call, engine.comm)
-            weights = short(sum(engine.comm.payloads("save", share.wait())) % 2**64)
-            self._trace.add(Row(call, self.steps() + 1, weights, "", "", "", "", END), dict)
